@@ -1,0 +1,57 @@
+// What a kernel binds, and a function to reach each buffer.
+//
+// A buffer past the binding limit is bound as consecutive windows, which start at element `start`. The host
+// guarantees that every address given to these functions lies inside them.
+
+struct Params {
+{% for i in range(param_vectors) %}
+    w{{ i }}: vec4u,
+{% endfor %}
+}
+{% if uniform %}
+@group(0) @binding({{ bindings }}) var<uniform> p: Params;
+{% else %}
+var<immediate> p: Params;
+{% endif %}
+
+{% for access in accesses %}
+{% for binding in access.bindings %}
+@group(0) @binding({{ binding }}) var<storage, {{ "read" if access.mode == "Read" else "read_write" }}> b{{ binding }}: array<{{ access.element }}>;
+{% endfor %}
+{% if access.mode == "Read" %}
+fn buffer{{ loop.index0 }}(at: u32) -> {{ access.element }} {
+{% elif access.mode == "Write" %}
+fn buffer{{ loop.index0 }}(at: u32, value: {{ access.element }}) {
+{% else %}
+fn buffer{{ loop.index0 }}(at: u32, mask: u32, value: u32) {
+{% endif %}
+    let start = {{ access.start }};
+{% for binding in access.bindings %}
+    {{ "" if loop.last else "if at - start < " ~ loop.index * access.window ~ "u " }}{
+        let i = at - start - {{ loop.index0 * access.window }}u;
+{% if access.mode == "Read" %}
+        return b{{ binding }}[i];
+{% elif access.mode == "Write" %}
+        b{{ binding }}[i] = value;
+        return;
+{% else %}
+        atomicAnd(&b{{ binding }}[i], ~mask | value);
+        atomicOr(&b{{ binding }}[i], value);
+        return;
+{% endif %}
+    }
+{% endfor %}
+}
+{% endfor %}
+
+{% if status %}
+@group(0) @binding({{ bindings - 1 }}) var<storage, read_write> status: array<atomic<u32>>;
+
+// `index` if it is below `limit`. Otherwise the check is reported as failed, with the index as it was given.
+fn checked(index: u32, given: u32, limit: u32, check: u32) -> u32 {
+    if index < limit { return index; }
+    atomicStore(&status[check % {{ status_sites }}u * 2u], check + 1u);
+    atomicStore(&status[check % {{ status_sites }}u * 2u + 1u], given);
+    return 0u;
+}
+{% endif %}

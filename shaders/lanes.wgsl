@@ -1,0 +1,14 @@
+// Many steps of a loop in one dispatch.
+//
+// A thread is one lane: it loads its share of the carries into registers, runs the steps, storing its share of each
+// row as it goes, and stores the carries. The host bounds the steps, and gives the carries separate buffers to come
+// from and go to.
+
+@compute @workgroup_size({{ threads }})
+fn main(@builtin(global_invocation_id) id: vec3u) {
+    let lane = {{ first }} + id.x;
+    if lane >= {{ end }} { return; }
+    let first_step = {{ first_step }} + {{ chunk }} * {{ chunk_steps }};
+    let steps = min({{ end_step }} - first_step, {{ chunk_steps }});
+{{ body }}
+}

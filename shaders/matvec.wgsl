@@ -1,0 +1,119 @@
+// A few vectors times the rows of a matrix: store(v, row, dot(x[v], w[row])), in f32.
+//
+// A workgroup takes `rows` rows and `vectors` vectors, and all its threads lie along the rows. A thread loads one
+// chunk of each row at a time, and uses its activations for all of them. The host guarantees that a row is a whole
+// number of chunks, and that a chunk lies inside one group. Rows and vectors past the end repeat the last one and
+// are not stored. In a masked product, a row that no vector keeps is not read.
+
+{% from "decode.wgsl" import weight_functions, activation_functions %}
+{% set outputs = rows * vectors %}
+{{ weight_functions(weights, quads) }}
+{{ activation_functions(activations, quads) }}
+
+{% set parts = (threads + subgroup - 1) // subgroup if subgroup else threads %}
+var<workgroup> partial: array<f32, {{ outputs * parts }}>;
+
+{% macro accumulate(count) %}
+{% for u in range(count) %}
+{% for r in range(rows) if not masked %}
+        let w{{ u }}_{{ r }} = load_chunk(start{{ r }} + c + {{ u * threads }}u);
+{% endfor %}
+{% endfor %}
+{% for u in range(count) %}
+{% for v in range(vectors) %}
+        let x{{ u }}_{{ v }} = prepare(load_activations(vector{{ v }} * {{ chunks }}u + c + {{ u * threads }}u));
+{% endfor %}
+{% endfor %}
+{% for r in range(rows) %}
+        {{ "if needed" ~ r ~ " " if masked else "" }}{
+{% for u in range(count) if masked %}
+            let w{{ u }}_{{ r }} = load_chunk(start{{ r }} + c + {{ u * threads }}u);
+{% endfor %}
+{% for u in range(count) %}
+{% for v in range(vectors) %}
+            sum{{ r }}_{{ v }} += chunk_dot(w{{ u }}_{{ r }}, x{{ u }}_{{ v }});
+{% endfor %}
+{% endfor %}
+        }
+{% endfor %}
+{% endmacro %}
+
+@compute @workgroup_size({{ threads }})
+fn main(
+    @builtin(workgroup_id) group: vec3u,
+    @builtin(local_invocation_index) thread: u32,
+{% if subgroup %}
+    @builtin(subgroup_id) subgroup: u32,
+    @builtin(num_subgroups) subgroups: u32,
+    @builtin(subgroup_invocation_id) lane: u32,
+{% endif %}
+) {
+    let tile = {{ first }} + group.x;
+{% if vector_tiles %}
+    let first_row = tile / {{ vector_tiles }} * {{ rows }}u;
+    let first_vector = tile % {{ vector_tiles }} * {{ vectors }}u;
+{% else %}
+    let first_row = tile * {{ rows }}u;
+    let first_vector = 0u;
+{% endif %}
+{% for v in range(vectors) %}
+    let vector{{ v }} = min(first_vector + {{ v }}u, {{ m }} - 1u);
+{% endfor %}
+{% for r in range(rows) %}
+    let row{{ r }} = min(first_row + {{ r }}u, {{ n }} - 1u);
+    let start{{ r }} = row{{ r }} * {{ chunks }}u;
+{% if masked %}
+    let needed{{ r }} = {% for v in range(vectors) %}{{ "" if loop.first else " | " }}keep(vector{{ v }}, row{{ r }}){% endfor %};
+{% endif %}
+{% for v in range(vectors) %}
+    var sum{{ r }}_{{ v }} = 0.0;
+{% endfor %}
+{% endfor %}
+
+{% set stride = threads * unroll %}
+{% set whole = chunks // stride * stride %}
+{% if whole == stride %}
+    {
+        let c = thread;
+{{ accumulate(unroll) }}
+    }
+{% elif whole > 0 %}
+    for (var c = thread; c < {{ whole }}u; c += {{ stride }}u) {
+{{ accumulate(unroll) }}
+    }
+{% endif %}
+{% if chunks - whole >= threads %}
+    {
+        let c = {{ whole }}u + thread;
+{{ accumulate((chunks - whole) // threads) }}
+    }
+{% endif %}
+{% if chunks % threads > 0 %}
+    if thread < {{ chunks % threads }}u {
+        let c = {{ chunks // threads * threads }}u + thread;
+{{ accumulate(1) }}
+    }
+{% endif %}
+
+{% for r in range(rows) %}
+{% for v in range(vectors) %}
+{% if subgroup %}
+    sum{{ r }}_{{ v }} = subgroupAdd(sum{{ r }}_{{ v }});
+    if lane == 0u { partial[subgroup * {{ outputs }}u + {{ v * rows + r }}u] = sum{{ r }}_{{ v }}; }
+{% else %}
+    partial[thread * {{ outputs }}u + {{ v * rows + r }}u] = sum{{ r }}_{{ v }};
+{% endif %}
+{% endfor %}
+{% endfor %}
+    workgroupBarrier();
+
+    let row = first_row + thread % {{ rows }}u;
+    let vector = first_vector + thread / {{ rows }}u;
+    if thread < {{ outputs }}u && row < {{ n }} && vector < {{ m }} {
+        var total = 0.0;
+{% for part in range(parts) %}
+        {{ "if " ~ part ~ "u < subgroups " if subgroup else "" }}{ total += partial[{{ part * outputs }}u + thread]; }
+{% endfor %}
+        store(vector, row, {{ "select(0.0, total, keep(vector, row))" if masked else "total" }});
+    }
+}

@@ -1,0 +1,65 @@
+// Reduces each row in one or more stages, then stores results for the row or for each of its elements. A stage can
+// use the totals of those before it, so a softmax or a norm is one kernel.
+//
+// A team of threads shares a row, and a workgroup holds several teams. Neighbouring threads take neighbouring
+// elements: of one row if rows are contiguous, and of neighbouring rows if not. Teams past the last row repeat it
+// and store nothing, so that every thread reaches every barrier.
+
+{% set teams = threads // team %}
+{% set spacing = 1 if contiguous else teams %}
+{% set leaders = [team, 16] | min %}
+{% for stage in stages %}
+var<private> total{{ loop.index0 }}: {{ stage.register }};
+{% if team > 1 %}
+var<workgroup> partial{{ loop.index0 }}: array<{{ stage.register }}, {{ threads }}>;
+{% endif %}
+fn combine{{ loop.index0 }}(a: {{ stage.register }}, b: {{ stage.register }}) -> {{ stage.register }} { return {{ stage.combine }}; }
+{% endfor %}
+
+@compute @workgroup_size({{ threads }})
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let member = thread / {{ spacing }}u % {{ team }}u;
+    let own_row = {{ first }} + group.x * {{ teams }}u + {{ "thread / " ~ team if contiguous else "thread % " ~ teams }}u;
+    let row = min(own_row, {{ end }} - 1u);
+    let len = row_length(row);
+{% for stage in stages %}
+{% set s = loop.index0 %}
+    {
+        var total = {{ stage.identity }};
+        var k = member;
+{% if unroll %}
+        for (; k + {{ 3 * team }}u < len; k += {{ 4 * team }}u) {
+            let near = combine{{ s }}(load{{ s }}(row, k), load{{ s }}(row, k + {{ team }}u));
+            let far = combine{{ s }}(load{{ s }}(row, k + {{ 2 * team }}u), load{{ s }}(row, k + {{ 3 * team }}u));
+            total = combine{{ s }}(total, combine{{ s }}(near, far));
+        }
+{% endif %}
+        for (; k < len; k += {{ team }}u) { total = combine{{ s }}(total, load{{ s }}(row, k)); }
+{% if team > 1 %}
+        partial{{ s }}[thread] = total;
+        workgroupBarrier();
+{% if team > leaders %}
+        if member < {{ leaders }}u {
+{% for other in range(leaders, team, leaders) %}
+            total = combine{{ s }}(total, partial{{ s }}[thread + {{ other * spacing }}u]);
+{% endfor %}
+            partial{{ s }}[thread] = total;
+        }
+        workgroupBarrier();
+{% endif %}
+        let leader = thread - member * {{ spacing }}u;
+        total = partial{{ s }}[leader];
+{% for other in range(1, leaders) %}
+        total = combine{{ s }}(total, partial{{ s }}[leader + {{ other * spacing }}u]);
+{% endfor %}
+{% endif %}
+        total{{ s }} = total;
+    }
+{% endfor %}
+    if own_row != row { return; }
+{% if per_element %}
+    for (var k = member; k < len; k += {{ team }}u) { store(row, k); }
+{% else %}
+    if member == 0u { store(row); }
+{% endif %}
+}

@@ -1,0 +1,171 @@
+//! Opening a GPU, and asking what it holds and does.
+
+use super::evaluate::{Data, Engine};
+use crate::graph::Arena;
+use crate::plan::Caps;
+use crate::runtime::{self, Gpu, lock};
+use crate::{Adapter, Counters, Error, MatvecShape, Memory, Profile, Result};
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+/// A GPU, with its graph, its pool of buffers and its caches. Clones share them, and can go to other threads.
+///
+/// ```
+/// let gpu = lazuli::Device::new()?;
+/// let total = gpu.arange(5).sum(..);
+/// assert_eq!(total.item::<i32>()?, 10);
+/// drop(total);
+/// assert_eq!(gpu.memory().live_bytes, 0);
+/// # lazuli::Result::Ok(())
+/// ```
+#[derive(Clone)]
+pub struct Device(pub(super) Arc<Shared>);
+
+pub(super) struct Shared {
+    pub gpu: Arc<Gpu>,
+    pub caps: Caps,
+    adapter: Adapter,
+    /// Never held across user code, I/O, wgpu or the drop of a payload, so building arrays never waits long.
+    arena: Mutex<Arena<Data>>,
+    /// Held for the whole of an evaluation, and taken before the arena.
+    pub engine: Mutex<Engine>,
+}
+
+/// Choices for [`Device::with_options`]. Fill in the rest with `..Options::default()`.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// The most bytes of idle buffers to keep, 1 GiB by default. If the last evaluation used more, that much is kept.
+    pub pool_cap: u64,
+    /// The most bytes that arrays and temporaries may hold. Past it, evaluation fails with [`Error::OutOfMemory`].
+    pub memory_budget: Option<u64>,
+    /// Whether to fuse operations into one another. Turn it off to see each of them in a profile.
+    pub fuse: bool,
+    /// Use only what every WebGPU adapter has: the default limits, and no features.
+    pub portable: bool,
+    /// Bind at most this many bytes of a buffer at once, as a smaller GPU would. At least 1,024.
+    pub max_binding_bytes: Option<u64>,
+    /// Replaces the built-in tuning of matrix-vector products.
+    pub matvec: Option<MatvecShape>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            pool_cap: 1 << 30,
+            memory_budget: None,
+            fuse: true,
+            portable: false,
+            max_binding_bytes: None,
+            matvec: None,
+        }
+    }
+}
+
+impl Device {
+    /// Opens the first of [`adapters`](crate::adapters), with all of its limits.
+    pub fn new() -> Result<Self> {
+        Self::with_options(Options::default())
+    }
+
+    /// Like [`Device::new`], with other [`Options`].
+    pub fn with_options(options: Options) -> Result<Self> {
+        if let Some(shape @ MatvecShape { threads, rows, words, unroll }) = options.matvec
+            && !([32, 64, 128, 256].contains(&threads)
+                && (1..=16).contains(&rows)
+                && [1, 2, 4].contains(&words)
+                && (1..=8).contains(&unroll))
+        {
+            return Err(Error::Invalid(format!("{shape:?} is outside the documented ranges")));
+        }
+        let (gpu, adapter, mut caps) = runtime::open(options.portable)?;
+        gpu.set_limits(options.pool_cap, options.memory_budget);
+        (caps.fuse, caps.matvec) = (options.fuse, options.matvec);
+        if let Some(bytes) = options.max_binding_bytes {
+            caps.max_binding_bytes =
+                caps.max_binding_bytes.min(bytes.max(1024) / Caps::WINDOW_ALIGNMENT * Caps::WINDOW_ALIGNMENT);
+        }
+        let gpu = Arc::new(gpu);
+        Ok(Self(Arc::new(Shared {
+            engine: Mutex::new(Engine::new(gpu.clone())),
+            gpu,
+            caps,
+            adapter,
+            arena: Mutex::default(),
+        })))
+    }
+
+    pub(crate) fn arena(&self) -> MutexGuard<'_, Arena<Data>> {
+        lock(&self.0.arena)
+    }
+
+    /// The adapter that it runs on.
+    pub fn adapter(&self) -> &Adapter {
+        &self.0.adapter
+    }
+
+    /// The memory and the nodes that it holds now.
+    pub fn memory(&self) -> Memory {
+        let nodes = self.arena().len();
+        Memory { nodes, ..self.0.gpu.memory() }
+    }
+
+    /// Starts [`Memory::peak_bytes`] again from what is live now.
+    pub fn reset_peak(&self) {
+        self.0.gpu.reset_peak();
+    }
+
+    /// What it has done so far.
+    pub fn counters(&self) -> Counters {
+        self.0.gpu.counters()
+    }
+
+    /// Waits for the GPU, then gives every idle buffer back to the driver.
+    pub fn trim(&self) -> Result<()> {
+        lock(&self.0.engine).runner.trim()
+    }
+
+    /// Runs `work`, and times each kernel that the device dispatches meanwhile.
+    ///
+    /// Kernels are timed one by one, which adds some microseconds to each, and every evaluation waits for the GPU.
+    ///
+    /// ```
+    /// # let gpu = lazuli::Device::new()?;
+    /// let profile = gpu.profile(|| gpu.linspace(0.0, 1.0, 1000).exp().sum(..).eval())?;
+    /// assert_eq!(profile.kernels[0].label, "reduce 1x1000");
+    /// # lazuli::Result::Ok(())
+    /// ```
+    pub fn profile(&self, work: impl FnOnce() -> Result<()>) -> Result<Profile> {
+        struct Stop<'a>(&'a Device, &'a mut Profile);
+        impl Drop for Stop<'_> {
+            fn drop(&mut self) {
+                *self.1 = lock(&self.0.0.engine).runner.finish_profile();
+            }
+        }
+        lock(&self.0.engine).runner.start_profile()?;
+        let mut profile = Profile::default();
+        let stop = Stop(self, &mut profile);
+        work()?;
+        drop(stop);
+        Ok(profile)
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Device {}
+
+impl std::hash::Hash for Device {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        Arc::as_ptr(&self.0).hash(state);
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({} on {})", self.adapter().name, self.adapter().backend)
+    }
+}

@@ -1,0 +1,205 @@
+//! Evaluation: snapshot the graph, find or make its plan, run it, and commit the results.
+
+use super::suspicion::Suspicion;
+use super::{Array, Device, Handle};
+use crate::compile::{self, Role};
+use crate::graph::{Function, Id, Snapshot};
+use crate::plan::Plan;
+use crate::runtime::{Executable, Gpu, Input, Lease, Runner, lock};
+use crate::{Error, Result, Source};
+use lru::LruCache;
+use rustc_hash::FxBuildHasher;
+use std::sync::Arc;
+
+/// Bounds on the cache of plans.
+const MAX_PLANS: usize = 256;
+const MAX_CACHED_SLOTS: usize = 1 << 20;
+
+/// What a node without inputs holds.
+#[derive(Clone)]
+pub(crate) enum Data {
+    /// The bits of one number. Those of a half type are the bits of its f32.
+    Scalar(u32),
+    Host(Arc<dyn Source>),
+    Stored(Stored),
+    /// An evaluation that failed had already overwritten it.
+    Lost(Error),
+}
+
+#[derive(Clone)]
+pub(crate) struct Stored {
+    pub(super) buffer: Arc<Lease>,
+    pub(super) suspicion: Suspicion,
+}
+
+impl Data {
+    fn stored(&self) -> Option<&Stored> {
+        if let Self::Stored(stored) = self { Some(stored) } else { None }
+    }
+}
+
+pub(super) struct Engine {
+    pub runner: Runner,
+    /// Plans own no arrays, and numbers are inputs, so the key is the graph's structure and sizes alone.
+    plans: LruCache<(Function, Vec<Role>), Arc<Executable>, FxBuildHasher>,
+    cached_slots: usize,
+}
+
+impl Engine {
+    pub fn new(gpu: Arc<Gpu>) -> Self {
+        Self { runner: Runner::new(gpu), plans: LruCache::unbounded_with_hasher(FxBuildHasher), cached_slots: 0 }
+    }
+
+    fn executable(&mut self, device: &Device, key: (Function, Vec<Role>)) -> Result<Arc<Executable>> {
+        if let Some(known) = self.plans.get(&key) {
+            return Ok(known.clone());
+        }
+        let executable = Arc::new(self.runner.prepare(compile::plan(&key.0, &key.1, &device.0.caps)?)?);
+        device.0.gpu.count(|counters| counters.plans_created += 1);
+        while (self.plans.len() >= MAX_PLANS || self.cached_slots > MAX_CACHED_SLOTS)
+            && let Some((_, oldest)) = self.plans.pop_lru()
+        {
+            self.cached_slots -= oldest.plan.slots;
+        }
+        self.cached_slots += executable.plan.slots;
+        self.plans.put(key, executable.clone());
+        Ok(executable)
+    }
+}
+
+fn roles(snapshot: &Snapshot<Data>) -> Result<Vec<Role>> {
+    let roles = snapshot.inputs.iter().enumerate().map(|(input, (data, _))| match data {
+        Data::Scalar(_) => Ok(Role::Scalar(input)),
+        Data::Host(_) => Ok(Role::Host(input)),
+        Data::Stored(_) => Ok(Role::Buffer(input)),
+        Data::Lost(error) => Err(error.clone()),
+    });
+    roles.collect()
+}
+
+impl Device {
+    /// Computes `arrays` in one plan and waits for them. Arrays on the way that are still held are kept as well.
+    ///
+    /// ```
+    /// # let gpu = lazuli::Device::new()?;
+    /// let x = gpu.linspace(0.0, 1.0, 100);
+    /// let (mean, peak) = (x.mean(..), x.max(..));
+    /// gpu.eval([&mean, &peak])?;
+    /// # lazuli::Result::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn eval<'a>(&self, arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
+        let stored = self.evaluate(&self.ids(arrays), |_, stored| Ok(stored))?;
+        self.0.gpu.wait_idle()?;
+        stored.iter().try_for_each(|stored| stored.suspicion.verdict())
+    }
+
+    /// Hands the work for `arrays` to the GPU, and returns without waiting for it.
+    ///
+    /// A bad index is reported when an array that depends on it is read. A `while_loop` does wait, for its condition.
+    #[track_caller]
+    pub fn eval_async<'a>(&self, arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
+        self.evaluate(&self.ids(arrays), |_, _| Ok(()))
+    }
+
+    /// The plan that evaluating `arrays` now would run. It runs nothing.
+    ///
+    /// ```
+    /// # let gpu = lazuli::Device::new()?;
+    /// let y = gpu.linspace(0.0, 1.0, 100).softmax(-1);
+    /// let plan = gpu.plan([&y])?;
+    /// assert_eq!(plan.dispatches(), 1, "{plan}");
+    /// # lazuli::Result::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn plan<'a>(&self, arrays: impl IntoIterator<Item = &'a Array>) -> Result<Plan> {
+        let snapshot = self.snapshot(&self.ids(arrays))?;
+        compile::plan(&snapshot.function, &roles(&snapshot)?, &self.0.caps)
+    }
+
+    fn snapshot(&self, roots: &[Id]) -> Result<Snapshot<Data>> {
+        let arena = self.arena();
+        if roots.iter().any(|&root| arena.is_traced(root)) {
+            return Err(Error::Tracer);
+        }
+        let roots: Vec<Id> =
+            roots.iter().copied().filter(|&root| arena.data(root).and_then(Data::stored).is_none()).collect();
+        Ok(arena.snapshot(&roots, |data| matches!(data, Data::Host(_))))
+    }
+
+    /// Submits the work for `roots`, then calls `next` with their values before any other work is submitted.
+    pub(super) fn evaluate<T>(
+        &self,
+        roots: &[Id],
+        next: impl FnOnce(&mut Runner, Vec<Stored>) -> Result<T>,
+    ) -> Result<T> {
+        let mut engine = lock(&self.0.engine);
+        self.submit(&mut engine, roots)?;
+        let arena = self.arena();
+        let stored = roots.iter().filter_map(|&root| arena.data(root)?.stored().cloned()).collect();
+        drop(arena);
+        let result = next(&mut engine.runner, stored);
+
+        // Chains that nobody reads would otherwise grow for ever. One that fails stays lazy, and fails when it is read.
+        let ends = self.arena().take_deep();
+        let handles: Vec<Handle> = ends.iter().map(|&id| Handle { device: self.clone(), id }).collect();
+        if !handles.is_empty() && self.submit(&mut engine, &ends).is_err() {
+            ends.iter().for_each(|&end| drop(self.submit(&mut engine, &[end])));
+        }
+        result
+    }
+
+    fn submit(&self, engine: &mut Engine, roots: &[Id]) -> Result<()> {
+        let snapshot = self.snapshot(roots)?;
+        if snapshot.function.results.is_empty() {
+            return Ok(());
+        }
+        let roles = roles(&snapshot)?;
+        let Snapshot { function, ids, inputs } = snapshot;
+        let suspicions =
+            Suspicion::inherited(&function, inputs.iter().map(|(data, _)| Some(&data.stored()?.suspicion)));
+        let results: Vec<Id> = function.results.iter().map(|&result| ids[result]).collect();
+        let executable = engine.executable(self, (function, roles))?;
+        let inputs = inputs.into_iter().map(|(data, needed_later)| match data {
+            Data::Scalar(bits) => Input::Scalar(bits),
+            Data::Host(source) => Input::Host(source),
+            // Its node and this snapshot make two owners. A third is another node, or a read under way.
+            Data::Stored(Stored { buffer, .. }) => {
+                Input::Buffer { donated: !needed_later && Arc::strong_count(&buffer) == 2, lease: buffer }
+            }
+            Data::Lost(_) => unreachable!("it has no role"),
+        });
+
+        let (values, outcome): (Vec<(Id, Data)>, _) = match engine.runner.run(&executable, &inputs.collect::<Vec<_>>())
+        {
+            Ok(outputs) => {
+                let each = outputs.buffers.into_iter().zip(suspicions).zip(&executable.plan.outputs);
+                let values = each.map(|((buffer, mut suspicion), output)| {
+                    outputs.status.iter().for_each(|status| suspicion.add(status, output.sites));
+                    Data::Stored(Stored { buffer, suspicion })
+                });
+                (results.into_iter().zip(values).collect(), Ok(()))
+            }
+            Err(failure) => (
+                failure.spent.iter().map(|&input| (ids[input], Data::Lost(failure.error.clone()))).collect(),
+                Err(failure.error),
+            ),
+        };
+        let (mut freed, mut arena) = (Vec::new(), self.arena());
+        values.into_iter().for_each(|(id, data)| arena.commit(id, data, &mut freed));
+        drop((arena, freed));
+        outcome
+    }
+}
+
+impl Array {
+    /// Computes this array and waits for it. See [`Device::eval`].
+    pub fn eval(&self) -> Result<()> {
+        self.device().eval([self])
+    }
+
+    /// Starts computing this array. See [`Device::eval_async`].
+    pub fn eval_async(&self) -> Result<()> {
+        self.device().eval_async([self])
+    }
+}

@@ -1,0 +1,50 @@
+//! Positioned reads on an open file. Nothing is mapped, so a file that changes is an error and never a signal.
+
+use crate::{Error, Result, Source};
+use positioned_io::ReadAt;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+pub struct OpenFile {
+    pub path: PathBuf,
+    pub len: u64,
+    modified: Option<SystemTime>,
+    file: File,
+}
+
+impl OpenFile {
+    pub fn open(path: &Path) -> Result<Arc<Self>> {
+        let opened = File::open(path).and_then(|file| Ok((file.metadata()?, file)));
+        let (metadata, file) = opened.map_err(|error| Error::file(path, error))?;
+        Ok(Arc::new(Self { path: path.to_owned(), len: metadata.len(), modified: metadata.modified().ok(), file }))
+    }
+
+    pub fn error(&self, cause: impl ToString) -> Error {
+        Error::file(&self.path, cause)
+    }
+
+    pub fn read(&self, offset: u64, into: &mut [u8]) -> Result<()> {
+        let read = self.file.read_exact_at(offset, into);
+        // Afterwards, so that a change during the read is seen too.
+        let now = self.file.metadata().map_err(|error| self.error(error))?;
+        if (now.len(), now.modified().ok()) != (self.len, self.modified) {
+            return Err(self.error("it has changed since it was opened"));
+        }
+        read.map_err(|error| self.error(error))
+    }
+}
+
+/// The bytes of a file from `start` on.
+#[derive(Clone)]
+pub struct Region {
+    pub file: Arc<OpenFile>,
+    pub start: u64,
+}
+
+impl Source for Region {
+    fn read(&self, offset: u64, into: &mut [u8]) -> Result<()> {
+        self.file.read(self.start + offset, into)
+    }
+}

@@ -1,0 +1,219 @@
+//! Turns jobs into steps, cutting each kernel until it is within the adapter's limits.
+
+use super::fuse::Item;
+use super::lower::{Lowering, MAX_ELEMENTS};
+use super::release::with_releases;
+use crate::graph::{Node, Op, Trips};
+use crate::kernels::{self, Body, Built, Chunks, Context, Job, Program, Role, Splittable, Value};
+use crate::plan::{Caps, Dispatch, Kernel, LoopPath, Output, Plan, Repeat, Slot, Step};
+use crate::{Error, Result};
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::ops::Range;
+use std::sync::Arc;
+
+struct Emitter<'a> {
+    program: &'a Program,
+    regions: &'a FxHashMap<usize, Vec<Item>>,
+    caps: &'a Caps,
+    plan: Plan,
+    kernels: FxHashMap<Arc<Kernel>, usize>,
+    counters: Vec<(Value, Range<usize>)>,
+    reported: FxHashSet<Value>,
+}
+
+pub fn emit(lowered: &Lowering, regions: &FxHashMap<usize, Vec<Item>>, caps: &Caps) -> Result<Plan> {
+    let program = &lowered.program;
+    let outputs = program.results.iter().map(|&slot| Output { slot, sites: lowered.sites[slot] }).collect();
+    let plan = Plan { outputs, slots: program.nodes.len(), checks: lowered.messages.clone().into(), ..Plan::default() };
+    let (kernels, counters, reported) = Default::default();
+    let mut emitter = Emitter { program, regions, caps, plan, kernels, counters, reported };
+    for value in (0..program.nodes.len()).filter(|&value| program.stored[value]) {
+        let ty = program.ty(value);
+        if ty.bytes() > caps.max_buffer_bytes || ty.len > MAX_ELEMENTS {
+            let (bytes, limit) = (ty.bytes(), caps.max_buffer_bytes);
+            return Err(Error::Limit(format!("an array of {ty} takes {bytes} bytes, and a buffer can hold {limit}")));
+        }
+    }
+
+    let mut steps = Vec::new();
+    emitter.region(0, &mut steps)?;
+    let (steps, inputs) = with_releases(with_uploads(steps, program), &program.results);
+    let inputs = inputs.into_iter().filter_map(|slot| match program.roles[slot] {
+        Role::Buffer(input) => Some((slot, input)),
+        _ => None,
+    });
+    Ok(Plan { inputs: inputs.collect(), steps, ..emitter.plan })
+}
+
+/// Uploads each host input just before it is needed, so that one which is only converted is soon gone again.
+fn with_uploads(steps: Vec<Step>, program: &Program) -> Vec<Step> {
+    fn needs(step: &Step) -> Vec<Slot> {
+        match step {
+            Step::Loop { body, .. } => body.iter().flat_map(needs).collect(),
+            step => step.needs(),
+        }
+    }
+    let (mut all, mut uploaded) = (Vec::new(), FxHashSet::default());
+    for step in steps.into_iter().map(Some).chain([None]) {
+        for slot in step.as_ref().map_or_else(|| program.results.clone(), needs) {
+            if let Some(&Role::Host(input)) = program.roles.get(slot)
+                && uploaded.insert(slot)
+            {
+                all.push(Step::Upload { slot, bytes: program.ty(slot).bytes(), input });
+            }
+        }
+        all.extend(step);
+    }
+    all
+}
+
+fn shares(from: &[Slot], to: &[Slot]) -> impl Iterator<Item = Step> {
+    from.iter().zip(to).map(|(&from, &to)| Step::Share { from, to })
+}
+
+impl Emitter<'_> {
+    fn acquire(&self, slot: Value) -> Step {
+        Step::Acquire { slot, bytes: self.program.ty(slot).bytes() }
+    }
+
+    fn region(&mut self, region: usize, steps: &mut Vec<Step>) -> Result<()> {
+        for item in self.regions.get(&region).into_iter().flatten() {
+            match item {
+                Item::Blank(value) => steps.push(self.acquire(*value)),
+                Item::Job(job) => self.job(job, steps)?,
+                Item::Loop(value) => self.repeat(*value, steps)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn job(&mut self, job: &Job, steps: &mut Vec<Step>) -> Result<()> {
+        for &slot in &job.outputs {
+            match &self.program.nodes[slot] {
+                Node { op: Op::Scatter(_), inputs, ty } => {
+                    steps.extend([Step::Share { from: inputs[0], to: slot }, Step::Own { slot, bytes: ty.bytes() }]);
+                }
+                _ => steps.push(self.acquire(slot)),
+            }
+        }
+        let kernel = kernels::for_job(Context { program: self.program, caps: self.caps, counters: &[] }, job);
+        self.dispatch(&*kernel, &job.outputs, 0..kernel.units(), steps)
+    }
+
+    fn repeat(&mut self, value: Value, steps: &mut Vec<Step>) -> Result<()> {
+        let body = &self.program.bodies[&value];
+        if self.reported.insert(value) {
+            let path = body.lanes.clone().map(|(lanes, _)| LoopPath::Kernel { lanes });
+            self.plan.loops.push(path.unwrap_or_else(|reason| LoopPath::Replay { reason }));
+        }
+        steps.extend(shares(&body.inits, &body.carries));
+        let (lasts, stacks) = body.outputs.split_at(body.carries.len());
+        steps.extend(stacks.iter().map(|&stack| self.acquire(stack)));
+        match body.trips {
+            Trips::While => {
+                steps.push(Step::Loop { repeat: Repeat::While(body.carries[0]), body: self.replay(body, 0..1)? })
+            }
+            Trips::Counted { steps: count, reverse } => {
+                let length = self.segment_length(value, body);
+                let mut segments: Vec<_> =
+                    (0..count).step_by(length).map(|first| first..count.min(first + length)).collect();
+                if reverse {
+                    segments.reverse();
+                }
+                for segment in segments {
+                    let (range, body) = match body.lanes {
+                        Ok((lanes, most)) => (0..segment.len().div_ceil(most), self.chunk(body, lanes, segment, most)?),
+                        Err(_) => (segment.clone(), self.replay(body, segment)?),
+                    };
+                    steps.push(Step::Loop {
+                        repeat: Repeat::Count { range: range.start as u32..range.end as u32, reverse },
+                        body,
+                    });
+                }
+            }
+        }
+        steps.extend(shares(&body.carries, lasts));
+        Ok(())
+    }
+
+    /// The most steps whose rows, read or written, fit in one binding.
+    fn segment_length(&self, value: Value, body: &Body) -> usize {
+        let indexed = self.program.nodes[body.step..value].iter().filter_map(|node| match &node.op {
+            Op::Gather(at) | Op::Scatter(at) if self.program.base(node.inputs[node.inputs.len() - 1]) == body.step => {
+                Some((at.stride * node.ty.dtype.size()) as u64)
+            }
+            _ => None,
+        });
+        let widest = indexed.chain(body.rows.iter().map(|&row| self.program.ty(row).bytes())).max();
+        let room = self.caps.max_binding_bytes - Caps::WINDOW_ALIGNMENT;
+        widest.map_or(u32::MAX as usize, |bytes| (room / bytes.max(1)).max(1) as usize)
+    }
+
+    /// One step of a replayed loop.
+    fn replay(&mut self, body: &Body, segment: Range<usize>) -> Result<Vec<Step>> {
+        let mut steps = Vec::new();
+        self.counters.push((body.step, segment));
+        self.region(body.region, &mut steps)?;
+        self.counters.pop();
+        // Carries may take each other's places, so all are set aside before any is replaced.
+        let aside = Vec::from_iter(self.plan.slots..self.plan.slots + body.carries.len());
+        self.plan.slots += aside.len();
+        steps.extend(shares(&body.next, &aside).chain(shares(&aside, &body.carries)));
+        Ok(steps)
+    }
+
+    /// One dispatch's worth of the steps of a loop kernel.
+    fn chunk(&mut self, body: &Body, lanes: usize, segment: Range<usize>, chunk_steps: usize) -> Result<Vec<Step>> {
+        let lasts = &body.outputs[..body.carries.len()];
+        let mut steps: Vec<Step> = lasts.iter().map(|&last| self.acquire(last)).collect();
+        let chunks = Chunks { steps: segment, chunk_steps, depth: self.counters.len() };
+        self.dispatch(&kernels::for_loop(body, lanes, chunks), &[], 0..lanes, &mut steps)?;
+        steps.extend(shares(lasts, &body.carries));
+        Ok(steps)
+    }
+
+    /// Dispatches some `units` of a kernel, halving them while that brings it nearer to the limits.
+    fn dispatch(
+        &mut self,
+        kernel: &dyn Splittable,
+        computed: &[Value],
+        units: Range<usize>,
+        steps: &mut Vec<Step>,
+    ) -> Result<()> {
+        let caps = self.caps;
+        let context = Context { program: self.program, caps, counters: &self.counters };
+        let Built { kernel: shader, bindings, params, launch, extra_windows } =
+            kernels::build(context, kernel, computed, units.clone());
+        let too_large = bindings.len() > caps.max_bindings
+            || launch.workgroups as u64 > caps.max_workgroups
+            || launch.work > Caps::MAX_WORK && launch.workgroups > 1;
+        let middle = units.start + units.len() / 2;
+        let half_is_simpler =
+            || kernels::build(context, kernel, computed, units.start..middle).extra_windows < extra_windows;
+        if units.len() > 1 && (too_large || extra_windows > 0 && half_is_simpler()) {
+            self.dispatch(kernel, computed, units.start..middle, steps)?;
+            return self.dispatch(kernel, computed, middle..units.end, steps);
+        }
+
+        let label = launch.label;
+        if bindings.len() > caps.max_bindings {
+            let (most, bytes) = (caps.max_bindings, caps.max_binding_bytes);
+            return Err(Error::Limit(format!(
+                "`{label}` reads more at once than {most} bindings of {bytes} bytes can hold"
+            )));
+        }
+        if launch.iterations > caps.max_iterations {
+            return Err(Error::Limit(format!(
+                "`{label}` would loop more than {} times in one thread",
+                caps.max_iterations
+            )));
+        }
+        let kernel = *self.kernels.entry(Arc::new(shader)).or_insert_with_key(|shader| {
+            self.plan.kernels.push(shader.clone());
+            self.plan.kernels.len() - 1
+        });
+        let (workgroups, work) = (launch.workgroups as u32, launch.work);
+        steps.push(Step::Dispatch(Dispatch { kernel, label: label.into(), bindings, params, workgroups, work }));
+        Ok(())
+    }
+}

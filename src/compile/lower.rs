@@ -1,0 +1,138 @@
+//! Flattens a function and all that it calls into one program, merging equal nodes and stacked views.
+
+use crate::graph::{Function, Layout, Node, Op, Type};
+use crate::kernels::{Program, Role, Value};
+use crate::plan::{Caps, STATUS_SITES};
+use crate::{Error, Result};
+use rustc_hash::FxHashMap;
+use std::ops::Range;
+
+/// Kernels count elements in u32, with room to round up to a workgroup.
+pub const MAX_ELEMENTS: usize = 1 << 31;
+
+pub struct Lowering<'a> {
+    pub caps: &'a Caps,
+    pub program: Program,
+    /// For each value, the status sites whose failure makes it wrong.
+    pub sites: Vec<u64>,
+    /// The error of each check.
+    pub messages: Vec<String>,
+    pub(super) region: usize,
+    pub(super) regions: usize,
+    /// The steps of the loops around the current region.
+    pub(super) counters: Vec<(Value, Range<usize>)>,
+    seen: FxHashMap<(usize, Node), Value>,
+}
+
+pub fn lower<'a>(function: &Function, roles: &[Role], caps: &'a Caps) -> Result<Lowering<'a>> {
+    let (program, sites, messages, counters, seen) = Default::default();
+    let mut lowering = Lowering { caps, program, sites, messages, region: 0, regions: 1, counters, seen };
+    let params = function.nodes.iter().zip(roles).map(|(node, &role)| Some(lowering.input(node.ty, role)));
+    let params: Vec<_> = params.collect();
+    for result in lowering.inline(function, &params, &vec![true; function.results.len()])?.into_iter().flatten() {
+        let result = lowering.in_memory(result);
+        lowering.program.results.push(result);
+    }
+    Ok(lowering)
+}
+
+impl Lowering<'_> {
+    /// Adds a node that no other is merged with.
+    pub(super) fn unique(&mut self, op: Op, inputs: Vec<Value>, ty: Type) -> Value {
+        let value = self.program.nodes.len();
+        let mut sites = inputs.iter().fold(0, |sites, &input| sites | self.sites[input]);
+        if let Op::Checked(check) = op {
+            sites |= 1 << (self.messages.len() % STATUS_SITES);
+            self.program.checks.insert(value, self.messages.len());
+            self.messages.push(check.message.replace("{limit}", &check.limit.to_string()));
+        }
+        self.sites.push(sites);
+        self.program.nodes.push(Node { op, inputs, ty });
+        self.program.roles.push(Role::Computed);
+        self.program.regions.push(self.region);
+        self.program.stored.push(false);
+        value
+    }
+
+    pub(super) fn input(&mut self, ty: Type, role: Role) -> Value {
+        let value = self.unique(Op::Input, Vec::new(), ty);
+        self.program.roles[value] = role;
+        value
+    }
+
+    pub(super) fn push(&mut self, op: Op, inputs: Vec<Value>, ty: Type) -> Value {
+        let key = (self.region, Node { op, inputs, ty });
+        if let Some(&value) = self.seen.get(&key) {
+            return value;
+        }
+        let value = self.unique(key.1.op.clone(), key.1.inputs.clone(), ty);
+        self.seen.insert(key, value);
+        value
+    }
+
+    pub(super) fn view(&mut self, mut value: Value, mut layout: Layout) -> Value {
+        while let Some((inner, base)) = self.program.view(value)
+            && let Some(both) = layout.through(inner).or_else(|| layout.collapsed().through(inner))
+        {
+            (layout, value) = (both, base);
+        }
+        let ty = self.program.ty(value);
+        if layout.is_identity(ty.len) {
+            return value;
+        }
+        let len = layout.len();
+        self.push(Op::View(layout.collapsed()), vec![value], Type { len, ..ty })
+    }
+
+    /// `value`, as something that can have a buffer. Each use of a constant gets its own, to update in place.
+    pub(super) fn in_memory(&mut self, value: Value) -> Value {
+        if self.program.is_free(value) { self.unique(Op::Copy, vec![value], self.program.ty(value)) } else { value }
+    }
+
+    /// Adds the nodes that the `wanted` results of `function` need, and gives those results.
+    pub(super) fn inline(
+        &mut self,
+        function: &Function,
+        params: &[Option<Value>],
+        wanted: &[bool],
+    ) -> Result<Vec<Option<Value>>> {
+        let needs = function.needs(wanted);
+        let mut values = vec![None; function.nodes.len()];
+        let mut parts: FxHashMap<usize, Vec<Option<Value>>> = FxHashMap::default();
+        for (index, Node { op, inputs, ty }) in function.nodes.iter().enumerate().filter(|node| needs.nodes[node.0]) {
+            if ty.len > MAX_ELEMENTS {
+                return Err(Error::Limit(format!("an array of {ty} has more than {MAX_ELEMENTS} elements")));
+            }
+            let arguments: Vec<Option<Value>> = inputs.iter().map(|&input| values[input]).collect();
+            values[index] = match op {
+                _ if ty.len == 0 => Some(self.unique(Op::Empty, Vec::new(), *ty)),
+                Op::Input => params[index],
+                Op::Call(callee) => {
+                    parts.insert(index, self.inline(callee, &arguments, &needs.results[&index])?);
+                    None
+                }
+                Op::Loop(repeated) => {
+                    parts.insert(index, self.repeat(repeated, &arguments, &needs.results[&index])?);
+                    None
+                }
+                Op::Part(part) if arguments[0].is_none() => parts[&inputs[0]][*part],
+                _ => Some(self.operation(op, arguments.into_iter().flatten().collect(), *ty)),
+            };
+        }
+        Ok(function.results.iter().zip(wanted).map(|(&result, &wanted)| values[result].filter(|_| wanted)).collect())
+    }
+
+    fn operation(&mut self, op: &Op, mut inputs: Vec<Value>, ty: Type) -> Value {
+        match op {
+            Op::Empty => self.unique(Op::Empty, inputs, ty),
+            Op::View(layout) => self.view(inputs[0], layout.clone()),
+            Op::Reduce(reduce) => self.reduce(*reduce, inputs[0]),
+            Op::Product(product) => self.product(*product, inputs, ty),
+            Op::Scatter(_) => {
+                inputs[0] = self.in_memory(inputs[0]);
+                self.push(op.clone(), inputs, ty)
+            }
+            _ => self.push(op.clone(), inputs, ty),
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! Copies part of the arena out as a function: for an evaluation, or at the end of a trace.
+
+use super::arena::Entry;
+use super::{Arena, Escaped, Function, Id, Node, Op, Trace};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+/// All the unevaluated work behind some nodes.
+pub struct Snapshot<P> {
+    pub function: Function,
+    /// The node behind each of the function's nodes.
+    pub ids: Vec<Id>,
+    /// For each parameter, its value and whether anything will need it after this work.
+    pub inputs: Vec<(P, bool)>,
+}
+
+/// Nodes in the order in which they were made, after the outside nodes that they use.
+struct Cut {
+    ids: Vec<Id>,
+    params: usize,
+    nodes: Vec<Node>,
+    position: FxHashMap<Id, usize>,
+}
+
+impl<P> Arena<P> {
+    fn cut(&self, params: &[Id], roots: &[Id], inside: impl Fn(&Entry<P>) -> bool) -> Cut {
+        let mut seen: FxHashSet<Id> = params.iter().copied().collect();
+        let (mut pending, mut inner) = (roots.to_vec(), Vec::new());
+        while let Some(id) = pending.pop() {
+            if let Some(entry) = self.entries.get(id).filter(|entry| inside(entry))
+                && seen.insert(id)
+            {
+                inner.push((entry.order, id));
+                // An operation runs once, so it makes all of its outputs that are still alive.
+                pending.extend(entry.node.inputs.iter().chain(&entry.parts));
+            }
+        }
+        inner.sort_unstable();
+
+        let mut ids = params.to_vec();
+        let used = inner.iter().flat_map(|&(_, id)| &self.entries[id].node.inputs).chain(roots);
+        ids.extend(used.filter(|&&id| seen.insert(id)));
+        let params = ids.len();
+        ids.extend(inner.iter().map(|&(_, id)| id));
+
+        let position: FxHashMap<Id, usize> = ids.iter().copied().zip(0..).collect();
+        let nodes = ids.iter().enumerate().map(|(index, &id)| {
+            let Node { op, inputs, ty } = &self.entries[id].node;
+            if index < params {
+                return Node::input(*ty);
+            }
+            Node { op: op.clone(), inputs: inputs.iter().map(|input| position[input]).collect(), ty: *ty }
+        });
+        Cut { nodes: nodes.collect(), ids, params, position }
+    }
+
+    /// The function from a trace's `params` to `results`, and its further parameters: the nodes that it captures,
+    /// each with a new handle. Whatever does not depend on `params` is a capture, so loops compute it once.
+    pub fn function(&mut self, trace: Trace, params: &[Id], results: &[Id]) -> Result<(Function, Vec<Id>), Escaped> {
+        let cut = self.cut(params, results, |entry| entry.trace == Some(trace));
+        let captures = cut.ids[params.len()..cut.params].to_vec();
+        if captures.iter().any(|&id| self.entries[id].trace > Some(trace)) {
+            return Err(Escaped);
+        }
+        for &id in &captures {
+            self.entries[id].handles += 1;
+        }
+        let results = results.iter().map(|result| cut.position[result]).collect();
+        Ok((Function::new(cut.params, cut.nodes, results), captures))
+    }
+
+    /// The work behind `roots`, which must not be traced.
+    ///
+    /// Its results are the roots and every other node on the way that outlives it, so that nothing is computed
+    /// twice. `worth_keeping` says the same of parameters, such as data that has yet to be uploaded.
+    pub fn snapshot(&self, roots: &[Id], worth_keeping: impl Fn(&P) -> bool) -> Snapshot<P>
+    where
+        P: Clone,
+    {
+        let Cut { ids, params, nodes, position } = self.cut(&[], roots, |entry| entry.data.is_none());
+        let mut outside: Vec<u32> = ids.iter().map(|&id| self.entries[id].handles + self.entries[id].uses).collect();
+        let mut is_result = vec![false; nodes.len()];
+        for root in roots {
+            is_result[position[root]] = true;
+        }
+        for (index, node) in nodes.iter().enumerate().rev() {
+            if outside[index] > 0 && !node.op.is_free() && !node.op.has_parts() {
+                is_result[index] |= self.data(ids[index]).is_none_or(&worth_keeping);
+            }
+            // A view that stays lazy goes on using its input.
+            if outside[index] == 0 || is_result[index] {
+                node.inputs.iter().for_each(|&input| outside[input] -= 1);
+            }
+        }
+        let results = (0..nodes.len()).filter(|&index| is_result[index]).collect();
+        debug_assert!(nodes[params..].iter().all(|node| node.op != Op::Input), "tracers have no value");
+        let data = ids[..params].iter().filter_map(|&id| self.data(id).cloned());
+        let inputs = data.zip(outside).map(|(data, outside)| (data, outside > 0)).collect();
+        Snapshot { function: Function::new(params, nodes, results), ids, inputs }
+    }
+}

@@ -1,0 +1,97 @@
+//! Strided views.
+
+/// Maps the elements of a shape, in row-major order, to positions in a flat value.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Layout {
+    pub offset: usize,
+    /// Size and stride, outermost first.
+    pub axes: Vec<(usize, isize)>,
+}
+
+impl Layout {
+    pub fn contiguous(shape: &[usize]) -> Self {
+        let mut axes = vec![(0, 0); shape.len()];
+        let mut stride = 1isize;
+        for (axis, &size) in axes.iter_mut().zip(shape).rev() {
+            *axis = (size, stride);
+            stride = stride.saturating_mul(size as isize);
+        }
+        Self { offset: 0, axes }
+    }
+
+    pub fn strided(axes: &[(usize, usize)]) -> Self {
+        Self { offset: 0, axes: axes.iter().map(|&(size, stride)| (size, stride as isize)).collect() }
+    }
+
+    pub fn shape(&self) -> Vec<usize> {
+        self.axes.iter().map(|axis| axis.0).collect()
+    }
+
+    pub fn len(&self) -> usize {
+        self.axes.iter().map(|axis| axis.0).product()
+    }
+
+    /// The same mapping with as few axes as possible.
+    pub fn collapsed(&self) -> Self {
+        let mut axes: Vec<(usize, isize)> = Vec::new();
+        for &(size, stride) in self.axes.iter().filter(|axis| axis.0 != 1) {
+            match axes.last_mut() {
+                Some(outer) if outer.1 == stride * size as isize => *outer = (outer.0 * size, stride),
+                _ => axes.push((size, stride)),
+            }
+        }
+        Self { offset: self.offset, axes }
+    }
+
+    /// Whether the elements are consecutive, from `offset` on.
+    pub fn is_contiguous(&self) -> bool {
+        matches!(self.collapsed().axes[..], [] | [(_, 1)])
+    }
+
+    /// Whether this is the whole of a value of `len` elements, in order.
+    pub fn is_identity(&self, len: usize) -> bool {
+        self.offset == 0 && self.len() == len && self.is_contiguous()
+    }
+
+    /// One layout for this view of the view `inner`, if every axis stays inside one axis of `inner`.
+    pub fn through(&self, inner: &Self) -> Option<Self> {
+        let inner = inner.collapsed();
+        let places = Self::contiguous(&inner.shape()).axes;
+        let start: Vec<isize> =
+            places.iter().map(|&(size, place)| self.offset as isize / place % size as isize).collect();
+        let mut reach: Vec<(isize, isize)> = start.iter().map(|&digit| (digit, digit)).collect();
+        let mut axes = Vec::with_capacity(self.axes.len());
+        for &(size, stride) in &self.axes {
+            if size == 1 || stride == 0 {
+                axes.push((size, 0));
+                continue;
+            }
+            let axis = places.iter().position(|&(_, place)| stride % place == 0)?;
+            let step = stride / places[axis].1;
+            let span = step * (size as isize - 1);
+            reach[axis] = (reach[axis].0 + span.min(0), reach[axis].1 + span.max(0));
+            if reach[axis].0 < 0 || reach[axis].1 >= places[axis].0 as isize {
+                return None;
+            }
+            axes.push((size, step * inner.axes[axis].1));
+        }
+        let shift: isize = start.iter().zip(&inner.axes).map(|(digit, axis)| digit * axis.1).sum();
+        Some(Self { offset: inner.offset.checked_add_signed(shift)?, axes })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Layout;
+
+    #[test]
+    fn two_transposes_cancel() {
+        let once = Layout::strided(&[(3, 1), (5, 3)]);
+        assert!(Layout::strided(&[(5, 1), (3, 5)]).through(&once).unwrap().is_identity(15));
+    }
+
+    #[test]
+    fn a_run_across_the_rows_of_a_transpose_has_no_strides() {
+        assert_eq!(Layout::strided(&[(7, 1)]).through(&Layout::strided(&[(3, 1), (5, 3)])), None);
+    }
+}

@@ -1,0 +1,20 @@
+//! The lazy graph: operations as plain data, and the arena that counts who needs them.
+//!
+//! Values here are flat: a dtype and a length. Each operation carries the geometry that it needs, and shapes live
+//! in the public handles, so a reshape is no node at all.
+
+mod arena;
+mod dtype;
+mod extract;
+mod function;
+mod layout;
+mod op;
+mod prim;
+
+pub use arena::{Arena, Escaped, Id, Trace};
+pub use dtype::{DType, Type};
+pub use extract::Snapshot;
+pub use function::{Function, Loop, Node, Trips};
+pub use layout::Layout;
+pub use op::{Attention, Check, Indexed, Op, Product, Reduce, Reduction, Rows};
+pub use prim::Prim;

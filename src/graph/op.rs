@@ -1,0 +1,193 @@
+//! The operations that a node can be.
+
+use super::{DType, Function, Layout, Loop, Prim};
+use crate::quant::Format;
+use std::sync::Arc;
+
+/// What a node computes. The comments name its inputs, in order.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Op {
+    /// A value that the arena holds, or a parameter of a function.
+    Input,
+    /// One element with these bits, fixed in the shader. Users' numbers are inputs instead.
+    Const(u32),
+    /// 0, 1, 2, ...
+    Iota,
+    /// Memory that nothing has written yet.
+    Empty,
+    /// `x`
+    View(Layout),
+
+    /// Operands of the output's length.
+    Elementwise(Prim),
+    /// `x`, converted to the output's dtype.
+    Cast,
+    /// `x`, whose bits are read as another dtype of the same size.
+    Bitcast,
+    /// `x` again, in memory of its own.
+    Copy,
+    /// `pieces...`. Each row of the output takes this many consecutive elements from each piece.
+    Concat(Vec<usize>),
+    /// `index`, as a u32 that is safe to use.
+    Checked(Check),
+    /// `source, index`
+    Gather(Indexed),
+    /// `codes, scales, biases?`
+    Dequantize(Format),
+
+    /// `target, values, index`: the target with the values written in. Values for one place must be equal.
+    Scatter(Indexed),
+    /// `x`
+    Reduce(Reduce),
+    /// `x, weights..., keep?`
+    Product(Product),
+    /// A `Product` that the compiler gave to the matvec kernel, with `x` and the weights contiguous.
+    Matvec(Product),
+    /// `queries, keys, values, length, mask?`
+    Attention(Attention),
+
+    /// `x`, giving the inputs of `Dequantize` as parts.
+    Quantize(Format),
+    /// `arguments...`, giving the function's results as parts.
+    Call(Arc<Function>),
+    /// `carries..., captures...`, giving the last carries and then the stacks as parts.
+    Loop(Arc<Loop>),
+    /// One output of an operation that has several.
+    Part(usize),
+}
+
+impl Op {
+    /// Whether reading it costs no more than reading a copy would, so that it is never worth keeping.
+    pub fn is_free(&self) -> bool {
+        matches!(self, Self::Const(_) | Self::Iota | Self::View(_))
+    }
+
+    pub fn has_parts(&self) -> bool {
+        matches!(self, Self::Quantize(_) | Self::Call(_) | Self::Loop(_))
+    }
+
+    /// Roughly the instructions for one element, if elements can be computed one at a time wherever they are needed.
+    pub fn pointwise_cost(&self) -> Option<usize> {
+        match self {
+            Self::Const(_) | Self::Iota => Some(0),
+            Self::View(_) | Self::Cast | Self::Bitcast | Self::Copy => Some(1),
+            Self::Elementwise(prim) => Some(prim.cost()),
+            Self::Checked(_) | Self::Gather(_) | Self::Dequantize(_) => Some(6),
+            Self::Concat(pieces) => Some(6 * pieces.len()),
+            _ => None,
+        }
+    }
+}
+
+/// A test that an index is below `limit`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Check {
+    pub limit: usize,
+    /// Whether negative indices count from the end.
+    pub wraps: bool,
+    /// The error, with `{index}` and `{limit}` to fill in.
+    pub message: &'static str,
+}
+
+/// Element `i` is at `base(i) + index[i] * stride`, where `index[i] < limit`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Indexed {
+    pub base: Layout,
+    pub stride: usize,
+    pub limit: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Reduction {
+    Sum,
+    Product,
+    Max,
+    Min,
+}
+
+impl Reduction {
+    pub fn prim(self) -> Prim {
+        match self {
+            Self::Sum => Prim::Add,
+            Self::Product => Prim::Multiply,
+            Self::Max => Prim::Maximum,
+            Self::Min => Prim::Minimum,
+        }
+    }
+
+    /// The bits of the value that changes nothing, in a register that holds `dtype`.
+    pub fn identity(self, dtype: DType) -> u32 {
+        match (self, dtype.is_float()) {
+            (Self::Sum, _) => 0,
+            (Self::Product, true) => 1f32.to_bits(),
+            (Self::Product, false) => 1,
+            (Self::Max, true) => f32::NEG_INFINITY.to_bits(),
+            (Self::Min, true) => f32::INFINITY.to_bits(),
+            (Self::Max, false) if dtype == DType::I32 => i32::MIN as u32,
+            (Self::Min, false) if dtype == DType::I32 => i32::MAX as u32,
+            (Self::Max, false) => 0,
+            (Self::Min, false) => u32::MAX,
+        }
+    }
+}
+
+/// A value seen as `[outer, len, inner]`, with the middle axis cut into runs of at most `run`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Rows {
+    pub outer: usize,
+    pub len: usize,
+    pub inner: usize,
+    pub run: usize,
+}
+
+impl Rows {
+    pub fn whole(outer: usize, len: usize, inner: usize) -> Self {
+        Self { outer, len, inner, run: len }
+    }
+
+    pub fn runs(self) -> usize {
+        self.len.div_ceil(self.run)
+    }
+
+    /// How many runs there are in all: they are numbered as `[outer, runs, inner]`.
+    pub fn count(self) -> usize {
+        self.outer * self.runs() * self.inner
+    }
+}
+
+/// Combines each run into one element.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Reduce {
+    pub kind: Reduction,
+    pub rows: Rows,
+}
+
+/// `[batch, m, k]` times the transpose of `[batch, n, k]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Product {
+    pub batch: usize,
+    pub m: usize,
+    pub n: usize,
+    pub k: usize,
+    /// The weights are the inputs of `Dequantize` in this format.
+    pub format: Option<Format>,
+    /// The stored weights are `[batch, k, n]`. Only quantized ones are, since no view can turn them.
+    pub turned: bool,
+    /// A last input of `[m, n]` bools says which outputs to compute. The others are 0.
+    pub masked: bool,
+}
+
+/// Softmax attention of `[batch, heads, queries, dim]` over the first `length` of `[batch, kv_heads, keys, dim]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Attention {
+    pub batch: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub queries: usize,
+    pub keys: usize,
+    pub dim: usize,
+    pub value_dim: usize,
+    /// The bits of the f32 that multiplies the scores.
+    pub scale: u32,
+    pub causal: bool,
+}

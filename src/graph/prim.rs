@@ -1,0 +1,97 @@
+//! The elementwise primitives: one row each.
+
+use super::DType;
+
+macro_rules! prims {
+    ($($name:ident $cost:literal: $float:literal $(, $signed:literal, $unsigned:literal $(, $boolean:literal)?)?;)*) => {
+        /// An operation on single elements.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub enum Prim { $($name),* }
+
+        impl Prim {
+            /// Roughly how many instructions it takes.
+            pub fn cost(self) -> usize {
+                match self { $(Self::$name => $cost),* }
+            }
+
+            fn forms(self) -> &'static [&'static str] {
+                match self { $(Self::$name => &[$float $(, $signed, $unsigned $(, $boolean)?)?]),* }
+            }
+        }
+    };
+}
+
+// Name and cost, then WGSL over $a, $b and $c: for floats, signed integers, unsigned integers and bools.
+// An empty or missing form does not exist. Functions that WGSL lacks are in `shaders/maths.wgsl`.
+prims! {
+    Negative 1: "-$a", "-$a", "0u - $a";
+    Abs 1: "abs($a)", "abs($a)", "$a", "$a";
+    Sign 4: "select(sign($a), $a, is_nan($a))", "sign($a)", "min($a, 1u)";
+    Floor 1: "floor($a)", "$a", "$a";
+    Ceil 1: "ceil($a)", "$a", "$a";
+    Round 1: "round($a)", "$a", "$a";
+    Sqrt 4: "ieee_sqrt($a)";
+    Rsqrt 4: "ieee_rsqrt($a)";
+    Exp 8: "ieee_exp($a)";
+    Expm1 20: "expm1($a)";
+    Log 12: "ieee_log($a)";
+    Log1p 24: "log1p($a)";
+    Sin 60: "wide_sin($a)";
+    Cos 60: "wide_cos($a)";
+    Tanh 16: "ieee_tanh($a)";
+    Sigmoid 12: "sigmoid($a)";
+    Erf 24: "erf($a)";
+    Erfinv 40: "erfinv($a)";
+    Lgamma 160: "lgamma($a)";
+    IsNan 2: "is_nan($a)", "false", "false", "false";
+    IsFinite 2: "is_finite($a)", "true", "true", "true";
+    Not 1: "", "~$a", "~$a", "!$a";
+    SortKey 4: "sort_key($a)", "bitcast<u32>($a) ^ 0x80000000u", "$a", "u32($a)";
+
+    Add 1: "$a + $b", "$a + $b", "$a + $b", "$a | $b";
+    Subtract 1: "$a - $b", "$a - $b", "$a - $b";
+    Multiply 1: "$a * $b", "$a * $b", "$a * $b", "$a & $b";
+    Divide 30: "ieee_divide($a, $b)";
+    FloorDivide 80: "floor_divide($a, $b)", "floor_divide_i32($a, $b)", "select($a / $b, 0u, $b == 0u)";
+    Remainder 80: "floor_remainder($a, $b)", "floor_remainder_i32($a, $b)", "select($a % $b, 0u, $b == 0u)";
+    Power 60: "power($a, $b)", "power_i32($a, $b)", "power_u32($a, $b)";
+    Maximum 4: "maximum($a, $b)", "max($a, $b)", "max($a, $b)", "$a | $b";
+    Minimum 4: "minimum($a, $b)", "min($a, $b)", "min($a, $b)", "$a & $b";
+    LogAddExp 40: "logaddexp($a, $b)";
+    Equal 3: "ordered($a, $b) & ($a == $b)", "$a == $b", "$a == $b", "$a == $b";
+    Less 3: "ordered($a, $b) & ($a < $b)", "$a < $b", "$a < $b", "!$a & $b";
+    LessEqual 3: "ordered($a, $b) & ($a <= $b)", "$a <= $b", "$a <= $b", "!$a | $b";
+    And 1: "", "$a & $b", "$a & $b", "$a & $b";
+    Or 1: "", "$a | $b", "$a | $b", "$a | $b";
+    Xor 1: "", "$a ^ $b", "$a ^ $b", "$a != $b";
+    ShiftLeft 2: "", "select($a << u32($b), 0i, u32($b) > 31u)", "select($a << $b, 0u, $b > 31u)";
+    ShiftRight 2: "", "$a >> min(u32($b), 31u)", "select($a >> $b, 0u, $b > 31u)";
+
+    Select 1: "select($b, $a, $c)", "select($b, $a, $c)", "select($b, $a, $c)", "select($b, $a, $c)";
+}
+
+impl Prim {
+    /// WGSL for a first operand of `dtype`, if the primitive takes one.
+    pub fn wgsl(self, dtype: DType) -> Option<&'static str> {
+        let form = match dtype {
+            DType::F16 | DType::BF16 | DType::F32 => 0,
+            DType::I32 => 1,
+            DType::U8 | DType::U32 => 2,
+            DType::Bool => 3,
+        };
+        self.forms().get(form).copied().filter(|wgsl| !wgsl.is_empty())
+    }
+
+    /// Whether integer operands are converted to f32 first.
+    pub fn floats_only(self) -> bool {
+        self.forms().len() == 1
+    }
+
+    pub fn result(self, operand: DType) -> DType {
+        match self {
+            Self::IsNan | Self::IsFinite | Self::Equal | Self::Less | Self::LessEqual => DType::Bool,
+            Self::SortKey => DType::U32,
+            _ => operand,
+        }
+    }
+}

@@ -1,0 +1,209 @@
+//! The fuser's code generator: WGSL for one element of a value, through everything that has no buffer.
+
+use super::bindings::Mode;
+use super::builder::register;
+use super::index::Index;
+use super::{Builder, Role, Value};
+use crate::graph::{Check, DType, Indexed, Node, Op};
+use crate::plan::Param;
+use crate::quant::Format;
+use std::ops::Range;
+
+/// A register of `dtype` with the 32 bits that `bits` gives. Half types are given as f32.
+pub fn from_word(bits: &str, dtype: DType) -> String {
+    match register(dtype) {
+        "f32" => format!("from_bits({bits})"),
+        "i32" => format!("bitcast<i32>(word({bits}))"),
+        "u32" => format!("word({bits})"),
+        _ => format!("word({bits}) != 0u"),
+    }
+}
+
+/// The bits that memory holds for the register `x`.
+pub fn to_bits(x: &str, dtype: DType) -> String {
+    match dtype {
+        DType::Bool => format!("u32({x})"),
+        DType::U8 | DType::U32 => x.to_owned(),
+        DType::I32 | DType::F32 => format!("bitcast<u32>({x})"),
+        DType::F16 | DType::BF16 => format!("{dtype}_bits({x})"),
+    }
+}
+
+/// Element `at` of an array of `dtype`, given the word that holds it.
+fn from_memory(word: &str, at: &str, dtype: DType) -> String {
+    match dtype {
+        DType::Bool => format!("byte_at({word}, {at}) != 0u"),
+        DType::U8 => format!("byte_at({word}, {at})"),
+        DType::F16 | DType::BF16 => format!("{dtype}_at({word}, {at})"),
+        DType::U32 | DType::I32 | DType::F32 => from_word(word, dtype),
+    }
+}
+
+/// Every result is rounded to its dtype, so that fusion changes no value.
+pub fn narrowed(x: String, dtype: DType) -> String {
+    match dtype {
+        DType::U8 => format!("({x}) & 0xffu"),
+        DType::F16 | DType::BF16 => format!("round_{dtype}({x})"),
+        _ => x,
+    }
+}
+
+fn cast(x: &str, from: DType, to: DType) -> String {
+    let converted = match (from.is_float(), to) {
+        (true, DType::Bool) => format!("magnitude({x}) != 0u"),
+        (true, DType::I32 | DType::U32) => format!("to_{to}({x})"),
+        (true, DType::U8) => format!("min(to_u32({x}), 255u)"),
+        _ => format!("{}({x})", register(to)),
+    };
+    narrowed(converted, to)
+}
+
+/// Fills `operands` into a row of the table of primitives.
+pub fn apply(form: &str, operands: &[impl AsRef<str>]) -> String {
+    ["$a", "$b", "$c"].iter().zip(operands).fold(form.to_owned(), |form, (hole, x)| form.replace(hole, x.as_ref()))
+}
+
+impl Builder<'_> {
+    /// A name for element `at` of `value`.
+    pub(super) fn element(&mut self, value: Value, at: &Index) -> String {
+        if let Some(name) = self.provided.get(&value) {
+            return name.clone();
+        }
+        let key = (value, at.clone());
+        if let Some(name) = self.scope.values.get(&key) {
+            return name.clone();
+        }
+        let name = self.lane_element(value, at).unwrap_or_else(|| self.compute(value, at));
+        self.scope.values.insert(key, name.clone());
+        name
+    }
+
+    fn is_loaded(&self, value: Value) -> bool {
+        match &self.lanes {
+            Some(lanes) if self.program.regions[value] >= lanes.region => false,
+            Some(_) => self.program.stored[value] || !self.program.is_free(value),
+            None => self.program.stored[value] && !self.computed.contains(&value),
+        }
+    }
+
+    pub(super) fn compute(&mut self, value: Value, at: &Index) -> String {
+        if self.is_loaded(value) {
+            return self.load(value, at);
+        }
+        let program = self.program;
+        let Node { op, inputs, ty } = &program.nodes[value];
+        let operand = inputs.first().map_or(ty.dtype, |&input| program.ty(input).dtype);
+        self.cost += op.pointwise_cost().unwrap_or(0) as u64;
+        let expression = match (program.roles[value], op) {
+            (Role::Scalar(input), _) => from_word(&self.param(Param::Scalar(input)), ty.dtype),
+            (Role::Step, _) => {
+                let step = self.step(value);
+                format!("word({})", self.render(&step))
+            }
+            (_, Op::Const(bits)) => from_word(&format!("{bits:#x}u"), ty.dtype),
+            (_, Op::Iota) => from_word(&self.render(at), ty.dtype),
+            (_, Op::Copy) => return self.element(inputs[0], at),
+            (_, Op::View(layout)) => {
+                let at = self.locate(layout, at);
+                return self.element(inputs[0], &at);
+            }
+            (_, Op::Gather(indexed)) => {
+                let at = self.indexed(indexed, inputs[1], at);
+                return self.element(inputs[0], &at);
+            }
+            (_, Op::Concat(widths)) => return self.concatenated(widths, inputs, at),
+            (_, Op::Elementwise(prim)) => {
+                let operands: Vec<String> = inputs.iter().map(|&input| self.element(input, at)).collect();
+                narrowed(apply(prim.wgsl(operand).expect("operations check their dtypes"), &operands), ty.dtype)
+            }
+            (_, Op::Cast) => cast(&self.element(inputs[0], at), operand, ty.dtype),
+            (_, Op::Bitcast) => from_memory(&to_bits(&self.element(inputs[0], at), operand), "0u", ty.dtype),
+            (_, Op::Checked(check)) => self.checked(value, check, at),
+            (_, Op::Dequantize(format)) => narrowed(self.dequantized(*format, inputs, at), ty.dtype),
+            _ => unreachable!("fusion stores every {op:?}"),
+        };
+        self.name(expression)
+    }
+
+    /// The bytes of `value` that `at` can touch.
+    pub(super) fn reach(&self, value: Value, at: &Index) -> Range<u64> {
+        let ((low, high), size) = (self.bounds(at), self.program.ty(value).dtype.size() as u64);
+        low.max(0) as u64 * size..(high + 1) as u64 * size
+    }
+
+    pub(super) fn load(&mut self, value: Value, at: &Index) -> String {
+        let dtype = self.program.ty(value).dtype;
+        let buffer = self.access(value, Mode::Read, 4, self.reach(value, at));
+        let at = self.render(at);
+        let word = match 4 / dtype.size() {
+            1 => format!("{buffer}({at})"),
+            per_word => format!("{buffer}({at} / {per_word}u)"),
+        };
+        self.name(from_memory(&word, &at, dtype))
+    }
+
+    fn step(&mut self, step: Value) -> Index {
+        if let Some(index) = self.lanes.as_ref().and_then(|lanes| lanes.steps.get(&step)) {
+            return index.clone();
+        }
+        let depth = self.counters.iter().position(|counter| counter.0 == step).expect("a step is used in its loop");
+        let name = self.param(Param::Counter(depth));
+        self.variable(&name, self.counters[depth].1.clone())
+    }
+
+    /// Where element `at` of a gather comes from, or that of a scatter goes.
+    pub(super) fn indexed(&mut self, indexed: &Indexed, indices: Value, at: &Index) -> Index {
+        let base = self.program.base(indices);
+        // Knowing which steps can occur keeps the window on a long stack small.
+        let index = if self.program.roles[base] == Role::Step {
+            self.step(base)
+        } else {
+            let name = self.element(indices, at);
+            self.variable(&name, 0..indexed.limit)
+        };
+        self.locate(&indexed.base, at) + &(&index * indexed.stride as i64)
+    }
+
+    fn checked(&mut self, value: Value, check: &Check, at: &Index) -> String {
+        let input = self.program.nodes[value].inputs[0];
+        let (given, limit) = (self.element(input, at), self.size(check.limit));
+        let number = self.size(self.program.checks[&value]);
+        let wraps = check.wraps && self.program.ty(input).dtype == DType::I32;
+        let shift = if wraps { format!(" + select(0u, {limit}, {given} < 0i)") } else { String::new() };
+        self.reports_status = true;
+        format!("checked(u32({given}){shift}, u32({given}), {limit}, {number})")
+    }
+
+    /// Reads each piece that `at` could be in, at a position that is inside it, and selects the right one.
+    fn concatenated(&mut self, widths: &[usize], pieces: &[Value], at: &Index) -> String {
+        let width = widths.iter().sum();
+        let (row, column) = (self.quotient(at, width), self.remainder(at, width));
+        let (low, high) = self.bounds(&column);
+        let (mut start, mut chosen) = (0, None);
+        for (&width, &piece) in widths.iter().zip(pieces) {
+            if high >= start as i64 && low < (start + width) as i64 {
+                let inside = self.clamp(&column, start..start + width) + -(start as i64);
+                let mut element = self.element(piece, &(&row * width as i64 + &inside));
+                if let Some(earlier) = chosen {
+                    let past = format!("{} >= {}", self.render(&column), self.number(start as i64));
+                    element = self.name(format!("select({earlier}, {element}, {past})"));
+                }
+                chosen = Some(element);
+            }
+            start += width;
+        }
+        chosen.expect("the pieces cover the row")
+    }
+
+    fn dequantized(&mut self, format: Format, parts: &[Value], at: &Index) -> String {
+        let spec = format.spec();
+        let (word, place) = (self.quotient(at, spec.codes_per_word()), self.remainder(at, spec.codes_per_word()));
+        let group = self.quotient(at, spec.group_size);
+        let (word, place, scale) = (self.element(parts[0], &word), self.render(&place), self.element(parts[1], &group));
+        let code = format!("f32(extractBits({word}, {place} * {0}u, {0}u))", spec.bits);
+        match spec.zero {
+            Some(zero) => format!("{scale} * ({code} - {zero}.0)"),
+            None => format!("{scale} * {code} + {}", self.element(parts[2], &group)),
+        }
+    }
+}

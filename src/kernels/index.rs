@@ -1,0 +1,171 @@
+//! Symbolic positions, so that views cost no division where none is needed, and so that the range of every access
+//! is known.
+
+use super::Builder;
+use crate::graph::Layout;
+use std::ops::{Add, Mul, Range};
+
+/// A WGSL variable whose value lies within known bounds.
+pub struct Atom {
+    name: String,
+    bounds: (i64, i64),
+}
+
+/// A constant plus multiples of atoms.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Index {
+    /// An atom's number and its coefficient, sorted.
+    terms: Vec<(usize, i64)>,
+    constant: i64,
+}
+
+impl Index {
+    pub fn constant(&self) -> Option<i64> {
+        self.terms.is_empty().then_some(self.constant)
+    }
+}
+
+impl From<usize> for Index {
+    fn from(constant: usize) -> Self {
+        Self { terms: Vec::new(), constant: constant as i64 }
+    }
+}
+
+impl Add<&Index> for Index {
+    type Output = Self;
+
+    fn add(mut self, other: &Self) -> Self {
+        for &(atom, coefficient) in &other.terms {
+            match self.terms.binary_search_by_key(&atom, |term| term.0) {
+                Ok(at) => self.terms[at].1 += coefficient,
+                Err(at) => self.terms.insert(at, (atom, coefficient)),
+            }
+        }
+        self.terms.retain(|term| term.1 != 0);
+        self.constant += other.constant;
+        self
+    }
+}
+
+impl Add<i64> for Index {
+    type Output = Self;
+
+    fn add(self, constant: i64) -> Self {
+        Self { constant: self.constant + constant, ..self }
+    }
+}
+
+impl Mul<i64> for &Index {
+    type Output = Index;
+
+    fn mul(self, factor: i64) -> Index {
+        let terms = self.terms.iter().filter(|_| factor != 0).map(|&(atom, coefficient)| (atom, coefficient * factor));
+        Index { terms: terms.collect(), constant: self.constant * factor }
+    }
+}
+
+/// The row-major position of `axes` in a shape whose sizes after the first are `inner`.
+pub fn flatten(axes: &[Index], inner: &[usize]) -> Index {
+    axes[1..].iter().zip(inner).fold(axes[0].clone(), |outer, (axis, &size)| &outer * size as i64 + axis)
+}
+
+impl Builder<'_> {
+    /// The variable `name`, which the caller guarantees to be in `range`.
+    pub fn variable(&mut self, name: &str, range: Range<usize>) -> Index {
+        self.atom(name.to_owned(), (range.start as i64, range.end as i64 - 1))
+    }
+
+    fn atom(&mut self, name: String, bounds: (i64, i64)) -> Index {
+        if bounds.0 >= bounds.1 {
+            return Index::default() + bounds.0;
+        }
+        let known = self.atoms.iter().rposition(|atom| atom.name == name && atom.bounds == bounds);
+        let number = known.unwrap_or_else(|| {
+            self.atoms.push(Atom { name, bounds });
+            self.atoms.len() - 1
+        });
+        Index { terms: vec![(number, 1)], constant: 0 }
+    }
+
+    fn derived(&mut self, expression: String, bounds: (i64, i64)) -> Index {
+        let name = self.name(expression);
+        self.atom(name, bounds)
+    }
+
+    /// The least and the greatest value that `index` can have.
+    pub fn bounds(&self, index: &Index) -> (i64, i64) {
+        index.terms.iter().fold((index.constant, index.constant), |(low, high), &(atom, coefficient)| {
+            let (a, b) = self.atoms[atom].bounds;
+            (low + (a * coefficient).min(b * coefficient), high + (a * coefficient).max(b * coefficient))
+        })
+    }
+
+    /// `index` as WGSL. Arithmetic wraps, so negative coefficients need no care.
+    pub fn render(&mut self, index: &Index) -> String {
+        let mut parts = Vec::new();
+        for &(atom, coefficient) in &index.terms {
+            let name = self.atoms[atom].name.clone();
+            parts.push(if coefficient == 1 { name } else { format!("{name} * {}", self.number(coefficient)) });
+        }
+        if index.constant != 0 || parts.is_empty() {
+            parts.push(self.number(index.constant));
+        }
+        if parts.len() == 1 && !parts[0].contains(' ') { parts.remove(0) } else { self.name(parts.join(" + ")) }
+    }
+
+    /// Splits `index` into `whole * divisor + rest`, where the least value of `rest` is in `0..divisor`.
+    fn split(&self, index: &Index, divisor: i64) -> (Index, Index) {
+        let (mut whole, rest): (Vec<(usize, i64)>, Vec<_>) = index.terms.iter().partition(|term| term.1 % divisor == 0);
+        whole.iter_mut().for_each(|term| term.1 /= divisor);
+        let rest = Index { terms: rest, constant: index.constant };
+        let carried = self.bounds(&rest).0.div_euclid(divisor);
+        (Index { terms: whole, constant: carried }, rest + -carried * divisor)
+    }
+
+    pub fn quotient(&mut self, index: &Index, divisor: usize) -> Index {
+        let (whole, rest) = self.split(index, divisor as i64);
+        let most = self.bounds(&rest).1 / divisor as i64;
+        if most == 0 {
+            return whole;
+        }
+        let expression = format!("{} / {}", self.render(&rest), self.divisor(divisor));
+        whole + &self.derived(expression, (0, most))
+    }
+
+    pub fn remainder(&mut self, index: &Index, divisor: usize) -> Index {
+        let (_, rest) = self.split(index, divisor as i64);
+        if self.bounds(&rest).1 < divisor as i64 {
+            return rest;
+        }
+        let expression = format!("{} % {}", self.render(&rest), self.divisor(divisor));
+        self.derived(expression, (0, divisor as i64 - 1))
+    }
+
+    /// `index` moved into `range`, which it overlaps.
+    pub fn clamp(&mut self, index: &Index, range: Range<usize>) -> Index {
+        let (low, high) = self.bounds(index);
+        let (first, last) = (range.start as i64, range.end as i64 - 1);
+        if low >= first && high <= last {
+            return index.clone();
+        }
+        let expression = format!("clamp({}, {}, {})", self.render(index), self.number(first), self.number(last));
+        self.derived(expression, (low.max(first), high.min(last)))
+    }
+
+    /// Where `layout` puts its element `index`.
+    pub fn locate(&mut self, layout: &Layout, index: &Index) -> Index {
+        let Layout { offset, axes } = layout.collapsed();
+        let (mut position, mut outer) = (Index::from(offset), index.clone());
+        let outermost = axes.iter().position(|axis| axis.1 != 0).unwrap_or(axes.len());
+        for (axis, &(size, stride)) in axes.iter().enumerate().skip(outermost).rev() {
+            if stride != 0 {
+                let digit = if axis == 0 { outer.clone() } else { self.remainder(&outer, size) };
+                position = position + &(&digit * stride as i64);
+            }
+            if axis > outermost {
+                outer = self.quotient(&outer, size);
+            }
+        }
+        position
+    }
+}

@@ -1,0 +1,290 @@
+//! A whole loop as one kernel.
+//!
+//! The carries are cut into equal lanes, one for each thread, and each element of a lane is a variable. The body is
+//! then generated element by element, with short reductions unrolled and inner loops kept as loops. If every element
+//! that it asks of a carry is in the thread's own lane, the lanes are independent. A small carry that cannot be cut,
+//! such as a random key, is computed whole by every thread.
+
+use super::builder::{Launch, register};
+use super::expression::{apply, narrowed};
+use super::index::Index;
+use super::{Body, Builder, Built, Context, Role, Splittable, Value, tuning};
+use crate::graph::{Node, Op, Reduce, Trips};
+use crate::plan::{Caps, Param};
+use minijinja::context;
+use rustc_hash::FxHashMap;
+use std::ops::Range;
+
+/// The most elements of one carry or row in a lane, and the longest reduction.
+const MAX_WIDTH: usize = 32;
+/// Bounds on a body, for the shader compiler's time and for our stack.
+const MAX_STATEMENTS: usize = 6000;
+const MAX_DEPTH: usize = 200;
+/// Instructions that one thread may run in a dispatch.
+const MAX_SERIAL_WORK: u64 = 1 << 24;
+
+/// What the builder knows inside a loop kernel.
+pub struct Lanes {
+    /// Values of this region and later ones are computed in the kernel. Earlier ones are loaded.
+    pub region: usize,
+    pub steps: FxHashMap<Value, Index>,
+    count: usize,
+    lane: Index,
+    /// The variables that hold each carry.
+    variables: FxHashMap<Value, Vec<String>>,
+    depth: usize,
+    /// Iterations of inner loops in one step.
+    iterations: u64,
+    misfit: Option<String>,
+}
+
+/// Some steps of a loop, cut into one chunk for each dispatch.
+pub struct Chunks {
+    pub steps: Range<usize>,
+    pub chunk_steps: usize,
+    /// How many loops of the plan lie around the one that counts the chunks.
+    pub depth: usize,
+}
+
+/// A unit is one lane.
+pub struct LoopKernel<'a> {
+    pub body: &'a Body,
+    pub lanes: usize,
+    pub chunks: Chunks,
+}
+
+/// The most lanes that `body` can run in and the most steps that one dispatch may take, or why there are none.
+pub fn find_lanes(context: Context, body: &Body) -> Result<(usize, usize), String> {
+    let Trips::Counted { steps, .. } = body.trips else { return Err("its condition is read at every step".into()) };
+    let largest = body.carries.iter().chain(&body.rows).map(|&value| context.program.ty(value).len).max().unwrap_or(1);
+    let mut reason = None;
+    for width in (1..=MAX_WIDTH).filter(|&width| largest.is_multiple_of(width)) {
+        let mut b = Builder::new(context, &[]);
+        let lanes = largest / width;
+        b.enter_lanes(body, lanes, 0..lanes);
+        b.run_loop(body, &body.inits, "0u", "1u", 0..steps, |_, _, _, _| {});
+        let Lanes { iterations, misfit, .. } = b.lanes.take().expect("it was entered");
+        let bindings = b.accesses.len() + usize::from(b.reports_status) + 2 * body.carries.len() + body.rows.len();
+        let most_steps = (context.caps.max_iterations / (iterations + 1)).min(MAX_SERIAL_WORK / b.cost) as usize;
+        let misfit = misfit
+            .or_else(|| {
+                (bindings > context.caps.max_bindings).then(|| "it uses more arrays than a kernel can bind".into())
+            })
+            .or_else(|| (most_steps == 0).then(|| "one step is too long for one thread".into()));
+        match misfit {
+            None => return Ok((lanes, most_steps.min((Caps::MAX_WORK / 2 / lanes as u64 / b.cost) as usize).max(1))),
+            Some(misfit) => reason = reason.or(Some(misfit)),
+        }
+    }
+    Err(reason.expect("a width of 1 was tried"))
+}
+
+impl Splittable for LoopKernel<'_> {
+    fn units(&self) -> usize {
+        self.lanes
+    }
+
+    fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
+        let (body, chunks) = (self.body, &self.chunks);
+        let (lasts, stacks) = body.outputs.split_at(body.carries.len());
+        b.enter_lanes(body, self.lanes, units.clone());
+        let store = |b: &mut Builder, like: Value, output: Value, start: Index, elements: &[String]| {
+            let shared = b.is_shared(like);
+            b.statement(if shared { "if lane == 0u {" } else { "{" });
+            let outside = b.scope.expressions.clone();
+            for (at, element) in b.own_positions(like).into_iter().zip(elements) {
+                b.write(output, &(at + &start), element);
+            }
+            b.scope.expressions = outside;
+            b.statement("}");
+        };
+        let carries =
+            b.run_loop(body, &body.carries, "first_step", "steps", chunks.steps.clone(), |b, row, step, elements| {
+                let start = step * b.program.ty(body.rows[row]).len as i64;
+                store(b, body.rows[row], stacks[row], start, elements);
+            });
+        for (&last, elements) in lasts.iter().zip(carries) {
+            store(&mut b, last, last, Index::default(), &elements);
+        }
+
+        let (threads, steps) = (tuning::lane_threads(self.lanes), chunks.chunk_steps.min(chunks.steps.len()) as u64);
+        let variables = context! {
+            threads,
+            body => std::mem::take(&mut b.scope.text),
+            first => b.size(units.start),
+            end => b.size(units.end),
+            first_step => b.size(chunks.steps.start),
+            end_step => b.size(chunks.steps.end),
+            chunk_steps => b.size(chunks.chunk_steps),
+            chunk => b.param(Param::Counter(chunks.depth)),
+        };
+        let launch = Launch {
+            label: format!("loop of {} lanes", self.lanes),
+            workgroups: units.len().div_ceil(threads),
+            work: units.len() as u64 * steps * b.cost,
+            iterations: steps * (b.state().iterations + 1),
+        };
+        b.finish("lanes.wgsl", variables, launch)
+    }
+}
+
+impl Builder<'_> {
+    fn enter_lanes(&mut self, body: &Body, count: usize, own: Range<usize>) {
+        let lane = self.variable("lane", own);
+        let (steps, variables) = Default::default();
+        self.lanes =
+            Some(Lanes { region: body.region, steps, count, lane, variables, depth: 0, iterations: 0, misfit: None });
+    }
+
+    fn state(&mut self) -> &mut Lanes {
+        self.lanes.as_mut().expect("only loop kernels have lanes")
+    }
+
+    /// Notes why the body cannot be one kernel. What is generated after that is never used.
+    fn misfit(&mut self, reason: impl Into<String>) -> String {
+        self.state().misfit.get_or_insert(reason.into());
+        String::new()
+    }
+
+    /// Whether every thread holds the whole of `value`.
+    fn is_shared(&mut self, value: Value) -> bool {
+        !self.program.ty(value).len.is_multiple_of(self.state().count)
+    }
+
+    /// The elements of `value` that a thread holds.
+    fn own_positions(&mut self, value: Value) -> Vec<Index> {
+        let len = self.program.ty(value).len;
+        let (width, first) = if self.is_shared(value) {
+            (len, Index::default())
+        } else {
+            let width = len / self.state().count;
+            (width, &self.state().lane * width as i64)
+        };
+        if width > MAX_WIDTH {
+            self.misfit("its carries and outputs do not divide into the same lanes");
+            return Vec::new();
+        }
+        (0..width as i64).map(|element| first.clone() + element).collect()
+    }
+
+    fn own_elements(&mut self, value: Value) -> Vec<String> {
+        self.own_positions(value).iter().map(|at| self.element(value, at)).collect()
+    }
+
+    /// Generates `count` steps from `first`, and gives the variables that then hold each carry.
+    fn run_loop(
+        &mut self,
+        body: &Body,
+        inits: &[Value],
+        first: &str,
+        count: &str,
+        steps: Range<usize>,
+        mut store_row: impl FnMut(&mut Self, usize, &Index, &[String]),
+    ) -> Vec<Vec<String>> {
+        let mut carries = Vec::new();
+        for (&carry, &init) in body.carries.iter().zip(inits) {
+            let mut variables = Vec::new();
+            for at in self.own_positions(carry) {
+                let start = if init == carry { self.load(init, &at) } else { self.element(init, &at) };
+                let variable = self.fresh("carry");
+                self.statement(&format!("var {variable}: {} = {start};", register(self.program.ty(carry).dtype)));
+                variables.push(variable);
+            }
+            carries.push(variables);
+        }
+
+        let (values, expressions) = (self.scope.values.clone(), self.scope.expressions.clone());
+        let (trip, step) = (self.fresh("trip"), self.fresh("step"));
+        self.statement(&format!("for (var {trip} = 0u; {trip} < {count}; {trip}++) {{"));
+        let reverse = matches!(body.trips, Trips::Counted { reverse: true, .. });
+        let offset = if reverse { format!("{count} - 1u - {trip}") } else { trip };
+        self.statement(&format!("let {step} = {first} + {offset};"));
+        let step = self.variable(&step, steps);
+        self.state().steps.insert(body.step, step.clone());
+        for (&carry, variables) in body.carries.iter().zip(&carries) {
+            // Copies, so that carries can be swapped.
+            let current = variables.iter().map(|variable| self.name(variable.clone())).collect();
+            self.state().variables.insert(carry, current);
+        }
+        let next: Vec<_> = body.next.iter().map(|&next| self.own_elements(next)).collect();
+        let rows: Vec<_> = body.rows.iter().map(|&row| self.own_elements(row)).collect();
+        for (row, elements) in rows.iter().enumerate() {
+            store_row(self, row, &step, elements);
+        }
+        for (variable, element) in carries.iter().flatten().zip(next.iter().flatten()) {
+            self.statement(&format!("{variable} = {element};"));
+        }
+        self.statement("}");
+        (self.scope.values, self.scope.expressions) = (values, expressions);
+        carries
+    }
+
+    /// Element `at` of `value`, if this is a loop kernel.
+    pub(super) fn lane_element(&mut self, value: Value, at: &Index) -> Option<String> {
+        let lanes = self.lanes.as_mut()?;
+        if lanes.misfit.is_some() || lanes.depth > MAX_DEPTH || self.names > MAX_STATEMENTS {
+            return Some(self.misfit("its body is too large"));
+        }
+        lanes.depth += 1;
+        let program = self.program;
+        let Node { op, inputs, .. } = &program.nodes[value];
+        let name = match op {
+            _ if program.regions[value] < lanes.region => self.compute(value, at),
+            Op::Input if program.roles[value] == Role::Carry => self.pick(value, at),
+            Op::Reduce(reduce) if reduce.rows.len <= MAX_WIDTH => self.unrolled(value, reduce, at),
+            Op::Reduce(reduce) => {
+                self.misfit(format!("it reduces {} elements, more than {MAX_WIDTH}", reduce.rows.len))
+            }
+            &Op::Part(part) if program.bodies.contains_key(&inputs[0]) => self.inner_loop(inputs[0], part, at),
+            op if *op == Op::Input || op.pointwise_cost().is_some() => self.compute(value, at),
+            Op::Product(_) | Op::Matvec(_) => self.misfit("it has a large matrix product"),
+            Op::Scatter(_) => self.misfit("it updates part of an array"),
+            _ => self.misfit("it has an operation that needs a kernel of its own"),
+        };
+        self.state().depth -= 1;
+        Some(name)
+    }
+
+    /// The variable that holds element `at` of a carry.
+    fn pick(&mut self, value: Value, at: &Index) -> String {
+        let own = self.own_positions(value).iter().position(|own| own == at);
+        match own.and_then(|own| self.state().variables[&value].get(own).cloned()) {
+            Some(variable) => variable,
+            None => self.misfit("elements of its carry depend on distant ones"),
+        }
+    }
+
+    fn unrolled(&mut self, value: Value, Reduce { kind, rows }: &Reduce, at: &Index) -> String {
+        let Node { inputs, ty, .. } = &self.program.nodes[value];
+        let form = kind.prim().wgsl(ty.dtype).expect("accumulators are numbers");
+        let first = &self.quotient(at, rows.inner) * (rows.len * rows.inner) as i64 + &self.remainder(at, rows.inner);
+        let mut total = self.element(inputs[0], &first);
+        for k in 1..rows.len {
+            let element = self.element(inputs[0], &(first.clone() + (k * rows.inner) as i64));
+            total = self.name(narrowed(apply(form, &[total, element]), ty.dtype));
+        }
+        total
+    }
+
+    /// Runs the loop `node`, once in a scope, and gives element `at` of one of its last carries.
+    fn inner_loop(&mut self, node: Value, part: usize, at: &Index) -> String {
+        let body = &self.program.bodies[&node];
+        let Trips::Counted { steps, .. } = body.trips else { return self.misfit("it has a while_loop inside") };
+        if !body.rows.is_empty() {
+            return self.misfit("a loop inside it stacks its outputs");
+        }
+        let done = (node, Index::default());
+        if !self.scope.values.contains_key(&done) {
+            let (cost, iterations) = (self.cost, self.state().iterations);
+            let count = self.size(steps);
+            let carries = self.run_loop(body, &body.inits, "0u", &count, 0..steps, |_, _, _, _| {});
+            self.cost = cost.saturating_add((self.cost - cost).saturating_mul(steps as u64)).min(1 << 40);
+            let lanes = self.state();
+            lanes.iterations =
+                (iterations + (lanes.iterations - iterations + 1).saturating_mul(steps as u64)).min(1 << 40);
+            lanes.variables.extend(body.outputs.iter().copied().zip(carries));
+            self.scope.values.insert(done, String::new());
+        }
+        self.pick(body.outputs[part], at)
+    }
+}

@@ -1,0 +1,64 @@
+//! Turns a fused job into a shader and its bindings.
+//!
+//! Each kernel module picks a variant for the adapter and fills in a template from `shaders/`. The templates reach
+//! their operands and results through small functions that the [`Builder`] generates, which is where views and
+//! elementwise work are fused in.
+
+mod attention;
+mod bindings;
+mod builder;
+mod expression;
+mod gemm;
+mod index;
+mod lanes;
+mod map;
+mod matvec;
+mod program;
+mod quantize;
+mod reduce;
+mod store;
+mod templates;
+pub mod tuning;
+
+pub use builder::{Built, Context};
+pub use lanes::{Chunks, find_lanes};
+pub use program::{Body, Core, Job, Program, Role, Value};
+
+use crate::graph::Op;
+use builder::Builder;
+use std::ops::Range;
+
+/// A kernel whose work comes in units that separate dispatches can share.
+pub trait Splittable {
+    fn units(&self) -> usize;
+
+    fn build(&self, builder: Builder, units: Range<usize>) -> Built;
+}
+
+/// The kernel that does `job`.
+pub fn for_job<'a>(context: Context<'a>, job: &'a Job) -> Box<dyn Splittable + 'a> {
+    match &job.core {
+        Core::Map => Box::new(map::Map { job }),
+        Core::Rows { rows, stages } => Box::new(reduce::Reduce { job, rows: *rows, stages }),
+        &Core::Anchor(anchor) => {
+            let inputs = &context.program.nodes[anchor].inputs[..];
+            match context.program.nodes[anchor].op {
+                Op::Matvec(product) => Box::new(matvec::Matvec::new(context, job, product, inputs)),
+                Op::Product(product) => Box::new(gemm::Gemm { job, product, inputs }),
+                Op::Attention(attention) => Box::new(attention::Attend { job, attention, inputs }),
+                Op::Quantize(format) => Box::new(quantize::Quantize::new(context, job, format, inputs[0])),
+                ref op => unreachable!("{op:?} has no kernel"),
+            }
+        }
+    }
+}
+
+/// The kernel that runs some steps of a loop.
+pub fn for_loop<'a>(body: &'a Body, lanes: usize, chunks: Chunks) -> impl Splittable + 'a {
+    lanes::LoopKernel { body, lanes, chunks }
+}
+
+/// The shader for some `units` of `kernel`, which makes the values `computed`.
+pub fn build(context: Context, kernel: &dyn Splittable, computed: &[Value], units: Range<usize>) -> Built {
+    kernel.build(Builder::new(context, computed), units)
+}

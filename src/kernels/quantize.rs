@@ -1,0 +1,67 @@
+//! Quantizing on the GPU.
+
+use super::builder::{Launch, register};
+use super::index::flatten;
+use super::{Builder, Built, Context, Job, Splittable, Value};
+use crate::graph::Op;
+use crate::quant::Format;
+use minijinja::context;
+use std::ops::Range;
+
+const THREADS: usize = 64;
+
+/// A unit is one group of values.
+pub struct Quantize<'a> {
+    job: &'a Job,
+    format: Format,
+    input: Value,
+    groups: usize,
+}
+
+impl<'a> Quantize<'a> {
+    pub fn new(context: Context, job: &'a Job, format: Format, input: Value) -> Self {
+        Self { job, format, input, groups: context.program.ty(input).len / format.group_size() }
+    }
+}
+
+impl Splittable for Quantize<'_> {
+    fn units(&self) -> usize {
+        self.groups
+    }
+
+    fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
+        let (spec, program) = (self.format.spec(), b.program);
+        let words = spec.group_size / spec.codes_per_word();
+        b.loader("load", self.input, &[units.clone(), 0..spec.group_size], &[spec.group_size]);
+        let axes = [units.clone(), 0..words];
+        let parts = [("store_codes", 2, "u32"), ("store_scale", 1, "f32"), ("store_bias", 1, "f32")];
+        for (part, (name, rank, register_type)) in parts.into_iter().enumerate() {
+            let output = self.job.outputs.iter().find(|&&output| program.nodes[output].op == Op::Part(part));
+            b.function(name, &axes[..rank], &format!("x: {register_type})"), |b, at| {
+                if let Some(&output) = output {
+                    debug_assert_eq!(register(program.ty(output).dtype), register_type);
+                    b.write(output, &flatten(at, &[words]), "x");
+                }
+            });
+        }
+
+        let variables = context! {
+            threads => THREADS,
+            bits => spec.bits,
+            top => (1u32 << spec.bits) - 1,
+            group_size => spec.group_size,
+            per_word => spec.codes_per_word(),
+            zero => spec.zero,
+            opaque_zero => b.size(0),
+            first => b.size(units.start),
+            end => b.size(units.end),
+        };
+        let launch = Launch {
+            label: format!("quantize {}", self.format),
+            workgroups: units.len().div_ceil(THREADS),
+            work: (units.len() * spec.group_size) as u64 * (60 + 2 * b.cost),
+            iterations: 3 * spec.group_size as u64,
+        };
+        b.finish("quantize.wgsl", variables, launch)
+    }
+}

@@ -1,0 +1,38 @@
+//! The files of `shaders/`, built into the library.
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::{Environment, UndefinedBehavior, Value};
+use std::sync::LazyLock;
+
+/// The functions that every kernel may call.
+pub const LIBRARY: &str = concat!(include_str!("../../shaders/dtypes.wgsl"), include_str!("../../shaders/maths.wgsl"));
+
+macro_rules! sources {
+    ($($name:literal),*) => { [$(($name, include_str!(concat!("../../shaders/", $name)))),*] };
+}
+
+static TEMPLATES: LazyLock<Environment> = LazyLock::new(|| {
+    let mut templates = Environment::new();
+    templates.set_undefined_behavior(UndefinedBehavior::SemiStrict);
+    templates.set_syntax(SyntaxConfig::builder().trim_blocks(true).build().expect("the delimiters are the defaults"));
+    let sources = sources![
+        "attention.wgsl",
+        "bindings.wgsl",
+        "decode.wgsl",
+        "gemm.wgsl",
+        "lanes.wgsl",
+        "map.wgsl",
+        "matvec.wgsl",
+        "quantize.wgsl",
+        "reduce.wgsl"
+    ];
+    for (name, source) in sources {
+        templates.add_template(name, source).unwrap_or_else(|error| panic!("{error:#}"));
+    }
+    templates
+});
+
+pub fn render(name: &str, variables: Value) -> String {
+    let rendered = TEMPLATES.get_template(name).and_then(|template| template.render(variables));
+    rendered.unwrap_or_else(|error| panic!("{error:#}"))
+}

@@ -1,0 +1,42 @@
+//! The numbers that only change speed. Measured on an NVIDIA H100.
+
+use crate::plan::MatvecShape;
+
+/// Threads that it takes to fill a large GPU.
+pub const RESIDENT_THREADS: usize = 1 << 18;
+
+pub const MAP_THREADS: usize = 256;
+/// From here on a thread takes several elements, to keep more loads in flight.
+pub const MAP_MANY_ELEMENTS: usize = 1 << 19;
+/// Work that costs more for each element is limited by arithmetic, and unrolling it only slows compiling.
+pub const UNROLL_MAX_COST: u64 = 160;
+
+/// More vectors than this go to the tiled product.
+pub const MATVEC_MAX_VECTORS: usize = 16;
+/// Narrower dense rows leave most of a workgroup idle.
+pub const MATVEC_MIN_WIDTH: usize = 128;
+
+/// The matvec for weights of `bits` bits. `cargo xtask bench sweep` tries the alternatives.
+pub fn matvec(bits: usize) -> MatvecShape {
+    match bits {
+        4 => MatvecShape { threads: 128, rows: 4, words: 1, unroll: 4 },
+        8 => MatvecShape { threads: 128, rows: 4, words: 2, unroll: 4 },
+        _ => MatvecShape { threads: 128, rows: 2, words: 4, unroll: 4 },
+    }
+}
+
+/// Threads in a workgroup of a loop kernel. Few lanes go in small groups, to reach more of the GPU's cores.
+pub fn lane_threads(lanes: usize) -> usize {
+    if lanes >= RESIDENT_THREADS { 256 } else { 64 }
+}
+
+/// Products with an operand this thin, or with this few multiplications, are done as reductions, not in tiles.
+pub const THIN_PRODUCT: usize = 8;
+pub const SMALL_PRODUCT: usize = 1 << 22;
+
+/// Reductions longer than this are done in runs of `REDUCE_RUN` first, unless there are rows enough to fill the GPU.
+pub const REDUCE_ONE_STAGE: usize = 8192;
+pub const REDUCE_RUN: usize = 4096;
+
+/// Instructions that are cheaper to repeat than to save with another dispatch.
+pub const FREE_WORK: u64 = 1 << 22;

@@ -1,0 +1,53 @@
+//! Lazy arrays on every GPU that wgpu reaches: Metal, Vulkan and DX12.
+//!
+//! ```
+//! let gpu = lazuli::Device::new()?;
+//! let x = gpu.linspace(-1.0, 1.0, 1000);
+//! let (_, rows) = lazuli::scan_n(x, 200, |c| {
+//!     let c = (0.99 * c + 0.01).tanh();
+//!     (c.clone(), c)
+//! });
+//! let history: Vec<f32> = rows.to_vec()?; // the work happens here, in one kernel
+//! assert_eq!(history.len(), 200 * 1000);
+//! # lazuli::Result::Ok(())
+//! ```
+//!
+//! Start at [`Device`] and [`Array`]. A shape or dtype mistake is a bug in the program, so it panics at the caller's
+//! line, as it does in `ndarray`. Whatever depends on files, data or the GPU returns a [`Result`].
+//!
+//! # The one way through
+//!
+//! ```text
+//! ops ──▶ graph ──▶ compile ──▶ plan ──▶ runtime ──▶ wgpu
+//!                      ▲
+//!               kernels + shaders/
+//! ```
+//!
+//! Each stage is a folder of `src`. `array`, `ops` and `transform` are the public face that joins them;
+//! [`checkpoint`] and `lm` are written on that alone.
+
+#![warn(missing_docs)]
+#![forbid(unsafe_code)]
+
+mod array;
+pub mod checkpoint;
+mod compile;
+mod error;
+mod graph;
+mod kernels;
+#[cfg(feature = "lm")]
+pub mod lm;
+mod ops;
+mod plan;
+pub mod quant;
+mod runtime;
+mod transform;
+
+pub use array::{Array, Device, Element, Options, Reading};
+pub use error::{Error, Result};
+pub use graph::DType;
+pub use half::{bf16, f16};
+pub use ops::{Attention, Axes, INFER, KeepDims, Operand, Quantized, Rope, Sparsity, Weight, concatenate, stack};
+pub use plan::{LoopPath, MatvecShape, Plan};
+pub use runtime::{Adapter, Counters, KernelTime, Memory, Profile, Source, adapters};
+pub use transform::{Compiled, Scan, Structure, Tree, compile, scan, scan_n};

@@ -1,0 +1,267 @@
+//! Arithmetic, comparisons and maths, element by element.
+
+use super::operand::{common_dtype, common_shape, fixed};
+use crate::graph::{Op, Prim};
+use crate::{Array, DType, Device, Operand};
+use std::ops;
+
+/// Applies `op` to operands of one dtype, broadcast together.
+#[track_caller]
+pub(crate) fn broadcasting(operation: &str, op: Op, operands: &[Array], dtype: DType) -> Array {
+    let shape = common_shape(operation, &operands.iter().map(Array::shape).collect::<Vec<_>>());
+    let mut spread = Vec::new();
+    for operand in operands {
+        spread.push(operand.broadcast_to(&shape));
+    }
+    operands[0].device().node(op, &spread.iter().collect::<Vec<_>>(), dtype, &shape)
+}
+
+#[track_caller]
+fn apply(operation: &str, prim: Prim, device: &Device, operands: &[Operand]) -> Array {
+    let dtype = common_dtype(operation, operands);
+    let dtype = if prim.floats_only() { dtype.floating() } else { dtype };
+    assert!(prim.wgsl(dtype).is_some(), "{operation} does not take {dtype}");
+    let mut arrays = Vec::new();
+    for operand in operands {
+        arrays.push(operand.resolve(operation, device, dtype));
+    }
+    broadcasting(operation, Op::Elementwise(prim), &arrays, prim.result(dtype))
+}
+
+macro_rules! unary {
+    ($($(#[$doc:meta])* $visibility:vis $name:ident: $prim:ident,)*) => {
+        impl Array {$(
+            $(#[$doc])*
+            #[track_caller]
+            $visibility fn $name(&self) -> Array {
+                apply(stringify!($name), Prim::$prim, self.device(), &[self.into()])
+            }
+        )*}
+    };
+}
+
+unary! {
+    /// The absolute value.
+    pub abs: Abs,
+    /// -1, 0 or 1, and NaN for NaN.
+    pub sign: Sign,
+    /// Rounds down.
+    pub floor: Floor,
+    /// Rounds up.
+    pub ceil: Ceil,
+    /// Rounds to the nearest whole number, and ties to the even one.
+    pub round: Round,
+    /// The square root.
+    pub sqrt: Sqrt,
+    /// `1 / sqrt(x)`.
+    pub rsqrt: Rsqrt,
+    /// `e` to the power of each element.
+    pub exp: Exp,
+    /// `exp(x) - 1`, accurate near 0.
+    pub expm1: Expm1,
+    /// The natural logarithm.
+    pub log: Log,
+    /// `log(1 + x)`, accurate near 0.
+    pub log1p: Log1p,
+    /// The sine of radians, accurate however large they are.
+    pub sin: Sin,
+    /// The cosine of radians, accurate however large they are.
+    pub cos: Cos,
+    /// The hyperbolic tangent.
+    pub tanh: Tanh,
+    /// `1 / (1 + exp(-x))`.
+    pub sigmoid: Sigmoid,
+    /// The error function.
+    pub erf: Erf,
+    /// The inverse of [`erf`](Array::erf).
+    pub erfinv: Erfinv,
+    /// The logarithm of the gamma function's magnitude.
+    pub lgamma: Lgamma,
+    /// Whether each element is NaN.
+    pub isnan: IsNan,
+    /// Whether each element is neither NaN nor infinite.
+    pub isfinite: IsFinite,
+    /// u32 values in the same order, with NaN last.
+    pub(crate) sort_key: SortKey,
+}
+
+macro_rules! binary {
+    ($($(#[$doc:meta])* $name:ident: $prim:ident($a:tt, $b:tt),)*) => {
+        impl Array {$(
+            $(#[$doc])*
+            #[track_caller]
+            pub fn $name(&self, other: impl Into<Operand>) -> Array {
+                let operands = (self.into(), other.into());
+                apply(stringify!($name), Prim::$prim, self.device(), &[operands.$a, operands.$b])
+            }
+        )*}
+    };
+}
+
+binary! {
+    /// The quotient, rounded down. Integers divided by 0 give 0.
+    floor_divide: FloorDivide(0, 1),
+    /// Each element to the power `other`. A negative base needs a whole exponent.
+    pow: Power(0, 1),
+    /// The larger of each pair, or NaN if either is.
+    maximum: Maximum(0, 1),
+    /// The smaller of each pair, or NaN if either is.
+    minimum: Minimum(0, 1),
+    /// `log(exp(self) + exp(other))`, without overflow.
+    logaddexp: LogAddExp(0, 1),
+    /// `self == other`, as bools.
+    equal: Equal(0, 1),
+    /// `self < other`, as bools.
+    less: Less(0, 1),
+    /// `self <= other`, as bools.
+    less_equal: LessEqual(0, 1),
+    /// `self > other`, as bools.
+    greater: Less(1, 0),
+    /// `self >= other`, as bools.
+    greater_equal: LessEqual(1, 0),
+}
+
+impl Array {
+    /// `self != other`, as bools.
+    #[track_caller]
+    pub fn not_equal(&self, other: impl Into<Operand>) -> Array {
+        !self.equal(other)
+    }
+
+    /// Each element times itself.
+    #[track_caller]
+    pub fn square(&self) -> Array {
+        self * self
+    }
+
+    /// `max(x, 0)`.
+    #[track_caller]
+    pub fn relu(&self) -> Array {
+        self.maximum(fixed(0))
+    }
+
+    /// `x * sigmoid(x)`.
+    #[track_caller]
+    pub fn silu(&self) -> Array {
+        self.in_f32(|x| x * x.sigmoid())
+    }
+
+    /// Each element moved into `low..=high`. NaN stays NaN.
+    #[track_caller]
+    pub fn clip(&self, low: impl Into<Operand>, high: impl Into<Operand>) -> Array {
+        self.maximum(low).minimum(high)
+    }
+
+    /// `if_true` where this array of bools is true, and `if_false` elsewhere. This is NumPy's `where`.
+    ///
+    /// ```
+    /// # let gpu = lazuli::Device::new()?;
+    /// let x = gpu.arange(4);
+    /// assert_eq!(x.less(2).select(&x, -1).to_vec::<i32>()?, [0, 1, -1, -1]);
+    /// # lazuli::Result::Ok(())
+    /// ```
+    #[doc(alias = "where")]
+    #[track_caller]
+    pub fn select(&self, if_true: impl Into<Operand>, if_false: impl Into<Operand>) -> Array {
+        assert!(self.dtype() == DType::Bool, "select: the condition is {self:?}, not bools");
+        let choices = [if_true.into(), if_false.into()];
+        let dtype = common_dtype("select", &choices);
+        let (a, b) =
+            (choices[0].resolve("select", self.device(), dtype), choices[1].resolve("select", self.device(), dtype));
+        broadcasting("select", Op::Elementwise(Prim::Select), &[a, b, self.clone()], dtype)
+    }
+
+    /// Converts to another dtype.
+    ///
+    /// Floats round to the nearest float. To integers they round toward zero and saturate, and NaN gives 0. Integers
+    /// wrap.
+    #[doc(alias = "cast")]
+    #[track_caller]
+    pub fn astype(&self, dtype: DType) -> Array {
+        if dtype == self.dtype() { self.clone() } else { self.device().node(Op::Cast, &[self], dtype, self.shape()) }
+    }
+
+    /// The same bits as another dtype of the same size.
+    #[track_caller]
+    pub fn bitcast(&self, dtype: DType) -> Array {
+        assert!(dtype.size() == self.dtype().size(), "bitcast: {dtype} is not the size of an element of {self:?}");
+        self.device().node(Op::Bitcast, &[self], dtype, self.shape())
+    }
+
+    /// Does `work` in f32, and rounds once at the end.
+    #[track_caller]
+    pub(crate) fn in_f32(&self, work: impl FnOnce(&Array) -> Array) -> Array {
+        work(&self.astype(DType::F32)).astype(self.dtype().floating())
+    }
+}
+
+macro_rules! operators {
+    ($($trait:ident::$method:ident, $assign_trait:ident::$assign:ident: $prim:ident, $symbol:literal;)*) => {$(
+        operators!(@each $trait::$method: $prim, $symbol, Array);
+        operators!(@each $trait::$method: $prim, $symbol, &Array);
+
+        impl<T: Into<Operand>> ops::$assign_trait<T> for Array {
+            #[track_caller]
+            fn $assign(&mut self, other: T) {
+                *self = ops::$trait::$method(&*self, other);
+            }
+        }
+    )*};
+    (@each $trait:ident::$method:ident: $prim:ident, $symbol:literal, $array:ty) => {
+        impl<T: Into<Operand>> ops::$trait<T> for $array {
+            type Output = Array;
+
+            #[track_caller]
+            fn $method(self, other: T) -> Array {
+                apply($symbol, Prim::$prim, &self.device().clone(), &[self.into(), other.into()])
+            }
+        }
+
+        // One float type and one integer type, so that the type of a literal on the left can be inferred.
+        operators!(@left $trait::$method: $prim, $symbol, $array, f32);
+        operators!(@left $trait::$method: $prim, $symbol, $array, i32);
+    };
+    (@left $trait:ident::$method:ident: $prim:ident, $symbol:literal, $array:ty, $number:ty) => {
+        impl ops::$trait<$array> for $number {
+            type Output = Array;
+
+            #[track_caller]
+            fn $method(self, array: $array) -> Array {
+                apply($symbol, Prim::$prim, &array.device().clone(), &[self.into(), array.into()])
+            }
+        }
+    };
+}
+
+operators! {
+    Add::add, AddAssign::add_assign: Add, "+";
+    Sub::sub, SubAssign::sub_assign: Subtract, "-";
+    Mul::mul, MulAssign::mul_assign: Multiply, "*";
+    Div::div, DivAssign::div_assign: Divide, "/";
+    Rem::rem, RemAssign::rem_assign: Remainder, "%";
+    BitAnd::bitand, BitAndAssign::bitand_assign: And, "&";
+    BitOr::bitor, BitOrAssign::bitor_assign: Or, "|";
+    BitXor::bitxor, BitXorAssign::bitxor_assign: Xor, "^";
+    Shl::shl, ShlAssign::shl_assign: ShiftLeft, "<<";
+    Shr::shr, ShrAssign::shr_assign: ShiftRight, ">>";
+}
+
+macro_rules! prefix_operators {
+    ($($trait:ident::$method:ident: $prim:ident, $symbol:literal, $array:ty;)*) => {$(
+        impl ops::$trait for $array {
+            type Output = Array;
+
+            #[track_caller]
+            fn $method(self) -> Array {
+                apply($symbol, Prim::$prim, &self.device().clone(), &[self.into()])
+            }
+        }
+    )*};
+}
+
+prefix_operators! {
+    Neg::neg: Negative, "-", Array;
+    Neg::neg: Negative, "-", &Array;
+    Not::not: Not, "!", Array;
+    Not::not: Not, "!", &Array;
+}

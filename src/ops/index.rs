@@ -1,0 +1,116 @@
+//! Reading and writing at positions that come from data.
+
+use super::operand::{Kind, Number};
+use crate::graph::{Check, Indexed, Layout, Op};
+use crate::{Array, DType, Operand};
+
+impl Array {
+    /// These indices as u32 below `limit`. Any other fails whatever depends on it, with `message`.
+    #[track_caller]
+    pub(crate) fn checked(&self, limit: usize, wraps: bool, message: &'static str) -> Array {
+        let operation = message.split(':').next().unwrap_or(message);
+        assert!(self.dtype().is_integer(), "{operation}: {self:?} cannot be used as indices");
+        assert!(limit > 0 || self.size() == 0, "{operation}: the axis is empty");
+        self.device().node(Op::Checked(Check { limit, wraps, message }), &[self], DType::U32, self.shape())
+    }
+
+    /// Where trusted indices of `shape` point along `axis`. That axis of this array becomes `shape`'s next `rank` axes.
+    fn indexed(&self, axis: usize, shape: &[usize], rank: usize) -> Indexed {
+        let mut axes = self.layout().axes;
+        let (limit, stride) = axes[axis];
+        axes.splice(axis..=axis, vec![(1, 0); rank]);
+        let axes = axes.iter().zip(shape).map(|(&(own, stride), &size)| (size, if own == 1 { 0 } else { stride }));
+        Indexed { base: Layout { offset: 0, axes: axes.collect() }, stride: stride as usize, limit }
+    }
+
+    /// [`Array::take`], for u32 indices that are known to be in range.
+    #[track_caller]
+    pub(crate) fn take_trusted(&self, indices: &Array, axis: usize) -> Array {
+        let shape = self.shape_with(axis, indices.shape());
+        let trailing = [indices.shape(), &vec![1; self.ndim() - axis - 1]].concat();
+        let op = Op::Gather(self.indexed(axis, &shape, indices.ndim()));
+        self.device().node(op, &[self, &indices.shaped(&trailing).broadcast_to(&shape)], self.dtype(), &shape)
+    }
+
+    /// This array with `values` written along `axis` at trusted u32 `indices` of the same rank, which broadcast to
+    /// them. Values for one position must be equal.
+    #[track_caller]
+    pub(crate) fn put_trusted(&self, indices: &Array, values: &Array, axis: usize) -> Array {
+        self.scattered(self.indexed(axis, values.shape(), 1), indices, values)
+    }
+
+    #[track_caller]
+    fn scattered(&self, place: Indexed, indices: &Array, values: &Array) -> Array {
+        if values.size() == 0 {
+            return self.clone();
+        }
+        let inputs = [self, &values.astype(self.dtype()), &indices.broadcast_to(values.shape())];
+        self.device().node(Op::Scatter(place), &inputs, self.dtype(), self.shape())
+    }
+
+    /// The positions of `axis` that `indices` name. In the result, the indices' axes take that axis's place.
+    ///
+    /// Negative indices count from the end. One that is out of range makes reading the result, or anything made from
+    /// it, an [`Error::Index`](crate::Error::Index).
+    ///
+    /// ```
+    /// # let gpu = lazuli::Device::new()?;
+    /// let rows = gpu.arange(6).reshape([3, 2]).take(&gpu.array(&[2, 0], [2]), 0);
+    /// assert_eq!(rows.to_vec::<i32>()?, [4, 5, 0, 1]);
+    /// # lazuli::Result::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn take(&self, indices: &Array, axis: isize) -> Array {
+        let axis = self.axis("take", axis);
+        self.take_trusted(
+            &indices.checked(self.shape()[axis], true, "take: index {index} is outside an axis of size {limit}"),
+            axis,
+        )
+    }
+
+    /// Overwrites `axis` from `start` on with `values`, whose other axes broadcast to this array's.
+    ///
+    /// It writes in place when nothing else needs the old value. If something does, such as a clone, the array is
+    /// copied first, which [`Counters::copied_bytes`](crate::Counters::copied_bytes) shows. `start` is a number or an
+    /// integer array of one element, and changing it needs no new plan.
+    ///
+    /// ```
+    /// # let gpu = lazuli::Device::new()?;
+    /// let mut x = gpu.zeros([5], lazuli::DType::I32);
+    /// x.update(0, 2, &gpu.array(&[7, 8], [2]));
+    /// assert_eq!(x.to_vec::<i32>()?, [0, 0, 7, 8, 0]);
+    /// # lazuli::Result::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn update(&mut self, axis: isize, start: impl Into<Operand>, values: &Array) {
+        let number = self.axis("update", axis);
+        let fits = values.ndim() == self.ndim()
+            && values.shape()[number] <= self.shape()[number]
+            && (0..self.ndim())
+                .all(|other| other == number || [1, self.shape()[other]].contains(&values.shape()[other]));
+        assert!(fits, "update: {values:?} does not fit along axis {axis} of {self:?}");
+        let (len, mut base) = (values.shape()[number], self.layout());
+        let limit = self.shape()[number] - len + 1;
+        let start =
+            start.into().position("update", self, limit, "update: the start is {index}, and must be below {limit}");
+        base.axes[number].0 = len;
+        let values = values.broadcast_to(base.shape());
+        *self = self.scattered(Indexed { stride: base.axes[number].1 as usize, base, limit }, &start, &values);
+    }
+}
+
+impl Operand {
+    /// This as one u32 below `limit`. A number is checked now, and an array when it is evaluated.
+    #[track_caller]
+    pub(crate) fn position(&self, operation: &str, beside: &Array, limit: usize, message: &'static str) -> Array {
+        match &self.0 {
+            Kind::Array(array) if array.size() == 1 => array.shaped(&[]).checked(limit, false, message),
+            Kind::Number(Number::Integer(index)) => {
+                let fill = || message.replace("{index}", &index.to_string()).replace("{limit}", &limit.to_string());
+                assert!((0..limit as i128).contains(index), "{}", fill());
+                self.resolve(operation, beside.device(), DType::U32)
+            }
+            other => panic!("{operation}: a position is one integer, not {other:?}"),
+        }
+    }
+}

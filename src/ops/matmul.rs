@@ -1,0 +1,158 @@
+//! Matrix products, for dense and quantized weights alike.
+
+use super::operand::{common_dtype, common_shape};
+use crate::graph::{Op, Product};
+use crate::quant::Format;
+use crate::{Array, DType, Quantized, Result};
+
+/// A matrix, or a stack of them, that is either dense or quantized. Every product takes one.
+#[derive(Clone, Debug)]
+pub enum Weight {
+    /// An ordinary array.
+    Dense(Array),
+    /// Values that stay packed on the GPU.
+    Quantized(Quantized),
+}
+
+macro_rules! weights {
+    ($($type:ty: $make:expr),*) => {$(
+        impl From<$type> for Weight {
+            fn from(weight: $type) -> Self {
+                $make(weight)
+            }
+        }
+    )*};
+}
+
+weights! {
+    Array: Self::Dense, &Array: |array: &Array| Self::Dense(array.clone()), &Weight: Self::clone,
+    Quantized: Self::Quantized, &Quantized: |packed: &Quantized| Self::Quantized(packed.clone())
+}
+
+impl Weight {
+    /// The shape of its values.
+    pub fn shape(&self) -> Vec<usize> {
+        match self {
+            Self::Dense(array) => array.shape().to_vec(),
+            Self::Quantized(packed) => packed.shape(),
+        }
+    }
+
+    /// Transposes each matrix. It costs nothing.
+    #[track_caller]
+    pub fn t(&self) -> Self {
+        match self {
+            Self::Dense(array) => array.t().into(),
+            Self::Quantized(packed) => packed.t().into(),
+        }
+    }
+
+    /// The arrays that hold it, for [`Device::eval`](crate::Device::eval).
+    pub fn arrays(&self) -> Vec<&Array> {
+        match self {
+            Self::Dense(array) => vec![array],
+            Self::Quantized(packed) => packed.arrays(),
+        }
+    }
+
+    /// Its values as an ordinary array.
+    pub fn to_dense(&self) -> Array {
+        match self {
+            Self::Dense(array) => array.clone(),
+            Self::Quantized(packed) => packed.dequantize(),
+        }
+    }
+
+    /// The same values in `format`.
+    pub fn quantize(&self, format: Format) -> Result<Self> {
+        match self {
+            Self::Quantized(packed) if packed.format() == format => Ok(self.clone()),
+            _ => self.to_dense().quantize(format).map(Self::Quantized),
+        }
+    }
+
+    /// The rows that `indices` name, as `dtype`: an embedding lookup. Only those rows are unpacked.
+    #[track_caller]
+    pub fn rows(&self, indices: &Array, dtype: DType) -> Array {
+        match self {
+            Self::Dense(array) => array.take(indices, 0).astype(dtype),
+            Self::Quantized(packed) => packed.rows(indices, dtype),
+        }
+    }
+}
+
+impl Array {
+    /// The matrix product, as in NumPy: leading axes broadcast, and a vector counts as one row or one column.
+    ///
+    /// Sums accumulate in f32. With quantized weights, the result has this array's dtype. Multiplying a few rows by
+    /// `weights.t()`, where the weights are stored `[outputs, inputs]`, takes the tuned matrix-vector kernel.
+    ///
+    /// ```
+    /// # let gpu = lazuli::Device::new()?;
+    /// let x = gpu.ones([3, 64], lazuli::DType::F32);
+    /// let w = gpu.ones([10, 64], lazuli::DType::F32);
+    /// let packed = w.quantize(lazuli::quant::Format::Q4_0)?;
+    /// assert_eq!(x.matmul(w.t()).to_vec::<f32>()?, x.matmul(packed.t()).to_vec::<f32>()?);
+    /// # lazuli::Result::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn matmul(&self, other: impl Into<Weight>) -> Array {
+        let other = other.into();
+        let shape = other.shape();
+        let inner = shape.get(shape.len().saturating_sub(2));
+        assert!(inner.is_some() && self.shape().last() == inner, "matmul: {self:?} cannot be multiplied by {shape:?}");
+        match other {
+            Weight::Dense(vector) if vector.ndim() == 1 => self.matmul(vector.expand_dims(1)).squeeze(-1),
+            Weight::Quantized(vector) if shape.len() == 1 => {
+                self.matmul(vector.dequantize()).astype(self.dtype().floating())
+            }
+            _ if self.ndim() == 1 => self.expand_dims(0).matmul(other).squeeze(-2),
+            _ => self.product("matmul", &other.t(), None),
+        }
+    }
+
+    /// `[..., m, k]` times the transpose of `[..., n, k]`. Only the outputs where `keep` is true are computed.
+    #[track_caller]
+    pub(crate) fn product(&self, operation: &str, weights: &Weight, keep: Option<&Array>) -> Array {
+        let (dtype, format, turned) = match weights {
+            Weight::Dense(array) => (common_dtype(operation, &[self.into(), array.into()]), None, false),
+            Weight::Quantized(packed) => (self.dtype().floating(), Some(packed.format()), packed.is_transposed()),
+        };
+        let weight_shape = weights.shape();
+        let ((own_batch, &[m, k]), (other_batch, &[n, _])) = (split_matrix(self.shape()), split_matrix(&weight_shape));
+        let batch = common_shape(operation, &[own_batch, other_batch]);
+        let shape = [&batch[..], &[m, n]].concat();
+        if k == 0 {
+            return self.device().zeros(shape, dtype);
+        }
+        if let Weight::Dense(array) = weights
+            && !dtype.is_float()
+        {
+            return (self.astype(dtype).expand_dims(-2) * array.expand_dims(-3)).sum(-1).astype(dtype);
+        }
+
+        // Weights that every matrix shares make it one taller product.
+        let (count, shared) = (batch.iter().product(), other_batch.iter().all(|&size| size == 1));
+        let mut inputs = Vec::new();
+        for (number, array) in [self].into_iter().chain(weights.arrays()).enumerate() {
+            let array = if array.dtype().is_float() || number > 0 && format.is_some() {
+                array.clone()
+            } else {
+                array.astype(dtype)
+            };
+            inputs.push(if shared {
+                array
+            } else {
+                array.broadcast_to([&batch[..], split_matrix(array.shape()).1].concat())
+            });
+        }
+        inputs.extend(keep.cloned());
+        let (batch, m) = if shared { (1, count * m) } else { (count, m) };
+        let op = Op::Product(Product { batch, m, n, k, format, turned, masked: keep.is_some() });
+        self.device().node(op, &inputs.iter().collect::<Vec<_>>(), dtype, &shape)
+    }
+}
+
+fn split_matrix(shape: &[usize]) -> (&[usize], &[usize; 2]) {
+    shape.split_last_chunk().expect("vectors have been made matrices")
+}

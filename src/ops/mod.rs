@@ -1,0 +1,25 @@
+//! The operations on arrays. Each checks its shapes and adds nodes to the graph; none evaluates.
+
+mod attention;
+mod create;
+mod elementwise;
+mod index;
+mod join;
+mod matmul;
+mod normalize;
+mod operand;
+mod quantized;
+mod reduce;
+mod rope;
+mod sparse;
+mod view;
+
+pub use attention::Attention;
+pub use join::{concatenate, stack};
+pub use matmul::Weight;
+pub use operand::Operand;
+pub use quantized::Quantized;
+pub use reduce::{Axes, KeepDims};
+pub use rope::Rope;
+pub use sparse::Sparsity;
+pub use view::INFER;

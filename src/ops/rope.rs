@@ -1,0 +1,69 @@
+//! Rotary position embedding.
+
+use super::operand::fixed;
+use crate::{Array, DType, Device, Operand, concatenate};
+
+/// The frequencies and the pairing of a rotary position embedding. Make it once, and use it for every layer.
+#[derive(Clone, Debug)]
+pub struct Rope {
+    frequencies: Array,
+    pairs: bool,
+}
+
+impl Rope {
+    /// Rotates the first `dims` features. Feature `i` is paired with `i + dims / 2`, and turns by
+    /// `scale * base^(-2i / dims)` radians for each position.
+    #[track_caller]
+    pub fn new(device: &Device, dims: usize, base: f64, scale: f64) -> Self {
+        assert!(dims.is_multiple_of(2), "rope: cannot pair {dims} features");
+        let frequencies = (0..dims / 2).map(|i| (scale * base.powf(-2.0 * i as f64 / dims as f64)) as f32);
+        Self::with_frequencies(device.from_vec(frequencies.collect(), [dims / 2]))
+    }
+
+    /// Turns pair `i` by `frequencies[i]` radians for each position.
+    #[track_caller]
+    pub fn with_frequencies(frequencies: Array) -> Self {
+        assert!(frequencies.ndim() == 1, "rope: the frequencies are {frequencies:?}, not a vector");
+        Self { frequencies: frequencies.astype(DType::F32), pairs: false }
+    }
+
+    /// Pairs feature `2i` with `2i + 1` instead. MLX calls this traditional.
+    pub fn pairs(self) -> Self {
+        Self { pairs: true, ..self }
+    }
+}
+
+impl Array {
+    /// Rotates the features of `[..., positions, features]`, where the first position is number `offset`.
+    ///
+    /// Each pair `(a, b)` becomes `(a cos θ - b sin θ, b cos θ + a sin θ)`, with `θ = position * frequency`. It is
+    /// elementwise, so it fuses into its neighbours, such as the write to a cache.
+    ///
+    /// ```
+    /// # let gpu = lazuli::Device::new()?;
+    /// let rope = lazuli::Rope::new(&gpu, 64, 10_000.0, 1.0);
+    /// let keys = gpu.ones([1, 8, 5, 64], lazuli::DType::F32).rope(&rope, 100);
+    /// # keys.eval()
+    /// ```
+    #[track_caller]
+    pub fn rope(&self, rope: &Rope, offset: impl Into<Operand>) -> Array {
+        let (device, half) = (self.device(), rope.frequencies.size());
+        assert!(
+            self.ndim() >= 2 && self.dim(-1) >= 2 * half,
+            "rope: {self:?} does not have {} features to rotate",
+            2 * half
+        );
+        let offset = offset.into().resolve("rope", device, DType::F32);
+        assert!(offset.size() == 1, "rope: the offset is {offset:?}, not one number");
+        let positions = device.iota(self.dim(-2)).astype(DType::F32) + offset.shaped(&[]);
+        let (pair_axis, split) = if rope.pairs { (-1, [half, 2]) } else { (-2, [2, half]) };
+        let angles = (positions.expand_dims(1) * &rope.frequencies).expand_dims(pair_axis);
+        let signs = device.iota(2).equal(fixed(0)).select(fixed(-1.0), fixed(1.0)).expand_dims(-3 - pair_axis);
+
+        let turning = self.slice(-1, ..2 * half);
+        let turned = turning
+            .shaped(&turning.shape_with(self.ndim() - 1, &split))
+            .in_f32(|x| x * angles.cos() + x.flip(pair_axis) * signs * angles.sin());
+        concatenate(&[turned.shaped(turning.shape()), self.slice(-1, 2 * half..)], -1)
+    }
+}

@@ -1,0 +1,208 @@
+//! A plan is everything that one evaluation does, as plain data. The compiler writes it and the runtime runs it.
+
+mod caps;
+mod check;
+mod display;
+
+pub use caps::{Caps, MatvecShape};
+use std::ops::Range;
+use std::sync::Arc;
+
+/// A place for one buffer while a plan runs. Several slots may share a buffer.
+pub type Slot = usize;
+
+/// Checks take turns among this many pairs of words in the status buffer: the check's number plus 1, and the index.
+pub const STATUS_SITES: usize = 64;
+
+/// The steps of one evaluation. Print it to see what was fused, and which way each loop runs.
+#[derive(Debug, Default)]
+pub struct Plan {
+    /// Slots that start full, each with the number of the input that fills it.
+    pub(crate) inputs: Vec<(Slot, usize)>,
+    pub(crate) steps: Vec<Step>,
+    /// Slots that end full.
+    pub(crate) outputs: Vec<Output>,
+    pub(crate) slots: usize,
+    pub(crate) kernels: Vec<Arc<Kernel>>,
+    /// The error of each check, with `{index}` to fill in.
+    pub(crate) checks: Arc<[String]>,
+    pub(crate) loops: Vec<LoopPath>,
+}
+
+#[derive(Debug)]
+pub struct Output {
+    pub slot: Slot,
+    /// The status sites whose failure makes it wrong, one bit each.
+    pub sites: u64,
+}
+
+#[derive(Debug)]
+pub enum Step {
+    /// Fills an empty slot from the pool.
+    Acquire {
+        slot: Slot,
+        bytes: u64,
+    },
+    /// Fills an empty slot from the pool, with the bytes of an input that is still on the host.
+    Upload {
+        slot: Slot,
+        bytes: u64,
+        input: usize,
+    },
+    /// Fills an empty slot with another's buffer.
+    Share {
+        from: Slot,
+        to: Slot,
+    },
+    /// Makes a slot's buffer safe to overwrite: it is copied if anything else still needs it.
+    Own {
+        slot: Slot,
+        bytes: u64,
+    },
+    Dispatch(Dispatch),
+    /// Empties a slot. The last slot to hold a temporary returns it to the pool.
+    Release {
+        slot: Slot,
+    },
+    Loop {
+        repeat: Repeat,
+        body: Vec<Step>,
+    },
+}
+
+#[derive(Debug)]
+pub enum Repeat {
+    /// Once for each value of the counter.
+    Count { range: Range<u32>, reverse: bool },
+    /// While the slot's first byte, which is read back each time, is not 0.
+    While(Slot),
+}
+
+#[derive(Debug)]
+pub struct Dispatch {
+    /// An index into the plan's kernels.
+    pub kernel: usize,
+    pub label: Arc<str>,
+    pub bindings: Vec<Binding>,
+    pub params: Vec<Param>,
+    pub workgroups: u32,
+    /// Roughly the instructions that it runs.
+    pub work: u64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Binding {
+    Whole(Slot),
+    /// Bytes of a buffer that is larger than a binding may be.
+    Window(Slot, Range<u64>),
+    Status,
+}
+
+impl Binding {
+    pub fn slot(&self) -> Option<Slot> {
+        match self {
+            Self::Whole(slot) | Self::Window(slot, _) => Some(*slot),
+            Self::Status => None,
+        }
+    }
+}
+
+/// One word of a dispatch's immediates.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Param {
+    Word(u32),
+    /// The bits of a scalar input.
+    Scalar(usize),
+    /// The counter of the enclosing loop at this depth, the outermost being 0.
+    Counter(usize),
+}
+
+/// A shader and the layout of what it binds.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct Kernel {
+    pub(crate) source: String,
+    /// Functions that every kernel may call.
+    pub(crate) library: &'static str,
+    /// For each storage binding, whether the shader writes it.
+    pub(crate) writes: Vec<bool>,
+    /// A multiple of 16.
+    pub(crate) param_bytes: u32,
+    /// Parameters come in a uniform buffer after the last binding, not as immediates.
+    pub(crate) uniform: bool,
+}
+
+impl Kernel {
+    pub fn wgsl(&self) -> String {
+        format!("{}\n{}", self.source, self.library)
+    }
+}
+
+/// How a loop runs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LoopPath {
+    /// As one kernel, in which each thread keeps its share of the carry in registers.
+    Kernel {
+        /// How many threads share the carry.
+        lanes: usize,
+    },
+    /// As its body's kernels, planned once and dispatched for each step.
+    Replay {
+        /// What keeps it from being one kernel.
+        reason: String,
+    },
+}
+
+impl Plan {
+    /// How many kernels it dispatches. The body of a `while_loop` counts once.
+    pub fn dispatches(&self) -> u64 {
+        fn count(steps: &[Step]) -> u64 {
+            let each = steps.iter().map(|step| match step {
+                Step::Dispatch(_) => 1,
+                Step::Loop { repeat: Repeat::Count { range, .. }, body } => range.len() as u64 * count(body),
+                Step::Loop { body, .. } => count(body),
+                _ => 0,
+            });
+            each.sum()
+        }
+        count(&self.steps)
+    }
+
+    /// How each loop runs, outer ones first. Loops inside a loop kernel are part of it, and not listed.
+    pub fn loops(&self) -> &[LoopPath] {
+        &self.loops
+    }
+
+    /// The WGSL of each distinct kernel.
+    pub fn shaders(&self) -> impl Iterator<Item = String> {
+        self.kernels.iter().map(|kernel| kernel.wgsl())
+    }
+}
+
+impl Step {
+    /// The slot that this step fills.
+    pub fn fills(&self) -> Option<Slot> {
+        match self {
+            Self::Acquire { slot, .. } | Self::Upload { slot, .. } | Self::Share { to: slot, .. } => Some(*slot),
+            _ => None,
+        }
+    }
+
+    /// The slots that must be full for this step, not counting a loop's body.
+    pub fn needs(&self) -> Vec<Slot> {
+        match self {
+            Self::Share { from: slot, .. } | Self::Own { slot, .. } | Self::Release { slot } => vec![*slot],
+            Self::Loop { repeat: Repeat::While(slot), .. } => vec![*slot],
+            Self::Dispatch(dispatch) => dispatch.bindings.iter().filter_map(Binding::slot).collect(),
+            _ => Vec::new(),
+        }
+    }
+
+    /// Whether this step, or one inside it, overwrites a buffer that may be an input's.
+    pub fn overwrites(&self) -> bool {
+        match self {
+            Self::Loop { body, .. } => body.iter().any(Self::overwrites),
+            step => matches!(step, Self::Own { .. }),
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! The wgpu device, with its failures turned into errors.
+
+use super::pool::Pool;
+use super::{Counters, lock};
+use crate::plan::Caps;
+use crate::{Error, Result};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex, OnceLock};
+
+/// What all threads share of one device.
+pub struct Gpu {
+    pub(super) device: wgpu::Device,
+    pub(super) queue: wgpu::Queue,
+    pub(super) pool: Mutex<Pool>,
+    pub(super) max_buffer_bytes: u64,
+    pub(super) max_binding_bytes: u64,
+    counters: Mutex<Counters>,
+    /// The first thing that wgpu complained of. No result can be trusted after it.
+    fault: Arc<OnceLock<String>>,
+}
+
+/// The outcome of mapping a buffer, once there is one.
+pub(super) type Mapped = Arc<OnceLock<Result<(), wgpu::BufferAsyncError>>>;
+
+impl Gpu {
+    pub(super) fn new(device: wgpu::Device, queue: wgpu::Queue, caps: &Caps) -> Self {
+        let fault = Arc::new(OnceLock::new());
+        let (on_error, on_loss) = (fault.clone(), fault.clone());
+        device.on_uncaptured_error(Arc::new(move |error| drop(on_error.set(error.to_string()))));
+        device.set_device_lost_callback(move |_, message| drop(on_loss.set(format!("the device was lost: {message}"))));
+        let Caps { max_buffer_bytes, max_binding_bytes, .. } = *caps;
+        Self {
+            device,
+            queue,
+            pool: Mutex::default(),
+            max_buffer_bytes,
+            max_binding_bytes,
+            counters: Mutex::default(),
+            fault,
+        }
+    }
+
+    pub fn counters(&self) -> Counters {
+        *lock(&self.counters)
+    }
+
+    pub fn count(&self, add: impl FnOnce(&mut Counters)) {
+        add(&mut lock(&self.counters));
+    }
+
+    pub(super) fn healthy(&self) -> Result<()> {
+        self.fault.get().map_or(Ok(()), |fault| Err(Error::Device(fault.clone())))
+    }
+
+    /// Runs `create`, and gives what wgpu objects to as an error that does not outlast it.
+    pub(super) fn scoped<T>(&self, filter: wgpu::ErrorFilter, create: impl FnOnce() -> T) -> Result<T, wgpu::Error> {
+        let scope = self.device.push_error_scope(filter);
+        let created = create();
+        pollster::block_on(scope.pop()).map_or(Ok(created), Err)
+    }
+
+    pub(super) fn create_buffer(&self, size: u64, usage: wgpu::BufferUsages) -> Result<wgpu::Buffer> {
+        let mapped_at_creation = usage.contains(wgpu::BufferUsages::MAP_WRITE);
+        let descriptor = wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation };
+        let buffer = self.scoped(wgpu::ErrorFilter::OutOfMemory, || self.device.create_buffer(&descriptor));
+        let buffer = buffer.map_err(|_| Error::OutOfMemory { bytes: size, live: self.memory().live_bytes })?;
+        self.count(|counters| counters.buffers_created += 1);
+        self.healthy().map(|()| buffer)
+    }
+
+    pub(super) fn poll(&self, how: wgpu::PollType) -> Result<()> {
+        // wgpu panics if the device is lost while it waits.
+        let cause = match catch_unwind(AssertUnwindSafe(|| self.device.poll(how))) {
+            Ok(Ok(_)) => return self.healthy(),
+            Ok(Err(error)) => error.to_string(),
+            Err(_) => "the device was lost".to_owned(),
+        };
+        Err(Error::Device(self.fault.get_or_init(|| cause).clone()))
+    }
+
+    /// Waits for one submission, or for all.
+    pub(super) fn wait(&self, submission: Option<wgpu::SubmissionIndex>) -> Result<()> {
+        self.poll(wgpu::PollType::Wait { submission_index: submission, timeout: None })
+    }
+
+    /// Waits for all the work that has been submitted.
+    pub fn wait_idle(&self) -> Result<()> {
+        self.wait(None)
+    }
+
+    /// Waits until the buffer that `submission` maps is mapped.
+    pub(super) fn wait_mapped(&self, mapped: &Mapped, submission: Option<&wgpu::SubmissionIndex>) -> Result<()> {
+        // Another thread's poll may be the one that runs the callback, a moment after ours returns.
+        loop {
+            if let Some(outcome) = mapped.get() {
+                return self.healthy().and(outcome.clone().map_err(|error| Error::Device(error.to_string())));
+            }
+            self.wait(submission.cloned())?;
+            if mapped.get().is_none() {
+                std::thread::yield_now();
+            }
+        }
+    }
+}

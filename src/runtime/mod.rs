@@ -1,0 +1,28 @@
+//! Runs plans. This is the only part of the library that uses wgpu.
+
+mod adapter;
+mod counters;
+mod gpu;
+mod pipelines;
+mod pool;
+mod profile;
+mod readback;
+mod run;
+mod stream;
+mod upload;
+
+pub use adapter::{Adapter, adapters, open};
+pub use counters::{Counters, Memory};
+pub use gpu::Gpu;
+pub use pool::Lease;
+pub use profile::{KernelTime, Profile};
+pub use readback::{Readback, Status};
+pub use run::{Executable, Input, Runner};
+pub use upload::Source;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Locks a mutex whose contents stay valid if a holder panics, as a user's [`Source`] may.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,93 @@
+//! Compiled shaders, cached by their text.
+
+use super::Gpu;
+use crate::plan::Kernel;
+use crate::{Error, Result};
+use lru::LruCache;
+use rayon::prelude::*;
+use std::num::{NonZeroU64, NonZeroUsize};
+use std::sync::Arc;
+
+const MAX_PIPELINES: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
+
+pub struct Pipeline {
+    pub pipeline: wgpu::ComputePipeline,
+    pub layout: wgpu::BindGroupLayout,
+    /// Equal for pipelines that can share bind groups.
+    pub layout_id: u64,
+}
+
+pub struct Pipelines(LruCache<Arc<Kernel>, Arc<Pipeline>>);
+
+impl Pipelines {
+    pub fn new() -> Self {
+        Self(LruCache::new(MAX_PIPELINES))
+    }
+
+    /// The pipeline of each kernel. Those that are missing are compiled in parallel.
+    pub fn get(&mut self, gpu: &Gpu, kernels: &[Arc<Kernel>]) -> Result<Vec<Arc<Pipeline>>> {
+        let known: Vec<_> = kernels.iter().map(|kernel| self.0.get(kernel).cloned()).collect();
+        let get = |(kernel, known): (&Arc<Kernel>, Option<_>)| known.map_or_else(|| compile(gpu, kernel), Ok);
+        // Inside a user's rayon task, waiting for helpers could start another task that wants this device's lock.
+        let in_parallel =
+            known.iter().filter(|known| known.is_none()).count() > 1 && rayon::current_thread_index().is_none();
+        let pipelines: Vec<_> = if in_parallel {
+            let threads = rayon::ThreadPoolBuilder::new().build().map_err(|error| Error::Device(error.to_string()))?;
+            threads.install(|| kernels.par_iter().zip(known).map(get).collect::<Result<_>>())?
+        } else {
+            kernels.iter().zip(known).map(get).collect::<Result<_>>()?
+        };
+        for (kernel, pipeline) in kernels.iter().zip(&pipelines) {
+            self.0.put(kernel.clone(), pipeline.clone());
+        }
+        Ok(pipelines)
+    }
+}
+
+fn compile(gpu: &Gpu, kernel: &Kernel) -> Result<Arc<Pipeline>> {
+    let buffer = |ty, has_dynamic_offset, min_binding_size| wgpu::BindingType::Buffer {
+        ty,
+        has_dynamic_offset,
+        min_binding_size,
+    };
+    // With a minimum size in the layout, wgpu checks sizes once for each bind group, not at each dispatch.
+    let storage =
+        |&writes: &bool| buffer(wgpu::BufferBindingType::Storage { read_only: !writes }, false, NonZeroU64::new(16));
+    let uniform = buffer(wgpu::BufferBindingType::Uniform, true, NonZeroU64::new(kernel.param_bytes.into()));
+    let types = kernel.writes.iter().map(storage).chain(kernel.uniform.then_some(uniform));
+    let entry = |(ty, binding)| wgpu::BindGroupLayoutEntry {
+        binding,
+        visibility: wgpu::ShaderStages::COMPUTE,
+        ty,
+        count: None,
+    };
+    let entries: Vec<_> = types.zip(0..).map(entry).collect();
+    let layout_id = kernel.writes.iter().fold(2 | u64::from(kernel.uniform), |id, &writes| id << 1 | u64::from(writes));
+
+    let device = &gpu.device;
+    let create = || {
+        let layout =
+            device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label: None, entries: &entries });
+        let source = wgpu::ShaderSource::Wgsl(kernel.wgsl().into());
+        let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+            label: None,
+            layout: Some(&device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
+                label: None,
+                bind_group_layouts: &[Some(&layout)],
+                immediate_size: if kernel.uniform { 0 } else { kernel.param_bytes },
+            })),
+            module: &device.create_shader_module(wgpu::ShaderModuleDescriptor { label: None, source }),
+            entry_point: None,
+            // Every kernel writes its workgroup memory before reading it.
+            compilation_options: wgpu::PipelineCompilationOptions {
+                zero_initialize_workgroup_memory: false,
+                ..Default::default()
+            },
+            cache: None,
+        });
+        Arc::new(Pipeline { pipeline, layout, layout_id })
+    };
+    let compiled = gpu.scoped(wgpu::ErrorFilter::Internal, || gpu.scoped(wgpu::ErrorFilter::Validation, create));
+    gpu.count(|counters| counters.pipelines_created += 1);
+    compiled.flatten().map_err(|error| Error::Device(format!("a kernel did not compile: {error}")))
+}

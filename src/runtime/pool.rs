@@ -1,0 +1,247 @@
+//! Whole buffers, reused by size, and the bind groups that name them.
+//!
+//! Buffers are not carved from slabs, because wgpu tracks hazards for each whole buffer.
+
+use super::{Gpu, Memory, lock};
+use crate::{Error, Result};
+use lru::LruCache;
+use rustc_hash::{FxBuildHasher, FxHashSet};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use wgpu::BufferUsages;
+
+const MAX_BIND_GROUPS: usize = 1 << 15;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Usage {
+    Storage,
+    Readback,
+}
+
+/// Sorted so that the oldest buffer of a size is taken first. Repeated work then gets the same buffers in the same
+/// places, and finds its bind groups again.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Key {
+    usage: Usage,
+    bytes: u64,
+    id: u64,
+}
+
+struct Idle {
+    buffer: wgpu::Buffer,
+    returned_at: u64,
+    /// The last evaluation that took it.
+    evaluation: u64,
+}
+
+/// A layout's number, then the id, offset and size of each buffer.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub struct GroupKey(pub u64, pub Vec<(u64, u64, u64)>);
+
+pub struct Pool {
+    idle: BTreeMap<Key, Idle>,
+    by_age: BTreeMap<u64, Key>,
+    groups: LruCache<GroupKey, wgpu::BindGroup, FxBuildHasher>,
+    memory: Memory,
+    clock: u64,
+    cap: u64,
+    budget: u64,
+    evaluation: u64,
+    running: bool,
+    /// The bytes that the last evaluation took from the pool.
+    working_set: u64,
+}
+
+impl Default for Pool {
+    fn default() -> Self {
+        let (idle, by_age, memory) = Default::default();
+        let groups = LruCache::unbounded_with_hasher(FxBuildHasher);
+        Self {
+            idle,
+            by_age,
+            groups,
+            memory,
+            clock: 0,
+            cap: 0,
+            budget: u64::MAX,
+            evaluation: 0,
+            running: false,
+            working_set: 0,
+        }
+    }
+}
+
+/// What the pool has let go of, to be dropped outside its lock.
+type Evicted = (Vec<wgpu::Buffer>, Vec<wgpu::BindGroup>);
+
+impl Pool {
+    /// Lets go of the longest idle buffers until `bytes` are left.
+    fn shrink_to(&mut self, bytes: u64) -> Evicted {
+        let (mut buffers, mut ids) = (Vec::new(), FxHashSet::default());
+        while self.memory.pooled_bytes > bytes
+            && let Some((_, &key)) = self.by_age.first_key_value()
+        {
+            buffers.push(self.remove(key).buffer);
+            ids.insert(key.id);
+        }
+        if ids.is_empty() {
+            return Evicted::default();
+        }
+        // A bind group keeps its buffers alive.
+        let stale =
+            self.groups.iter().map(|group| group.0).filter(|key| key.1.iter().any(|entry| ids.contains(&entry.0)));
+        let stale: Vec<GroupKey> = stale.cloned().collect();
+        (buffers, stale.iter().filter_map(|key| self.groups.pop(key)).collect())
+    }
+
+    fn shrink(&mut self) -> Evicted {
+        self.shrink_to(if self.running { u64::MAX } else { self.cap.max(self.working_set) })
+    }
+
+    fn remove(&mut self, key: Key) -> Idle {
+        let idle = self.idle.remove(&key).expect("both maps have the same buffers");
+        self.by_age.remove(&idle.returned_at);
+        self.memory.pooled_bytes -= key.bytes;
+        idle
+    }
+
+    fn lend(&mut self, gpu: &Arc<Gpu>, key: Key, buffer: wgpu::Buffer, last_taken: Option<u64>) -> Lease {
+        if last_taken != Some(self.evaluation) {
+            self.working_set += key.bytes;
+        }
+        if key.usage == Usage::Storage {
+            self.memory.live_bytes += key.bytes;
+            self.memory.live_buffers += 1;
+            self.memory.peak_bytes = self.memory.peak_bytes.max(self.memory.live_bytes);
+        }
+        Lease { gpu: gpu.clone(), key, buffer, evaluation: self.evaluation }
+    }
+}
+
+/// A buffer that goes back to the pool when it is dropped.
+pub struct Lease {
+    gpu: Arc<Gpu>,
+    key: Key,
+    pub(super) buffer: wgpu::Buffer,
+    evaluation: u64,
+}
+
+impl Lease {
+    pub(super) fn id(&self) -> u64 {
+        self.key.id
+    }
+
+    pub(super) fn bytes(&self) -> u64 {
+        self.key.bytes
+    }
+
+    pub(super) fn gpu(&self) -> &Gpu {
+        &self.gpu
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let buffer = self.buffer.clone();
+        let mut pool = lock(&self.gpu.pool);
+        if self.key.usage == Usage::Storage {
+            pool.memory.live_bytes -= self.key.bytes;
+            pool.memory.live_buffers -= 1;
+        }
+        pool.memory.pooled_bytes += self.key.bytes;
+        pool.clock += 1;
+        let returned_at = pool.clock;
+        pool.idle.insert(self.key, Idle { buffer, returned_at, evaluation: self.evaluation });
+        pool.by_age.insert(returned_at, self.key);
+        let evicted = pool.shrink();
+        drop((pool, evicted));
+    }
+}
+
+/// While this lives, the pool evicts nothing that it does not have to.
+pub struct Running<'a>(&'a Gpu);
+
+impl Drop for Running<'_> {
+    fn drop(&mut self) {
+        let mut pool = lock(&self.0.pool);
+        pool.running = false;
+        let evicted = pool.shrink();
+        drop((pool, evicted));
+    }
+}
+
+impl Gpu {
+    /// `cap` bounds the idle bytes, and `budget` those and the live ones together.
+    pub fn set_limits(&self, cap: u64, budget: Option<u64>) {
+        let mut pool = lock(&self.pool);
+        (pool.cap, pool.budget) = (cap, budget.unwrap_or(u64::MAX));
+        let evicted = pool.shrink();
+        drop((pool, evicted));
+    }
+
+    pub fn memory(&self) -> Memory {
+        let wgpu = self.device.get_internal_counters().hal;
+        let (wgpu_buffers, wgpu_bytes) = (wgpu.buffers.read() as usize, wgpu.buffer_memory.read() as u64);
+        let pool = lock(&self.pool);
+        Memory { pooled_buffers: pool.idle.len(), wgpu_buffers, wgpu_bytes, ..pool.memory }
+    }
+
+    pub fn reset_peak(&self) {
+        let memory = &mut lock(&self.pool).memory;
+        memory.peak_bytes = memory.live_bytes;
+    }
+
+    pub(super) fn start_evaluation(&self) -> Running<'_> {
+        let mut pool = lock(&self.pool);
+        pool.evaluation += 1;
+        (pool.running, pool.working_set) = (true, 0);
+        Running(self)
+    }
+
+    pub(super) fn evict(&self, keep: u64) {
+        let evicted = lock(&self.pool).shrink_to(keep);
+        drop(evicted);
+    }
+
+    pub(super) fn acquire(self: &Arc<Self>, usage: Usage, bytes: u64) -> Result<Lease> {
+        // Sixteen sizes to each doubling.
+        let bytes = bytes.max(1).next_multiple_of((bytes.next_power_of_two() / 32).max(256)).min(self.max_buffer_bytes);
+        let mut pool = lock(&self.pool);
+        let (live, budget) = (pool.memory.live_bytes, pool.budget);
+        let counted = if usage == Usage::Storage { bytes } else { 0 };
+        let room = budget.checked_sub(live + counted).ok_or(Error::OutOfMemory { bytes, live })?;
+        let first = Key { usage, bytes, id: 0 };
+        if let Some((&key, _)) = pool.idle.range(first..=Key { id: u64::MAX, ..first }).next() {
+            let idle = pool.remove(key);
+            return Ok(pool.lend(self, key, idle.buffer, Some(idle.evaluation)));
+        }
+        pool.clock += 1;
+        let key = Key { id: pool.clock, ..first };
+        drop(pool);
+
+        self.evict(room);
+        let usages = match usage {
+            Usage::Storage => BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST,
+            Usage::Readback => BufferUsages::MAP_READ | BufferUsages::COPY_DST,
+        };
+        let buffer = self.create_buffer(bytes, usages).or_else(|_| {
+            self.evict(0);
+            self.wait_idle()?;
+            self.create_buffer(bytes, usages)
+        })?;
+        Ok(lock(&self.pool).lend(self, key, buffer, None))
+    }
+
+    pub(super) fn bind_group(&self, key: &GroupKey, create: impl FnOnce() -> wgpu::BindGroup) -> wgpu::BindGroup {
+        if let Some(group) = lock(&self.pool).groups.get(key) {
+            return group.clone();
+        }
+        let group = create();
+        self.count(|counters| counters.bind_groups_created += 1);
+        let mut pool = lock(&self.pool);
+        pool.groups.put(key.clone(), group.clone());
+        let oldest = (pool.groups.len() > MAX_BIND_GROUPS).then(|| pool.groups.pop_lru());
+        drop((pool, oldest));
+        group
+    }
+}

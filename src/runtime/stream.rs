@@ -1,0 +1,171 @@
+//! The commands on their way to the GPU.
+
+use super::Gpu;
+use super::pipelines::Pipeline;
+use super::pool::GroupKey;
+use super::profile::Profiler;
+use super::upload::Ring;
+use crate::Result;
+use crate::plan::{Caps, Dispatch};
+use std::collections::VecDeque;
+use std::num::NonZeroU64;
+use std::sync::Arc;
+
+/// An evaluation's first submission is short, to get the GPU started. Later ones double up to the second number.
+const FIRST_BATCH: usize = 32;
+pub const MAX_BATCH: usize = 128;
+/// The host waits rather than run further ahead than this many submissions, which bounds its memory.
+const MAX_IN_FLIGHT: usize = 32;
+const UNIFORM_BYTES: usize = 1 << 17;
+const UNIFORM_ALIGNMENT: usize = 256;
+
+/// Some bytes of a buffer, and the buffer's id.
+pub struct Bound<'a> {
+    pub buffer: &'a wgpu::Buffer,
+    pub id: u64,
+    pub offset: u64,
+    pub bytes: u64,
+}
+
+pub struct Stream {
+    pub gpu: Arc<Gpu>,
+    /// Dispatches share a pass for as long as they can: each pass costs two native command buffers.
+    pass: Option<wgpu::ComputePass<'static>>,
+    encoder: Option<wgpu::CommandEncoder>,
+    pub rings: [Ring; 2],
+    pub profiler: Option<Profiler>,
+    in_flight: VecDeque<wgpu::SubmissionIndex>,
+    /// The parameters of this submission's kernels that cannot have immediates.
+    uniforms: Vec<u8>,
+    uniform_buffer: Option<wgpu::Buffer>,
+    dispatches: usize,
+    batch: usize,
+    work: u64,
+}
+
+impl Stream {
+    pub fn new(gpu: Arc<Gpu>) -> Self {
+        let (pass, encoder, profiler, in_flight, uniforms, uniform_buffer) = Default::default();
+        Self {
+            gpu,
+            pass,
+            encoder,
+            rings: Ring::pair(),
+            profiler,
+            in_flight,
+            uniforms,
+            uniform_buffer,
+            dispatches: 0,
+            batch: FIRST_BATCH,
+            work: 0,
+        }
+    }
+
+    /// The encoder, for commands outside a pass.
+    pub fn encoder(&mut self) -> &mut wgpu::CommandEncoder {
+        self.pass = None;
+        self.encoder.get_or_insert_with(|| self.gpu.device.create_command_encoder(&Default::default()))
+    }
+
+    /// The last submission.
+    pub fn last(&self) -> Option<wgpu::SubmissionIndex> {
+        self.in_flight.back().cloned()
+    }
+
+    pub fn dispatch(
+        &mut self,
+        dispatch: &Dispatch,
+        pipeline: &Pipeline,
+        buffers: &[Bound],
+        params: &[u8],
+        uniform: bool,
+    ) -> Result<()> {
+        let is_full = self.dispatches >= self.batch || self.uniforms.len() + params.len() > UNIFORM_BYTES;
+        if is_full || self.dispatches > 0 && self.work + dispatch.work > Caps::MAX_WORK {
+            let batch = MAX_BATCH.min(2 * self.batch);
+            self.submit()?;
+            self.batch = batch;
+        }
+        if uniform && self.uniform_buffer.is_none() {
+            let usage = wgpu::BufferUsages::UNIFORM | wgpu::BufferUsages::COPY_DST;
+            self.uniform_buffer = Some(self.gpu.create_buffer(UNIFORM_BYTES as u64, usage)?);
+        }
+        let uniforms = self.uniform_buffer.as_ref().filter(|_| uniform);
+        let uniforms = uniforms.map(|buffer| Bound { buffer, id: 0, offset: 0, bytes: params.len() as u64 });
+        let all = || buffers.iter().chain(&uniforms);
+        let key = GroupKey(pipeline.layout_id, all().map(|bound| (bound.id, bound.offset, bound.bytes)).collect());
+        let group = self.gpu.bind_group(&key, || {
+            let entries = all().zip(0..).map(|(&Bound { buffer, offset, bytes, .. }, binding)| wgpu::BindGroupEntry {
+                binding,
+                resource: wgpu::BindingResource::Buffer(wgpu::BufferBinding {
+                    buffer,
+                    offset,
+                    size: NonZeroU64::new(bytes),
+                }),
+            });
+            let entries: Vec<_> = entries.collect();
+            self.gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
+                label: None,
+                layout: &pipeline.layout,
+                entries: &entries,
+            })
+        });
+
+        let mut pass = match self.pass.take().filter(|_| self.profiler.is_none()) {
+            Some(pass) => pass,
+            None => {
+                let encoder =
+                    self.encoder.get_or_insert_with(|| self.gpu.device.create_command_encoder(&Default::default()));
+                let timestamp_writes = self.profiler.as_mut().map(|profiler| profiler.time(&dispatch.label));
+                encoder
+                    .begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes })
+                    .forget_lifetime()
+            }
+        };
+        pass.set_pipeline(&pipeline.pipeline);
+        if uniform {
+            pass.set_bind_group(0, &group, &[self.uniforms.len() as u32]);
+            self.uniforms.extend(params);
+            self.uniforms.resize(self.uniforms.len().next_multiple_of(UNIFORM_ALIGNMENT), 0);
+        } else {
+            pass.set_bind_group(0, &group, &[]);
+            pass.set_immediates(0, params);
+        }
+        pass.dispatch_workgroups(dispatch.workgroups, 1, 1);
+        self.pass = Some(pass);
+        self.dispatches += 1;
+        self.work += dispatch.work;
+        Ok(())
+    }
+
+    /// Hands everything so far to the GPU, without waiting for it.
+    pub fn submit(&mut self) -> Result<()> {
+        self.pass = None;
+        let Some(mut encoder) = self.encoder.take() else { return self.gpu.healthy() };
+        if let Some(buffer) = self.uniform_buffer.as_ref().filter(|_| !self.uniforms.is_empty()) {
+            // This write runs after earlier submissions and before this one, which is just what is needed.
+            self.gpu.queue.write_buffer(buffer, 0, &self.uniforms);
+            self.uniforms.clear();
+        }
+        self.rings.iter_mut().for_each(|ring| ring.before_submit(&encoder));
+        let times = self.profiler.as_mut().and_then(|profiler| profiler.resolve(&mut encoder));
+        let submission = self.gpu.queue.submit([encoder.finish()]);
+        self.rings.iter_mut().for_each(|ring| ring.after_submit(submission.as_ref()));
+
+        let dispatches = std::mem::take(&mut self.dispatches) as u64;
+        (self.work, self.batch) = (0, FIRST_BATCH);
+        self.gpu.count(|counters| {
+            counters.dispatches += dispatches;
+            counters.submissions += 1;
+        });
+        self.in_flight.extend(submission);
+        if let Some((profiler, times)) = self.profiler.as_mut().zip(times) {
+            profiler.collect(&self.gpu, &times)?;
+        }
+        if self.in_flight.len() > MAX_IN_FLIGHT {
+            // Half at a time, so that most submissions make no call.
+            self.gpu.wait(self.in_flight.drain(..MAX_IN_FLIGHT / 2).next_back())?;
+        }
+        self.gpu.healthy()
+    }
+}

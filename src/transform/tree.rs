@@ -1,0 +1,180 @@
+//! Nested collections of arrays.
+
+use crate::Array;
+use std::borrow::Cow;
+use std::collections::{BTreeMap, HashMap};
+
+/// Arrays in tuples, lists, maps, options and your own structs, nested in any way.
+///
+/// The carries, inputs and outputs of loops and compiled functions are trees. [`tree!`](crate::tree) makes a struct one.
+pub trait Tree: Sized {
+    /// Appends its arrays to `leaves`, and says how they were arranged.
+    fn flatten(self, leaves: &mut Vec<Array>) -> Structure;
+
+    /// Undoes [`Tree::flatten`], taking as many arrays from `leaves` as that gave.
+    fn unflatten(structure: &Structure, leaves: &mut impl Iterator<Item = Array>) -> Self;
+}
+
+/// A [`Tree`] without its arrays.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Structure {
+    /// One array.
+    Leaf,
+    /// Numbered subtrees.
+    List(Vec<Structure>),
+    /// Named subtrees.
+    Fields(Vec<(Cow<'static, str>, Structure)>),
+}
+
+impl Structure {
+    /// The subtrees, in order.
+    pub fn children(&self) -> impl Iterator<Item = &Structure> {
+        let (list, fields) = match self {
+            Self::Leaf => (&[][..], &[][..]),
+            Self::List(list) => (&list[..], &[][..]),
+            Self::Fields(fields) => (&[][..], &fields[..]),
+        };
+        list.iter().chain(fields.iter().map(|field| &field.1))
+    }
+
+    /// The path from `root` to each array, such as `carry.0.velocity`.
+    pub fn paths(&self, root: &str) -> Vec<String> {
+        match self {
+            Self::Leaf => vec![root.to_owned()],
+            Self::List(list) => {
+                list.iter().zip(0..).flat_map(|(child, i)| child.paths(&format!("{root}.{i}"))).collect()
+            }
+            Self::Fields(fields) => {
+                fields.iter().flat_map(|(name, child)| child.paths(&format!("{root}.{name}"))).collect()
+            }
+        }
+    }
+}
+
+pub(crate) fn flatten(tree: impl Tree) -> (Vec<Array>, Structure) {
+    let mut leaves = Vec::new();
+    let structure = tree.flatten(&mut leaves);
+    (leaves, structure)
+}
+
+pub(crate) fn unflatten<T: Tree>(structure: &Structure, leaves: impl IntoIterator<Item = Array>) -> T {
+    T::unflatten(structure, &mut leaves.into_iter())
+}
+
+const MISMATCH: &str = "the structure came from this type";
+
+impl Tree for Array {
+    fn flatten(self, leaves: &mut Vec<Array>) -> Structure {
+        leaves.push(self);
+        Structure::Leaf
+    }
+
+    fn unflatten(_: &Structure, leaves: &mut impl Iterator<Item = Array>) -> Self {
+        leaves.next().expect(MISMATCH)
+    }
+}
+
+impl<T: Tree> Tree for Vec<T> {
+    fn flatten(self, leaves: &mut Vec<Array>) -> Structure {
+        Structure::List(self.into_iter().map(|child| child.flatten(leaves)).collect())
+    }
+
+    fn unflatten(structure: &Structure, leaves: &mut impl Iterator<Item = Array>) -> Self {
+        structure.children().map(|child| T::unflatten(child, leaves)).collect()
+    }
+}
+
+impl<T: Tree, const N: usize> Tree for [T; N] {
+    fn flatten(self, leaves: &mut Vec<Array>) -> Structure {
+        Vec::from(self).flatten(leaves)
+    }
+
+    fn unflatten(structure: &Structure, leaves: &mut impl Iterator<Item = Array>) -> Self {
+        Vec::unflatten(structure, leaves).try_into().ok().expect(MISMATCH)
+    }
+}
+
+impl<T: Tree> Tree for Option<T> {
+    fn flatten(self, leaves: &mut Vec<Array>) -> Structure {
+        Vec::from_iter(self).flatten(leaves)
+    }
+
+    fn unflatten(structure: &Structure, leaves: &mut impl Iterator<Item = Array>) -> Self {
+        Vec::unflatten(structure, leaves).pop()
+    }
+}
+
+impl<T: Tree> Tree for BTreeMap<String, T> {
+    fn flatten(self, leaves: &mut Vec<Array>) -> Structure {
+        Structure::Fields(self.into_iter().map(|(name, child)| (name.into(), child.flatten(leaves))).collect())
+    }
+
+    fn unflatten(structure: &Structure, leaves: &mut impl Iterator<Item = Array>) -> Self {
+        let Structure::Fields(fields) = structure else { panic!("{MISMATCH}") };
+        fields.iter().map(|(name, child)| (name.to_string(), T::unflatten(child, leaves))).collect()
+    }
+}
+
+impl<T: Tree, S: std::hash::BuildHasher + Default> Tree for HashMap<String, T, S> {
+    fn flatten(self, leaves: &mut Vec<Array>) -> Structure {
+        BTreeMap::from_iter(self).flatten(leaves)
+    }
+
+    fn unflatten(structure: &Structure, leaves: &mut impl Iterator<Item = Array>) -> Self {
+        BTreeMap::unflatten(structure, leaves).into_iter().collect()
+    }
+}
+
+impl Tree for () {
+    fn flatten(self, _: &mut Vec<Array>) -> Structure {
+        Structure::List(Vec::new())
+    }
+
+    fn unflatten(_: &Structure, _: &mut impl Iterator<Item = Array>) -> Self {}
+}
+
+macro_rules! tuples {
+    ($(($($type:ident $field:tt),+))*) => {$(
+        impl<$($type: Tree),+> Tree for ($($type,)+) {
+            fn flatten(self, leaves: &mut Vec<Array>) -> Structure {
+                Structure::List(vec![$(self.$field.flatten(leaves)),+])
+            }
+
+            fn unflatten(structure: &Structure, leaves: &mut impl Iterator<Item = Array>) -> Self {
+                let mut children = structure.children();
+                ($($type::unflatten(children.next().expect(MISMATCH), leaves),)+)
+            }
+        }
+    )*};
+}
+
+tuples! {
+    (A 0) (A 0, B 1) (A 0, B 1, C 2) (A 0, B 1, C 2, D 3) (A 0, B 1, C 2, D 3, E 4) (A 0, B 1, C 2, D 3, E 4, F 5)
+}
+
+/// Makes a struct a [`Tree`], given all its fields, which must be trees themselves.
+///
+/// ```
+/// struct State {
+///     position: lazuli::Array,
+///     velocity: lazuli::Array,
+/// }
+/// lazuli::tree!(State { position, velocity });
+/// ```
+#[macro_export]
+macro_rules! tree {
+    ($name:ty { $($field:ident),+ $(,)? }) => {
+        impl $crate::Tree for $name {
+            fn flatten(self, leaves: &mut ::std::vec::Vec<$crate::Array>) -> $crate::Structure {
+                $crate::Structure::Fields(::std::vec![
+                    $((::std::stringify!($field).into(), $crate::Tree::flatten(self.$field, leaves))),+
+                ])
+            }
+
+            fn unflatten(structure: &$crate::Structure, leaves: &mut impl ::std::iter::Iterator<Item = $crate::Array>) -> Self {
+                let mut children = structure.children();
+                Self { $($field: $crate::Tree::unflatten(children.next().expect("one for each field"), leaves)),+ }
+            }
+        }
+    };
+}

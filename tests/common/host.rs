@@ -1,0 +1,91 @@
+//! Plain f64 arrays on the CPU: the reference for the GPU's results.
+
+use lazuli::{Array, DType, Device, bf16, f16};
+
+#[derive(Clone, Debug)]
+pub struct Host {
+    pub shape: Vec<usize>,
+    pub dtype: DType,
+    pub data: Vec<f64>,
+}
+
+/// `x` as `dtype` holds it. Integers wrap.
+pub fn rounded(x: f64, dtype: DType) -> f64 {
+    match dtype {
+        DType::F32 => f64::from(x as f32),
+        DType::F16 => f16::from_f32(x as f32).into(),
+        DType::BF16 => bf16::from_f32(x as f32).into(),
+        DType::I32 => f64::from(x as i64 as i32),
+        DType::U32 => f64::from(x as i64 as u32),
+        DType::U8 => f64::from(x as i64 as u8),
+        DType::Bool => f64::from(x != 0.0),
+    }
+}
+
+impl Host {
+    pub fn from_fn(shape: &[usize], dtype: DType, mut element: impl FnMut(&[usize]) -> f64) -> Self {
+        let data = (0..shape.iter().product()).map(|mut flat: usize| {
+            let mut at = vec![0; shape.len()];
+            for (digit, &size) in at.iter_mut().zip(shape).rev() {
+                (*digit, flat) = (flat % size, flat / size);
+            }
+            rounded(element(&at), dtype)
+        });
+        Self { shape: shape.to_vec(), dtype, data: data.collect() }
+    }
+
+    pub fn read(array: &Array) -> Self {
+        Self { shape: array.shape().to_vec(), dtype: array.dtype(), data: super::values(array) }
+    }
+
+    /// The element at `at`, broadcasting.
+    pub fn get(&self, at: &[usize]) -> f64 {
+        let at = &at[at.len() - self.shape.len()..];
+        self.data[self.shape.iter().zip(at).fold(0, |flat, (&size, &i)| flat * size + if size == 1 { 0 } else { i })]
+    }
+
+    /// The element at `at`, but at position `i` of `axis`.
+    pub fn along(&self, at: &[usize], axis: usize, i: usize) -> f64 {
+        let mut at = at.to_vec();
+        at[axis] = i;
+        self.get(&at)
+    }
+
+    pub fn resized(&self, axis: usize, size: usize) -> Vec<usize> {
+        [&self.shape[..axis], &[size], &self.shape[axis + 1..]].concat()
+    }
+
+    pub fn upload(&self, device: &Device) -> Array {
+        let (data, shape) = (self.data.iter().copied(), &self.shape);
+        match self.dtype {
+            DType::F32 => device.from_vec(data.map(|x| x as f32).collect(), shape),
+            DType::F16 => device.from_vec(data.map(f16::from_f64).collect(), shape),
+            DType::BF16 => device.from_vec(data.map(bf16::from_f64).collect(), shape),
+            DType::I32 => device.from_vec(data.map(|x| x as i32).collect(), shape),
+            DType::U32 => device.from_vec(data.map(|x| x as u32).collect(), shape),
+            DType::U8 => device.from_vec(data.map(|x| x as u8).collect(), shape),
+            DType::Bool => device.from_vec(data.map(|x| x != 0.0).collect(), shape),
+        }
+    }
+}
+
+/// `[m, k]` times the transpose of `[n, k]`.
+pub fn product(x: &[f64], w: &[f64], k: usize) -> Vec<f64> {
+    x.chunks(k).flat_map(|x| w.chunks(k).map(move |w| x.iter().zip(w).map(|(x, w)| x * w).sum())).collect()
+}
+
+pub fn magnitudes(x: &[f64]) -> Vec<f64> {
+    x.iter().map(|x| x.abs()).collect()
+}
+
+/// The values of a quantized array, from its parts, and the size of the terms of each: `|scale * code| + |bias|`.
+pub fn unpack(packed: &lazuli::Quantized) -> (Vec<f64>, Vec<f64>) {
+    let (bits, group) = (packed.format().bits(), packed.format().group_size());
+    let (words, scales) = (packed.codes().to_vec::<u32>().unwrap(), super::values(packed.scales()));
+    let biases = packed.biases().map_or_else(|| scales.iter().map(|scale| -8.0 * scale).collect(), super::values);
+    let each = (0..scales.len() * group).map(|i| {
+        let scaled = scales[i / group] * f64::from(words[i * bits / 32] >> (i * bits % 32) & ((1 << bits) - 1));
+        (scaled + biases[i / group], scaled.abs() + biases[i / group].abs())
+    });
+    each.unzip()
+}

@@ -1,0 +1,151 @@
+//! What the test binaries share: devices, seeded inputs, comparisons, and CPU references.
+#![allow(dead_code, reason = "each test binary uses a part")]
+
+pub mod host;
+
+use lazuli::{Array, DType, Device, Options};
+use proptest::test_runner::{Config, RngSeed};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::LazyLock;
+
+pub const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
+pub const DTYPES: [DType; 7] = [DType::F32, DType::F16, DType::BF16, DType::I32, DType::U32, DType::U8, DType::Bool];
+
+/// A device of its own, for a test that counts.
+pub fn fresh() -> Device {
+    with(Options::default())
+}
+
+pub fn with(options: Options) -> Device {
+    Device::with_options(options).unwrap_or_else(|error| panic!("{error}"))
+}
+
+/// The device that tests share, so that they share its compiled shaders.
+pub fn gpu() -> &'static Device {
+    static DEVICE: LazyLock<Device> = LazyLock::new(fresh);
+    &DEVICE
+}
+
+/// WebGPU's default limits and no features.
+pub fn portable() -> &'static Device {
+    static DEVICE: LazyLock<Device> = LazyLock::new(|| with(Options { portable: true, ..Options::default() }));
+    &DEVICE
+}
+
+pub fn unfused() -> &'static Device {
+    static DEVICE: LazyLock<Device> = LazyLock::new(|| with(Options { fuse: false, ..Options::default() }));
+    &DEVICE
+}
+
+/// A binding limit of 4 KiB, so that small arrays need windows.
+pub fn windowed() -> &'static Device {
+    static DEVICE: LazyLock<Device> =
+        LazyLock::new(|| with(Options { max_binding_bytes: Some(4096), ..Options::default() }));
+    &DEVICE
+}
+
+/// `count` cases from a fixed seed. `PROPTEST_CASES` and `PROPTEST_RNG_SEED` replace either.
+pub fn cases(count: u32) -> Config {
+    let default = Config::default();
+    Config {
+        cases: if std::env::var_os("PROPTEST_CASES").is_some() { default.cases } else { count },
+        rng_seed: if default.rng_seed == RngSeed::Random { RngSeed::Fixed(1) } else { default.rng_seed },
+        failure_persistence: None,
+        max_shrink_iters: 200,
+        ..default
+    }
+}
+
+/// SplitMix64.
+pub struct Rng(pub u64);
+
+impl Rng {
+    pub fn bits(&mut self) -> u64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let z = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let z = (z ^ z >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        z ^ z >> 31
+    }
+
+    pub fn below(&mut self, limit: usize) -> usize {
+        (self.bits() % limit as u64) as usize
+    }
+
+    pub fn pick<T: Clone>(&mut self, choices: &[T]) -> T {
+        choices[self.below(choices.len())].clone()
+    }
+
+    /// Uniform in -1..1.
+    pub fn floats(&mut self, count: usize) -> Vec<f32> {
+        (0..count).map(|_| (self.bits() >> 40) as f32 / (1 << 23) as f32 - 1.0).collect()
+    }
+
+    pub fn array(&mut self, device: &Device, shape: &[usize]) -> Array {
+        device.from_vec(self.floats(shape.iter().product()), shape)
+    }
+
+    pub fn permutation(&mut self, len: usize) -> Vec<usize> {
+        let mut order = Vec::from_iter(0..len);
+        (1..len).for_each(|i| order.swap(i, self.below(i + 1)));
+        order
+    }
+}
+
+/// The elements of an array of any dtype, read in that dtype.
+pub fn try_values(array: &Array) -> lazuli::Result<Vec<f64>> {
+    fn read<T: lazuli::Element + Into<f64>>(array: &Array) -> lazuli::Result<Vec<f64>> {
+        Ok(array.to_vec::<T>()?.into_iter().map(Into::into).collect())
+    }
+    match array.dtype() {
+        DType::F32 => read::<f32>(array),
+        DType::F16 => read::<lazuli::f16>(array),
+        DType::BF16 => read::<lazuli::bf16>(array),
+        DType::I32 => read::<i32>(array),
+        DType::U32 => read::<u32>(array),
+        DType::U8 => read::<u8>(array),
+        DType::Bool => read::<bool>(array),
+    }
+}
+
+#[track_caller]
+pub fn values(array: &Array) -> Vec<f64> {
+    try_values(array).unwrap_or_else(|error| panic!("{error}"))
+}
+
+/// Each element is within its `bound`. NaN and the infinities must match exactly.
+#[track_caller]
+pub fn assert_within(what: &str, got: &[f64], want: &[f64], bound: impl Fn(usize) -> f64) {
+    assert_eq!(got.len(), want.len(), "{what}: lengths");
+    for (i, (&got, &want)) in got.iter().zip(want).enumerate() {
+        let close = got == want || got.is_nan() && want.is_nan() || want.is_finite() && (got - want).abs() <= bound(i);
+        assert!(close, "{what}: element {i} is {got:e}, and should be {want:e} within {:e}", bound(i));
+    }
+}
+
+#[track_caller]
+pub fn assert_exact(what: &str, got: &[f64], want: &[f64]) {
+    assert_within(what, got, want, |_| 0.0);
+}
+
+/// Within `tolerance` times the largest expected magnitude.
+#[track_caller]
+pub fn assert_relative(what: &str, got: &[f64], want: &[f64], tolerance: f64) {
+    let largest = want.iter().filter(|x| x.is_finite()).fold(0.0, |largest: f64, x| largest.max(x.abs()));
+    assert_within(what, got, want, |_| tolerance * largest);
+}
+
+/// The spacing of a half type at `x`, and 0 for f32.
+pub fn last_place(x: f64, dtype: DType) -> f64 {
+    match dtype {
+        DType::F16 => (x.abs().log2().floor() - 10.0).max(-24.0).exp2(),
+        DType::BF16 => (x.abs().log2().floor() - 7.0).exp2(),
+        _ => 0.0,
+    }
+}
+
+/// The message with which `work` panics.
+#[track_caller]
+pub fn panic_message<T>(work: impl FnOnce() -> T) -> String {
+    let payload = catch_unwind(AssertUnwindSafe(work)).err().expect("it should have panicked");
+    payload.downcast_ref::<String>().cloned().unwrap_or_else(|| payload.downcast_ref::<&str>().unwrap().to_string())
+}

@@ -1,0 +1,105 @@
+//! Every kernel variant validates, and translates for Metal, DX12 and Vulkan. That is not to say that they ran there.
+
+use crate::common::*;
+use crate::products::formats;
+use lazuli::{Array, Attention, DType, Device, Sparsity, Weight, scan};
+use naga::back::{hlsl, msl, spv};
+use naga::valid::{ValidationFlags, Validator};
+use std::collections::BTreeSet;
+
+/// Arrays whose plans take every branch of every template.
+fn variants(gpu: &Device) -> Vec<Array> {
+    let of = |shape: &[usize], dtype| gpu.from_source(Never, shape, dtype);
+    let mut all = Vec::new();
+    for dtype in DTYPES {
+        let mut x = of(&[300, 77], dtype);
+        all.extend(DTYPES.map(|to| x.t().astype(to)));
+        all.extend([
+            x.sum(0),
+            x.argmax(1),
+            x.take(&of(&[5], DType::I32), 1),
+            x.pad(0, 1, 1, false),
+            of(&[1 << 20], dtype).flip(0),
+        ]);
+        all.push(scan(x.at(0, 0), x.clone(), |c, x| (c.maximum(x), c)).1);
+        x.update(1, of(&[], DType::U32), &x.slice(1, ..3));
+        all.push(x);
+    }
+    let x = of(&[5000], DType::F32);
+    all.push(
+        (x.sin().cos().tanh().sigmoid().erf().erfinv().lgamma().expm1().log1p().sqrt().rsqrt().pow(&x) % &x)
+            .floor_divide(&x)
+            .logaddexp(&x),
+    );
+    all.extend(
+        [[1, 100_000, 1], [4000, 5, 1], [9, 500, 1], [2, 500, 50]].map(|shape| of(&shape, DType::F32).softmax(1)),
+    );
+    for dtype in FLOATS {
+        let dense = Weight::from(of(&[300, 9344], dtype));
+        for weight in formats().into_iter().map(|format| dense.quantize(format).unwrap()).chain([dense.clone()]) {
+            all.extend([1, 7, 100].map(|m| of(&[m, 9344], dtype).matmul(weight.t())));
+            all.push(of(&[300, 100], dtype).t().matmul(&weight));
+            let sparsity = Sparsity::new(of(&[2, 400], dtype)).row_map(of(&[300], DType::I32));
+            all.push(of(&[2, 9344], dtype).sparse_matmul(&weight, &sparsity));
+        }
+        let (q, k) = (of(&[1, 4, 3, 80], dtype), of(&[1, 2, 90, 80], dtype));
+        all.extend(
+            [Attention::new().causal(), Attention::new().mask(&of(&[90], DType::Bool))]
+                .map(|settings| q.attention(&k, &k, &settings)),
+        );
+    }
+    all
+}
+
+/// The arrays are only planned.
+struct Never;
+
+impl lazuli::Source for Never {
+    fn read(&self, _: u64, _: &mut [u8]) -> lazuli::Result<()> {
+        unreachable!("planning reads nothing")
+    }
+}
+
+fn translate(source: &str) {
+    let module =
+        naga::front::wgsl::parse_str(source).unwrap_or_else(|error| panic!("{}", error.emit_to_string(source)));
+    let everywhere = msl::supported_capabilities() & hlsl::supported_capabilities() & spv::supported_capabilities();
+    let info = Validator::new(ValidationFlags::all(), everywhere).validate(&module);
+    let info = info.unwrap_or_else(|error| panic!("{}", error.emit_to_string(source)));
+
+    let metal = msl::Options { lang_version: (3, 0), ..Default::default() };
+    let (text, translated) = msl::write_string(&module, &info, &metal, &Default::default()).unwrap();
+    assert!(translated.entry_point_names.iter().all(Result::is_ok) && text.contains("kernel void"));
+
+    let immediates_target = Some(hlsl::BindTarget { space: 1, ..Default::default() });
+    let direct3d = hlsl::Options { shader_model: hlsl::ShaderModel::V6_2, immediates_target, ..Default::default() };
+    let mut text = String::new();
+    let translated = hlsl::Writer::new(&mut text, &direct3d, &Default::default()).write(&module, &info, None).unwrap();
+    assert!(translated.entry_point_names.iter().all(Result::is_ok) && text.contains("numthreads"));
+
+    let vulkan = spv::Options { lang_version: (1, 3), ..Default::default() };
+    assert_eq!(spv::write_vec(&module, &info, &vulkan, None).unwrap()[0], 0x0723_0203);
+}
+
+#[test]
+fn every_variant_translates_to_msl_hlsl_and_spirv() {
+    let mut sources = BTreeSet::new();
+    for device in [gpu(), portable()] {
+        for array in variants(device) {
+            sources.extend(device.plan([&array]).unwrap().shaders());
+        }
+    }
+    let mut large = windowed().from_source(Never, [3000], DType::U8).astype(DType::F32);
+    large.update(0, windowed().scalar(1), &large.take(&windowed().arange(9), 0));
+    sources.extend(windowed().plan([&large]).unwrap().shaders());
+
+    for entry in std::fs::read_dir("shaders").unwrap() {
+        let template = std::fs::read_to_string(entry.unwrap().path()).unwrap();
+        let header = template.lines().next().filter(|line| line.starts_with("//"));
+        assert!(
+            header.is_none_or(|header| sources.iter().any(|source| source.contains(header))),
+            "no variant of: {header:?}"
+        );
+    }
+    sources.iter().for_each(|source| translate(source));
+}
