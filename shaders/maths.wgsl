@@ -251,3 +251,28 @@ fn power_i32(a: i32, b: i32) -> i32 {
     let n = select(u32(b), u32(b) & 1u, b < 0i);
     return select(bitcast<i32>(power_u32(bitcast<u32>(a), n)), 0i, (b < 0i) & (abs(a) != 1i));
 }
+
+fn threefry_round(x: vec2u, turn: u32) -> vec2u {
+    return vec2u(x.x + x.y, ((x.y << turn) | (x.y >> (32u - turn))) ^ (x.x + x.y));
+}
+
+fn threefry_rounds(x: vec2u, turns: vec4u) -> vec2u {
+    return threefry_round(threefry_round(threefry_round(threefry_round(x, turns.x), turns.y), turns.z), turns.w);
+}
+
+// Threefry-2x32 with 20 rounds (Salmon and others, 2011), of the block (0, counter).
+fn threefry(k0: u32, k1: u32, counter: u32) -> vec2u {
+    let k2 = k0 ^ k1 ^ 0x1bd11bdau;
+    let odd = vec4u(13u, 15u, 26u, 6u);
+    let even = vec4u(17u, 29u, 16u, 24u);
+    var x = threefry_rounds(vec2u(k0, k1 + counter), odd) + vec2u(k1, k2 + 1u);
+    x = threefry_rounds(x, even) + vec2u(k2, k0 + 2u);
+    x = threefry_rounds(x, odd) + vec2u(k0, k1 + 3u);
+    x = threefry_rounds(x, even) + vec2u(k1, k2 + 4u);
+    return threefry_rounds(x, odd) + vec2u(k2, k0 + 5u);
+}
+
+fn threefry_bits(k0: u32, k1: u32, counter: u32) -> u32 {
+    let x = threefry(k0, k1, counter);
+    return x.x ^ x.y;
+}

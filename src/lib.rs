@@ -23,7 +23,7 @@
 //!               kernels + shaders/
 //! ```
 //!
-//! Each stage is a folder of `src`. `array`, `ops` and `transform` are the public face that joins them;
+//! Each stage is a folder of `src`. `array`, `ops`, [`random`] and `transform` are the public face that joins them;
 //! [`checkpoint`] and `lm` are written on that alone.
 
 #![warn(missing_docs)]
@@ -40,6 +40,7 @@ pub mod lm;
 mod ops;
 mod plan;
 pub mod quant;
+pub mod random;
 mod runtime;
 mod transform;
 
@@ -47,7 +48,7 @@ pub use array::{Array, Device, Element, Options, Reading};
 pub use error::{Error, Result};
 pub use graph::DType;
 pub use half::{bf16, f16};
-pub use ops::{Attention, Axes, INFER, KeepDims, Operand, Quantized, Rope, Sparsity, Weight, concatenate, stack};
+pub use ops::{Attention, Axes, INFER, KeepDims, Operand, Quantized, Rope, Side, Sparsity, Weight, concatenate, stack};
 pub use plan::{LoopPath, MatvecShape, Plan};
 pub use runtime::{Adapter, Counters, KernelTime, Memory, Profile, Source, adapters};
-pub use transform::{Compiled, Scan, Structure, Tree, compile, scan, scan_n};
+pub use transform::{Chunk, Chunks, Compiled, Scan, Structure, Tree, compile, fori_loop, scan, scan_n, while_loop};

@@ -312,9 +312,11 @@ impl Fuser<'_> {
                     (Op::Concat(_) | Op::Dequantize(_), _) | (Op::Gather(_), 0) => same.elsewhere(value, number),
                     (Op::Reduce(_), _) => Use { reads: len as u64, ..same },
                     (Op::Matvec(product), _) if product.masked && number == inputs.len() - 1 => other(1),
-                    (Op::Matvec(_), _) | (Op::Attention(_), 1 | 2) => Use::direct(used.position),
+                    (Op::Matvec(_) | Op::MergeRuns(_), _) | (Op::Attention(_), 1 | 2) | (Op::Search(_), 0) => {
+                        Use::direct(used.position)
+                    }
                     (Op::Product(product), _) => other([product.n, product.m][number].div_ceil(64)),
-                    (Op::Attention(_) | Op::Quantize(_), _) => other(1),
+                    (Op::Attention(_) | Op::Quantize(_) | Op::RunningSums(_) | Op::SortRuns(_), _) => other(1),
                     _ => same,
                 };
                 self.add_use(input, new);

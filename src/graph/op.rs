@@ -34,6 +34,8 @@ pub enum Op {
     Gather(Indexed),
     /// `codes, scales, biases?`
     Dequantize(Format),
+    /// `sorted, values`: how many elements of its row of `sorted` come before each value.
+    Search(Search),
 
     /// `target, values, index`: the target with the values written in. Values for one place must be equal.
     Scatter(Indexed),
@@ -45,6 +47,12 @@ pub enum Op {
     Matvec(Product),
     /// `queries, keys, values, length, mask?`
     Attention(Attention),
+    /// `x`: running sums that start again at each run.
+    RunningSums(Rows),
+    /// `keys`: a pair of u32 for each, its key and its position in the row, with each run of pairs in order.
+    SortRuns(Rows),
+    /// `pairs`, with each two neighbouring runs merged.
+    MergeRuns(Rows),
 
     /// `x`, giving the inputs of `Dequantize` as parts.
     Quantize(Format),
@@ -73,6 +81,7 @@ impl Op {
             Self::View(_) | Self::Cast | Self::Bitcast | Self::Copy => Some(1),
             Self::Elementwise(prim) => Some(prim.cost()),
             Self::Checked(_) | Self::Gather(_) | Self::Dequantize(_) => Some(6),
+            Self::Search(search) => Some(10 * (1 + search.len.ilog2() as usize)),
             Self::Concat(pieces) => Some(6 * pieces.len()),
             _ => None,
         }
@@ -95,6 +104,15 @@ pub struct Indexed {
     pub base: Layout,
     pub stride: usize,
     pub limit: usize,
+}
+
+/// A binary search of rows of `len` for `values` values each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Search {
+    pub len: usize,
+    pub values: usize,
+    /// Whether equal elements count as coming before.
+    pub right: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -141,6 +159,14 @@ pub struct Rows {
 }
 
 impl Rows {
+    /// The longest run that a workgroup can sort or sum.
+    pub const TILE: usize = 1024;
+
+    /// Contiguous rows, cut into runs that are a power of two and fit in a tile.
+    pub fn tiled(outer: usize, len: usize) -> Self {
+        Self { outer, len, inner: 1, run: len.next_power_of_two().min(Self::TILE) }
+    }
+
     pub fn whole(outer: usize, len: usize, inner: usize) -> Self {
         Self { outer, len, inner, run: len }
     }

@@ -66,7 +66,11 @@ prims! {
     Xor 1: "", "$a ^ $b", "$a ^ $b", "$a != $b";
     ShiftLeft 2: "", "select($a << u32($b), 0i, u32($b) > 31u)", "select($a << $b, 0u, $b > 31u)";
     ShiftRight 2: "", "$a >> min(u32($b), 31u)", "select($a >> $b, 0u, $b > 31u)";
+    HighProduct 10: "", "", "high_product($a, $b)";
 
+    ThreefryFirst 72: "", "", "threefry($a, $b, $c).x";
+    ThreefrySecond 72: "", "", "threefry($a, $b, $c).y";
+    ThreefryBits 72: "", "", "threefry_bits($a, $b, $c)";
     Select 1: "select($b, $a, $c)", "select($b, $a, $c)", "select($b, $a, $c)", "select($b, $a, $c)";
 }
 

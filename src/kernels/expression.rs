@@ -4,7 +4,7 @@ use super::bindings::Mode;
 use super::builder::register;
 use super::index::Index;
 use super::{Builder, Role, Value};
-use crate::graph::{Check, DType, Indexed, Node, Op};
+use crate::graph::{Check, DType, Indexed, Node, Op, Prim, Search};
 use crate::plan::Param;
 use crate::quant::Format;
 use std::ops::Range;
@@ -120,6 +120,7 @@ impl Builder<'_> {
             (_, Op::Bitcast) => from_memory(&to_bits(&self.element(inputs[0], at), operand), "0u", ty.dtype),
             (_, Op::Checked(check)) => self.checked(value, check, at),
             (_, Op::Dequantize(format)) => narrowed(self.dequantized(*format, inputs, at), ty.dtype),
+            (_, Op::Search(search)) => self.searched(search, inputs, at),
             _ => unreachable!("fusion stores every {op:?}"),
         };
         self.name(expression)
@@ -193,6 +194,24 @@ impl Builder<'_> {
             start += width;
         }
         chosen.expect("the pieces cover the row")
+    }
+
+    /// A binary search without branches: each power of two is added to the count if the element there comes before.
+    fn searched(&mut self, search: &Search, inputs: &[Value], at: &Index) -> String {
+        let key = Prim::SortKey.wgsl(self.program.ty(inputs[0]).dtype).expect("every dtype has an order");
+        let wanted = apply(key, &[self.element(inputs[1], at)]);
+        let (wanted, len) = (self.name(wanted), self.size(search.len));
+        let row = &self.quotient(at, search.values) * search.len as i64;
+        let mut count = "0u".to_owned();
+        for bit in (0..=search.len.ilog2()).rev() {
+            let candidate = self.name(format!("min({count} + {}u, {len})", 1u32 << bit));
+            let last = self.name(format!("word({candidate}) - 1u"));
+            let last = self.variable(&last, 0..search.len) + &row;
+            let (there, before) =
+                (apply(key, &[self.element(inputs[0], &last)]), if search.right { "<=" } else { "<" });
+            count = self.name(format!("select({count}, {candidate}, ({there}) {before} {wanted})"));
+        }
+        format!("i32({count})")
     }
 
     fn dequantized(&mut self, format: Format, parts: &[Value], at: &Index) -> String {

@@ -16,6 +16,7 @@ mod matvec;
 mod program;
 mod quantize;
 mod reduce;
+mod runs;
 mod store;
 mod templates;
 pub mod tuning;
@@ -47,6 +48,9 @@ pub fn for_job<'a>(context: Context<'a>, job: &'a Job) -> Box<dyn Splittable + '
                 Op::Product(product) => Box::new(gemm::Gemm { job, product, inputs }),
                 Op::Attention(attention) => Box::new(attention::Attend { job, attention, inputs }),
                 Op::Quantize(format) => Box::new(quantize::Quantize::new(context, job, format, inputs[0])),
+                Op::RunningSums(rows) => Box::new(runs::Tiles { job, rows, input: inputs[0], sorts: false }),
+                Op::SortRuns(rows) => Box::new(runs::Tiles { job, rows, input: inputs[0], sorts: true }),
+                Op::MergeRuns(rows) => Box::new(runs::Merge { job, rows, input: inputs[0] }),
                 ref op => unreachable!("{op:?} has no kernel"),
             }
         }

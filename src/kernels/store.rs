@@ -1,6 +1,7 @@
 //! Writing a job's outputs, including dtypes that share a word.
 
 use super::bindings::Mode;
+use super::builder::register;
 use super::expression::{narrowed, to_bits};
 use super::index::{Index, flatten};
 use super::{Builder, Core, Job, Value};
@@ -61,10 +62,10 @@ impl Builder<'_> {
         }
     }
 
-    /// Writes `fn store(i0, ..., result: f32)`, which finishes the job given one result of its anchor.
+    /// Writes `fn store(i0, ..., result)`, which finishes the job given one result of its anchor.
     pub(super) fn epilogue(&mut self, job: &Job, axes: &[Range<usize>], inner: &[usize]) {
         let Core::Anchor(anchor) = job.core else { unreachable!("only anchors have results to finish") };
-        self.function("store", axes, "result: f32)", |b, indices| {
+        self.function("store", axes, &format!("result: {})", register(self.program.ty(anchor).dtype)), |b, indices| {
             let rounded = b.name(narrowed("result".to_owned(), b.program.ty(anchor).dtype));
             b.provided.insert(anchor, rounded);
             b.store_outputs(job, &flatten(indices, inner), false);

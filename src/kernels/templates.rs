@@ -23,7 +23,9 @@ static TEMPLATES: LazyLock<Environment> = LazyLock::new(|| {
         "lanes.wgsl",
         "map.wgsl",
         "matvec.wgsl",
+        "merge.wgsl",
         "quantize.wgsl",
+        "tiles.wgsl",
         "reduce.wgsl"
     ];
     for (name, source) in sources {

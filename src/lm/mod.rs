@@ -1,1 +1,31 @@
-//! LM
+//! Language models, written on the public API alone.
+//!
+//! ```no_run
+//! use lazuli::lm::{LoadOptions, Model, Sampling, Tokenizer};
+//! # let gpu = lazuli::Device::new()?;
+//! let model = Model::load(&gpu, "SmolLM2-135M-Instruct/", &LoadOptions::default())?;
+//! let tokenizer = Tokenizer::load("SmolLM2-135M-Instruct/")?;
+//! let prompt = tokenizer.encode("The capital of France is")?;
+//! let ids = model.generate(&mut model.cache(), &prompt, &Sampling::default(), 20)?.collect::<Result<Vec<_>, _>>()?;
+//! println!("{}", tokenizer.decode(&ids)?);
+//! # lazuli::Result::Ok(())
+//! ```
+
+mod cache;
+mod config;
+mod generate;
+mod llama;
+mod model;
+mod tokenizer;
+
+pub use cache::Cache;
+pub use generate::{Generation, Sampling};
+pub use model::{LoadOptions, Model};
+pub use tokenizer::{Message, TextStream, Tokenizer};
+
+use std::path::Path;
+
+/// The folder that has a model's JSON files: `path`, or the one that it is in.
+fn folder(path: &Path) -> &Path {
+    if path.is_file() { path.parent().unwrap_or(path) } else { path }
+}

@@ -17,7 +17,7 @@ pub(crate) fn broadcasting(operation: &str, op: Op, operands: &[Array], dtype: D
 }
 
 #[track_caller]
-fn apply(operation: &str, prim: Prim, device: &Device, operands: &[Operand]) -> Array {
+pub(crate) fn apply(operation: &str, prim: Prim, device: &Device, operands: &[Operand]) -> Array {
     let dtype = common_dtype(operation, operands);
     let dtype = if prim.floats_only() { dtype.floating() } else { dtype };
     assert!(prim.wgsl(dtype).is_some(), "{operation} does not take {dtype}");

@@ -1,6 +1,6 @@
 //! Reading and writing at positions that come from data.
 
-use super::operand::{Kind, Number};
+use super::operand::{Kind, Number, common_shape};
 use crate::graph::{Check, Indexed, Layout, Op};
 use crate::{Array, DType, Operand};
 
@@ -66,6 +66,30 @@ impl Array {
             &indices.checked(self.shape()[axis], true, "take: index {index} is outside an axis of size {limit}"),
             axis,
         )
+    }
+
+    /// [`Array::take_along_axis`], for u32 indices that are known to be in range.
+    #[track_caller]
+    pub(crate) fn take_along_trusted(&self, indices: &Array, axis: usize) -> Array {
+        let shape = common_shape("take_along_axis", &[&self.shape_with(axis, &[1]), indices.shape()]);
+        self.device().node(
+            Op::Gather(self.indexed(axis, &shape, 1)),
+            &[self, &indices.broadcast_to(&shape)],
+            self.dtype(),
+            &shape,
+        )
+    }
+
+    /// Picks along `axis` separately for each position of the other axes, as the result of
+    /// [`argsort`](Array::argsort) asks. `indices` has this array's rank, and the other axes broadcast.
+    ///
+    /// Indices are checked as in [`take`](Array::take).
+    #[track_caller]
+    pub fn take_along_axis(&self, indices: &Array, axis: isize) -> Array {
+        let axis = self.axis("take_along_axis", axis);
+        assert!(indices.ndim() == self.ndim(), "take_along_axis: {indices:?} does not have the rank of {self:?}");
+        let message = "take_along_axis: index {index} is outside an axis of size {limit}";
+        self.take_along_trusted(&indices.checked(self.shape()[axis], true, message), axis)
     }
 
     /// Overwrites `axis` from `start` on with `values`, whose other axes broadcast to this array's.

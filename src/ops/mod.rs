@@ -2,16 +2,21 @@
 
 mod attention;
 mod create;
-mod elementwise;
+mod cumsum;
+pub(crate) mod elementwise;
 mod index;
 mod join;
+mod linalg;
 mod matmul;
 mod normalize;
-mod operand;
+pub(crate) mod operand;
 mod quantized;
 mod reduce;
 mod rope;
+mod scatter;
+mod sort;
 mod sparse;
+
 mod view;
 
 pub use attention::Attention;
@@ -21,5 +26,6 @@ pub use operand::Operand;
 pub use quantized::Quantized;
 pub use reduce::{Axes, KeepDims};
 pub use rope::Rope;
+pub use sort::Side;
 pub use sparse::Sparsity;
 pub use view::INFER;

@@ -65,7 +65,7 @@ pub(crate) fn fixed(number: impl Into<Operand>) -> Operand {
 impl Number {
     /// The bits of the register that holds this as a `dtype`.
     #[track_caller]
-    fn bits(self, operation: &str, dtype: DType) -> u32 {
+    pub(crate) fn bits(self, operation: &str, dtype: DType) -> u32 {
         let (float, integer) = match self {
             Self::Bool(bit) => (f64::from(bit), Some(bit.into())),
             Self::Integer(integer) => (integer as f64, Some(integer)),

@@ -198,11 +198,13 @@ impl Step {
         }
     }
 
-    /// Whether this step, or one inside it, overwrites a buffer that may be an input's.
-    pub fn overwrites(&self) -> bool {
-        match self {
-            Self::Loop { body, .. } => body.iter().any(Self::overwrites),
-            step => matches!(step, Self::Own { .. }),
+    /// Calls `each` on `steps` and on the steps of their loops.
+    pub fn visit(steps: &[Self], each: &mut impl FnMut(&Self)) {
+        for step in steps {
+            each(step);
+            if let Self::Loop { body, .. } = step {
+                Self::visit(body, each);
+            }
         }
     }
 }

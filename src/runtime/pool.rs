@@ -94,6 +94,11 @@ impl Pool {
         (buffers, stale.iter().filter_map(|key| self.groups.pop(key)).collect())
     }
 
+    fn room_after(&self, bytes: u64) -> Result<u64> {
+        let live = self.memory.live_bytes;
+        self.budget.checked_sub(live + bytes).ok_or(Error::OutOfMemory { bytes, live })
+    }
+
     fn shrink(&mut self) -> Evicted {
         self.shrink_to(if self.running { u64::MAX } else { self.cap.max(self.working_set) })
     }
@@ -203,13 +208,16 @@ impl Gpu {
         drop(evicted);
     }
 
+    /// The bytes that the budget would have left after allocating `bytes`.
+    pub(super) fn check_budget(&self, bytes: u64) -> Result<u64> {
+        lock(&self.pool).room_after(bytes)
+    }
+
     pub(super) fn acquire(self: &Arc<Self>, usage: Usage, bytes: u64) -> Result<Lease> {
         // Sixteen sizes to each doubling.
         let bytes = bytes.max(1).next_multiple_of((bytes.next_power_of_two() / 32).max(256)).min(self.max_buffer_bytes);
         let mut pool = lock(&self.pool);
-        let (live, budget) = (pool.memory.live_bytes, pool.budget);
-        let counted = if usage == Usage::Storage { bytes } else { 0 };
-        let room = budget.checked_sub(live + counted).ok_or(Error::OutOfMemory { bytes, live })?;
+        let room = pool.room_after(if usage == Usage::Storage { bytes } else { 0 })?;
         let first = Key { usage, bytes, id: 0 };
         if let Some((&key, _)) = pool.idle.range(first..=Key { id: u64::MAX, ..first }).next() {
             let idle = pool.remove(key);

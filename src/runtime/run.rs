@@ -22,6 +22,8 @@ pub struct Executable {
     pub plan: Plan,
     pipelines: Vec<Arc<Pipeline>>,
     overwrites: bool,
+    /// The bytes of its largest buffer.
+    largest: u64,
 }
 
 pub enum Input {
@@ -62,7 +64,13 @@ impl Runner {
 
     pub fn prepare(&mut self, plan: Plan) -> Result<Executable> {
         let pipelines = self.pipelines.get(&self.stream.gpu, &plan.kernels)?;
-        Ok(Executable { pipelines, overwrites: plan.steps.iter().any(Step::overwrites), plan })
+        let (mut overwrites, mut largest) = (false, 0);
+        Step::visit(&plan.steps, &mut |step| match *step {
+            Step::Own { .. } => overwrites = true,
+            Step::Acquire { bytes, .. } | Step::Upload { bytes, .. } => largest = bytes.max(largest),
+            _ => {}
+        });
+        Ok(Executable { plan, pipelines, overwrites, largest })
     }
 
     /// Submits the plan. If it fails, so that it can be tried again, its inputs are as they were: one that overwrites
@@ -79,6 +87,7 @@ impl Runner {
     fn try_run(&mut self, executable: &Executable, inputs: &[Input], spent: &mut Vec<usize>) -> Result<Outputs> {
         self.collect_statuses();
         let (plan, gpu) = (&executable.plan, self.stream.gpu.clone());
+        gpu.check_budget(executable.largest)?;
         if !plan.checks.is_empty() && self.status.is_none() {
             let usage = wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC | wgpu::BufferUsages::COPY_DST;
             self.status = Some(gpu.create_buffer(STATUS_BYTES, usage)?);

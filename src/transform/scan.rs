@@ -1,9 +1,12 @@
 //! Loops that carry a state and stack their outputs.
 
 use super::repeat::{Repeat, check_carry};
+use super::trace::{Traced, Tracer};
 use super::tree::{flatten, unflatten};
+use crate::array::Spec;
 use crate::graph::Trips;
-use crate::{Array, Tree};
+use crate::{Array, DType, Device, Structure, Tree};
+use std::ops::Range;
 
 /// Runs `body` once for each row of `xs`, carrying a state from step to step and stacking what each step puts out.
 ///
@@ -50,10 +53,17 @@ pub fn scan_n<C: Tree, Y: Tree>(init: C, steps: usize, body: impl FnOnce(C) -> (
 /// assert_eq!(remaining.to_vec::<i32>()?, [6, 6, 5, 3]);
 /// # lazuli::Result::Ok(())
 /// ```
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub struct Scan {
     length: Option<usize>,
     reverse: bool,
+    pub(super) thin: usize,
+}
+
+impl Default for Scan {
+    fn default() -> Self {
+        Self { length: None, reverse: false, thin: 1 }
+    }
 }
 
 impl Scan {
@@ -72,10 +82,32 @@ impl Scan {
         Self { reverse: true, ..self }
     }
 
+    /// Keeps the outputs of only every `every`-th step, starting with step number `every`. The others are not computed.
+    ///
+    /// All the steps still run, and the stacks have `steps / every` rows.
+    #[track_caller]
+    pub fn thin(self, every: usize) -> Self {
+        assert!(every > 0, "scan: cannot keep every 0th step");
+        Self { thin: every, ..self }
+    }
+
     /// Like [`scan`], with these settings.
     #[track_caller]
     pub fn run<C: Tree, X: Tree, Y: Tree>(self, init: C, xs: X, body: impl FnOnce(C, X) -> (C, Y)) -> (C, Y) {
-        let ((inits, carry_structure), (xs, x_structure)) = (flatten(init), flatten(xs));
+        let (traced, inits) = self.trace(init, xs, body);
+        let (lasts, stacks) = traced.run(inits, 0..traced.steps);
+        (unflatten(&traced.carry, lasts), unflatten(&traced.output, stacks))
+    }
+
+    /// Traces `body`, and gives the arrays of `init` with it.
+    #[track_caller]
+    pub(super) fn trace<C: Tree, X: Tree, Y: Tree>(
+        self,
+        init: C,
+        xs: X,
+        body: impl FnOnce(C, X) -> (C, Y),
+    ) -> (TracedScan, Vec<Array>) {
+        let ((inits, carry), (xs, input)) = (flatten(init), flatten(xs));
         let Some(steps) = self.length.or_else(|| xs.first()?.shape().first().copied()) else {
             panic!("scan: it needs a length, or inputs with a first axis")
         };
@@ -83,22 +115,81 @@ impl Scan {
             assert!(
                 x.shape().first() == Some(&steps),
                 "scan: `{}` is {x:?}, not {steps} rows",
-                x_structure.paths("xs")[leaf]
+                input.paths("xs")[leaf]
             );
         }
         let Some(device) = inits.iter().chain(&xs).next().map(|array| array.device().clone()) else {
             panic!("scan: it has no arrays")
         };
 
-        let repeat = Repeat::new(&device, inits);
-        let row = |x: &Array| {
-            if steps == 0 { device.zeros(&x.shape()[1..], x.dtype()) } else { x.take_trusted(&repeat.step, 0) }
-        };
-        let (carry, y) =
-            body(unflatten(&carry_structure, repeat.carries.clone()), unflatten(&x_structure, xs.iter().map(row)));
-        let ((next, next_structure), (rows, y_structure)) = (flatten(carry), flatten(y));
-        check_carry("scan", (&repeat.carries, &carry_structure), (&next, &next_structure));
-        let (lasts, stacks) = repeat.finish(Trips::Counted { steps, reverse: self.reverse }, next, rows);
-        (unflatten(&carry_structure, lasts), unflatten(&y_structure, stacks))
+        let mut tracer = Tracer::new(&device);
+        let carries = tracer.params(inits.iter().map(Spec::of));
+        let rows = tracer.params(xs.iter().map(|x| Spec::new(x.dtype(), &x.shape()[1..])));
+        let (next, y) = body(unflatten(&carry, carries), unflatten(&input, rows));
+        let ((next, next_carry), (ys, output)) = (flatten(next), flatten(y));
+        check_carry("scan", (&inits, &carry), (&next, &next_carry));
+        (
+            TracedScan { body: tracer.finish(&[next, ys].concat()), settings: self, device, steps, xs, carry, output },
+            inits,
+        )
+    }
+}
+
+/// A scan that can be run, whole or in parts.
+pub(super) struct TracedScan {
+    body: Traced,
+    settings: Scan,
+    pub device: Device,
+    pub steps: usize,
+    xs: Vec<Array>,
+    pub carry: Structure,
+    pub output: Structure,
+}
+
+impl TracedScan {
+    /// Runs the steps `visits`, counted in the order in which they happen. The first is a multiple of the thinning.
+    #[track_caller]
+    pub fn run(&self, inits: Vec<Array>, visits: Range<usize>) -> (Vec<Array>, Vec<Array>) {
+        let Scan { reverse, thin, .. } = self.settings;
+        let (groups, rest) = (visits.len() / thin, visits.len() % thin);
+        let grouped = groups * thin;
+        let first_row = if reverse { self.steps - visits.start - grouped } else { visits.start };
+
+        let repeat = Repeat::new(&self.device, inits);
+        // A bare step lets the compiler bind only the rows of the inputs that are being read.
+        let start =
+            if (thin, visits.len()) == (1, self.steps) { repeat.step.clone() } else { &repeat.step * thin + first_row };
+        let carries = self.advance(repeat.carries.clone(), &(&start + usize::from(reverse)), thin - 1);
+        let (next, rows) =
+            self.step(carries, &if reverse || thin == 1 { start } else { start + (thin - 1) }, groups > 0);
+        let (lasts, stacks) = repeat.finish(Trips::Counted { steps: groups, reverse }, next, rows);
+
+        let rest_row = if reverse { first_row - rest } else { first_row + grouped };
+        (self.advance(lasts, &self.device.full([], rest_row, DType::U32), rest), stacks)
+    }
+
+    /// Runs `steps` steps on the rows from `start` up, and keeps no outputs.
+    #[track_caller]
+    fn advance(&self, carries: Vec<Array>, start: &Array, steps: usize) -> Vec<Array> {
+        if steps == 0 {
+            return carries;
+        }
+        let repeat = Repeat::new(&self.device, carries);
+        let (next, _) = self.step(repeat.carries.clone(), &(start + &repeat.step), true);
+        repeat.finish(Trips::Counted { steps, reverse: self.settings.reverse }, next, Vec::new()).0
+    }
+
+    /// The next carries and the outputs, for `row` of the inputs. A step that never runs only needs its shapes.
+    #[track_caller]
+    fn step(&self, mut arguments: Vec<Array>, row: &Array, runs: bool) -> (Vec<Array>, Vec<Array>) {
+        let carries = arguments.len();
+        arguments.extend(
+            self.xs
+                .iter()
+                .map(|x| if runs { x.take_trusted(row, 0) } else { self.device.zeros(&x.shape()[1..], x.dtype()) }),
+        );
+        let mut next = self.body.call(&self.device, &arguments);
+        let rows = next.split_off(carries);
+        (next, rows)
     }
 }

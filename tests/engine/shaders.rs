@@ -22,6 +22,7 @@ fn variants(gpu: &Device) -> Vec<Array> {
             of(&[1 << 20], dtype).flip(0),
         ]);
         all.push(scan(x.at(0, 0), x.clone(), |c, x| (c.maximum(x), c)).1);
+        all.extend([x.cumsum(0), of(&[3000], dtype).sort(0), x.searchsorted(&x, lazuli::Side::Left)]);
         x.update(1, of(&[], DType::U32), &x.slice(1, ..3));
         all.push(x);
     }
@@ -34,6 +35,8 @@ fn variants(gpu: &Device) -> Vec<Array> {
     all.extend(
         [[1, 100_000, 1], [4000, 5, 1], [9, 500, 1], [2, 500, 50]].map(|shape| of(&shape, DType::F32).softmax(1)),
     );
+    let key = lazuli::random::Key::new(gpu, 0);
+    all.extend([key.split_n(3).normal([5]), key.randint([5], 0..9), key.resample(&x)]);
     for dtype in FLOATS {
         let dense = Weight::from(of(&[300, 9344], dtype));
         for weight in formats().into_iter().map(|format| dense.quantize(format).unwrap()).chain([dense.clone()]) {

@@ -8,6 +8,7 @@ mod common;
 #[cfg(feature = "lm")]
 mod models;
 mod quantization;
+mod random;
 mod scan;
 mod transformer;
 

@@ -18,7 +18,9 @@ fn mlx_affine() {
     for (label, suffix) in [("f32", ""), ("f16", "_f32"), ("bf16", "_f32")] {
         let file = Reference::open(&format!("affine_{label}"));
         let (w, x, xn) = (file.get("w"), file.get("x"), file.get("xn"));
-        for (bits, group_size) in [4, 8].into_iter().flat_map(|bits| file.sizes("groups").into_iter().map(move |group| (bits, group))) {
+        for (bits, group_size) in
+            [4, 8].into_iter().flat_map(|bits| file.sizes("groups").into_iter().map(move |group| (bits, group)))
+        {
             let name = |part: &str| format!("b{bits}_g{group_size}.{part}");
             let packed = w.quantize(Format::Affine { bits, group_size }).unwrap();
             for (part, got) in ["wq", "scales", "biases"].into_iter().zip(packed.arrays()) {
@@ -41,10 +43,13 @@ fn mlx_affine() {
 fn ggml_q4_0() {
     let file = Reference::open("ggml");
     let w = file.get("w");
-    let theirs = Quantized::from_ggml(gpu(), Format::Q4_0, &file.get("Q4_0.bytes").to_vec::<u8>().unwrap(), w.shape()).unwrap();
+    let theirs =
+        Quantized::from_ggml(gpu(), Format::Q4_0, &file.get("Q4_0.bytes").to_vec::<u8>().unwrap(), w.shape()).unwrap();
     let ours = w.quantize(Format::Q4_0).unwrap();
     assert_eq!(values(ours.codes()), values(theirs.codes()));
-    let bits = |packed: &Quantized| Vec::from_iter(packed.scales().to_vec::<lazuli::f16>().unwrap().iter().map(|scale| scale.to_bits()));
+    let bits = |packed: &Quantized| {
+        Vec::from_iter(packed.scales().to_vec::<lazuli::f16>().unwrap().iter().map(|scale| scale.to_bits()))
+    };
     assert_eq!(bits(&ours), bits(&theirs));
     file.exact("Q4_0.dequant", &theirs.dequantize());
 }

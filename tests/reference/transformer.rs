@@ -7,7 +7,11 @@ use lazuli::{Attention, Rope};
 #[test]
 fn rms_norm() {
     let file = Reference::open("norms");
-    file.relative("rms_norm", &file.get("x").rms_norm(Some(&file.get("weight")), file.params["eps"].as_f64().unwrap() as f32), 1e-5);
+    file.relative(
+        "rms_norm",
+        &file.get("x").rms_norm(Some(&file.get("weight")), file.params["eps"].as_f64().unwrap() as f32),
+        1e-5,
+    );
 }
 
 #[test]
@@ -17,7 +21,11 @@ fn rope() {
         let number = |key: &str| case[key].as_f64().unwrap();
         let rope = Rope::new(gpu(), number("dims") as usize, number("base"), number("scale"));
         let rope = if case["traditional"] == true { rope.pairs() } else { rope };
-        file.relative(name, &file.get("x").rope(&rope, number("offset") as usize), if name.ends_with("far") { 1e-3 } else { 5e-5 });
+        file.relative(
+            name,
+            &file.get("x").rope(&rope, number("offset") as usize),
+            if name.ends_with("far") { 1e-3 } else { 5e-5 },
+        );
     }
 }
 
@@ -28,7 +36,11 @@ fn attention() {
     for case in ["prefill", "decode", "chunk", "mha", "sharp"] {
         let [q, k, v] = ["q", "k", "v"].map(|part| file.get(&format!("{case}.{part}")));
         for (mask, settings) in [("full", settings.clone()), ("causal", settings.clone().causal())] {
-            file.relative(&format!("{case}.{mask}"), &q.attention(&k, &v, &settings), if case == "sharp" { 1e-4 } else { 1e-5 });
+            file.relative(
+                &format!("{case}.{mask}"),
+                &q.attention(&k, &v, &settings),
+                if case == "sharp" { 1e-4 } else { 1e-5 },
+            );
         }
     }
 }

@@ -1,0 +1,84 @@
+//! Timing, checking and reporting.
+
+use lazuli::{Array, DType, Device};
+use std::time::Instant;
+
+pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
+
+pub struct Bench {
+    pub gpu: Device,
+    json: bool,
+    profile: bool,
+}
+
+impl Bench {
+    pub fn new(flags: &[String]) -> Outcome<Self> {
+        let (gpu, has) = (Device::new()?, |flag: &str| flags.iter().any(|given| given == flag));
+        eprintln!("{gpu:?}, {}", gpu.adapter().driver);
+        Ok(Self { gpu, json: has("--json"), profile: has("--profile") })
+    }
+
+    /// The first on a GPU, and the second on a software adapter.
+    pub fn sized<T>(&self, full: T, small: T) -> T {
+        if self.gpu.adapter().software { small } else { full }
+    }
+
+    /// The median wall-clock microseconds to build what `work` gives, evaluate it and wait, after warm-up.
+    pub fn time(&self, mut work: impl FnMut() -> Vec<Array>) -> Outcome<f64> {
+        let (warm_up, runs) = self.sized((3, 9), (1, 3));
+        let mut times = Vec::new();
+        for _ in 0..warm_up + runs {
+            let start = Instant::now();
+            let arrays = work();
+            arrays[0].device().eval(&arrays)?;
+            times.push(start.elapsed().as_secs_f64() * 1e6);
+        }
+        if self.profile {
+            let arrays = work();
+            let device = arrays[0].device();
+            eprintln!("{}", device.profile(|| device.eval(&arrays))?);
+        }
+        Ok(median(times.split_off(warm_up)))
+    }
+
+    pub fn report(&self, workload: &str, micros: f64, note: &str) {
+        if self.json {
+            println!(
+                "{}",
+                serde_json::json!({ "workload": workload, "peer": "lazuli", "us": (micros * 10.0).round() / 10.0, "note": note })
+            );
+        } else {
+            println!("{workload:48} {micros:12.1} µs  {note}");
+        }
+    }
+}
+
+pub fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+pub fn floats(array: &Array) -> Outcome<Vec<f32>> {
+    Ok(array.astype(DType::F32).to_vec()?)
+}
+
+pub fn ensure(holds: bool, otherwise: impl FnOnce() -> String) -> Outcome {
+    if holds { Ok(()) } else { Err(otherwise().into()) }
+}
+
+/// Fails unless `‖got - want‖ <= tolerance * ‖want‖`.
+pub fn check(what: &str, got: &[f32], want: &[f64], tolerance: f64) -> Outcome {
+    let distance: f64 = got.iter().zip(want).map(|(&got, want)| (f64::from(got) - want).powi(2)).sum();
+    let error = (distance / want.iter().map(|want| want * want).sum::<f64>()).sqrt();
+    ensure(got.len() == want.len() && error <= tolerance, || {
+        format!("{what} is wrong: its relative error is {error:.1e}")
+    })
+}
+
+/// The resident memory of this process in MiB, where the system says.
+pub fn resident_mib() -> Option<f64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kib: f64 =
+        status.lines().find_map(|line| line.strip_prefix("VmRSS:"))?.trim().strip_suffix(" kB")?.parse().ok()?;
+    Some(kib / 1024.0)
+}

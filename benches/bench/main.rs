@@ -1,0 +1,41 @@
+//! The benchmarks, as one binary that needs neither cargo nor any file.
+//!
+//! Usage: `bench [FILTER...] [--json]`. A filter is part of a group's name. Workloads are named as in
+//! `benches/peers/cuda_peers.py`, and each result is checked before it is timed. A software adapter gets smaller sizes.
+
+mod harness;
+mod products;
+mod scan;
+mod simulation;
+
+use harness::{Bench, Outcome};
+use std::process::ExitCode;
+
+/// A name, the group, and whether it runs when no filter is given.
+const GROUPS: &[(&str, fn(&Bench) -> Outcome, bool)] = &[
+    ("scan", scan::run, true),
+    ("sequential", simulation::run, true),
+    ("matvec", products::matvec, true),
+    ("sweep", products::sweep, false),
+];
+
+fn main() -> ExitCode {
+    let (flags, filters): (Vec<String>, Vec<String>) =
+        std::env::args().skip(1).partition(|argument| argument.starts_with("--"));
+    let chosen = |name: &str, usual: bool| {
+        if filters.is_empty() { usual } else { filters.iter().any(|filter| name.contains(filter)) }
+    };
+    let groups: Vec<_> = GROUPS.iter().filter(|group| chosen(group.0, group.2)).collect();
+    if groups.is_empty() {
+        eprintln!("error: no group matches. There are: {:?}", Vec::from_iter(GROUPS.iter().map(|group| group.0)));
+        return ExitCode::from(2);
+    }
+    let mut code = ExitCode::SUCCESS;
+    for (name, group, _) in groups {
+        if let Err(error) = Bench::new(&flags).and_then(|bench| group(&bench)) {
+            eprintln!("error: {name}: {error}");
+            code = ExitCode::FAILURE;
+        }
+    }
+    code
+}

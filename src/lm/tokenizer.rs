@@ -1,0 +1,110 @@
+//! Text to tokens and back, and chat templates.
+
+use crate::checkpoint::read_json;
+use crate::{Error, Result};
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
+use minijinja::{Environment, ErrorKind, context};
+use serde_json::Value;
+use std::path::Path;
+use tokenizers::{DecodeOptions, EncodeOptions, Override};
+
+/// A model's tokenizer, with its chat template.
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    template: Option<String>,
+    /// The texts of the tokens that begin and end a sequence, which templates use.
+    markers: [String; 2],
+}
+
+/// One turn of a conversation.
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+pub struct Message {
+    /// `system`, `user` or `assistant`.
+    pub role: String,
+    /// What is said.
+    pub content: String,
+}
+
+fn invalid(error: impl ToString) -> Error {
+    Error::Invalid(error.to_string())
+}
+
+fn verbatim() -> DecodeOptions {
+    let mut options = DecodeOptions::default();
+    options.skip_special_tokens = false;
+    options
+}
+
+impl Tokenizer {
+    /// Loads the `tokenizer.json` of the model at `path`, and its chat template if it has one.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        let [file, config, template] = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
+            .map(|name| super::folder(path.as_ref()).join(name));
+        let inner =
+            tokenizers::from_str(&read_json::<Value>(&file)?.to_string()).map_err(|error| Error::file(&file, error))?;
+        let config: Value = if config.exists() { read_json(&config)? } else { Value::Null };
+        let template = if template.exists() {
+            Some(std::fs::read_to_string(&template).map_err(|error| Error::file(&template, error))?)
+        } else {
+            let named =
+                config["chat_template"].as_array().and_then(|all| all.iter().find(|one| one["name"] == "default"));
+            named.map_or(&config["chat_template"], |one| &one["template"]).as_str().map(str::to_owned)
+        };
+        let marker = |key| config[key].get("content").unwrap_or(&config[key]).as_str().unwrap_or_default().to_owned();
+        Ok(Self { inner, template, markers: ["bos_token", "eos_token"].map(marker) })
+    }
+
+    fn ids(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        let mut options = EncodeOptions::default();
+        (options.add_special_tokens, options.padding, options.truncation) =
+            (add_special_tokens, Override::Off, Override::Off);
+        Ok(self.inner.encode(text, &options).wait().map_err(invalid)?[0].ids().to_vec())
+    }
+
+    /// The tokens of `text` as it stands, with none added.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        self.ids(text, false)
+    }
+
+    /// The tokens that ask the model for the next turn of a conversation.
+    ///
+    /// A model without a chat template gets the contents one after another, with its usual special tokens.
+    pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
+        let Some(template) = &self.template else {
+            return self.ids(&messages.iter().map(|message| &*message.content).collect::<Vec<_>>().join("\n"), true);
+        };
+        let mut jinja = Environment::new();
+        jinja.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(invalid)?);
+        jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        jinja.add_function("raise_exception", |text: String| {
+            Err::<(), _>(minijinja::Error::new(ErrorKind::InvalidOperation, text))
+        });
+        let [bos_token, eos_token] = self.markers.clone();
+        let text = jinja.render_str(
+            template,
+            context!(messages => Serde(messages), add_generation_prompt => true, bos_token, eos_token),
+        );
+        self.encode(&text.map_err(|error| invalid(format!("the chat template failed: {error}")))?)
+    }
+
+    /// The text of `ids`, special tokens included.
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        self.inner.decode(ids, &verbatim()).map_err(invalid)
+    }
+
+    /// Decodes the tokens that follow `prompt` as they come.
+    pub fn stream(&self, prompt: &[u32]) -> TextStream {
+        TextStream(self.inner.decode_stream(prompt.to_vec(), verbatim()))
+    }
+}
+
+/// Turns tokens into text one at a time, from [`Tokenizer::stream`].
+pub struct TextStream(tokenizers::DecodeStream);
+
+impl TextStream {
+    /// The text that `id` completes. It is empty while a character is still unfinished.
+    pub fn push(&mut self, id: u32) -> Result<String> {
+        self.0.step(&[id]).map(Option::unwrap_or_default).map_err(invalid)
+    }
+}

@@ -1,0 +1,97 @@
+//! Sorting and searching.
+
+use super::operand::common_dtype;
+use crate::graph::{Op, Rows, Search};
+use crate::{Array, DType};
+
+/// Where [`Array::searchsorted`] puts a value among its equals.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    /// Before them.
+    Left,
+    /// After them.
+    Right,
+}
+
+impl Array {
+    /// The stable order of these u32 keys along `axis`, as u32 positions.
+    #[track_caller]
+    pub(crate) fn order(&self, axis: usize) -> Array {
+        let (device, len) = (self.device(), self.shape()[axis]);
+        if len <= 1 || self.size() == 0 {
+            return device.zeros(self.shape(), DType::U32);
+        }
+        let keys = self.move_axis(axis as isize, -1);
+        let (mut rows, shape) = (Rows::tiled(self.size() / len, len), [keys.shape(), &[2]].concat());
+        let mut pairs = device.node(Op::SortRuns(rows), &[&keys], DType::U32, &shape);
+        while rows.run < len {
+            pairs = device.node(Op::MergeRuns(rows), &[&pairs], DType::U32, &shape);
+            rows.run *= 2;
+        }
+        pairs.at(-1, 1).move_axis(-1, axis as isize)
+    }
+
+    /// The i32 positions that would sort `axis`. Equal elements keep their order, and NaN comes last.
+    ///
+    /// ```
+    /// # let gpu = lazuli::Device::new()?;
+    /// assert_eq!(gpu.array(&[3, 1, 3, 2], [4]).argsort(0).to_vec::<i32>()?, [1, 3, 0, 2]);
+    /// # lazuli::Result::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn argsort(&self, axis: isize) -> Array {
+        self.sort_key().order(self.axis("argsort", axis)).astype(DType::I32)
+    }
+
+    /// The elements in ascending order along `axis`, with NaN last.
+    #[track_caller]
+    pub fn sort(&self, axis: isize) -> Array {
+        let axis = self.axis("sort", axis);
+        self.take_along_trusted(&self.sort_key().order(axis), axis)
+    }
+
+    /// The `k` largest elements along `axis`, largest first, and their i32 positions.
+    ///
+    /// NaN counts as largest, and the earlier of two equal elements comes first. It costs as much as a sort.
+    #[track_caller]
+    pub fn top_k(&self, k: usize, axis: isize) -> (Array, Array) {
+        let number = self.axis("top_k", axis);
+        assert!(k <= self.shape()[number], "top_k: axis {axis} of {self:?} has fewer than {k} elements");
+        let positions = (!self.sort_key()).order(number).slice(axis, ..k);
+        (self.take_along_trusted(&positions, number), positions.astype(DType::I32))
+    }
+
+    /// Where each of `values` would go in this array, whose last axis is sorted, as i32 from 0 to that axis's size.
+    ///
+    /// A vector serves values of any shape. With more axes, `values` has the same leading ones, and each row is searched
+    /// for its own values.
+    ///
+    /// ```
+    /// # let gpu = lazuli::Device::new()?;
+    /// let (sorted, values) = (gpu.array(&[1, 2, 2, 5], [4]), gpu.array(&[2, 9], [2]));
+    /// assert_eq!(sorted.searchsorted(&values, lazuli::Side::Left).to_vec::<i32>()?, [1, 4]);
+    /// assert_eq!(sorted.searchsorted(&values, lazuli::Side::Right).to_vec::<i32>()?, [3, 4]);
+    /// # lazuli::Result::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn searchsorted(&self, values: &Array, side: Side) -> Array {
+        let (rows, &[len]) = self.shape().split_at(self.axis("searchsorted", -1)) else {
+            unreachable!("it is the last axis")
+        };
+        assert!(
+            values.shape().starts_with(rows),
+            "searchsorted: {values:?} does not have a row for each row of {self:?}"
+        );
+        if len == 0 {
+            return self.device().zeros(values.shape(), DType::I32);
+        }
+        let dtype = common_dtype("searchsorted", &[self.into(), values.into()]);
+        let search = Search { len, values: values.shape()[rows.len()..].iter().product(), right: side == Side::Right };
+        self.device().node(
+            Op::Search(search),
+            &[&self.astype(dtype), &values.astype(dtype)],
+            DType::I32,
+            values.shape(),
+        )
+    }
+}
