@@ -25,7 +25,7 @@ impl Bench {
 
     /// The median wall-clock microseconds to build what `work` gives, evaluate it and wait, after warm-up.
     pub fn time(&self, mut work: impl FnMut() -> Vec<Array>) -> Outcome<f64> {
-        let (warm_up, runs) = self.sized((3, 9), (1, 3));
+        let (warm_up, runs) = (3, 9);
         let mut times = Vec::new();
         for _ in 0..warm_up + runs {
             let start = Instant::now();

@@ -11,8 +11,10 @@ mod simulation;
 use harness::{Bench, Outcome};
 use std::process::ExitCode;
 
-/// A name, the group, and whether it runs when no filter is given.
-const GROUPS: &[(&str, fn(&Bench) -> Outcome, bool)] = &[
+/// A name, the benchmarks, and whether they run when no filter is given.
+type Group = (&'static str, fn(&Bench) -> Outcome, bool);
+
+const GROUPS: &[Group] = &[
     ("scan", scan::run, true),
     ("sequential", simulation::run, true),
     ("matvec", products::matvec, true),

@@ -25,7 +25,7 @@ fn measure(bench: &Bench, name: &str, steps: usize, stack: impl Fn(usize) -> Arr
 }
 
 fn rnn(bench: &Bench) -> Outcome {
-    let (key, steps) = (Key::new(&bench.gpu, 0), bench.sized(1000, 4));
+    let (key, steps) = (Key::new(&bench.gpu, 0), bench.sized(1000, 2));
     let (w, inputs) = (key.normal([256, 256]) / 16, [steps, 10 * steps].map(|steps| key.normal([steps, 32, 256])));
     bench.gpu.eval(inputs.iter().chain([&w]))?;
     let stack = |count: usize| {

@@ -1,0 +1,128 @@
+//! The command, as a user runs it. The ignored tests download real models: `cargo xtask test-models` runs them.
+#![cfg(feature = "cli")]
+
+use serde_json::Value;
+use std::process::{Command, Output};
+
+const TINY: &str = "tests/reference/data/tiny_llama";
+
+fn command(arguments: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_lazuli"));
+    command.args(arguments);
+    command
+}
+
+fn stdout(arguments: &[&str]) -> String {
+    let Output { status, stdout, stderr } = command(arguments).output().unwrap();
+    assert!(status.success(), "{}", String::from_utf8_lossy(&stderr));
+    String::from_utf8(stdout).unwrap()
+}
+
+fn json(arguments: &[&str]) -> Value {
+    serde_json::from_str(&stdout(&[arguments, &["--json"]].concat())).unwrap()
+}
+
+#[track_caller]
+fn assert_fails(command: &mut Command, code: i32, cause: &str) {
+    let Output { status, stdout, stderr } = command.output().unwrap();
+    let stderr = String::from_utf8_lossy(&stderr);
+    assert!(status.code() == Some(code) && stdout.is_empty() && stderr.contains(cause), "{status}: {stderr}");
+}
+
+#[test]
+fn devices_lists_adapters_or_says_what_to_install() {
+    let first = &json(&["devices"])[0];
+    assert!(["vulkan", "metal", "dx12"].contains(&first["backend"].as_str().unwrap()));
+    assert!(stdout(&["devices"]).starts_with(first["name"].as_str().unwrap()));
+    assert_fails(
+        command(&["devices"]).env("WGPU_ADAPTER_NAME", "abacus"),
+        1,
+        "WGPU_ADAPTER_NAME=abacus matches none of",
+    );
+    if cfg!(target_os = "linux") {
+        assert_fails(command(&["devices"]).env("VK_DRIVER_FILES", "/none.json"), 1, "apt install mesa-vulkan-drivers");
+    }
+}
+
+#[test]
+fn generate_streams_the_text_that_it_reports_and_obeys_its_seed() {
+    let arguments = |seed| {
+        [
+            "generate",
+            TINY,
+            "--prompt",
+            "The ferry",
+            "--raw",
+            "--max-tokens",
+            "12",
+            "--ignore-eos",
+            "--temperature",
+            "1",
+            "--seed",
+            seed,
+        ]
+    };
+    let result = json(&arguments("1"));
+    assert_eq!(result["ids"].as_array().unwrap().len(), 12);
+    assert_eq!(stdout(&arguments("1")), format!("{}\n", result["text"].as_str().unwrap()));
+    assert_ne!(json(&arguments("2"))["ids"], result["ids"]);
+}
+
+#[test]
+fn failures_exit_with_1_and_wrong_usage_with_2() {
+    let generate = |rest: &[&str]| command(&[&["generate"], rest].concat());
+    assert_fails(&mut generate(&[TINY]), 2, "--prompt");
+    assert_fails(&mut generate(&[TINY, "--prompt", "a", "--bits", "7"]), 2, "7 bits");
+    assert_fails(&mut generate(&["./nowhere", "--prompt", "a"]), 1, "./nowhere: there is no such file or folder");
+    assert_fails(&mut generate(&[TINY, "--raw", "--prompt", ""]), 1, "the prompt has no tokens");
+    assert_fails(&mut generate(&[TINY, "--prompt", &"z".repeat(3000)]), 1, "the model's context holds 2048");
+}
+
+fn reference(name: &str) -> Value {
+    serde_json::from_slice(&std::fs::read(format!("tests/reference/data/{name}.json")).unwrap()).unwrap()
+}
+
+#[test]
+#[ignore = "downloads 270 MB"]
+fn smollm2_gives_the_tokens_of_transformers() {
+    let expected = reference("smollm2");
+    for case in expected["cases"].as_array().unwrap() {
+        let (model, prompt) = (expected["model"].as_str().unwrap(), case["prompt"].as_str().unwrap());
+        let result = json(&[
+            "generate",
+            model,
+            "--raw",
+            "--temperature",
+            "0",
+            "--precision",
+            "f32",
+            "--max-tokens",
+            "24",
+            "--ignore-eos",
+            "--prompt",
+            prompt,
+        ]);
+        assert_eq!(
+            [&result["prompt_ids"], &result["ids"], &result["text"]],
+            [&case["prompt_ids"], &case["greedy_ids"], &case["greedy_text"]]
+        );
+    }
+}
+
+#[test]
+#[ignore = "downloads 270 MB"]
+fn smollm2_answers_in_4_bits() {
+    let question = "What is the capital of France?";
+    let text = stdout(&[
+        "generate",
+        reference("smollm2")["model"].as_str().unwrap(),
+        "--bits",
+        "4",
+        "--max-tokens",
+        "12",
+        "--prompt",
+        question,
+    ]);
+    println!("{question} {text}");
+    assert!(text.contains("Paris"), "{text}");
+}
