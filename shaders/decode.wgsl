@@ -1,96 +1,133 @@
 {#
-The decoders that product kernels share. A chunk is `quads` times four consecutive values of a row.
+How product kernels read their operands. A chunk is `quads` times four consecutive values of a row, and `operand`
+defines, for an operand `o` called NAME:
 
-Weights define `Chunk`, `load_chunk(c)`, `prepare(activations)`, which does once whatever all rows can share, and
-`chunk_dot(chunk, prepared)`. Operands are read through `words(i)`, which gives `width` words.
+    NAME_fetch(row, c)         loads chunk `c` of a row, and does as little else as it can
+    NAME_values(chunk, gain)   its values times `gain`, as an array of vec4f
+    NAME_peak(chunk)           a bound on their magnitudes
+    NAME_prepare(x)            whatever a dot product with `x` can do once for all rows
+    NAME_dot(chunk, prepared)  the dot product
+
+Contiguous operands are read through `o.words(i)`, which gives `o.width` words. Others have `NAME_element(row, k)`.
 #}
 
-{# Word `i` of a chunk that was loaded as `name0`, `name1`, ... #}
-{% macro word_of(name, operand, i) %}{{ name }}{{ i // operand.width }}{{ "[" ~ i % operand.width ~ "]" if operand.width > 1 else "" }}{% endmacro %}
-
-{% macro load_words(operand, words) %}
-{% set loads = words // operand.width %}
+{% macro fetch_words(o) %}
+{% set loads = o.quads * o.bits // 8 // o.width %}
+    let at = row * {{ o.chunks }} + c;
 {% for i in range(loads) %}
-    let raw{{ i }} = {{ operand.words }}({{ operand.start }} + c * {{ loads }}u + {{ i }}u);
+    let raw{{ i }} = {{ o.words }}({{ o.start }} + at * {{ loads }}u + {{ i }}u);
 {% endfor %}
+    let words = array({% for i in range(loads * o.width) %}raw{{ i // o.width }}{{ "[" ~ i % o.width ~ "]" if o.width > 1 else "" }}, {% endfor %});
 {% endmacro %}
 
-{% macro load_floats(name, operand, quads) %}
-fn {{ name }}(c: u32) -> array<vec4f, {{ quads }}> {
-{% set per_quad = 4 if operand.dtype == "f32" else 2 %}
-{{ load_words(operand, quads * per_quad) }}
-    return array(
-{% for q in range(quads) %}
-{% set a = word_of("raw", operand, q * per_quad) %}
-{% set b = word_of("raw", operand, q * per_quad + 1) %}
-{% if operand.dtype == "f32" %}
-        bitcast<vec4f>(raw{{ q }}),
-{% elif operand.dtype == "f16" %}
-        vec4f(unpack2x16float({{ a }}), unpack2x16float({{ b }})),
+{% macro floats(name, o) %}
+{% if o.words %}
+alias {{ name }}_chunk = array<u32, {{ o.quads * o.bits // 8 }}>;
+fn {{ name }}_fetch(row: u32, c: u32) -> {{ name }}_chunk {
+{{ fetch_words(o) }}
+    return words;
+}
 {% else %}
-        bitcast<vec4f>(vec4u({{ a }} << 16u, {{ a }} & 0xffff0000u, {{ b }} << 16u, {{ b }} & 0xffff0000u)),
+alias {{ name }}_chunk = array<f32, {{ 4 * o.quads }}>;
+fn {{ name }}_fetch(row: u32, c: u32) -> {{ name }}_chunk {
+    let k = c * {{ 4 * o.quads }}u;
+    return array(
+{% for i in range(4 * o.quads) %}
+        select(0.0, {{ name }}_element(row, min(k + {{ i }}u, {{ o.len }} - 1u)), k + {{ i }}u < {{ o.len }}),
+{% endfor %}
+    );
+}
+{% endif %}
+
+fn {{ name }}_values(w: {{ name }}_chunk, gain: f32) -> array<vec4f, {{ o.quads }}> {
+    return array(
+{% for q in range(o.quads) %}
+{% if o.dtype == "f32" or not o.words %}
+        gain * bitcast<vec4f>(vec4(w[{{ 4 * q }}], w[{{ 4 * q + 1 }}], w[{{ 4 * q + 2 }}], w[{{ 4 * q + 3 }}])),
+{% elif o.dtype == "f16" %}
+        gain * vec4f(unpack2x16float(w[{{ 2 * q }}]), unpack2x16float(w[{{ 2 * q + 1 }}])),
+{% else %}
+        gain * bitcast<vec4f>(vec4u(w[{{ 2 * q }}] << 16u, w[{{ 2 * q }}] & 0xffff0000u, w[{{ 2 * q + 1 }}] << 16u, w[{{ 2 * q + 1 }}] & 0xffff0000u)),
 {% endif %}
 {% endfor %}
     );
 }
-{% endmacro %}
 
-{% macro activation_functions(operand, quads) %}
-{{ load_floats("load_activations", operand, quads) }}
-{% endmacro %}
+fn {{ name }}_peak(w: {{ name }}_chunk) -> f32 {
+    let values = {{ name }}_values(w, 1.0);
+    var peaks = abs(values[0]);
+{% for q in range(1, o.quads) %}
+    peaks = max(peaks, abs(values[{{ q }}]));
+{% endfor %}
+    return max(max(peaks.x, peaks.y), max(peaks.z, peaks.w));
+}
 
-{% macro dense(operand, quads) %}
-alias Chunk = array<vec4f, {{ quads }}>;
-{{ load_floats("load_chunk", operand, quads) }}
-fn prepare(x: Chunk) -> Chunk { return x; }
-fn chunk_dot(w: Chunk, x: Chunk) -> f32 {
-    return {% for q in range(quads) %}{{ "" if loop.first else " + " }}dot(w[{{ q }}], x[{{ q }}]){% endfor %};
+fn {{ name }}_prepare(x: array<vec4f, {{ o.quads }}>) -> array<vec4f, {{ o.quads }}> { return x; }
+
+fn {{ name }}_dot(w: {{ name }}_chunk, x: array<vec4f, {{ o.quads }}>) -> f32 {
+    let values = {{ name }}_values(w, 1.0);
+    return {% for q in range(o.quads) %}{{ "" if loop.first else " + " }}dot(values[{{ q }}], x[{{ q }}]){% endfor %};
 }
 {% endmacro %}
 
 {#
-value = scale * code + bias, so a chunk's dot product is scale * dot(codes, x) + bias * sum(x). Codes are masked
-where they lie, not shifted down: the activations are divided by their place values instead, once for all rows.
+Code `i` of a chunk as a float, times a power of two that `place` undoes. A code is masked where it lies, not shifted
+down, which saves an instruction for each weight.
 #}
-{% macro affine(operand, quads) %}
-{% set words = quads * operand.bits // 8 %}
-struct Chunk { codes: array<u32, {{ words }}>, scale: f32, bias: f32 }
-struct Prepared { scaled: array<vec4f, {{ quads }}>, sum: f32 }
+{% macro code(o, i) %}
+{% set word = i * o.bits // 32 %}
+{% set shift = i * o.bits % 32 %}
+{% if o.float_codes %}
+e2m1_pair(w.codes[{{ word }}] >> {{ shift % 16 }}u)[{{ shift // 16 }}]
+{%- elif shift + o.bits <= 32 %}
+f32(w.codes[{{ word }}] & {{ (2 ** o.bits - 1) * 2 ** shift }}u)
+{%- else %}
+f32(((w.codes[{{ word }}] >> {{ shift }}u) | (w.codes[{{ word + 1 }}] << {{ 32 - shift }}u)) & {{ 2 ** o.bits - 1 }}u)
+{%- endif %}
+{% endmacro %}
 
-{% set masks = ["vec4u(0xfu, 0xf0u, 0xf00u, 0xf000u)", "vec4u(0xf0000u, 0xf00000u, 0xf000000u, 0xf0000000u)"] if operand.bits == 4
-    else ["vec4u(0xffu, 0xff00u, 0xff0000u, 0xff000000u)"] %}
-{% set places = ["vec4f(1.0, 0x1p-4f, 0x1p-8f, 0x1p-12f)", "vec4f(0x1p-16f, 0x1p-20f, 0x1p-24f, 0x1p-28f)"] if operand.bits == 4
-    else ["vec4f(1.0, 0x1p-8f, 0x1p-16f, 0x1p-24f)"] %}
-{% set per_word = masks | length %}
+{% macro places(o, q) %}
+vec4f({% for i in range(4 * q, 4 * q + 4) %}{% set shift = i * o.bits % 32 %}0x1p{{ 14 if o.float_codes else -shift if shift + o.bits <= 32 else 0 }}f, {% endfor %})
+{%- endmacro %}
 
-fn load_chunk(c: u32) -> Chunk {
-{{ load_words(operand, words) }}
-    let group = c / {{ operand.group_size // (4 * quads) }}u;
-    let scale = group_scale(group);
-    let bias = {{ "group_bias(group)" if operand.zero is none else "scale * -" ~ operand.zero ~ ".0" }};
-    return Chunk(array({% for i in range(words) %}{{ word_of("raw", operand, i) }}, {% endfor %}), scale, bias);
+{# value = scale * code + bias, so a dot product is scale * dot(codes, x) + bias * sum(x). A chunk is in one group. #}
+{% macro quantized(name, o) %}
+struct {{ name }}_chunk { codes: array<u32, {{ o.quads * o.bits // 8 }}>, scale_and_bias: vec2f }
+struct {{ name }}_prepared { scaled: array<vec4f, {{ o.quads }}>, sum: f32 }
+
+fn {{ name }}_fetch(row: u32, c: u32) -> {{ name }}_chunk {
+{{ fetch_words(o) }}
+    return {{ name }}_chunk(words, {{ name }}_group(at / {{ o.group_size // (4 * o.quads) }}u));
 }
 
-fn prepare(x: array<vec4f, {{ quads }}>) -> Prepared {
-    let sum = {% for q in range(quads) %}{{ "" if loop.first else " + " }}x[{{ q }}]{% endfor %};
-    let scaled = array({% for q in range(quads) %}x[{{ q }}] * {{ places[q % per_word] }}, {% endfor %});
-    return Prepared(scaled, (sum.x + sum.y) + (sum.z + sum.w));
+fn {{ name }}_values(w: {{ name }}_chunk, gain: f32) -> array<vec4f, {{ o.quads }}> {
+    let line = w.scale_and_bias * gain;
+    return array(
+{% for q in range(o.quads) %}
+        vec4f({% for i in range(4) %}{{ code(o, 4 * q + i) }}, {% endfor %}) * (line.x * {{ places(o, q) }}) + line.y,
+{% endfor %}
+    );
 }
 
-fn chunk_dot(w: Chunk, x: Prepared) -> f32 {
+fn {{ name }}_peak(w: {{ name }}_chunk) -> f32 {
+    return max(abs(w.scale_and_bias.y), abs(w.scale_and_bias.x * {{ 2 ** o.bits - 1 }}.0 + w.scale_and_bias.y));
+}
+
+fn {{ name }}_prepare(x: array<vec4f, {{ o.quads }}>) -> {{ name }}_prepared {
+    let sum = {% for q in range(o.quads) %}{{ "" if loop.first else " + " }}x[{{ q }}]{% endfor %};
+    let scaled = array({% for q in range(o.quads) %}x[{{ q }}] * {{ places(o, q) }}, {% endfor %});
+    return {{ name }}_prepared(scaled, (sum.x + sum.y) + (sum.z + sum.w));
+}
+
+fn {{ name }}_dot(w: {{ name }}_chunk, x: {{ name }}_prepared) -> f32 {
     var total = 0.0;
-{% for q in range(quads) %}
-    {
-        let codes = vec4f(vec4u(w.codes[{{ q // per_word }}]) & {{ masks[q % per_word] }});
-{% for i in range(4) %}
-        total += codes[{{ i }}] * x.scaled[{{ q }}][{{ i }}];
+{% for i in range(4 * o.quads) %}
+    total += {{ code(o, i) }} * x.scaled[{{ i // 4 }}][{{ i % 4 }}];
 {% endfor %}
-    }
-{% endfor %}
-    return w.scale * total + w.bias * x.sum;
+    return w.scale_and_bias.x * total + w.scale_and_bias.y * x.sum;
 }
 {% endmacro %}
 
-{% macro weight_functions(operand, quads) %}
-{{ affine(operand, quads) if operand.bits else dense(operand, quads) }}
+{% macro operand(name, o) %}
+{{ quantized(name, o) if o.group_size else floats(name, o) }}
 {% endmacro %}

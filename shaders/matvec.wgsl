@@ -3,39 +3,68 @@
 // A workgroup takes `rows` rows and `vectors` vectors, and all its threads lie along the rows. A thread loads one
 // chunk of each row at a time, and uses its activations for all of them. The host guarantees that a row is a whole
 // number of chunks, and that a chunk lies inside one group. Rows and vectors past the end repeat the last one and
-// are not stored. In a masked product, a row that no vector keeps is not read.
+// are not stored. In a masked product, a row that no vector keeps is not read. In a routed one, a workgroup has one
+// vector, which names its own source and its own matrix.
 
-{% from "decode.wgsl" import weight_functions, activation_functions %}
+{% from "decode.wgsl" import operand %}
 {% set outputs = rows * vectors %}
-{{ weight_functions(weights, quads) }}
-{{ activation_functions(activations, quads) }}
+{{ operand("weights", weights) }}
+{{ operand("activations", activations) }}
 
 {% set parts = (threads + subgroup - 1) // subgroup if subgroup else threads %}
 var<workgroup> partial: array<f32, {{ outputs * parts }}>;
 
-{% macro accumulate(count) %}
+{# Adds `count` chunks of each row, from chunk `c` on. If `choosy`, it passes over the rows that are not needed. #}
+{% macro accumulate(count, choosy) %}
 {% for u in range(count) %}
-{% for r in range(rows) if not masked %}
-        let w{{ u }}_{{ r }} = load_chunk(start{{ r }} + c + {{ u * threads }}u);
+{% for r in range(rows) if not choosy %}
+        let w{{ u }}_{{ r }} = weights_fetch(base + row{{ r }}, c + {{ u * threads }}u);
 {% endfor %}
 {% endfor %}
 {% for u in range(count) %}
 {% for v in range(vectors) %}
-        let x{{ u }}_{{ v }} = prepare(load_activations(vector{{ v }} * {{ chunks }}u + c + {{ u * threads }}u));
+        let x{{ u }}_{{ v }} = weights_prepare(activations_values(activations_fetch(source{{ v }}, c + {{ u * threads }}u), 1.0));
 {% endfor %}
 {% endfor %}
 {% for r in range(rows) %}
-        {{ "if needed" ~ r ~ " " if masked else "" }}{
-{% for u in range(count) if masked %}
-            let w{{ u }}_{{ r }} = load_chunk(start{{ r }} + c + {{ u * threads }}u);
+        {{ "if needed" ~ r ~ " " if choosy else "" }}{
+{% for u in range(count) if choosy %}
+            let w{{ u }}_{{ r }} = weights_fetch(base + row{{ r }}, c + {{ u * threads }}u);
 {% endfor %}
 {% for u in range(count) %}
 {% for v in range(vectors) %}
-            sum{{ r }}_{{ v }} += chunk_dot(w{{ u }}_{{ r }}, x{{ u }}_{{ v }});
+            sum{{ r }}_{{ v }} += weights_dot(w{{ u }}_{{ r }}, x{{ u }}_{{ v }});
 {% endfor %}
 {% endfor %}
         }
 {% endfor %}
+{% endmacro %}
+
+{% macro whole_rows(choosy) %}
+{% set stride = threads * unroll %}
+{% set whole = chunks // stride * stride %}
+{% if whole == stride %}
+    {
+        let c = thread;
+{{ accumulate(unroll, choosy) }}
+    }
+{% elif whole > 0 %}
+    for (var c = thread; c < {{ whole }}u; c += {{ stride }}u) {
+{{ accumulate(unroll, choosy) }}
+    }
+{% endif %}
+{% if chunks - whole >= threads %}
+    {
+        let c = {{ whole }}u + thread;
+{{ accumulate((chunks - whole) // threads, choosy) }}
+    }
+{% endif %}
+{% if chunks % threads > 0 %}
+    if thread < {{ chunks % threads }}u {
+        let c = {{ chunks // threads * threads }}u + thread;
+{{ accumulate(1, choosy) }}
+    }
+{% endif %}
 {% endmacro %}
 
 @compute @workgroup_size({{ threads }})
@@ -58,10 +87,11 @@ fn main(
 {% endif %}
 {% for v in range(vectors) %}
     let vector{{ v }} = min(first_vector + {{ v }}u, {{ m }} - 1u);
+    let source{{ v }} = {{ "source_of(vector0)" if routed else "vector" ~ v }};
 {% endfor %}
+    let base = {{ "expert_of(vector0) * " ~ n if routed else "0u" }};
 {% for r in range(rows) %}
     let row{{ r }} = min(first_row + {{ r }}u, {{ n }} - 1u);
-    let start{{ r }} = row{{ r }} * {{ chunks }}u;
 {% if masked %}
     let needed{{ r }} = {% for v in range(vectors) %}{{ "" if loop.first else " | " }}keep(vector{{ v }}, row{{ r }}){% endfor %};
 {% endif %}
@@ -70,29 +100,14 @@ fn main(
 {% endfor %}
 {% endfor %}
 
-{% set stride = threads * unroll %}
-{% set whole = chunks // stride * stride %}
-{% if whole == stride %}
-    {
-        let c = thread;
-{{ accumulate(unroll) }}
+{% if masked %}
+    if {% for r in range(rows) %}{{ "" if loop.first else " & " }}needed{{ r }}{% endfor %} {
+{{ whole_rows(false) }}
+    } else if {% for r in range(rows) %}{{ "" if loop.first else " | " }}needed{{ r }}{% endfor %} {
+{{ whole_rows(true) }}
     }
-{% elif whole > 0 %}
-    for (var c = thread; c < {{ whole }}u; c += {{ stride }}u) {
-{{ accumulate(unroll) }}
-    }
-{% endif %}
-{% if chunks - whole >= threads %}
-    {
-        let c = {{ whole }}u + thread;
-{{ accumulate((chunks - whole) // threads) }}
-    }
-{% endif %}
-{% if chunks % threads > 0 %}
-    if thread < {{ chunks % threads }}u {
-        let c = {{ chunks // threads * threads }}u + thread;
-{{ accumulate(1) }}
-    }
+{% else %}
+{{ whole_rows(false) }}
 {% endif %}
 
 {% for r in range(rows) %}

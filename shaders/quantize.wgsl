@@ -1,12 +1,12 @@
-// Quantizes by the exact rules of MLX (affine) or GGML (Q4_0). One thread takes one group of values.
+// Quantizes by the exact rules of MLX and GGML, which `src/quant/encode.rs` has too. One thread takes one group.
 //
-// Both rules round quotients to whole codes, so they need correctly rounded division.
+// The rules round quotients to whole codes, so they need correctly rounded division.
 
 @compute @workgroup_size({{ threads }})
 fn main(@builtin(global_invocation_id) id: vec3u) {
     let group = {{ first }} + id.x;
     if group >= {{ end }} { return; }
-{% if zero is none %}
+{% if rule == "Affine" %}
     var low = load(group, 0u);
     var high = low;
     for (var i = 1u; i < {{ group_size }}u; i++) {
@@ -24,29 +24,47 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
         scale = ieee_divide(edge, steps);
         bias = edge;
     }
-    store_bias(group, bias);
+    store2(group, bias);
 {% else %}
     var extreme = load(group, 0u);
     for (var i = 1u; i < {{ group_size }}u; i++) {
         extreme = select(extreme, load(group, i), magnitude(load(group, i)) > magnitude(extreme));
     }
-    let scale = extreme * (-1.0 / {{ zero }}.0);
-    let inverse = select(ieee_divide(1.0, scale), 0.0, magnitude(scale) < 0x800000u);
-{% endif %}
-    store_scale(group, scale);
-
-    for (var w = 0u; w < {{ group_size // per_word }}u; w++) {
-        var codes = 0u;
-        for (var i = 0u; i < {{ per_word }}u; i++) {
-            let x = load(group, w * {{ per_word }}u + i);
-{% if zero is none %}
-            let code = round(ieee_divide(x - bias, scale));
+{% if rule == "Exponent" %}
+    let scale = min((magnitude(ieee_divide(extreme, 6.0)) + 0x7fffffu) >> 23u, 253u);
+    let inverse = from_bits((254u - scale) << 23u);
 {% else %}
-            // The compiler cannot know that this parameter is 0, so it cannot fuse the product with the sum.
-            let code = from_bits(bitcast<u32>(x * inverse) ^ {{ opaque_zero }}) + {{ zero }}.5;
+    let scale = ieee_divide({{ "extreme, -8.0" if rule == "Extreme" else "abs(extreme), 127.0" }});
+    let inverse = select(ieee_divide(1.0, scale), 0.0, magnitude(scale) == 0u);
 {% endif %}
-            codes |= min(to_u32(code), {{ top }}u) << (i * {{ bits }}u);
+{% endif %}
+    store1(group, scale);
+
+    var pending = 0u;
+    for (var i = 0u; i < {{ group_size }}u; i++) {
+        let x = load(group, i);
+{% if rule == "Affine" %}
+        let rounded = round(ieee_divide(x - bias, scale));
+{% else %}
+        // The compiler cannot know that this parameter is 0, so it cannot fuse the product with a sum.
+        let y = from_bits(bitcast<u32>(x * inverse) ^ {{ opaque_zero }});
+{% if rule == "Extreme" %}
+        let rounded = y + 8.5;
+{% elif rule == "Symmetric" %}
+        let rounded = 128.0 + trunc(y) + select(0.0, sign(y), abs(y - trunc(y)) >= 0.5);
+{% else %}
+        // The codes are 0.5 apart up to 2, then 1 apart up to 4, then 2 apart.
+        let size = abs(y);
+        let steps = select(select(4.0 + round(0.5 * size), 2.0 + round(size), size < 4.0), round(2.0 * size), size < 2.0);
+        let rounded = min(steps, 7.0) + f32(bitcast<u32>(x) >> 31u) * 8.0;
+{% endif %}
+{% endif %}
+        let code = min(to_u32(rounded), {{ top }}u);
+        let shift = i * {{ bits }}u % 32u;
+        pending |= code << shift;
+        if shift + {{ bits }}u >= 32u {
+            store0(group, i * {{ bits }}u / 32u, pending);
+            pending = code >> (32u - shift);
         }
-        store_codes(group, w, codes);
     }
 }

@@ -35,6 +35,21 @@ pub enum Error {
     /// An argument cannot work, such as a width that is no multiple of a format's group.
     #[error("{0}")]
     Invalid(String),
+    /// Parameters do not fit a module, which is unchanged.
+    #[error(
+        "the weights do not fit the model.{}{}{}",
+        list("Missing", missing),
+        list("Extra", extra),
+        list("Misshapen", misshapen)
+    )]
+    Mismatch {
+        /// The names that the module has and the weights do not.
+        missing: Vec<String>,
+        /// The names that the weights have and the module does not.
+        extra: Vec<String>,
+        /// Each name whose shapes differ, with both shapes.
+        misshapen: Vec<String>,
+    },
     /// A file is missing, damaged or not what it should be.
     #[error("{}: {cause}", path.display())]
     File {
@@ -43,6 +58,14 @@ pub enum Error {
         /// What is wrong with it.
         cause: String,
     },
+}
+
+fn list(title: &str, items: &[String]) -> String {
+    match items.split_at_checked(20) {
+        Some((first, rest @ [_, ..])) => format!(" {title}: {}; and {} more.", first.join("; "), rest.len()),
+        _ if items.is_empty() => String::new(),
+        _ => format!(" {title}: {}.", items.join("; ")),
+    }
 }
 
 impl Error {

@@ -27,7 +27,7 @@
 //! [`checkpoint`] and `lm` are written on that alone.
 
 #![warn(missing_docs)]
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod array;
 pub mod checkpoint;
@@ -37,7 +37,9 @@ mod graph;
 mod kernels;
 #[cfg(feature = "lm")]
 pub mod lm;
+pub mod nn;
 mod ops;
+mod parallel;
 mod plan;
 pub mod quant;
 pub mod random;
@@ -48,7 +50,9 @@ pub use array::{Array, Device, Element, Options, Reading};
 pub use error::{Error, Result};
 pub use graph::DType;
 pub use half::{bf16, f16};
-pub use ops::{Attention, Axes, INFER, KeepDims, Operand, Quantized, Rope, Side, Sparsity, Weight, concatenate, stack};
-pub use plan::{LoopPath, MatvecShape, Plan};
+pub use ops::{
+    Attention, Axes, INFER, KeepDims, Operand, Quantized, Rope, RowMap, Side, Sparsity, Weight, concatenate, stack,
+};
+pub use plan::{LoopPath, MatvecShape, Plan, TileShape, Tuning};
 pub use runtime::{Adapter, Counters, KernelTime, Memory, Profile, Source, adapters};
 pub use transform::{Chunk, Chunks, Compiled, Scan, Structure, Tree, compile, fori_loop, scan, scan_n, while_loop};

@@ -3,10 +3,13 @@
 //! Usage: `bench [FILTER...] [--json]`. A filter is part of a group's name. Workloads are named as in
 //! `benches/peers/cuda_peers.py`, and each result is checked before it is timed. A software adapter gets smaller sizes.
 
+mod experts;
+mod gemm;
 mod harness;
-mod products;
+mod matvec;
 mod scan;
 mod simulation;
+mod weights;
 
 use harness::{Bench, Outcome};
 use std::process::ExitCode;
@@ -17,8 +20,14 @@ type Group = (&'static str, fn(&Bench) -> Outcome, bool);
 const GROUPS: &[Group] = &[
     ("scan", scan::run, true),
     ("sequential", simulation::run, true),
-    ("matvec", products::matvec, true),
-    ("sweep", products::sweep, false),
+    ("matvec", matvec::shapes, true),
+    ("formats", matvec::formats, true),
+    ("sparse", matvec::sparse, true),
+    ("gemm", gemm::run, true),
+    ("moe", experts::layer, true),
+    ("host-history", experts::host_history, true),
+    ("sweep-vectors", matvec::sweep, false),
+    ("sweep-tiles", gemm::sweep, false),
 ];
 
 fn main() -> ExitCode {

@@ -4,7 +4,7 @@ use super::evaluate::{Data, Engine};
 use crate::graph::Arena;
 use crate::plan::Caps;
 use crate::runtime::{self, Gpu, lock};
-use crate::{Adapter, Counters, Error, MatvecShape, Memory, Profile, Result};
+use crate::{Adapter, Counters, Error, Memory, Profile, Result, Tuning};
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -44,8 +44,8 @@ pub struct Options {
     pub portable: bool,
     /// Bind at most this many bytes of a buffer at once, as a smaller GPU would. At least 1,024.
     pub max_binding_bytes: Option<u64>,
-    /// Replaces the built-in tuning of matrix-vector products.
-    pub matvec: Option<MatvecShape>,
+    /// Replaces the built-in tuning of products.
+    pub tuning: Tuning,
 }
 
 impl Default for Options {
@@ -56,7 +56,7 @@ impl Default for Options {
             fuse: true,
             portable: false,
             max_binding_bytes: None,
-            matvec: None,
+            tuning: Tuning::default(),
         }
     }
 }
@@ -69,17 +69,12 @@ impl Device {
 
     /// Like [`Device::new`], with other [`Options`].
     pub fn with_options(options: Options) -> Result<Self> {
-        if let Some(shape @ MatvecShape { threads, rows, words, unroll }) = options.matvec
-            && !([32, 64, 128, 256].contains(&threads)
-                && (1..=16).contains(&rows)
-                && [1, 2, 4].contains(&words)
-                && (1..=8).contains(&unroll))
-        {
-            return Err(Error::Invalid(format!("{shape:?} is outside the documented ranges")));
+        if !options.tuning.is_valid() {
+            return Err(Error::Invalid(format!("{:?} is outside the documented ranges", options.tuning)));
         }
         let (gpu, adapter, mut caps) = runtime::open(options.portable)?;
         gpu.set_limits(options.pool_cap, options.memory_budget);
-        (caps.fuse, caps.matvec) = (options.fuse, options.matvec);
+        (caps.fuse, caps.tuning) = (options.fuse, options.tuning);
         if let Some(bytes) = options.max_binding_bytes {
             caps.max_binding_bytes =
                 caps.max_binding_bytes.min(bytes.max(1024) / Caps::WINDOW_ALIGNMENT * Caps::WINDOW_ALIGNMENT);

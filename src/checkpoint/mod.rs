@@ -75,6 +75,11 @@ impl Checkpoint {
         Ok(self.device.from_source(tensor.bytes.clone(), &tensor.shape, dtype))
     }
 
+    /// Placeholder
+    pub fn weights(&self) -> Result<BTreeMap<String, Weight>> {
+        unimplemented!()
+    }
+
     /// The weight of `module`, such as `model.layers.0.mlp.up_proj`: quantized if it is stored in MLX's layout, with
     /// `scales` and `biases` beside its `weight`.
     pub fn weight(&self, module: &str) -> Result<Weight> {

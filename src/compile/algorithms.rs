@@ -2,11 +2,11 @@
 
 use super::lower::{Lowering, MAX_ELEMENTS};
 use crate::graph::{DType, Layout, Op, Prim, Product, Reduce, Reduction, Rows, Type};
-use crate::kernels::{Value, tuning};
+use crate::kernels::{Value, tuning, vecmat};
 
 /// Keeps one thread's share of a row within every adapter's cap on loops.
 const LONGEST_RUN: usize = 1 << 16;
-const LONGEST_PRODUCT: usize = 1 << 18;
+const LONGEST_PRODUCT: usize = 1 << 16;
 
 impl Lowering<'_> {
     /// Long rows are reduced in runs, and then the runs' totals are.
@@ -23,47 +23,80 @@ impl Lowering<'_> {
     }
 
     pub(super) fn product(&mut self, mut product: Product, mut inputs: Vec<Value>, ty: Type) -> Value {
-        if product.n == 1 && product.format.is_none() && !product.masked {
+        if product.n == 1 && product.format.is_none() && !product.masked && product.routing.is_none() {
             (product.m, product.n) = (1, product.m);
             inputs.swap(0, 1);
         }
-        let Product { batch, m, n, k, format, turned, masked } = product;
-        let few_vectors = m <= tuning::MATVEC_MAX_VECTORS && (format.is_some() || k >= tuning::MATVEC_MIN_WIDTH);
-        let has_rows = !turned && (format.is_some() || self.program.aligned(inputs[1]).is_some());
-        if batch == 1 && has_rows && k.is_multiple_of(8) && k <= LONGEST_PRODUCT && (few_vectors || masked) {
-            for input in &mut inputs[..2] {
-                if self.program.aligned(*input).is_none() {
-                    *input = self.push(Op::Copy, vec![*input], self.program.ty(*input));
-                }
-            }
+        let Product { batch, m, n, k, format, turned, masked, routing } = product;
+        if format.is_some() {
+            inputs[1] = self.contiguous(inputs[1]);
+        }
+        // The kernels for a few vectors read whole stored rows, in chunks.
+        let stored_len = if turned { n } else { k };
+        let has_rows = batch == 1
+            && stored_len.is_multiple_of(8)
+            && stored_len <= LONGEST_PRODUCT
+            && self.program.aligned(inputs[1]).is_some();
+        let few_vectors = match routing {
+            Some(routing) => routing.tile_rows.is_none(),
+            None => masked || m <= tuning::MATVEC_MAX_VECTORS && (format.is_some() || k >= tuning::MATVEC_MIN_WIDTH),
+        };
+        if has_rows && few_vectors && turned {
+            let rows = Rows::whole(1, vecmat::parts(product), m * n);
+            let partial = self.push(Op::Vecmat(product), inputs, Type::new(DType::F32, rows.len * m * n));
+            let sums = if rows.len > 1 { self.reduce(Reduce { kind: Reduction::Sum, rows }, partial) } else { partial };
+            return self.cast(sums, ty.dtype);
+        } else if has_rows && few_vectors {
+            inputs[0] = self.contiguous(inputs[0]);
             return self.push(Op::Matvec(product), inputs, ty);
         }
 
         let keep = masked.then(|| inputs.pop()).flatten();
-        let mut weights = inputs[1];
-        if let Some(format) = format {
+        let terms = (batch * m * n).saturating_mul(k);
+        let is_small = m.min(n) <= tuning::THIN_PRODUCT || terms <= tuning::SMALL_PRODUCT || k > LONGEST_PRODUCT;
+        let untiled = is_small && terms <= MAX_ELEMENTS && routing.is_none() || masked && turned;
+        let mut product = Product { turned: false, masked: false, ..product };
+        if let Some(format) = format.filter(|_| untiled || turned) {
             // Not merged with its equals: a second user would have it stored, unpacked.
-            weights = self.unique(Op::Dequantize(format), inputs[1..].to_vec(), Type::new(DType::F32, batch * n * k));
+            let parts = inputs.drain(product.weights()).collect();
+            inputs.insert(1, self.unique(Op::Dequantize(format), parts, Type::new(DType::F32, batch * n * k)));
+            product.format = None;
         }
         if turned {
-            weights = self.view(weights, Layout::strided(&[(batch, n * k), (n, 1), (k, n)]));
+            inputs[1] = self.view(inputs[1], Layout::strided(&[(batch, n * k), (n, 1), (k, n)]));
         }
-        let product = Product { format: None, turned: false, masked: false, ..product };
-        let terms = (batch * m * n).saturating_mul(k);
-        let untiled = m.min(n) <= tuning::THIN_PRODUCT || terms <= tuning::SMALL_PRODUCT || k > LONGEST_PRODUCT;
-        let result = if untiled && terms <= MAX_ELEMENTS {
-            self.product_as_sum(product, inputs[0], weights, ty.dtype)
+        let result = if untiled {
+            self.product_as_sum(product, inputs[0], inputs[1], keep.filter(|_| turned), ty.dtype)
         } else {
-            self.push(Op::Product(product), vec![inputs[0], weights], ty)
+            self.push(Op::Product(product), inputs, ty)
         };
-        let Some(keep) = keep else { return result };
-        let zero = self.push(Op::Const(0), Vec::new(), Type { len: 1, ..ty });
-        let zeros = self.view(zero, Layout::strided(&[(ty.len, 0)]));
-        self.push(Op::Elementwise(Prim::Select), vec![result, zeros, keep], ty)
+        keep.filter(|_| !turned).map_or(result, |keep| self.or_zero(result, keep))
     }
 
-    /// A product by its definition, which fuses like any other reduction.
-    fn product_as_sum(&mut self, Product { batch, m, n, k, .. }: Product, x: Value, w: Value, dtype: DType) -> Value {
+    fn contiguous(&mut self, value: Value) -> Value {
+        if self.program.aligned(value).is_some() {
+            value
+        } else {
+            self.push(Op::Copy, vec![value], self.program.ty(value))
+        }
+    }
+
+    fn or_zero(&mut self, value: Value, keep: Value) -> Value {
+        let ty = self.program.ty(value);
+        let zero = self.push(Op::Const(0), Vec::new(), Type { len: 1, ..ty });
+        let zeros = self.view(zero, Layout::strided(&[(ty.len, 0)]));
+        self.push(Op::Elementwise(Prim::Select), vec![value, zeros, keep], ty)
+    }
+
+    /// A product by its definition, which fuses like any other reduction. `keep` is like `x`, and picks terms.
+    fn product_as_sum(
+        &mut self,
+        Product { batch, m, n, k, .. }: Product,
+        x: Value,
+        w: Value,
+        keep: Option<Value>,
+        dtype: DType,
+    ) -> Value {
         let mut left = vec![(batch, m * k), (m, k), (n, 0), (k, 1)];
         let mut right = vec![(batch, n * k), (m, 0), (n, k), (k, 1)];
         let mut rows = Rows::whole(batch * m * n, k, 1);
@@ -72,11 +105,13 @@ impl Lowering<'_> {
             right.swap(2, 3);
             rows = Rows::whole(batch * m, k, n);
         }
+        let keep = keep.map(|keep| self.view(keep, Layout::strided(&left)));
         let factors = [(x, left), (w, right)].map(|(value, axes)| {
             let spread = self.view(value, Layout::strided(&axes));
             self.cast(spread, DType::F32)
         });
         let terms = self.push(Op::Elementwise(Prim::Multiply), factors.to_vec(), self.program.ty(factors[0]));
+        let terms = keep.map_or(terms, |keep| self.or_zero(terms, keep));
         let sums = self.reduce(Reduce { kind: Reduction::Sum, rows }, terms);
         self.cast(sums, dtype)
     }

@@ -311,11 +311,20 @@ impl Fuser<'_> {
                     }
                     (Op::Concat(_) | Op::Dequantize(_), _) | (Op::Gather(_), 0) => same.elsewhere(value, number),
                     (Op::Reduce(_), _) => Use { reads: len as u64, ..same },
-                    (Op::Matvec(product), _) if product.masked && number == inputs.len() - 1 => other(1),
-                    (Op::Matvec(_) | Op::MergeRuns(_), _) | (Op::Attention(_), 1 | 2) | (Op::Search(_), 0) => {
-                        Use::direct(used.position)
+                    (Op::Matvec(product) | Op::Vecmat(product) | Op::Product(product), _)
+                        if number >= product.weights().end =>
+                    {
+                        other(1)
                     }
-                    (Op::Product(product), _) => other([product.n, product.m][number].div_ceil(64)),
+                    (Op::Vecmat(_), 0) => other(1),
+                    (Op::Product(_), 1)
+                        if matches!(self.program.nodes[self.program.base(input)].op, Op::Dequantize(_)) =>
+                    {
+                        other(1)
+                    }
+                    (Op::Matvec(_) | Op::Vecmat(_) | Op::Product(_) | Op::MergeRuns(_), _)
+                    | (Op::Attention(_), 1 | 2)
+                    | (Op::Search(_), 0) => Use::direct(used.position),
                     (Op::Attention(_) | Op::Quantize(_) | Op::RunningSums(_) | Op::SortRuns(_), _) => other(1),
                     _ => same,
                 };

@@ -16,5 +16,5 @@ pub use dtype::{DType, Type};
 pub use extract::Snapshot;
 pub use function::{Function, Loop, Node, Trips};
 pub use layout::Layout;
-pub use op::{Attention, Check, Indexed, Op, Product, Reduce, Reduction, Rows, Search};
+pub use op::{Attention, Check, Indexed, Op, Product, Reduce, Reduction, Routing, Rows, Search};
 pub use prim::Prim;

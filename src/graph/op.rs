@@ -2,6 +2,7 @@
 
 use super::{DType, Function, Layout, Loop, Prim};
 use crate::quant::Format;
+use std::ops::Range;
 use std::sync::Arc;
 
 /// What a node computes. The comments name its inputs, in order.
@@ -32,7 +33,7 @@ pub enum Op {
     Checked(Check),
     /// `source, index`
     Gather(Indexed),
-    /// `codes, scales, biases?`
+    /// The arrays of the format, codes first.
     Dequantize(Format),
     /// `sorted, values`: how many elements of its row of `sorted` come before each value.
     Search(Search),
@@ -41,10 +42,12 @@ pub enum Op {
     Scatter(Indexed),
     /// `x`
     Reduce(Reduce),
-    /// `x, weights..., keep?`
+    /// `x, weights...`, then `keep` if it is masked, or `sources` and `experts` or `table` if it is routed.
     Product(Product),
     /// A `Product` that the compiler gave to the matvec kernel, with `x` and the weights contiguous.
     Matvec(Product),
+    /// A turned `Product` with contiguous weights, giving partial sums of `[parts, m, n]`.
+    Vecmat(Product),
     /// `queries, keys, values, length, mask?`
     Attention(Attention),
     /// `x`: running sums that start again at each run.
@@ -197,10 +200,46 @@ pub struct Product {
     pub k: usize,
     /// The weights are the inputs of `Dequantize` in this format.
     pub format: Option<Format>,
-    /// The stored weights are `[batch, k, n]`. Only quantized ones are, since no view can turn them.
+    /// The stored weights are `[batch, k, n]`. No view can turn quantized ones.
     pub turned: bool,
-    /// A last input of `[m, n]` bools says which outputs to compute. The others are 0.
+    /// Bools say which stored rows count for each row of `x`: `[m, n]`, or `[m, k]` if turned.
     pub masked: bool,
+    pub routing: Option<Routing>,
+}
+
+impl Product {
+    /// The inputs that are the weights.
+    pub fn weights(&self) -> Range<usize> {
+        1..2 + self.format.map_or(0, |format| format.spec().parts.len())
+    }
+
+    pub fn label(&self, kernel: &str, weights: &str) -> String {
+        let Self { batch, m, n, k, .. } = self;
+        let kind = if self.masked {
+            "sparse "
+        } else if self.routing.is_some() {
+            "routed "
+        } else {
+            ""
+        };
+        format!("{kind}{kernel} {weights} {}x{n}x{k}", batch * m)
+    }
+}
+
+/// Each of a product's `m` rows names its own row of `x`, which has `sources`, and its own one of `experts` matrices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Routing {
+    pub sources: usize,
+    pub experts: usize,
+    /// If set, the rows come sorted into tiles by expert. A row of the table is an expert and then this many rows.
+    pub tile_rows: Option<usize>,
+}
+
+impl Routing {
+    /// The most tiles that `rows` rows can need.
+    pub fn tiles(self, rows: usize) -> usize {
+        self.tile_rows.map_or(rows, |height| rows.min((rows + self.experts * (height - 1)) / height))
+    }
 }
 
 /// Softmax attention of `[batch, heads, queries, dim]` over the first `length` of `[batch, kv_heads, keys, dim]`.

@@ -71,6 +71,9 @@ impl Builder<'_> {
             let (mode, bindings) = (format!("{mode:?}"), Vec::from_iter(first..bindings.len()));
             accesses.push(context!(mode, element, start, bindings, window => limit / element_bytes as u64));
         }
+        if self.caps.int16 {
+            self.directives.insert_str(0, "enable wgpu_int16;\n");
+        }
         let extra_windows = bindings.len() - accesses.len();
         if self.reports_status {
             bindings.push(Binding::Status);
@@ -85,8 +88,7 @@ impl Builder<'_> {
             status => self.reports_status,
             status_sites => STATUS_SITES,
         };
-        let directives = if self.caps.int16 { "enable wgpu_int16;\n" } else { "" };
-        let declarations = directives.to_owned() + &templates::render("bindings.wgsl", variables);
+        let declarations = templates::render("bindings.wgsl", variables);
         Bound { declarations, bindings, writes, uniform, extra_windows }
     }
 }

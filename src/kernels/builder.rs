@@ -60,6 +60,7 @@ pub struct Builder<'a> {
     pub(super) params: Vec<Param>,
     pub(super) atoms: Vec<Atom>,
     pub(super) scope: Scope,
+    pub(super) directives: String,
     pub(super) functions: String,
     /// How many names have been made.
     pub(super) names: usize,
@@ -91,6 +92,7 @@ impl<'a> Builder<'a> {
             params: Vec::new(),
             atoms: Vec::new(),
             scope: Scope::default(),
+            directives: String::new(),
             functions: String::new(),
             names: 0,
             cost: 1,
@@ -192,7 +194,8 @@ impl<'a> Builder<'a> {
     /// Puts the shader together, around `template` filled in with `variables`.
     pub(super) fn finish(mut self, template: &str, variables: minijinja::Value, launch: Launch) -> Built {
         let bound = self.bind();
-        let source = [bound.declarations, self.functions, templates::render(template, variables)].concat();
+        let source =
+            [self.directives, bound.declarations, self.functions, templates::render(template, variables)].concat();
         let param_bytes = 4 * self.params.len() as u32;
         let kernel =
             Kernel { source, library: templates::LIBRARY, writes: bound.writes, param_bytes, uniform: bound.uniform };

@@ -6,7 +6,7 @@ use super::index::Index;
 use super::{Builder, Role, Value};
 use crate::graph::{Check, DType, Indexed, Node, Op, Prim, Search};
 use crate::plan::Param;
-use crate::quant::Format;
+use crate::quant::{Format, Spec};
 use std::ops::Range;
 
 /// A register of `dtype` with the 32 bits that `bits` gives. Half types are given as f32.
@@ -214,15 +214,34 @@ impl Builder<'_> {
         format!("i32({count})")
     }
 
+    /// The scale and bias of `group`, as a vec2f.
+    pub(super) fn scale_and_bias(&mut self, spec: &Spec, parts: &[Value], group: &Index) -> String {
+        let element = |(&(_, values), &part): (&(_, usize), _)| {
+            let at = self.quotient(group, values / spec.group_size);
+            self.element(part, &at)
+        };
+        let elements: Vec<String> = spec.parts.iter().zip(&parts[1..]).map(element).collect();
+        self.name(apply(spec.decoder, &elements))
+    }
+
     fn dequantized(&mut self, format: Format, parts: &[Value], at: &Index) -> String {
         let spec = format.spec();
-        let (word, place) = (self.quotient(at, spec.codes_per_word()), self.remainder(at, spec.codes_per_word()));
-        let group = self.quotient(at, spec.group_size);
-        let (word, place, scale) = (self.element(parts[0], &word), self.render(&place), self.element(parts[1], &group));
-        let code = format!("f32(extractBits({word}, {place} * {0}u, {0}u))", spec.bits);
-        match spec.zero {
-            Some(zero) => format!("{scale} * ({code} - {zero}.0)"),
-            None => format!("{scale} * {code} + {}", self.element(parts[2], &group)),
+        let (bits, period) = (spec.bits, spec.aligned_values());
+        let (first, bit) =
+            (&self.quotient(at, period) * (period * bits / 32) as i64, &self.remainder(at, period) * bits as i64);
+        let (word, shift) = (self.quotient(&bit, 32), self.remainder(&bit, 32));
+        let shift = self.render(&shift);
+        let mut code = format!("({} >> {shift})", self.element(parts[0], &(word.clone() + &first)));
+        if !bits.is_power_of_two() {
+            let last = self.quotient(&(bit + (bits as i64 - 1)), 32) + &first;
+            code = format!("({code} | (({} << 1u) << (31u - {shift})))", self.element(parts[0], &last));
         }
+        let code = if spec.float_codes {
+            format!("e2m1_pair({code}).x * 0x1p14f")
+        } else {
+            format!("f32({code} & {}u)", (1 << bits) - 1)
+        };
+        let group = self.quotient(at, spec.group_size);
+        format!("{0}.x * ({code}) + {0}.y", self.scale_and_bias(&spec, parts, &group))
     }
 }

@@ -237,7 +237,7 @@ impl Builder<'_> {
             }
             &Op::Part(part) if program.bodies.contains_key(&inputs[0]) => self.inner_loop(inputs[0], part, at),
             op if *op == Op::Input || op.pointwise_cost().is_some() => self.compute(value, at),
-            Op::Product(_) | Op::Matvec(_) => self.misfit("it has a large matrix product"),
+            Op::Product(_) | Op::Matvec(_) | Op::Vecmat(_) => self.misfit("it has a large matrix product"),
             Op::Scatter(_) => self.misfit("it updates part of an array"),
             _ => self.misfit("it has an operation that needs a kernel of its own"),
         };

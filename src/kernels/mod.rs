@@ -13,6 +13,7 @@ mod index;
 mod lanes;
 mod map;
 mod matvec;
+mod operand;
 mod program;
 mod quantize;
 mod reduce;
@@ -20,6 +21,7 @@ mod runs;
 mod store;
 mod templates;
 pub mod tuning;
+pub mod vecmat;
 
 pub use builder::{Built, Context};
 pub use lanes::{Chunks, find_lanes};
@@ -45,7 +47,8 @@ pub fn for_job<'a>(context: Context<'a>, job: &'a Job) -> Box<dyn Splittable + '
             let inputs = &context.program.nodes[anchor].inputs[..];
             match context.program.nodes[anchor].op {
                 Op::Matvec(product) => Box::new(matvec::Matvec::new(context, job, product, inputs)),
-                Op::Product(product) => Box::new(gemm::Gemm { job, product, inputs }),
+                Op::Vecmat(product) => Box::new(vecmat::Vecmat { job, product, inputs }),
+                Op::Product(product) => Box::new(gemm::Gemm::new(context, job, product, inputs)),
                 Op::Attention(attention) => Box::new(attention::Attend { job, attention, inputs }),
                 Op::Quantize(format) => Box::new(quantize::Quantize::new(context, job, format, inputs[0])),
                 Op::RunningSums(rows) => Box::new(runs::Tiles { job, rows, input: inputs[0], sorts: false }),

@@ -1,10 +1,10 @@
 //! Quantizing on the GPU.
 
-use super::builder::{Launch, register};
+use super::builder::Launch;
 use super::index::flatten;
 use super::{Builder, Built, Context, Job, Splittable, Value};
 use crate::graph::Op;
-use crate::quant::Format;
+use crate::quant::{Format, Stored};
 use minijinja::context;
 use std::ops::Range;
 
@@ -31,17 +31,15 @@ impl Splittable for Quantize<'_> {
 
     fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
         let (spec, program) = (self.format.spec(), b.program);
-        let words = spec.group_size / spec.codes_per_word();
+        let words = spec.group_size * spec.bits / 32;
         b.loader("load", self.input, &[units.clone(), 0..spec.group_size], &[spec.group_size]);
         let axes = [units.clone(), 0..words];
-        let parts = [("store_codes", 2, "u32"), ("store_scale", 1, "f32"), ("store_bias", 1, "f32")];
-        for (part, (name, rank, register_type)) in parts.into_iter().enumerate() {
+        for part in 0..=spec.parts.len() {
             let output = self.job.outputs.iter().find(|&&output| program.nodes[output].op == Op::Part(part));
-            b.function(name, &axes[..rank], &format!("x: {register_type})"), |b, at| {
-                if let Some(&output) = output {
-                    debug_assert_eq!(register(program.ty(output).dtype), register_type);
-                    b.write(output, &flatten(at, &[words]), "x");
-                }
+            let is_word = part == 0 || spec.parts[part - 1].0 == Stored::U8;
+            let argument = if is_word { "x: u32)" } else { "x: f32)" };
+            b.function(&format!("store{part}"), &axes[..if part == 0 { 2 } else { 1 }], argument, |b, at| {
+                output.into_iter().for_each(|&output| b.write(output, &flatten(at, &[words]), "x"));
             });
         }
 
@@ -50,8 +48,7 @@ impl Splittable for Quantize<'_> {
             bits => spec.bits,
             top => (1u32 << spec.bits) - 1,
             group_size => spec.group_size,
-            per_word => spec.codes_per_word(),
-            zero => spec.zero,
+            rule => spec.rule.map(|rule| format!("{rule:?}")),
             opaque_zero => b.size(0),
             first => b.size(units.start),
             end => b.size(units.end),

@@ -26,6 +26,7 @@ static TEMPLATES: LazyLock<Environment> = LazyLock::new(|| {
         "merge.wgsl",
         "quantize.wgsl",
         "tiles.wgsl",
+        "vecmat.wgsl",
         "reduce.wgsl"
     ];
     for (name, source) in sources {

@@ -1,6 +1,6 @@
 //! The numbers that only change speed. Measured on an NVIDIA H100.
 
-use crate::plan::MatvecShape;
+use crate::plan::{MatvecShape, TileShape};
 
 /// Threads that it takes to fill a large GPU.
 pub const RESIDENT_THREADS: usize = 1 << 18;
@@ -16,12 +16,51 @@ pub const MATVEC_MAX_VECTORS: usize = 16;
 /// Narrower dense rows leave most of a workgroup idle.
 pub const MATVEC_MIN_WIDTH: usize = 128;
 
-/// The matvec for weights of `bits` bits. `cargo xtask bench sweep` tries the alternatives.
-pub fn matvec(bits: usize) -> MatvecShape {
+/// The matvec for `rows` rows of weights of `bits` bits. `cargo xtask bench sweep` tries the alternatives.
+pub fn matvec(bits: usize, _rows: usize) -> MatvecShape {
     match bits {
-        4 => MatvecShape { threads: 128, rows: 4, words: 1, unroll: 4 },
-        8 => MatvecShape { threads: 128, rows: 4, words: 2, unroll: 4 },
-        _ => MatvecShape { threads: 128, rows: 2, words: 4, unroll: 4 },
+        0..=8 => MatvecShape { threads: 128, rows: 4, chunk: 16, unroll: 2 },
+        _ => MatvecShape { threads: 128, rows: 2, chunk: 8, unroll: 4 },
+    }
+}
+
+/// Rows of a transposed product in flight at once in each thread.
+pub const VECMAT_UNROLL: usize = 4;
+
+/// Workgroups that keep a large GPU busy on a tiled product.
+pub const BUSY_WORKGROUPS: usize = 120;
+
+/// The tiles for matrix units with fragments of `side`, or for none, best first. Those for 8 are not measured.
+pub fn tiles(side: Option<usize>) -> &'static [TileShape] {
+    const fn tile(rows: usize, columns: usize, depth: usize, down: usize, across: usize, stages: usize) -> TileShape {
+        TileShape { rows, columns, depth, down, across, stages }
+    }
+    match side {
+        Some(16) => {
+            const {
+                &[
+                    tile(128, 128, 32, 2, 2, 2),
+                    tile(128, 128, 32, 2, 2, 1),
+                    tile(64, 128, 64, 2, 2, 1),
+                    tile(64, 64, 64, 2, 2, 1),
+                    tile(32, 64, 64, 1, 4, 2),
+                    tile(16, 64, 128, 1, 4, 1),
+                ]
+            }
+        }
+        Some(_) => const { &[tile(64, 64, 32, 2, 2, 1), tile(32, 64, 32, 2, 2, 1), tile(16, 64, 32, 1, 4, 1)] },
+        None => {
+            const {
+                &[
+                    tile(128, 128, 16, 1, 1, 2),
+                    tile(128, 128, 16, 1, 1, 1),
+                    tile(64, 64, 16, 1, 1, 1),
+                    tile(64, 32, 16, 1, 1, 1),
+                    tile(32, 64, 32, 1, 1, 1),
+                    tile(16, 64, 32, 1, 1, 1),
+                ]
+            }
+        }
     }
 }
 

@@ -3,14 +3,15 @@
 use super::operand::fixed;
 use crate::array::{Data, count};
 use crate::graph::Op;
-use crate::{Array, DType, Device, Element, Operand, Result, Source};
+use crate::{Array, DType, Device, Element, Error, Operand, Result, Source};
 use std::sync::Arc;
 
-struct Values<T>(Vec<T>);
-
-impl<T: Element> Source for Values<T> {
+impl<T: Element> Source for Vec<T> {
     fn read(&self, offset: u64, into: &mut [u8]) -> Result<()> {
-        into.copy_from_slice(&bytemuck::cast_slice(&self.0)[offset as usize..][..into.len()]);
+        let (bytes, range): (&[u8], _) = (bytemuck::cast_slice(self), offset as usize..offset as usize + into.len());
+        let too_short =
+            || Error::Invalid(format!("an array needs the bytes {range:?} of a source that has {}", bytes.len()));
+        into.copy_from_slice(bytes.get(range.clone()).ok_or_else(too_short)?);
         Ok(())
     }
 }
@@ -34,7 +35,7 @@ impl Device {
     pub fn from_vec<T: Element>(&self, values: Vec<T>, shape: impl AsRef<[usize]>) -> Array {
         let shape = shape.as_ref();
         assert!(values.len() == count(shape), "array: {} values do not fill the shape {shape:?}", values.len());
-        self.from_source(Values(values), shape, T::DTYPE)
+        self.from_source(values, shape, T::DTYPE)
     }
 
     /// An array whose bytes `source` supplies, when they are first needed.

@@ -38,6 +38,29 @@ impl Weight {
         }
     }
 
+    /// How it is packed, if it is.
+    pub fn format(&self) -> Option<Format> {
+        if let Self::Quantized(packed) = self { Some(packed.format()) } else { None }
+    }
+
+    /// Whether it is floats, or is quantized along its last axis.
+    pub(crate) fn is_stored_by_rows(&self) -> bool {
+        match self {
+            Self::Dense(array) => array.dtype().is_float(),
+            Self::Quantized(packed) => !packed.is_transposed(),
+        }
+    }
+
+    /// The dtype of its product with `x`.
+    #[track_caller]
+    pub(crate) fn result_dtype(&self, operation: &str, x: &Array) -> DType {
+        if let Self::Dense(array) = self {
+            common_dtype(operation, &[x.into(), array.into()])
+        } else {
+            x.dtype().floating()
+        }
+    }
+
     /// Transposes each matrix. It costs nothing.
     #[track_caller]
     pub fn t(&self) -> Self {
@@ -61,6 +84,20 @@ impl Weight {
             Self::Dense(array) => array.clone(),
             Self::Quantized(packed) => packed.dequantize(),
         }
+    }
+
+    /// Joins weights of one shape along a new first axis. They stay packed if all have the same format.
+    #[track_caller]
+    pub fn stack(weights: &[Self]) -> Self {
+        let packed: Option<Vec<_>> = weights
+            .iter()
+            .map(|weight| if let Self::Quantized(packed) = weight { Some(packed) } else { None })
+            .collect();
+        let packed = packed.and_then(|all| Quantized::stack(&all));
+        packed.map_or_else(
+            || crate::stack(&weights.iter().map(Self::to_dense).collect::<Vec<_>>(), 0).into(),
+            Self::Quantized,
+        )
     }
 
     /// The same values in `format`.
@@ -114,10 +151,8 @@ impl Array {
     /// `[..., m, k]` times the transpose of `[..., n, k]`. Only the outputs where `keep` is true are computed.
     #[track_caller]
     pub(crate) fn product(&self, operation: &str, weights: &Weight, keep: Option<&Array>) -> Array {
-        let (dtype, format, turned) = match weights {
-            Weight::Dense(array) => (common_dtype(operation, &[self.into(), array.into()]), None, false),
-            Weight::Quantized(packed) => (self.dtype().floating(), Some(packed.format()), packed.is_transposed()),
-        };
+        let (dtype, format) = (weights.result_dtype(operation, self), weights.format());
+        let turned = matches!(weights, Weight::Quantized(packed) if packed.is_transposed());
         let weight_shape = weights.shape();
         let ((own_batch, &[m, k]), (other_batch, &[n, _])) = (split_matrix(self.shape()), split_matrix(&weight_shape));
         let batch = common_shape(operation, &[own_batch, other_batch]);
@@ -148,7 +183,7 @@ impl Array {
         }
         inputs.extend(keep.cloned());
         let (batch, m) = if shared { (1, count * m) } else { (count, m) };
-        let op = Op::Product(Product { batch, m, n, k, format, turned, masked: keep.is_some() });
+        let op = Op::Product(Product { batch, m, n, k, format, turned, masked: keep.is_some(), routing: None });
         self.device().node(op, &inputs.iter().collect::<Vec<_>>(), dtype, &shape)
     }
 }

@@ -48,4 +48,16 @@ impl Array {
             weight.map_or(normal.clone(), |weight| normal * weight.astype(DType::F32))
         })
     }
+
+    /// `(x - mean(x)) / sqrt(var(x) + eps) * weight + bias` along the last axis, in f32. The result has this array's dtype.
+    #[track_caller]
+    pub fn layer_norm(&self, weight: Option<&Array>, bias: Option<&Array>, eps: f32) -> Array {
+        let width = self.shape()[self.axis("layer_norm", -1)];
+        let fits = [weight, bias].iter().flatten().all(|vector| vector.shape() == [width]);
+        assert!(fits, "layer_norm: the weight {weight:?} and bias {bias:?} do not fit {self:?}");
+        self.in_f32(|x| {
+            let scaled = (x - x.mean(KeepDims(-1))).rms_norm(weight, eps);
+            bias.map_or(scaled.clone(), |bias| scaled + bias.astype(DType::F32))
+        })
+    }
 }

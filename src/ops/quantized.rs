@@ -2,8 +2,10 @@
 
 use crate::array::Spec;
 use crate::graph::Op;
-use crate::quant::{Format, ggml};
-use crate::{Array, DType, Device, Error, Result};
+use crate::quant::{Format, Stored, ggml};
+use crate::{Array, DType, Device, Error, Result, Source, parallel};
+use rayon::prelude::*;
+use std::sync::Arc;
 
 /// Values packed in a block [`Format`] along their last axis: a few plain arrays, and the format.
 ///
@@ -19,7 +21,7 @@ use crate::{Array, DType, Device, Error, Result};
 #[derive(Clone, Debug)]
 pub struct Quantized {
     format: Format,
-    /// Codes, scales and, if the format has them, biases.
+    /// The codes, and then the parts in the format's row of the table.
     parts: Vec<Array>,
     transposed: bool,
 }
@@ -33,18 +35,55 @@ impl Array {
         let Some(&width) = self.shape().last().filter(|_| self.dtype().is_float()) else {
             return Err(Error::Invalid(format!("cannot quantize {self:?}: it must be floats, with at least one axis")));
         };
-        format.check(width)?;
-        let (spec, device) = (format.spec(), self.device());
-        let part = |dtype, values| Spec::new(dtype, &self.shape_with(self.ndim() - 1, &[width / values]));
-        let mut parts = vec![part(DType::U32, spec.codes_per_word())];
-        match spec.zero {
-            Some(_) => parts.push(part(DType::F16, spec.group_size)),
-            None => parts.resize(3, part(self.dtype(), spec.group_size)),
-        }
+        format.rule(width)?;
+        let (device, specs) = (self.device(), specs(format, self.shape(), self.dtype()));
         Ok(Quantized {
             format,
-            parts: device.parts(Op::Quantize(format), device.ids([self]), &parts),
+            parts: device.parts(Op::Quantize(format), device.ids([self]), &specs),
             transposed: false,
+        })
+    }
+}
+
+/// The arrays that hold values of `shape`, which were `float` before they were quantized.
+fn specs(format: Format, shape: &[usize], float: DType) -> Vec<Spec> {
+    let (spec, (&width, rows)) = (format.spec(), shape.split_last().expect("callers check the width"));
+    let part = |dtype, len| Spec::new(dtype, &[rows, &[len]].concat());
+    let others = spec.parts.iter().map(|&(stored, values)| match stored {
+        Stored::Float => part(float, width / values),
+        Stored::F16 => part(DType::F16, width / values),
+        Stored::U8 => part(DType::U8, width / values),
+        Stored::U32 => part(DType::U32, width / values),
+    });
+    [part(DType::U32, width / 32 * spec.bits)].into_iter().chain(others).collect()
+}
+
+/// One of the arrays of a format, taken out of GGML's blocks as it is uploaded.
+struct Split {
+    blocks: Arc<dyn Source>,
+    layout: ggml::Layout,
+    part: usize,
+    /// The bytes of this array that each block gives.
+    share: usize,
+}
+
+impl Source for Split {
+    fn read(&self, offset: u64, into: &mut [u8]) -> Result<()> {
+        const BLOCKS: usize = 1 << 13;
+        let Self { share, layout: ggml::Layout { block_bytes, .. }, .. } = *self;
+        // Small pieces stay in the cache between being read and being split.
+        let pieces = into.par_chunks_mut(BLOCKS * share).enumerate();
+        parallel::run(|| {
+            pieces.try_for_each_init(<(Vec<u8>, Vec<u8>)>::default, |(blocks, split), (piece, into)| {
+                let start = offset as usize + piece * BLOCKS * share;
+                let (first, count) = (start / share, (start % share + into.len()).div_ceil(share));
+                blocks.resize(count * block_bytes, 0);
+                split.resize(count * share, 0);
+                self.blocks.read((first * block_bytes) as u64, blocks)?;
+                self.layout.extract(self.part, blocks, split);
+                into.copy_from_slice(&split[start % share..][..into.len()]);
+                Ok(())
+            })
         })
     }
 }
@@ -53,40 +92,51 @@ impl Quantized {
     /// Puts together arrays that are already packed, such as those of an MLX checkpoint.
     ///
     /// For values of `[..., width]`, `codes` is u32 `[..., width * bits / 32]` with the first value in the lowest bits,
-    /// and `scales` and `biases` are floats of `[..., width / group_size]`. Q4_0 has no biases.
+    /// and `scales` and `biases` are `[..., width / group_size]`. Affine formats have floats for both, mxfp4 has u8
+    /// scales alone, and GGML's have f16. The K formats have more parts: use [`Quantized::from_ggml`].
     pub fn from_parts(format: Format, codes: Array, scales: Array, biases: Option<Array>) -> Result<Self> {
-        let spec = format.spec();
-        let width = scales.shape().last().map_or(0, |groups| groups.saturating_mul(spec.group_size));
-        format.check(width)?;
-        let fits = scales.ndim() > 0
-            && scales.dtype().is_float()
-            && (codes.dtype(), codes.shape())
-                == (DType::U32, &scales.shape_with(scales.ndim() - 1, &[width / spec.codes_per_word()]))
-            && biases.as_ref().map(Spec::of) == spec.zero.is_none().then(|| Spec::of(&scales));
-        if !fits {
+        format.check(0)?;
+        let packed = Self { format, parts: [codes, scales].into_iter().chain(biases).collect(), transposed: false };
+        let expected = || specs(format, &packed.stored_shape(), packed.scales().dtype().floating());
+        if packed.scales().ndim() == 0 || !packed.parts.iter().map(Spec::of).eq(expected()) {
+            let (codes, scales, biases) = (packed.codes(), packed.scales(), packed.parts.get(2));
             return Err(Error::Invalid(format!(
                 "the codes {codes:?}, scales {scales:?} and biases {biases:?} are not {format}"
             )));
         }
-        Ok(Self { format, parts: [codes, scales].into_iter().chain(biases).collect(), transposed: false })
+        Ok(packed)
     }
 
-    /// Reads values of `shape` from blocks in GGML's byte layout.
-    pub fn from_ggml(device: &Device, format: Format, blocks: &[u8], shape: impl AsRef<[usize]>) -> Result<Self> {
+    /// Reads values of `shape` from blocks in GGML's byte layout, when they are first needed.
+    ///
+    /// `blocks` is a `Vec<u8>` or any other [`Source`]. If it is too short, evaluation fails.
+    pub fn from_ggml(
+        device: &Device,
+        format: Format,
+        blocks: impl Source + 'static,
+        shape: impl AsRef<[usize]>,
+    ) -> Result<Self> {
         let shape = shape.as_ref();
-        let (Format::Q4_0, Some((&width, rows))) = (format, shape.split_last()) else {
+        let (Some(layout), Some(&width)) = (ggml::layout(format), shape.last()) else {
             return Err(Error::Invalid(format!("GGML has no {format} of shape {shape:?}")));
         };
         format.check(width)?;
-        let groups = width / format.group_size();
-        if rows.iter().chain(&[ggml::Q4_0_BYTES]).try_fold(groups, |bytes, &size| bytes.checked_mul(size))
-            != Some(blocks.len())
-        {
-            return Err(Error::Invalid(format!("{} bytes are not {format} of shape {shape:?}", blocks.len())));
-        }
-        let (codes, scales) = ggml::split_q4_0(blocks);
-        let codes = device.from_vec(codes, [rows, &[width / format.spec().codes_per_word()]].concat());
-        Self::from_parts(format, codes, device.from_vec(scales, [rows, &[groups]].concat()), None)
+        let (blocks, per_block): (Arc<dyn Source>, _) =
+            (Arc::new(blocks), specs(format, &[format.spec().block()], DType::F32));
+        let parts =
+            specs(format, shape, DType::F32).into_iter().zip(per_block).enumerate().map(|(part, (spec, share))| {
+                let split = Split { blocks: blocks.clone(), layout, part, share: share.shape[0] * share.dtype.size() };
+                device.from_source(split, spec.shape, spec.dtype)
+            });
+        Ok(Self { format, parts: parts.collect(), transposed: false })
+    }
+
+    /// Joins weights of one shape and format along a new first axis, as experts are.
+    pub(crate) fn stack(all: &[&Self]) -> Option<Self> {
+        let first = all.first().filter(|first| all.iter().all(|one| one.format == first.format && !one.transposed))?;
+        let parts = (0..first.parts.len())
+            .map(|part| crate::stack(&all.iter().map(|one| &one.parts[part]).collect::<Vec<_>>(), 0));
+        Some(Self { parts: parts.collect(), ..**first })
     }
 
     /// How it is packed.
@@ -99,14 +149,14 @@ impl Quantized {
         &self.parts[0]
     }
 
-    /// One scale for each group.
+    /// One scale for each group. For mxfp4 it is an exponent, and for the K formats a small factor.
     pub fn scales(&self) -> &Array {
         &self.parts[1]
     }
 
-    /// One bias for each group, if the format has them.
+    /// One bias for each group, if the format stores them as floats.
     pub fn biases(&self) -> Option<&Array> {
-        self.parts.get(2)
+        self.parts.get(2).filter(|_| self.scales().dtype().is_float())
     }
 
     /// The arrays that hold it, for [`Device::eval`].
@@ -143,7 +193,7 @@ impl Quantized {
     /// The values, in the dtype of an affine format's scales, and otherwise in f32.
     #[track_caller]
     pub fn dequantize(&self) -> Array {
-        self.unpacked(self.biases().map_or(DType::F32, Array::dtype))
+        self.unpacked(if matches!(self.format, Format::Affine { .. }) { self.scales().dtype() } else { DType::F32 })
     }
 
     #[track_caller]

@@ -1,5 +1,7 @@
 //! What the compiler may assume of an adapter.
 
+use std::ops::RangeInclusive;
+
 /// An adapter's limits and features, and the choices that a device was opened with.
 #[derive(Clone, Debug)]
 pub struct Caps {
@@ -13,12 +15,15 @@ pub struct Caps {
     pub max_iterations: u64,
     /// 0 if the adapter has no immediates.
     pub immediate_bytes: u32,
-    /// The smallest subgroup that the adapter may use, if it has subgroup operations.
-    pub min_subgroup: Option<usize>,
+    pub workgroup_bytes: usize,
+    /// The sizes that a subgroup may have, if the adapter has subgroup operations.
+    pub subgroups: Option<RangeInclusive<usize>>,
+    /// The side of the square f16 matrices that its matrix units multiply into f32.
+    pub matrix_side: Option<usize>,
     /// Whether shaders can store a u16.
     pub int16: bool,
     pub fuse: bool,
-    pub matvec: Option<MatvecShape>,
+    pub tuning: Tuning,
 }
 
 impl Caps {
@@ -30,6 +35,48 @@ impl Caps {
     pub const MAX_WORK: u64 = 1 << 35;
 }
 
+/// Replacements for the built-in tuning of products, to try on another GPU. They change only speed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tuning {
+    /// For all matrix-vector products.
+    pub matvec: Option<MatvecShape>,
+    /// For the tiled products that are large enough for it, if it fits in workgroup memory.
+    pub tile: Option<TileShape>,
+}
+
+impl Tuning {
+    /// Whether every number is in its documented range.
+    pub(crate) fn is_valid(&self) -> bool {
+        let power = |number: usize, range: RangeInclusive<usize>| number.is_power_of_two() && range.contains(&number);
+        let matvec = |MatvecShape { threads, rows, chunk, unroll }| {
+            power(threads, 32..=256) && (1..=16).contains(&rows) && power(chunk, 8..=32) && (1..=8).contains(&unroll)
+        };
+        let tile = |TileShape { rows, columns, depth, down, across, stages }| {
+            let sides =
+                power(rows, 16..=256) && power(columns, 16..=256) && power(depth, 16..=128) && power(stages, 1..=2);
+            sides && power(down, 1..=rows / 16) && power(across, 1..=columns / 16) && down * across <= 16
+        };
+        self.matvec.is_none_or(matvec) && self.tile.is_none_or(tile)
+    }
+}
+
+/// How a tiled product is shared among threads. Each number is a power of two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TileShape {
+    /// Rows of the output for each workgroup: 16 to 256.
+    pub rows: usize,
+    /// Columns of the output for each workgroup: 16 to 256.
+    pub columns: usize,
+    /// Terms of each sum in one step: 16 to 128.
+    pub depth: usize,
+    /// With matrix units, the subgroups that share the rows, at least 16 each.
+    pub down: usize,
+    /// The subgroups that share the columns, at least 16 each. There are at most 16 in all.
+    pub across: usize,
+    /// Steps in workgroup memory at once: 1 or 2.
+    pub stages: usize,
+}
+
 /// How a matrix-vector product is shared among threads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MatvecShape {
@@ -37,8 +84,8 @@ pub struct MatvecShape {
     pub threads: usize,
     /// Rows for each workgroup: 1 to 16.
     pub rows: usize,
-    /// Words of weights in one load: 1, 2 or 4.
-    pub words: usize,
-    /// Loads of each row in flight at once: 1 to 8.
+    /// Quantized weights that a thread takes at a time: 8, 16 or 32.
+    pub chunk: usize,
+    /// Chunks of each row in flight at once: 1 to 8.
     pub unroll: usize,
 }

@@ -4,7 +4,7 @@ mod caps;
 mod check;
 mod display;
 
-pub use caps::{Caps, MatvecShape};
+pub use caps::{Caps, MatvecShape, TileShape, Tuning};
 use std::ops::Range;
 use std::sync::Arc;
 

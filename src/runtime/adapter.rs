@@ -3,6 +3,7 @@
 use super::Gpu;
 use crate::plan::Caps;
 use crate::{Error, Result};
+use std::ops::RangeInclusive;
 use wgpu::{DeviceType, Features};
 
 /// A GPU, or a software driver, that wgpu can reach.
@@ -87,10 +88,46 @@ pub fn adapters() -> Result<Vec<Adapter>> {
     Ok(ranked()?.iter().map(Adapter::describe).collect())
 }
 
+const MATRICES: Features =
+    Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(Features::SHADER_F16).union(Features::SUBGROUP);
+
+/// WGSL can spell only square fragments of 8 or 16.
+fn matrix_side(adapter: &wgpu::Adapter) -> Option<usize> {
+    use wgpu::CooperativeScalarType::{F16, F32};
+    let listed = adapter.cooperative_matrix_properties();
+    let has = |side| {
+        listed.iter().any(|m| (m.m_size, m.n_size, m.k_size, m.ab_type, m.cr_type) == (side, side, side, F16, F32))
+    };
+    [16, 8].into_iter().find(|&side| has(side)).map(|side| side as usize)
+}
+
+/// Metal reports 4 to 64 for every GPU, but tells the real size once there is a pipeline.
+fn subgroup_sizes(device: &wgpu::Device, info: &wgpu::AdapterInfo) -> RangeInclusive<usize> {
+    let probe = || {
+        let source = wgpu::ShaderSource::Wgsl("@compute @workgroup_size(128) fn main() {}".into());
+        let module = &device.create_shader_module(wgpu::ShaderModuleDescriptor { label: None, source });
+        let (label, layout, entry_point, compilation_options, cache) = Default::default();
+        let descriptor =
+            wgpu::ComputePipelineDescriptor { label, layout, module, entry_point, compilation_options, cache };
+        device.create_compute_pipeline(&descriptor).get_subgroup_size()
+    };
+    // Only Apple's own GPUs, the ones with matrix units, keep one size for all pipelines.
+    let is_fixed = device.features().contains(MATRICES | Features::COMPUTE_PIPELINE_SUBGROUP_SIZE)
+        && info.backend == wgpu::Backend::Metal;
+    let (least, most) =
+        is_fixed.then(probe).flatten().map_or((info.subgroup_min_size, info.subgroup_max_size), |size| (size, size));
+    least as usize..=most as usize
+}
+
 /// Opens the best adapter, with all that it offers or, if `portable`, with WebGPU's defaults.
 pub fn open(portable: bool) -> Result<(Gpu, Adapter, Caps)> {
     let adapter = ranked()?.swap_remove(0);
-    let useful = Features::IMMEDIATES | Features::SUBGROUP | Features::SHADER_I16 | Features::TIMESTAMP_QUERY;
+    let useful = Features::IMMEDIATES
+        | Features::SUBGROUP
+        | Features::SHADER_I16
+        | Features::TIMESTAMP_QUERY
+        | MATRICES
+        | Features::COMPUTE_PIPELINE_SUBGROUP_SIZE;
     let (features, limits) = if portable {
         (Features::empty(), wgpu::Limits::default())
     } else {
@@ -100,6 +137,9 @@ pub fn open(portable: bool) -> Result<(Gpu, Adapter, Caps)> {
         label: Some("lazuli"),
         required_features: features,
         required_limits: limits.clone(),
+        // SAFETY: the one experimental feature is cooperative matrices, used only in a shape that the adapter lists.
+        #[allow(unsafe_code)]
+        experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
         ..Default::default()
     };
     let (device, queue) =
@@ -117,10 +157,12 @@ pub fn open(portable: bool) -> Result<(Gpu, Adapter, Caps)> {
         // loops inside maths functions.
         max_iterations: if described.software { 1 << 15 } else { 1 << 22 },
         immediate_bytes: if features.contains(Features::IMMEDIATES) { limits.max_immediate_size } else { 0 },
-        min_subgroup: features.contains(Features::SUBGROUP).then_some(info.subgroup_min_size as usize),
+        workgroup_bytes: limits.max_compute_workgroup_storage_size as usize,
+        subgroups: features.contains(Features::SUBGROUP).then(|| subgroup_sizes(&device, &info)),
+        matrix_side: features.contains(MATRICES).then(|| matrix_side(&adapter)).flatten(),
         int16: features.contains(Features::SHADER_I16),
         fuse: true,
-        matvec: None,
+        tuning: Default::default(),
     };
     Ok((Gpu::new(device, queue, &caps), described, caps))
 }

@@ -2,7 +2,7 @@
 
 use super::Gpu;
 use crate::plan::Kernel;
-use crate::{Error, Result};
+use crate::{Error, Result, parallel};
 use lru::LruCache;
 use rayon::prelude::*;
 use std::num::{NonZeroU64, NonZeroUsize};
@@ -28,15 +28,7 @@ impl Pipelines {
     pub fn get(&mut self, gpu: &Gpu, kernels: &[Arc<Kernel>]) -> Result<Vec<Arc<Pipeline>>> {
         let known: Vec<_> = kernels.iter().map(|kernel| self.0.get(kernel).cloned()).collect();
         let get = |(kernel, known): (&Arc<Kernel>, Option<_>)| known.map_or_else(|| compile(gpu, kernel), Ok);
-        // Inside a user's rayon task, waiting for helpers could start another task that wants this device's lock.
-        let in_parallel =
-            known.iter().filter(|known| known.is_none()).count() > 1 && rayon::current_thread_index().is_none();
-        let pipelines: Vec<_> = if in_parallel {
-            let threads = rayon::ThreadPoolBuilder::new().build().map_err(|error| Error::Device(error.to_string()))?;
-            threads.install(|| kernels.par_iter().zip(known).map(get).collect::<Result<_>>())?
-        } else {
-            kernels.iter().zip(known).map(get).collect::<Result<_>>()?
-        };
+        let pipelines: Vec<_> = parallel::run(|| kernels.par_iter().zip(known).map(get).collect::<Result<_>>())?;
         for (kernel, pipeline) in kernels.iter().zip(&pipelines) {
             self.0.put(kernel.clone(), pipeline.clone());
         }

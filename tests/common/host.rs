@@ -1,6 +1,7 @@
 //! Plain f64 arrays on the CPU: the reference for the GPU's results.
 
-use lazuli::{Array, DType, Device, bf16, f16};
+use lazuli::quant::Format;
+use lazuli::{Array, DType, Device, Quantized, bf16, f16};
 
 #[derive(Clone, Debug)]
 pub struct Host {
@@ -78,14 +79,33 @@ pub fn magnitudes(x: &[f64]) -> Vec<f64> {
     x.iter().map(|x| x.abs()).collect()
 }
 
-/// The values of a quantized array, from its parts, and the size of the terms of each: `|scale * code| + |bias|`.
-pub fn unpack(packed: &lazuli::Quantized) -> (Vec<f64>, Vec<f64>) {
-    let (bits, group) = (packed.format().bits(), packed.format().group_size());
+/// The values of a quantized array, and the size of the terms of each: `|scale * code| + |bias|`.
+///
+/// Formats that can be made are decoded here from their arrays. For those that are only read, `tests/reference` ties
+/// `dequantize` to GGML, and the terms are bounded by the largest value of the group.
+pub fn unpack(packed: &Quantized) -> (Vec<f64>, Vec<f64>) {
+    let (format, bits, group) = (packed.format(), packed.format().bits(), packed.format().group_size());
+    if format != Format::Mxfp4 && !packed.scales().dtype().is_float() {
+        let values = super::values(&packed.dequantize());
+        let terms = values
+            .chunks(group)
+            .flat_map(|group| vec![2.0 * magnitudes(group).into_iter().fold(0.0, f64::max); group.len()])
+            .collect();
+        return (values, terms);
+    }
     let (words, scales) = (packed.codes().to_vec::<u32>().unwrap(), super::values(packed.scales()));
-    let biases = packed.biases().map_or_else(|| scales.iter().map(|scale| -8.0 * scale).collect(), super::values);
+    let zero = f64::from(1 << (bits - 1));
+    let biases = packed.biases().map_or_else(|| scales.iter().map(|scale| -zero * scale).collect(), super::values);
     let each = (0..scales.len() * group).map(|i| {
-        let scaled = scales[i / group] * f64::from(words[i * bits / 32] >> (i * bits % 32) & ((1 << bits) - 1));
-        (scaled + biases[i / group], scaled.abs() + biases[i / group].abs())
+        let code =
+            (0..bits).map(|bit| (words[(i * bits + bit) / 32] >> ((i * bits + bit) % 32) & 1) << bit).sum::<u32>();
+        let (scaled, bias) = if format == Format::Mxfp4 {
+            let size = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0][code as usize % 8] * (scales[i / group] - 127.0).exp2();
+            (if code < 8 { size } else { -size }, 0.0)
+        } else {
+            (scales[i / group] * f64::from(code), biases[i / group])
+        };
+        (scaled + bias, scaled.abs() + bias.abs())
     });
     each.unzip()
 }

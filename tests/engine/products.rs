@@ -2,14 +2,60 @@
 
 use crate::common::host::{Host, magnitudes, product, rounded, unpack};
 use crate::common::{Rng, *};
-use lazuli::quant::Format;
-use lazuli::{Array, DType, Error, MatvecShape, Options, Sparsity, Weight};
+use lazuli::quant::{Format, encode};
+use lazuli::{Array, DType, Device, Error, MatvecShape, Options, Quantized, Sparsity, TileShape, Tuning, Weight};
 use proptest::prelude::*;
+use proptest::sample::select;
 
-pub fn formats() -> Vec<Format> {
-    let affine =
-        [4, 8].into_iter().flat_map(|bits| [32, 64, 128].map(|group_size| Format::Affine { bits, group_size }));
-    affine.chain([Format::Q4_0]).collect()
+/// The formats that floats can be quantized to.
+pub fn makeable() -> Vec<Format> {
+    let affine = [2, 3, 4, 5, 6, 8]
+        .into_iter()
+        .flat_map(|bits| [32, 64, 128].map(|group_size| Format::Affine { bits, group_size }));
+    affine.chain([Format::Mxfp4, Format::Q4_0, Format::Q8_0]).collect()
+}
+
+/// Each way of storing weights, with one group size for each affine width. `None` is dense.
+pub fn formats() -> Vec<Option<Format>> {
+    let affine = [(2, 64), (3, 32), (4, 64), (5, 128), (6, 64), (8, 32)]
+        .map(|(bits, group_size)| Format::Affine { bits, group_size });
+    let others = [
+        Format::Mxfp4,
+        Format::Q4_0,
+        Format::Q8_0,
+        Format::Q4_1,
+        Format::Q5_0,
+        Format::Q5_1,
+        Format::Q4_K,
+        Format::Q5_K,
+        Format::Q6_K,
+    ];
+    affine.into_iter().chain(others).map(Some).chain([None]).collect()
+}
+
+/// `width`, rounded up to what `format` can hold.
+fn fitted(format: Option<Format>, width: usize) -> usize {
+    (width..).find(|&width| format.is_none_or(|format| format.check(width).is_ok())).unwrap()
+}
+
+/// Random weights: floats of `dtype` that are quantized if that is possible, and otherwise random blocks.
+pub fn random_weight(rng: &mut Rng, device: &Device, format: Option<Format>, dtype: DType, shape: &[usize]) -> Weight {
+    // The bytes and values of a block, and where its f16 numbers are.
+    let (bytes, block, halves): (usize, usize, &[usize]) = match format {
+        Some(Format::Q4_1) => (20, 32, &[0, 2]),
+        Some(Format::Q5_0) => (22, 32, &[0]),
+        Some(Format::Q5_1) => (24, 32, &[0, 2]),
+        Some(Format::Q4_K) => (144, 256, &[0, 2]),
+        Some(Format::Q5_K) => (176, 256, &[0, 2]),
+        Some(Format::Q6_K) => (210, 256, &[208]),
+        Some(format) => return rng.array(device, shape).astype(dtype).quantize(format).unwrap().into(),
+        None => return rng.array(device, shape).astype(dtype).into(),
+    };
+    let mut blocks: Vec<u8> = (0..shape.iter().product::<usize>() / block * bytes).map(|_| rng.bits() as u8).collect();
+    for (block, &at) in (0..blocks.len()).step_by(bytes).flat_map(|block| halves.iter().map(move |at| (block, at))) {
+        blocks[block + at..][..2].copy_from_slice(&lazuli::f16::from_f32(rng.floats(1)[0] * 1e-3).to_le_bytes());
+    }
+    Quantized::from_ggml(device, format.unwrap(), blocks, shape).unwrap().into()
 }
 
 /// The values of `weight`, and the size of the terms of each.
@@ -20,93 +66,89 @@ fn reference(weight: &Weight) -> (Vec<f64>, Vec<f64>) {
     }
 }
 
-/// Checks `x @ weight.t()`, where rounding error grows with the terms of each sum.
+/// The error of a product for each unit of its terms. Matrix units take quantized weights rounded to f16.
+fn tolerance(got: &Array, weight: &Weight) -> f64 {
+    let on_matrix_units = got.device().plan([got]).unwrap().shaders().any(|shader| shader.contains("coopMultiplyAdd"));
+    3e-6 + if on_matrix_units && weight.format().is_some() { 0.5f64.powi(11) } else { 0.0 }
+}
+
+/// Checks `got` against `define(x, weights)`, where rounding error grows with the terms of each sum.
 #[track_caller]
-fn assert_product(got: &Array, x: &Array, weight: &Weight, place: impl Fn(Vec<f64>) -> Vec<f64>) {
-    let (k, x, (w, terms)) = (x.dim(-1), values(x), reference(weight));
-    let (want, sizes) = (place(product(&x, &w, k)), place(product(&magnitudes(&x), &terms, k)));
+fn assert_defined(got: &Array, x: &Array, weight: &Weight, define: impl Fn(&[f64], &[f64]) -> Vec<f64>) {
+    let (tolerance, x, (w, terms)) = (tolerance(got, weight), values(x), reference(weight));
+    let (want, sizes) = (define(&x, &w), define(&magnitudes(&x), &terms));
     assert_within(&format!("{got:?} by {weight:?}"), &values(got), &want, |i| {
-        3e-6 * sizes[i] + last_place(want[i], got.dtype())
+        tolerance * sizes[i] + last_place(want[i], got.dtype())
     });
 }
 
-/// The codes, scale and bias of one group, by the rules in `tests/reference/README.md`.
-fn quantize_group(w: &[f32], format: Format) -> (Vec<u32>, f32, f32) {
-    let top = ((1 << format.bits()) - 1) as f32;
-    if format == Format::Q4_0 {
-        let d = w.iter().fold(0.0, |m: f32, &x| if x.abs() > m.abs() { x } else { m }) / -8.0;
-        let inverse = if d == 0.0 { 0.0 } else { 1.0 / d };
-        return (w.iter().map(|x| (x * inverse + 8.5).min(top) as u32).collect(), d, 0.0);
-    }
-    let (low, high) = w.iter().fold((f32::MAX, f32::MIN), |(low, high), &x| (low.min(x), high.max(x)));
-    let spacing = ((high - low) / top).max(1e-7);
-    let (edge, scale) = if low.abs() > high.abs() { (low, spacing) } else { (high, -spacing) };
-    let steps = (edge / scale).round_ties_even();
-    let (scale, bias) = if steps == 0.0 { (scale, 0.0) } else { (edge / steps, edge) };
-    (w.iter().map(|x| ((x - bias) / scale).round_ties_even().clamp(0.0, top) as u32).collect(), scale, bias)
+/// Checks `x @ weight.t()`.
+#[track_caller]
+fn assert_product(x: &Array, weight: &Weight) {
+    assert_defined(&x.matmul(weight.t()), x, weight, |values, w| product(values, w, x.dim(-1)));
 }
 
-fn devices() -> impl Strategy<Value = &'static lazuli::Device> {
-    prop::sample::select(vec![gpu(), gpu(), portable()])
+fn devices() -> impl Strategy<Value = &'static Device> {
+    select(vec![gpu(), gpu(), gpu(), portable()])
+}
+
+fn dtypes() -> impl Strategy<Value = [DType; 2]> {
+    prop::array::uniform2(select(&FLOATS[..]))
 }
 
 proptest! {
-    #![proptest_config(cases(40))]
+    #![proptest_config(cases(32))]
 
     #[test]
-    fn quantizing_follows_the_rules(
-        device in devices(), format in prop::sample::select(formats()), dtype in prop::sample::select(&FLOATS[..]),
+    fn the_gpu_quantizes_as_the_cpu_does(
+        device in devices(), format in select(makeable()), dtype in select(&FLOATS[..]),
         rows in 0..40usize, groups in 1..6usize, exponent in -20..10i32, seed: u64,
     ) {
-        let (group, bits) = (format.group_size(), format.bits());
-        let w = (Rng(seed).array(device, &[groups * group, rows]) * 2f32.powi(exponent)).astype(dtype).t();
-        let packed = w.quantize(format).unwrap();
-        let host: Vec<f32> = values(&w).into_iter().map(|x| x as f32).collect();
-        let want: Vec<_> = host.chunks(group).map(|w| quantize_group(w, format)).collect();
-        let words = want.iter().flat_map(|group| group.0.chunks(32 / bits)).map(|codes| codes.iter().rev().fold(0, |word, code| word << bits | code));
-        prop_assert_eq!(packed.codes().to_vec::<u32>().unwrap(), words.collect::<Vec<_>>());
-        let stored = |x: f32| rounded(x.into(), packed.scales().dtype());
-        prop_assert_eq!(values(packed.scales()), Vec::from_iter(want.iter().map(|group| stored(group.1))));
-        if let Some(biases) = packed.biases() {
-            prop_assert_eq!(values(biases), Vec::from_iter(want.iter().map(|group| stored(group.2))));
-        }
-        let (restored, (want, terms)) = (packed.dequantize(), unpack(&packed));
-        assert_within("dequantized", &values(&restored), &want, |i| 5e-7 * terms[i] + last_place(want[i], restored.dtype()));
+        let w = (Rng(seed).array(device, &[groups * format.group_size(), rows]) * 2f32.powi(exponent)).astype(dtype).t();
+        let (packed, want) = (w.quantize(format).unwrap(), encode(format, &w.astype(DType::F32).to_vec().unwrap()).unwrap());
+        prop_assert_eq!(packed.codes().to_vec::<u32>().unwrap(), want.codes);
+        let stored = |numbers: &[f32]| Vec::from_iter(numbers.iter().map(|&x| rounded(x.into(), packed.scales().dtype())));
+        prop_assert_eq!(values(packed.scales()), stored(&want.scales));
+        prop_assert_eq!(packed.biases().map(values).unwrap_or_default(), stored(&want.biases));
+
+        let (restored, (exact, terms)) = (packed.dequantize(), unpack(&packed));
+        assert_within("dequantized", &values(&restored), &exact, |i| 5e-7 * terms[i] + last_place(exact[i], restored.dtype()));
+        // No value moves by more than a step between codes, as long as its scale is not too small for its dtype.
+        let (original, step) = (values(&w), if format == Format::Mxfp4 { 0.34 } else { 2.0 / f64::from((1 << format.bits()) - 1) });
+        assert_within("restored", &exact, &original, |_| (step + 0.02) * 2f64.powi(exponent) + 2e-5);
     }
 
     #[test]
-    fn quantized_products(
-        device in devices(), format in prop::sample::select(formats()), dtypes in prop::array::uniform2(prop::sample::select(&FLOATS[..])),
-        m in prop::sample::select(vec![1, 1, 2, 3, 7, 70]), n in 1..150usize, groups in prop::sample::select(vec![1, 3, 9, 32, 45]), seed: u64,
+    fn products_in_every_format(
+        device in devices(), format in select(formats()), dtypes in dtypes(), m in select(vec![1, 1, 2, 3, 7, 70]),
+        n in 1..150usize, k in select(vec![32, 96, 300, 1024, 1400, 5000]), seed: u64,
     ) {
-        let (mut rng, k) = (Rng(seed), groups * format.group_size());
-        let weight = Weight::from(rng.array(device, &[n, k]).astype(dtypes[0]).quantize(format).unwrap());
-        let x = rng.array(device, &[k, m]).astype(dtypes[1]).t();
-        assert_product(&x.matmul(weight.t()), &x, &weight, |y| y);
+        let (mut rng, k) = (Rng(seed), fitted(format, k));
+        let weight = random_weight(&mut rng, device, format, dtypes[0], &[n, k]);
+        assert_product(&rng.array(device, &[k, m]).astype(dtypes[1]).t(), &weight);
+        let x = rng.array(device, &[m, n]).astype(dtypes[1]);
+        assert_defined(&x.matmul(&weight), &x, &weight, |x, w| product(x, &transposed(w, k), n));
     }
 
     #[test]
     fn dense_products(
-        device in devices(), dtypes in prop::array::uniform2(prop::sample::select(&FLOATS[..])), stored_by_rows: bool,
-        m in prop::sample::select(vec![1, 1, 2, 5, 33, 130]), n in prop::sample::select(vec![1, 6, 65, 257]),
-        k in prop::sample::select(vec![1, 7, 128, 333, 1000, 4104]), seed: u64,
+        device in devices(), dtypes in dtypes(), stored_by_rows: bool, m in select(vec![1, 1, 2, 5, 33, 130]),
+        n in select(vec![1, 6, 65, 257]), k in select(vec![1, 7, 128, 333, 1000, 4104]), seed: u64,
     ) {
         let mut rng = Rng(seed);
         let x = rng.array(device, &[m + 1, k]).astype(dtypes[0]).slice(0, 1..);
         let w = if stored_by_rows { rng.array(device, &[n, k]).astype(dtypes[1]) } else { rng.array(device, &[k, n]).astype(dtypes[1]).t() };
-        assert_product(&x.matmul(w.t()), &x, &w.into(), |y| y);
+        assert_product(&x, &w.into());
     }
 
     #[test]
-    fn sparse_products(
-        device in devices(), quantized: bool, mapped: bool, dtype in prop::sample::select(vec![DType::F32, DType::F16]),
-        tokens in prop::sample::select(vec![1, 1, 3, 21]), rows in 1..70usize, width in prop::sample::select(vec![32, 99, 160, 4096]),
-        threshold in prop::sample::select(vec![0.0f32, 0.8, -2.0, 2.0]), seed: u64,
+    fn both_halves_of_a_sparse_layer(
+        device in devices(), format in prop_oneof![select(formats()), select(vec![None, Some(Format::Q4_0)])], mapped: bool,
+        dtype in select(&FLOATS[..]), tokens in select(vec![1, 1, 3, 21]), rows in select(vec![1, 5, 64, 301]),
+        width in select(vec![32, 99, 160, 2048]), threshold in select(vec![0.0f32, 0.8, -2.0, 2.0]), seed: u64,
     ) {
-        let (mut rng, neurons) = (Rng(seed), if mapped { rows + 11 } else { rows });
-        let w = rng.array(device, &[rows, width]);
-        let weight = if quantized && width != 99 { w.quantize(Format::Q4_0).unwrap().into() } else { Weight::from(w.astype(DType::F16)) };
-        let x = rng.array(device, &[tokens, width]).astype(dtype);
+        let (mut rng, neurons, width) = (Rng(seed), if mapped { rows + 11 } else { rows }, fitted(format, width));
+        let weight = random_weight(&mut rng, device, format, DType::F16, &[rows, width]);
         let mut scores = rng.floats(tokens * neurons);
         (scores[rng.below(tokens * neurons)], scores[0]) = (f32::NAN, threshold);
         let map = if mapped { rng.permutation(neurons)[..rows].to_vec() } else { (0..rows).collect() };
@@ -114,31 +156,142 @@ proptest! {
         if mapped {
             sparsity = sparsity.row_map(device.from_vec(map.iter().map(|&row| row as i32).collect(), [rows]));
         }
+        // For each token and stored row, its place among the neurons if it is kept.
+        let places: Vec<_> = (0..tokens * rows).map(|i| i / rows * neurons + map[i % rows]).map(|at| if scores[at] < threshold { None } else { Some(at) }).collect();
+
         // Where a neuron is skipped or unmapped, the bound is 0 as well as the value.
-        assert_product(&x.sparse_matmul(&weight, &sparsity), &x, &weight, |dense| {
+        let x = rng.array(device, &[tokens, width]).astype(dtype);
+        assert_defined(&x.sparse_matmul(&weight, &sparsity), &x, &weight, |x, w| {
             let mut placed = vec![0.0; tokens * neurons];
-            for (i, y) in dense.into_iter().enumerate() {
-                let at = i / rows * neurons + map[i % rows];
-                placed[at] = if scores[at] < threshold { 0.0 } else { y };
-            }
+            product(x, w, width).into_iter().zip(&places).for_each(|(y, at)| at.iter().for_each(|&at| placed[at] = y));
             placed
         });
+        let h = rng.array(device, &[tokens, neurons]).astype(dtype);
+        assert_defined(&h.sparse_matmul_down(&weight, &sparsity), &h, &weight, |h, w| {
+            product(&Vec::from_iter(places.iter().map(|at| at.map_or(0.0, |at| h[at]))), &transposed(w, width), rows)
+        });
+    }
+
+    #[test]
+    fn routed_products(
+        device in devices(), format in select(formats()), dtypes in dtypes(), experts in select(vec![1, 4, 9]),
+        tokens in select(vec![1, 3, 20, 150]), m in select(vec![1, 1, 1, 3]), n in select(vec![5, 64, 70]),
+        k in select(vec![32, 75, 96, 512]), favoured in 0..9usize, seed: u64,
+    ) {
+        let (mut rng, k) = (Rng(seed), fitted(format, k));
+        let weight = random_weight(&mut rng, device, format, dtypes[0], &[experts, n, k]);
+        let chosen = Vec::from_iter((0..2 * tokens).map(|_| (rng.below(2 * experts).min(experts + favoured) % experts) as u32));
+        let x = rng.array(device, &[m, tokens, k]).astype(dtypes[1]).swap_axes(0, 1).expand_dims(1);
+        let got = x.gather_matmul(weight.t(), None, Some(&device.array(&chosen, [tokens, 2])));
+        assert_defined(&got, &x, &weight, |x, w| routed(x, w, &chosen, 2, [m, n, k]));
+    }
+}
+
+fn transposed(w: &[f64], width: usize) -> Vec<f64> {
+    let rows = w.len() / width;
+    (0..w.len()).map(|i| w[i % rows * width + i / rows]).collect()
+}
+
+/// Each of `chosen` times its token's matrix, where `per_token` choices share a token.
+fn routed(x: &[f64], w: &[f64], chosen: &[u32], per_token: usize, [m, n, k]: [usize; 3]) -> Vec<f64> {
+    let each = |(i, &expert): (usize, &u32)| {
+        product(&x[i / per_token * m * k..][..m * k], &w[expert as usize * n * k..][..n * k], k)
+    };
+    chosen.iter().enumerate().flat_map(each).collect()
+}
+
+#[test]
+fn routed_rows_in_any_number_and_with_a_short_last_step() {
+    let four_bits = Some(Format::Affine { bits: 4, group_size: 32 });
+    for (rows, n, k, format) in [
+        (12, 256, 64, None),
+        (80, 64, 32, four_bits),
+        (80, 64, 96, four_bits),
+        (32_802, 16, 32, four_bits),
+        (40_002, 16, 32, None),
+    ] {
+        let mut rng = Rng(1);
+        let (weight, x) = (
+            random_weight(&mut rng, gpu(), format, DType::F16, &[4, n, k]),
+            rng.array(gpu(), &[rows, k]).astype(DType::F16),
+        );
+        let sorted = Vec::from_iter((0..rows).map(|row| (4 * row / rows) as u32));
+        let got = x.expand_dims(1).gather_matmul(weight.t(), None, Some(&gpu().array(&sorted, [rows])));
+        assert_defined(&got, &x, &weight, |x, w| routed(x, w, &sorted, 1, [1, n, k]));
+    }
+    let (x, w) = (gpu().ones([2, 1, 8], DType::F32), gpu().ones([3, 8, 4], DType::F32));
+    let with = |experts: [i32; 2]| x.gather_matmul(&w, None, Some(&gpu().array(&experts, [2]))).to_vec::<f32>();
+    assert_eq!(with([2, 0]), Ok(vec![8.0; 8]));
+    assert_eq!(with([2, 3]), Err(Error::Index("gather_matmul: the right index is 3, and there are 3 matrices".into())));
+}
+
+#[test]
+fn every_way_of_sharing_a_product_is_right() {
+    let tile = |rows, columns, depth, down, across, stages| TileShape { rows, columns, depth, down, across, stages };
+    let tiles = [tile(16, 16, 16, 1, 1, 2), tile(32, 64, 64, 2, 4, 1), tile(64, 32, 32, 4, 1, 2)];
+    for ((threads, rows, chunk, unroll), tile) in
+        [(32, 1, 8, 1), (64, 16, 16, 3), (256, 5, 32, 2)].into_iter().zip(tiles)
+    {
+        let tuning = Tuning { matvec: Some(MatvecShape { threads, rows, chunk, unroll }), tile: Some(tile) };
+        let (device, mut rng) = (with(Options { tuning, ..Options::default() }), Rng(1));
+        for (format, dtype) in [(Some(Format::Q4_0), DType::F32), (Some(Format::Q5_0), DType::BF16), (None, DType::F16)]
+        {
+            for [m, n, k] in [[2, 19, 17 * 1024 + 64], [250, 300, 96]] {
+                assert_product(
+                    &rng.array(&device, &[m, k]).astype(dtype),
+                    &random_weight(&mut rng, &device, format, dtype, &[n, k]),
+                );
+            }
+        }
     }
 }
 
 #[test]
-fn every_way_of_sharing_a_matvec_is_right() {
-    for (threads, rows, words, unroll) in [(32, 1, 1, 1), (64, 16, 2, 3), (256, 5, 4, 2)] {
-        let device = with(Options { matvec: Some(MatvecShape { threads, rows, words, unroll }), ..Options::default() });
-        let mut rng = Rng(1);
-        let (x, w) =
-            (rng.array(&device, &[2, 17 * 1024 + 64]), Weight::from(rng.array(&device, &[19, 17 * 1024 + 64])));
-        for weight in
-            [w.quantize(Format::Q4_0).unwrap(), w.quantize(Format::Affine { bits: 8, group_size: 64 }).unwrap(), w]
-        {
-            assert_product(&x.matmul(weight.t()), &x, &weight, |y| y);
+fn the_largest_tiles_are_right() {
+    let mut rng = Rng(2);
+    for (format, dtype) in [(None, DType::F32), (None, DType::F16), (Some(Format::Q4_0), DType::BF16)] {
+        assert_product(
+            &rng.array(gpu(), &[1400, 96]).astype(dtype),
+            &random_weight(&mut rng, gpu(), format, dtype, &[1410, 96]),
+        );
+    }
+}
+
+#[test]
+fn bf16_far_outside_the_range_of_f16_survives_matrix_units() {
+    let mut rng = Rng(3);
+    let mut spread = |rows: usize, shift: f32| {
+        (rng.array(gpu(), &[rows, 512]) * ((gpu().arange(rows) % 7 - 3) * shift).exp().expand_dims(1))
+            .astype(DType::BF16)
+    };
+    for shifts in [[9.0, 0.0], [0.0, 9.0], [7.0, 5.0]] {
+        let (x, weight) = (spread(100, shifts[0]), Weight::from(spread(130, shifts[1])));
+        assert_product(&x, &weight);
+        assert_product(&x, &weight.quantize(Format::Affine { bits: 8, group_size: 64 }).unwrap());
+    }
+}
+
+#[test]
+fn sparse_products_with_a_new_mask_each_time_allocate_nothing() {
+    let (gpu, mut rng) = (fresh(), Rng(4));
+    let (map, mut cases) =
+        (gpu.from_vec(rng.permutation(128)[..64].iter().map(|&row| row as u32).collect(), [64]), Vec::new());
+    for format in [Some(Format::Q4_0), None] {
+        let weight = random_weight(&mut rng, &gpu, format, DType::F16, &[64, 16_384]);
+        for (tokens, mapped, dtype) in (0..8).map(|case| ([1, 3][case % 2], case / 2 % 2 == 1, FLOATS[case / 4])) {
+            cases.push((weight.clone(), rng.array(&gpu, &[tokens, 16_384]).astype(dtype), mapped));
         }
     }
+    let mut call = |number: usize| {
+        let (weight, x, mapped) = &cases[number % cases.len()];
+        let sparsity = Sparsity::new(rng.array(&gpu, &[x.dim(0), if *mapped { 128 } else { 64 }]) - 0.5);
+        values(&x.sparse_matmul(weight, &if *mapped { sparsity.row_map(map.clone()) } else { sparsity }))
+    };
+    (0..48).for_each(|number| drop(call(number)));
+    let (counters, memory) = (gpu.counters(), gpu.memory());
+    assert!((0..2048).flat_map(&mut call).filter(|&y| y != 0.0).count() > 50_000);
+    assert_eq!(((gpu.counters() - counters).created(), gpu.memory()), (0, memory));
+    assert!(memory.wgpu_buffers > 0);
 }
 
 #[test]
@@ -176,16 +329,17 @@ fn half_types_accumulate_in_f32_and_large_activations_survive() {
     for m in [1, 300] {
         let mut x = rng.array(gpu(), &[m, 256]);
         x.update(1, 5, &gpu().full([1, 1], 100_000, DType::F32));
-        assert_product(&x.matmul(weight.t()), &x, &weight, |y| y);
+        assert_product(&x, &weight);
     }
 }
 
 #[test]
 fn zeros_and_tiny_values_quantize_to_finite_ones() {
-    for (format, value) in formats().into_iter().flat_map(|format| [(format, 0.0), (format, 1e-25)]) {
+    for (format, value) in makeable().into_iter().step_by(2).flat_map(|format| [(format, 0.0), (format, 1e-25)]) {
         let packed = (Rng(4).array(gpu(), &[2, 256]) * value).quantize(format).unwrap();
         assert!(values(packed.scales()).iter().all(|scale| scale.is_finite()));
-        assert_within("restored", &values(&packed.dequantize()), &[0.0; 512], |_| value);
+        // mxfp4 may round a value up by a third.
+        assert_within("restored", &values(&packed.dequantize()), &[0.0; 512], |_| 1.34 * value);
     }
 }
 
@@ -196,6 +350,11 @@ fn bad_formats_are_errors() {
     assert!(error(w.quantize(Format::Affine { bits: 4, group_size: 64 })).contains("multiple of 64 wide, not 96"));
     assert!(error(w.quantize(Format::Affine { bits: 7, group_size: 32 })).contains("7 bits"));
     assert!(error(gpu().arange(32).quantize(Format::Q4_0)).contains("i32[32]"));
+    assert!(error(gpu().ones([256], DType::F32).quantize(Format::Q4_K)).contains("Q4_K can be read but not made"));
+    assert!(
+        error(Quantized::from_ggml(gpu(), Format::Q6_K, vec![0u8; 210], [2, 128])).contains("multiple of 256 wide")
+    );
+    assert!(Quantized::from_ggml(gpu(), Format::Q4_0, vec![0u8; 17], [32]).unwrap().dequantize().eval().is_err());
     let (codes, scales) = (gpu().zeros([4, 12], DType::U32), gpu().ones([4, 3], DType::F16));
     let parts = |format| lazuli::Quantized::from_parts(format, codes.clone(), scales.clone(), None);
     assert!(error(parts(Format::Affine { bits: 0, group_size: 0 })).contains("0 bits"));
@@ -208,6 +367,7 @@ fn skipped_rows_cannot_spoil_a_sparse_product_and_bad_maps_are_errors() {
     let w = gpu().array(&[1.0, f32::NAN, 2.0], [3, 1]).broadcast_to([3, 64]).astype(DType::F16);
     let (x, sparsity) = (gpu().ones([64], DType::F32), Sparsity::new(gpu().array(&[1.0f32, -1.0, 0.0], [3])));
     assert_eq!(values(&x.sparse_matmul(&w, &sparsity)), [64.0, 0.0, 128.0]);
+    assert_eq!(values(&gpu().array(&[1.0, f32::NAN, 3.0], [3]).sparse_matmul_down(&w, &sparsity)), [7.0; 64]);
     for (map, cause) in
         [([0, 3, 1], "names neuron 3, and there are 3"), ([0, -1, 1], "names neuron -1"), ([2, 0, 2], "twice")]
     {

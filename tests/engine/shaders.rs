@@ -1,10 +1,10 @@
 //! Every kernel variant validates, and translates for Metal, DX12 and Vulkan. That is not to say that they ran there.
 
 use crate::common::*;
-use crate::products::formats;
-use lazuli::{Array, Attention, DType, Device, Sparsity, Weight, scan};
+use crate::products::{formats, makeable, random_weight};
+use lazuli::{Array, Attention, DType, Device, Sparsity, scan};
 use naga::back::{hlsl, msl, spv};
-use naga::valid::{ValidationFlags, Validator};
+use naga::valid::{Capabilities, ValidationFlags, Validator};
 use std::collections::BTreeSet;
 
 /// Arrays whose plans take every branch of every template.
@@ -38,12 +38,17 @@ fn variants(gpu: &Device) -> Vec<Array> {
     let key = lazuli::random::Key::new(gpu, 0);
     all.extend([key.split_n(3).normal([5]), key.randint([5], 0..9), key.resample(&x)]);
     for dtype in FLOATS {
-        let dense = Weight::from(of(&[300, 9344], dtype));
-        for weight in formats().into_iter().map(|format| dense.quantize(format).unwrap()).chain([dense.clone()]) {
-            all.extend([1, 7, 100].map(|m| of(&[m, 9344], dtype).matmul(weight.t())));
-            all.push(of(&[300, 100], dtype).t().matmul(&weight));
-            let sparsity = Sparsity::new(of(&[2, 400], dtype)).row_map(of(&[300], DType::I32));
-            all.push(of(&[2, 9344], dtype).sparse_matmul(&weight, &sparsity));
+        all.extend(makeable().into_iter().map(|format| of(&[9, 256], dtype).quantize(format).unwrap().dequantize()));
+        for format in formats() {
+            let [weight, experts] =
+                [&[200, 2304][..], &[4, 50, 256]].map(|shape| random_weight(&mut Rng(1), gpu, format, dtype, shape));
+            all.extend([1, 7, 100, 9000].map(|m| of(&[m, 2304], dtype).matmul(weight.t())));
+            all.push(of(&[200, 100], dtype).t().matmul(&weight));
+            let sparsity = Sparsity::new(of(&[2, 400], dtype)).row_map(of(&[200], DType::I32));
+            all.push(of(&[2, 2304], dtype).sparse_matmul(&weight, &sparsity).sparse_matmul_down(&weight, &sparsity));
+            all.extend([2, 90].map(|rows| {
+                of(&[rows, 1, 256], dtype).gather_matmul(experts.t(), None, Some(&of(&[rows], DType::I32)))
+            }));
         }
         let (q, k) = (of(&[1, 4, 3, 80], dtype), of(&[1, 2, 90, 80], dtype));
         all.extend(
@@ -66,22 +71,31 @@ impl lazuli::Source for Never {
 fn translate(source: &str) {
     let module =
         naga::front::wgsl::parse_str(source).unwrap_or_else(|error| panic!("{}", error.emit_to_string(source)));
-    let everywhere = msl::supported_capabilities() & hlsl::supported_capabilities() & spv::supported_capabilities();
+    // DX12 has no matrix units, so it is never given a kernel for them.
+    let for_direct3d = !source.contains("wgpu_cooperative_matrix");
+    let direct3d_has = if for_direct3d { hlsl::supported_capabilities() } else { Capabilities::all() };
+    let everywhere = msl::supported_capabilities() & spv::supported_capabilities() & direct3d_has;
     let info = Validator::new(ValidationFlags::all(), everywhere).validate(&module);
     let info = info.unwrap_or_else(|error| panic!("{}", error.emit_to_string(source)));
 
     let metal = msl::Options { lang_version: (3, 0), ..Default::default() };
-    let (text, translated) = msl::write_string(&module, &info, &metal, &Default::default()).unwrap();
-    assert!(translated.entry_point_names.iter().all(Result::is_ok) && text.contains("kernel void"));
-
-    let immediates_target = Some(hlsl::BindTarget { space: 1, ..Default::default() });
-    let direct3d = hlsl::Options { shader_model: hlsl::ShaderModel::V6_2, immediates_target, ..Default::default() };
-    let mut text = String::new();
-    let translated = hlsl::Writer::new(&mut text, &direct3d, &Default::default()).write(&module, &info, None).unwrap();
-    assert!(translated.entry_point_names.iter().all(Result::is_ok) && text.contains("numthreads"));
+    // Metal's matrix units have only the small fragments.
+    if !source.contains("coop_mat16x16") {
+        let (text, translated) = msl::write_string(&module, &info, &metal, &Default::default()).unwrap();
+        assert!(translated.entry_point_names.iter().all(Result::is_ok) && text.contains("kernel void"));
+    }
 
     let vulkan = spv::Options { lang_version: (1, 3), ..Default::default() };
     assert_eq!(spv::write_vec(&module, &info, &vulkan, None).unwrap()[0], 0x0723_0203);
+
+    if for_direct3d {
+        let immediates_target = Some(hlsl::BindTarget { space: 1, ..Default::default() });
+        let direct3d = hlsl::Options { shader_model: hlsl::ShaderModel::V6_2, immediates_target, ..Default::default() };
+        let mut text = String::new();
+        let translated =
+            hlsl::Writer::new(&mut text, &direct3d, &Default::default()).write(&module, &info, None).unwrap();
+        assert!(translated.entry_point_names.iter().all(Result::is_ok) && text.contains("numthreads"));
+    }
 }
 
 #[test]

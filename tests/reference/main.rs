@@ -5,6 +5,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod experts;
 #[cfg(feature = "lm")]
 mod models;
 mod quantization;

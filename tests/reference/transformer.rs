@@ -15,6 +15,21 @@ fn rms_norm() {
 }
 
 #[test]
+fn layer_norm() {
+    let file = Reference::open("norms");
+    let ([x, weight, bias], eps) =
+        (["x", "weight", "bias"].map(|name| file.get(name)), file.params["eps"].as_f64().unwrap() as f32);
+    for (name, got) in [
+        ("layer_norm", x.layer_norm(Some(&weight), Some(&bias), eps)),
+        ("layer_norm_plain", x.layer_norm(None, None, eps)),
+    ] {
+        let (got, want) = file.pair(name, &got);
+        let largest = want.iter().fold(0.0, |largest: f64, x| largest.max(x.abs()));
+        assert_within(name, &got, &want, |i| largest * if i / x.dim(1) == 3 { 1e-4 } else { 1e-5 });
+    }
+}
+
+#[test]
 fn rope() {
     let file = Reference::open("rope");
     for (name, case) in file.params.as_object().unwrap() {

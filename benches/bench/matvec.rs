@@ -1,0 +1,133 @@
+//! Matrix-vector products, dense and sparse, with weights rotated so that they come from memory and not the cache.
+
+use crate::harness::{Bench, Outcome, check, floats};
+use crate::weights::{FOUR_BITS, bytes, check_product, normal, tolerance, weight};
+use lazuli::quant::Format;
+use lazuli::random::Key;
+use lazuli::{Array, DType, Device, MatvecShape, Options, Sparsity, Tuning, Weight, compile};
+
+fn sizes(bench: &Bench) -> [[usize; 2]; 3] {
+    bench.sized([[4096, 4096], [14336, 4096], [4096, 14336]], [[64, 256], [224, 256], [64, 1024]])
+}
+
+fn copies(
+    bench: &Bench,
+    gpu: &Device,
+    shape: [usize; 2],
+    dtype: DType,
+    format: Option<Format>,
+) -> Outcome<Vec<Weight>> {
+    (0..bench.sized(24, 2)).map(|seed| weight(gpu, seed, &shape, dtype, format)).collect()
+}
+
+/// The microseconds of one `product`, out of a run in which each of `weights` meets each of several inputs.
+fn time_each(
+    bench: &Bench,
+    weights: &[Weight],
+    input: impl Fn(usize) -> Vec<Array>,
+    product: fn(&[Array], &Weight) -> Array,
+) -> Outcome<f64> {
+    let (inputs, weights): (Vec<Vec<Array>>, _) = ((0..bench.sized(10, 2)).map(input).collect(), weights.to_vec());
+    inputs[0][0].device().eval(inputs.iter().flatten())?;
+    let count = inputs.len() * weights.len();
+    let all = compile(move |inputs: Vec<Vec<Array>>| {
+        Vec::from_iter(inputs.iter().flat_map(|input| weights.iter().map(move |w| product(input, w))))
+    });
+    Ok(bench.time(|| all.call(inputs.clone()))? / count as f64)
+}
+
+/// The microseconds and the GB/s of a product with a vector of `dtype`.
+fn time_dense(bench: &Bench, weights: &[Weight], dtype: DType) -> Outcome<(f64, f64)> {
+    let input =
+        |round: usize| vec![normal(weights[0].arrays()[0].device(), 100 + round, &[1, weights[0].shape()[1]], dtype)];
+    check_product(&input(0)[0].matmul(weights[0].t()), &input(0)[0], &weights[0])?;
+    let micros = time_each(bench, weights, input, |input, w| input[0].matmul(w.t()))?;
+    Ok((micros, bytes(&weights[0]) / micros * 1e-3))
+}
+
+fn report(bench: &Bench, name: &str, [n, k]: [usize; 2], format: Option<Format>) -> Outcome {
+    let (micros, speed) = time_dense(bench, &copies(bench, &bench.gpu, [n, k], DType::BF16, format)?, DType::BF16)?;
+    bench.report(&format!("matvec {name} {n}x{k}"), micros, &format!("{speed:.0} GB/s"));
+    Ok(())
+}
+
+pub fn shapes(bench: &Bench) -> Outcome {
+    let x = Key::new(&bench.gpu, 0).bits([bench.sized(1 << 28, 1 << 18)]);
+    x.eval()?;
+    let micros = bench.time(|| vec![&x + 1])?;
+    bench.report("copy", micros, &format!("{:.0} GB/s read plus written", 8e-3 * x.size() as f64 / micros));
+    for size in sizes(bench) {
+        report(bench, "16-bit", size, None)?;
+        report(bench, "4-bit", size, Some(FOUR_BITS))?;
+    }
+    Ok(())
+}
+
+pub fn formats(bench: &Bench) -> Outcome {
+    use Format::*;
+    let affine = [2, 3, 4, 5, 6, 8].map(|bits| Affine { bits, group_size: 64 });
+    let mut all = affine.into_iter().chain([Mxfp4, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K]);
+    all.try_for_each(|format| report(bench, &format.to_string(), sizes(bench)[1], Some(format)))
+}
+
+pub fn sparse(bench: &Bench) -> Outcome {
+    type Half = (&'static str, usize, fn(&[Array], &Weight) -> Array, fn(&Array, &Array, &Weight) -> Array);
+    let (gpu, [n, k]) = (&bench.gpu, sizes(bench)[1]);
+    let halves: [Half; 2] = [
+        (
+            "up",
+            k,
+            |input, w| input[0].sparse_matmul(w, &Sparsity::new(input[1].clone())),
+            |x, kept, w| kept.select(x.matmul(w.t()), 0),
+        ),
+        (
+            "down",
+            n,
+            |input, w| input[0].sparse_matmul_down(w, &Sparsity::new(input[1].clone())),
+            |h, kept, w| kept.select(h, 0).matmul(w.to_dense()),
+        ),
+    ];
+    for (name, format) in [("Q4_0", Some(Format::Q4_0)), ("f16", None)] {
+        let weights = copies(bench, gpu, [n, k], DType::F16, format)?;
+        let (dense, speed) = time_dense(bench, &weights, DType::F16)?;
+        bench.report(&format!("sparse {name} {n}x{k} dense"), dense, &format!("{speed:.0} GB/s"));
+        for ((half, width, product, by_mask), percent) in halves.into_iter().flat_map(|half| [(half, 10), (half, 100)])
+        {
+            let scores = |round: usize| Key::new(gpu, round as u64).uniform([1, n]) + (percent as f32 / 100.0 - 1.0);
+            let input = |round: usize| vec![normal(gpu, 100 + round, &[1, width], DType::F16), scores(round)];
+            let want = floats(&by_mask(&input(0)[0].astype(DType::F32), &scores(0).greater_equal(0), &weights[0]))?;
+            check(
+                half,
+                &floats(&product(&input(0), &weights[0]))?,
+                &Vec::from_iter(want.into_iter().map(f64::from)),
+                tolerance(DType::F16),
+            )?;
+            let micros = time_each(bench, &weights, input, product)?;
+            let note = format!(
+                "{:.2}x dense, {:.0} GB/s",
+                dense / micros,
+                speed * dense / micros * f64::from(percent) / 100.0
+            );
+            bench.report(&format!("sparse {name} {n}x{k} {half} {percent}%"), micros, &note);
+        }
+    }
+    Ok(())
+}
+
+/// Tries ways of sharing a 4-bit matvec among threads, for `src/kernels/tuning.rs`.
+pub fn sweep(bench: &Bench) -> Outcome {
+    for (chunk, unroll) in [(8, 4), (16, 2), (32, 1), (32, 2)] {
+        for (threads, rows) in [(32, 4), (32, 8), (64, 4), (64, 8), (128, 4), (128, 8), (128, 16)] {
+            let shape = MatvecShape { threads, rows, chunk, unroll };
+            let gpu = Device::with_options(Options {
+                tuning: Tuning { matvec: Some(shape), tile: None },
+                ..Options::default()
+            })?;
+            let time =
+                |size| Ok(time_dense(bench, &copies(bench, &gpu, size, DType::BF16, Some(FOUR_BITS))?, DType::BF16)?.0);
+            let times: Vec<f64> = sizes(bench).into_iter().map(time).collect::<Outcome<_>>()?;
+            bench.report(&format!("{shape:?}"), times.iter().sum(), &format!("{times:.1?}"));
+        }
+    }
+    Ok(())
+}

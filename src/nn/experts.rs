@@ -1,0 +1,81 @@
+//! Mixtures of experts.
+
+use super::linear::initial;
+use crate::random::Key;
+use crate::{Array, Weight, module};
+
+/// The `k` experts with the largest `logits` for each token: their weights and their i32 numbers, both `[..., k]`.
+///
+/// The weights are the softmax over all experts or, if they are to be `renormalized`, over the chosen ones.
+#[track_caller]
+pub fn top_k_router(logits: &Array, k: usize, renormalized: bool) -> (Array, Array) {
+    let (best, experts) = logits.top_k(k, -1);
+    (if renormalized { best.softmax(-1) } else { logits.softmax(-1).take_along_axis(&experts, -1) }, experts)
+}
+
+/// One linear map for each expert.
+#[derive(Clone, Debug)]
+pub struct SwitchLinear {
+    /// `[experts, outputs, inputs]`.
+    pub weight: Weight,
+}
+module!(SwitchLinear { weight });
+
+impl SwitchLinear {
+    /// A layer with random weights.
+    #[track_caller]
+    pub fn new(key: &Key, inputs: usize, outputs: usize, experts: usize) -> Self {
+        Self { weight: initial(key, &[experts, outputs, inputs]) }
+    }
+
+    /// Maps each vector of `[..., inputs]` by the expert that `experts` names for it. The two broadcast.
+    #[track_caller]
+    pub fn forward(&self, x: &Array, experts: &Array) -> Array {
+        x.expand_dims(-2).gather_matmul(self.weight.t(), None, Some(experts)).squeeze(-2)
+    }
+}
+
+/// One [`SwiGlu`](super::SwiGlu) for each expert.
+///
+/// ```
+/// # use lazuli::nn::{SwitchGlu, top_k_router};
+/// # let key = lazuli::random::Key::new(&lazuli::Device::new()?, 0);
+/// let (layer, x) = (SwitchGlu::new(&key, 64, 32, 8), key.normal([5, 64]));
+/// let (weights, experts) = top_k_router(&key.normal([5, 8]), 2, true);
+/// let y = (layer.forward(&x, &experts) * weights.expand_dims(-1)).sum(-2);
+/// assert_eq!(y.shape(), [5, 64]);
+/// # y.eval()
+/// ```
+#[derive(Clone, Debug)]
+pub struct SwitchGlu {
+    /// From the width to the hidden size.
+    pub gate_proj: SwitchLinear,
+    /// From the width to the hidden size.
+    pub up_proj: SwitchLinear,
+    /// From the hidden size back to the width.
+    pub down_proj: SwitchLinear,
+}
+module!(SwitchGlu { gate_proj, up_proj, down_proj });
+
+impl SwitchGlu {
+    /// A block with random weights.
+    #[track_caller]
+    pub fn new(key: &Key, width: usize, hidden: usize, experts: usize) -> Self {
+        let [gate, up, down] = key.split();
+        let layer = |key, inputs, outputs| SwitchLinear::new(key, inputs, outputs, experts);
+        Self {
+            gate_proj: layer(&gate, width, hidden),
+            up_proj: layer(&up, width, hidden),
+            down_proj: layer(&down, hidden, width),
+        }
+    }
+
+    /// What each of a token's `experts`, `[..., k]`, makes of its `x`, `[..., width]`. The result is `[..., k, width]`,
+    /// neither weighted nor summed.
+    #[track_caller]
+    pub fn forward(&self, x: &Array, experts: &Array) -> Array {
+        let x = x.expand_dims(-2);
+        self.down_proj
+            .forward(&(self.gate_proj.forward(&x, experts).silu() * self.up_proj.forward(&x, experts)), experts)
+    }
+}

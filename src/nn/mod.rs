@@ -1,0 +1,37 @@
+//! Layers, each for dense or quantized weights, and the named trees of parameters that they form.
+//!
+//! A new layer's parameters are lazy random draws. Load a checkpoint over them, and they are never computed.
+//!
+//! ```
+//! use lazuli::nn::{Linear, Module, RmsNorm};
+//!
+//! #[derive(Clone)]
+//! struct Head {
+//!     norm: RmsNorm,
+//!     out: Linear,
+//! }
+//! lazuli::module!(Head { norm, out });
+//!
+//! let gpu = lazuli::Device::new()?;
+//! let key = lazuli::random::Key::new(&gpu, 0);
+//! let mut head = Head { norm: RmsNorm::new(&gpu, 64, 1e-5), out: Linear::new(&key, 64, 10) };
+//! head.quantize(|_, _| Some(lazuli::quant::Format::Q8_0))?;
+//! assert_eq!(Vec::from_iter(head.parameters().into_keys()), ["norm.weight", "out.weight"]);
+//! let logits = head.out.forward(&head.norm.forward(&key.normal([3, 64])));
+//! # logits.eval()
+//! ```
+
+mod attention;
+mod experts;
+mod feed_forward;
+mod linear;
+mod module;
+mod norm;
+
+pub use crate::Rope;
+pub use attention::{KvCache, SelfAttention};
+pub use experts::{SwitchGlu, SwitchLinear, top_k_router};
+pub use feed_forward::{SparseFeedForward, SwiGlu};
+pub use linear::{Embedding, Linear};
+pub use module::{Module, Parameter, Parameters};
+pub use norm::{LayerNorm, RmsNorm};

@@ -1,0 +1,149 @@
+//! Named parameters.
+
+use crate::checkpoint::Checkpoint;
+use crate::quant::Format;
+use crate::{Array, Error, Result, Weight};
+use std::collections::BTreeMap;
+
+/// One parameter of a [`Module`].
+pub enum Parameter<'a> {
+    /// One that is always dense, such as a bias.
+    Array(&'a mut Array),
+    /// A matrix, which may be quantized.
+    Weight(&'a mut Weight),
+}
+
+impl Parameter<'_> {
+    fn get(&self) -> Weight {
+        match self {
+            Self::Array(array) => Weight::from(&**array),
+            Self::Weight(weight) => (**weight).clone(),
+        }
+    }
+}
+
+/// What a field of a [`Module`] can be: an array, a weight, another module, or an option or list of those.
+pub trait Parameters {
+    /// Calls `each` with the name and the place of every parameter. `path` is this one's own name, or empty.
+    fn visit(&mut self, path: &str, each: &mut dyn FnMut(&str, Parameter));
+
+    /// Visits this as the field `name` of the module at `parent`.
+    fn visit_field(&mut self, parent: &str, name: &str, each: &mut dyn FnMut(&str, Parameter)) {
+        self.visit(&if parent.is_empty() { name.to_owned() } else { format!("{parent}.{name}") }, each);
+    }
+}
+
+/// Something with named parameters. [`module!`](crate::module) makes a struct one.
+///
+/// Names are paths, such as `layers.0.mlp.up_proj.weight`. Cloning a module shares its parameters.
+pub trait Module: Parameters + Clone {
+    /// All the parameters, by name.
+    fn parameters(&self) -> BTreeMap<String, Weight> {
+        let mut all = BTreeMap::new();
+        self.clone().visit("", &mut |name, parameter| drop(all.insert(name.to_owned(), parameter.get())));
+        all
+    }
+
+    /// Replaces all the parameters or, with an [`Error::Mismatch`], none.
+    ///
+    /// Names and shapes must match. Dtypes and formats are the new parameters' own.
+    fn update(&mut self, mut parameters: BTreeMap<String, Weight>) -> Result<()> {
+        let (mut updated, mut missing, mut misshapen) = (self.clone(), Vec::new(), Vec::new());
+        updated.visit("", &mut |name, parameter| {
+            let Some(new) = parameters.remove(name) else { return missing.push(name.to_owned()) };
+            match (parameter.get().shape(), parameter, new) {
+                (shape, _, new) if new.shape() != shape => {
+                    misshapen.push(format!("{name} is {:?}, not {shape:?}", new.shape()))
+                }
+                (_, Parameter::Weight(place), new) => *place = new,
+                (_, Parameter::Array(place), new) => *place = new.to_dense(),
+            }
+        });
+        if missing.len() + misshapen.len() + parameters.len() > 0 {
+            return Err(Error::Mismatch { missing, extra: parameters.into_keys().collect(), misshapen });
+        }
+        *self = updated;
+        Ok(())
+    }
+
+    /// [`Module::update`] with the weights of a checkpoint. Their bytes are read when they are first used.
+    fn load(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        self.update(checkpoint.weights()?)
+    }
+
+    /// Quantizes each matrix, lazily, to the format that `choose` gives for its name and shape. An error changes nothing.
+    fn quantize(&mut self, mut choose: impl FnMut(&str, &[usize]) -> Option<Format>) -> Result<()> {
+        let (mut updated, mut failure) = (self.clone(), None);
+        updated.visit("", &mut |name, parameter| {
+            if let Parameter::Weight(weight) = parameter
+                && let Some(format) = choose(name, &weight.shape())
+            {
+                match weight.quantize(format) {
+                    Ok(quantized) => *weight = quantized,
+                    Err(error) => drop(failure.get_or_insert(Error::Invalid(format!("{name}: {error}")))),
+                }
+            }
+        });
+        failure.map_or(Ok(updated), Err).map(|updated| *self = updated)
+    }
+
+    /// Puts all the parameters on the GPU, and waits until they are there.
+    fn eval(&self) -> Result<()> {
+        let parameters = self.parameters();
+        let arrays: Vec<&Array> = parameters.values().flat_map(Weight::arrays).collect();
+        arrays.first().map_or(Ok(()), |first| first.device().eval(arrays.iter().copied()))
+    }
+}
+
+impl<M: Module> Module for Vec<M> {}
+
+impl Parameters for Array {
+    fn visit(&mut self, path: &str, each: &mut dyn FnMut(&str, Parameter)) {
+        each(path, Parameter::Array(self));
+    }
+}
+
+impl Parameters for Weight {
+    fn visit(&mut self, path: &str, each: &mut dyn FnMut(&str, Parameter)) {
+        each(path, Parameter::Weight(self));
+    }
+}
+
+impl<M: Parameters> Parameters for Option<M> {
+    fn visit(&mut self, path: &str, each: &mut dyn FnMut(&str, Parameter)) {
+        self.iter_mut().for_each(|module| module.visit(path, each));
+    }
+}
+
+impl<M: Parameters> Parameters for Vec<M> {
+    fn visit(&mut self, path: &str, each: &mut dyn FnMut(&str, Parameter)) {
+        self.iter_mut().enumerate().for_each(|(number, module)| module.visit_field(path, &number.to_string(), each));
+    }
+}
+
+/// Makes a struct a [`Module`](crate::nn::Module), given the fields that have parameters.
+///
+/// Those may be arrays, weights, other modules, and options or lists of them. A field's parameters are named after it,
+/// or after the name that follows `as`.
+///
+/// ```
+/// #[derive(Clone)]
+/// struct Network {
+///     layers: Vec<lazuli::nn::Linear>,
+///     gain: lazuli::Array,
+///     dropout: f32,
+/// }
+/// lazuli::module!(Network { layers as "model.layers", gain });
+/// ```
+#[macro_export]
+macro_rules! module {
+    ($type:ty { $($field:ident $(as $name:literal)?),+ $(,)? }) => {
+        impl $crate::nn::Module for $type {}
+
+        impl $crate::nn::Parameters for $type {
+            fn visit(&mut self, path: &str, each: &mut dyn ::std::ops::FnMut(&str, $crate::nn::Parameter)) {
+                $($crate::nn::Parameters::visit_field(&mut self.$field, path, [$($name,)? ::std::stringify!($field)][0], each);)+
+            }
+        }
+    };
+}
