@@ -5,6 +5,8 @@
 
 const INFINITY_BITS = 0x7f800000u;
 const SIGN_BIT = 0x80000000u;
+// Below any score, and yet finite, so that differences from it are defined.
+const LOWEST = -3.0e38;
 const PI = 3.14159265358979;
 const LN_2 = 0.693147180559945;
 

@@ -2,70 +2,148 @@
 //
 // A workgroup takes `rows` rows and `vectors` vectors, and all its threads lie along the rows. A thread loads one
 // chunk of each row at a time, and uses its activations for all of them. The host guarantees that a row is a whole
-// number of chunks, and that a chunk lies inside one group. Rows and vectors past the end repeat the last one and
-// are not stored. In a masked product, a row that no vector keeps is not read. In a routed one, a workgroup has one
-// vector, which names its own source and its own matrix.
+// number of chunks. Rows and vectors past the end repeat the last one and are not stored. In a masked product, a row
+// that no vector keeps is not read. In a routed one, a workgroup has one vector, which names its source and its matrix.
+//
+// Products of the same vectors share a dispatch. Those whose results meet, as in SwiGLU, are the `matrices` of one
+// segment, and a workgroup takes the same rows of each. Others are segments with workgroups of their own.
 
 {% from "decode.wgsl" import operand %}
-{% set outputs = rows * vectors %}
-{{ operand("weights", weights) }}
-{{ operand("activations", activations) }}
-
 {% set parts = (threads + subgroup - 1) // subgroup if subgroup else threads %}
-var<workgroup> partial: array<f32, {{ outputs * parts }}>;
+var<workgroup> partial: array<f32, {{ most_sums * parts }}>;
 
 {# Adds `count` chunks of each row, from chunk `c` on. If `choosy`, it passes over the rows that are not needed. #}
-{% macro accumulate(count, choosy) %}
+{% macro accumulate(s, count, choosy) %}
 {% for u in range(count) %}
-{% for r in range(rows) if not choosy %}
-        let w{{ u }}_{{ r }} = weights_fetch(base + row{{ r }}, c + {{ u * threads }}u);
+{% for w in s.matrices if not choosy %}
+{% for r in range(s.rows) %}
+        let {{ w }}_{{ u }}_{{ r }} = {{ w }}_fetch(base + row{{ r }}, c + {{ u * threads }}u);
 {% endfor %}
 {% endfor %}
-{% for u in range(count) %}
 {% for v in range(vectors) %}
-        let x{{ u }}_{{ v }} = weights_prepare(activations_values(activations_fetch(source{{ v }}, c + {{ u * threads }}u), 1.0));
+        let x{{ u }}_{{ v }} = x{{ s.id }}_values(x{{ s.id }}_fetch(source{{ v }}, c + {{ u * threads }}u), 1.0);
+{% for w in s.matrices %}
+        let {{ w }}_x{{ u }}_{{ v }} = {{ w }}_prepare(x{{ u }}_{{ v }});
 {% endfor %}
 {% endfor %}
-{% for r in range(rows) %}
+{% endfor %}
+{% for r in range(s.rows) %}
         {{ "if needed" ~ r ~ " " if choosy else "" }}{
 {% for u in range(count) if choosy %}
-            let w{{ u }}_{{ r }} = weights_fetch(base + row{{ r }}, c + {{ u * threads }}u);
+{% for w in s.matrices %}
+            let {{ w }}_{{ u }}_{{ r }} = {{ w }}_fetch(base + row{{ r }}, c + {{ u * threads }}u);
+{% endfor %}
 {% endfor %}
 {% for u in range(count) %}
+{% for w in s.matrices %}
 {% for v in range(vectors) %}
-            sum{{ r }}_{{ v }} += weights_dot(w{{ u }}_{{ r }}, x{{ u }}_{{ v }});
+            {{ w }}_sum{{ r }}_{{ v }} += {{ w }}_dot({{ w }}_{{ u }}_{{ r }}, {{ w }}_x{{ u }}_{{ v }});
+{% endfor %}
 {% endfor %}
 {% endfor %}
         }
 {% endfor %}
 {% endmacro %}
 
-{% macro whole_rows(choosy) %}
-{% set stride = threads * unroll %}
-{% set whole = chunks // stride * stride %}
+{% macro whole_rows(s, choosy) %}
+{% set stride = threads * s.unroll %}
+{% set whole = s.chunks // stride * stride %}
 {% if whole == stride %}
     {
         let c = thread;
-{{ accumulate(unroll, choosy) }}
+{{ accumulate(s, s.unroll, choosy) }}
     }
 {% elif whole > 0 %}
     for (var c = thread; c < {{ whole }}u; c += {{ stride }}u) {
-{{ accumulate(unroll, choosy) }}
+{{ accumulate(s, s.unroll, choosy) }}
     }
 {% endif %}
-{% if chunks - whole >= threads %}
+{% if s.chunks - whole >= threads %}
     {
         let c = {{ whole }}u + thread;
-{{ accumulate((chunks - whole) // threads, choosy) }}
+{{ accumulate(s, (s.chunks - whole) // threads, choosy) }}
     }
 {% endif %}
-{% if chunks % threads > 0 %}
-    if thread < {{ chunks % threads }}u {
-        let c = {{ chunks // threads * threads }}u + thread;
-{{ accumulate(1, choosy) }}
+{% if s.chunks % threads > 0 %}
+    if thread < {{ s.chunks % threads }}u {
+        let c = {{ s.chunks // threads * threads }}u + thread;
+{{ accumulate(s, 1, choosy) }}
     }
 {% endif %}
 {% endmacro %}
+
+{% for s in segments %}
+{% set outputs = s.rows * vectors %}
+{% set sums = outputs * s.matrices | length %}
+{{ operand("x" ~ s.id, s.activations) }}
+{% for w in s.matrices %}
+{{ operand(w, s.weights[loop.index0]) }}
+{% endfor %}
+
+// `place` is the thread's subgroup, its lane in that, and the number of subgroups.
+fn segment{{ s.id }}(tile: u32, thread: u32, place: vec3u) {
+{% if vector_tiles %}
+    let first_row = tile / {{ vector_tiles }} * {{ s.rows }}u;
+    let first_vector = tile % {{ vector_tiles }} * {{ vectors }}u;
+{% else %}
+    let first_row = tile * {{ s.rows }}u;
+    let first_vector = 0u;
+{% endif %}
+{% for v in range(vectors) %}
+    let vector{{ v }} = min(first_vector + {{ v }}u, {{ m }} - 1u);
+    let source{{ v }} = {{ "source_of(vector0)" if routed else "vector" ~ v }};
+{% endfor %}
+    let base = {{ "expert_of(vector0) * " ~ s.n if routed else "0u" }};
+{% for r in range(s.rows) %}
+    let row{{ r }} = min(first_row + {{ r }}u, {{ s.n }} - 1u);
+{% if masked %}
+    let needed{{ r }} = {% for v in range(vectors) %}{{ "" if loop.first else " | " }}keep(vector{{ v }}, row{{ r }}){% endfor %};
+{% endif %}
+{% for w in s.matrices %}
+{% for v in range(vectors) %}
+    var {{ w }}_sum{{ r }}_{{ v }} = 0.0;
+{% endfor %}
+{% endfor %}
+{% endfor %}
+
+{% if masked %}
+    if {% for r in range(s.rows) %}{{ "" if loop.first else " & " }}needed{{ r }}{% endfor %} {
+{{ whole_rows(s, false) }}
+    } else if {% for r in range(s.rows) %}{{ "" if loop.first else " | " }}needed{{ r }}{% endfor %} {
+{{ whole_rows(s, true) }}
+    }
+{% else %}
+{{ whole_rows(s, false) }}
+{% endif %}
+
+{% for w in s.matrices %}
+{% set first_sum = loop.index0 * outputs %}
+{% for r in range(s.rows) %}
+    {{ "if needed" ~ r ~ " " if masked else "" }}{
+{% for v in range(vectors) %}
+        let sum{{ v }} = {{ "subgroupAdd" if subgroup else "" }}({{ w }}_sum{{ r }}_{{ v }});
+        if place.y == 0u { partial[place.x * {{ sums }}u + {{ first_sum + v * s.rows + r }}u] = sum{{ v }}; }
+{% endfor %}
+    }
+{% endfor %}
+{% endfor %}
+    workgroupBarrier();
+
+    let row = first_row + thread % {{ s.rows }}u;
+    let vector = first_vector + thread / {{ s.rows }}u;
+    if thread < {{ outputs }}u && row < {{ s.n }} && vector < {{ m }} {
+        var totals = array<f32, {{ s.matrices | length }}>();
+{% for part in range(parts) %}
+        if {{ part }}u < place.z{{ " && keep(vector, row)" if masked else "" }} {
+{% for w in s.matrices %}
+            totals[{{ loop.index0 }}] += partial[{{ part * sums + loop.index0 * outputs }}u + thread];
+{% endfor %}
+        }
+{% endfor %}
+        store{{ s.id }}(vector, row{% for w in s.matrices %}, totals[{{ loop.index0 }}]{% endfor %});
+    }
+}
+{% endfor %}
 
 @compute @workgroup_size({{ threads }})
 fn main(
@@ -77,58 +155,10 @@ fn main(
     @builtin(subgroup_invocation_id) lane: u32,
 {% endif %}
 ) {
-    let tile = {{ first }} + group.x;
-{% if vector_tiles %}
-    let first_row = tile / {{ vector_tiles }} * {{ rows }}u;
-    let first_vector = tile % {{ vector_tiles }} * {{ vectors }}u;
-{% else %}
-    let first_row = tile * {{ rows }}u;
-    let first_vector = 0u;
-{% endif %}
-{% for v in range(vectors) %}
-    let vector{{ v }} = min(first_vector + {{ v }}u, {{ m }} - 1u);
-    let source{{ v }} = {{ "source_of(vector0)" if routed else "vector" ~ v }};
+    // Without subgroups, each thread is its own.
+    let place = vec3u({{ "subgroup, lane, subgroups" if subgroup else "thread, 0u, " ~ threads ~ "u" }});
+    let unit = {{ first }} + group.x;
+{% for s in segments | reverse %}
+    {{ "" if loop.first else "else " }}{{ "" if loop.last else "if unit >= " ~ s.start ~ " " }}{ segment{{ s.id }}(unit - {{ s.start }}, thread, place); }
 {% endfor %}
-    let base = {{ "expert_of(vector0) * " ~ n if routed else "0u" }};
-{% for r in range(rows) %}
-    let row{{ r }} = min(first_row + {{ r }}u, {{ n }} - 1u);
-{% if masked %}
-    let needed{{ r }} = {% for v in range(vectors) %}{{ "" if loop.first else " | " }}keep(vector{{ v }}, row{{ r }}){% endfor %};
-{% endif %}
-{% for v in range(vectors) %}
-    var sum{{ r }}_{{ v }} = 0.0;
-{% endfor %}
-{% endfor %}
-
-{% if masked %}
-    if {% for r in range(rows) %}{{ "" if loop.first else " & " }}needed{{ r }}{% endfor %} {
-{{ whole_rows(false) }}
-    } else if {% for r in range(rows) %}{{ "" if loop.first else " | " }}needed{{ r }}{% endfor %} {
-{{ whole_rows(true) }}
-    }
-{% else %}
-{{ whole_rows(false) }}
-{% endif %}
-
-{% for r in range(rows) %}
-{% for v in range(vectors) %}
-{% if subgroup %}
-    sum{{ r }}_{{ v }} = subgroupAdd(sum{{ r }}_{{ v }});
-    if lane == 0u { partial[subgroup * {{ outputs }}u + {{ v * rows + r }}u] = sum{{ r }}_{{ v }}; }
-{% else %}
-    partial[thread * {{ outputs }}u + {{ v * rows + r }}u] = sum{{ r }}_{{ v }};
-{% endif %}
-{% endfor %}
-{% endfor %}
-    workgroupBarrier();
-
-    let row = first_row + thread % {{ rows }}u;
-    let vector = first_vector + thread / {{ rows }}u;
-    if thread < {{ outputs }}u && row < {{ n }} && vector < {{ m }} {
-        var total = 0.0;
-{% for part in range(parts) %}
-        {{ "if " ~ part ~ "u < subgroups " if subgroup else "" }}{ total += partial[{{ part * outputs }}u + thread]; }
-{% endfor %}
-        store(vector, row, {{ "select(0.0, total, keep(vector, row))" if masked else "total" }});
-    }
 }

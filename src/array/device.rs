@@ -4,7 +4,7 @@ use super::evaluate::{Data, Engine};
 use crate::graph::Arena;
 use crate::plan::Caps;
 use crate::runtime::{self, Gpu, lock};
-use crate::{Adapter, Counters, Error, Memory, Profile, Result, Tuning};
+use crate::{Adapter, Array, Counters, Error, Memory, Profile, Result, Tuning};
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -112,6 +112,20 @@ impl Device {
     /// What it has done so far.
     pub fn counters(&self) -> Counters {
         self.0.gpu.counters()
+    }
+
+    /// Checks that `arrays` could all be on the GPU at once, by taking their memory and giving it back to the pool.
+    ///
+    /// Nothing is computed or read, so a model that is too large is found out before it is loaded.
+    pub fn reserve<'a>(&self, arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
+        let sizes: Vec<u64> = arrays.into_iter().map(|array| (array.size() * array.dtype().size()) as u64).collect();
+        if let Some(bytes) = sizes.iter().find(|&&bytes| bytes > self.0.caps.max_buffer_bytes) {
+            return Err(Error::Limit(format!(
+                "an array takes {bytes} bytes, and a buffer can hold {}",
+                self.0.caps.max_buffer_bytes
+            )));
+        }
+        lock(&self.0.engine).runner.reserve(&sizes)
     }
 
     /// Waits for the GPU, then gives every idle buffer back to the driver.

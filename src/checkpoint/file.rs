@@ -24,8 +24,10 @@ impl OpenFile {
     pub fn error(&self, cause: impl ToString) -> Error {
         Error::file(&self.path, cause)
     }
+}
 
-    pub fn read(&self, offset: u64, into: &mut [u8]) -> Result<()> {
+impl Source for OpenFile {
+    fn read(&self, offset: u64, into: &mut [u8]) -> Result<()> {
         let read = self.file.read_exact_at(offset, into);
         // Afterwards, so that a change during the read is seen too.
         let now = self.file.metadata().map_err(|error| self.error(error))?;
@@ -36,15 +38,11 @@ impl OpenFile {
     }
 }
 
-/// The bytes of a file from `start` on.
-#[derive(Clone)]
-pub struct Region {
-    pub file: Arc<OpenFile>,
-    pub start: u64,
-}
+/// A file from its start, for parsers.
+pub struct Cursor<'a>(pub &'a OpenFile, pub u64);
 
-impl Source for Region {
-    fn read(&self, offset: u64, into: &mut [u8]) -> Result<()> {
-        self.file.read(self.start + offset, into)
+impl std::io::Read for Cursor<'_> {
+    fn read(&mut self, into: &mut [u8]) -> std::io::Result<usize> {
+        self.0.file.read_at(self.1, into).inspect(|&count| self.1 += count as u64)
     }
 }

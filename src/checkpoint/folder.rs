@@ -1,86 +1,177 @@
 //! Which files make up a checkpoint.
 
-use super::{Tensor, safetensors};
-use crate::{Error, Result};
+use super::file::OpenFile;
+use super::{Files, gguf, safetensors};
+use crate::{Error, Result, Source};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-const INDEX: &str = "model.safetensors.index.json";
-const MAX_JSON_BYTES: u64 = 100_000_000;
-
-#[derive(Default)]
-pub struct Contents {
-    pub(super) tensors: BTreeMap<String, Tensor>,
-    pub metadata: BTreeMap<String, String>,
-}
+pub(super) const INDEX: &str = "model.safetensors.index.json";
+/// The key of a safetensors header under which `save` puts [`Files::quantization`].
+pub(super) const QUANTIZATION: &str = "quantization";
+const MAX_TEXT_BYTES: u64 = 100_000_000;
 
 #[derive(Deserialize)]
 struct Index {
     weight_map: BTreeMap<String, PathBuf>,
 }
 
-/// Reads one of the JSON files that come with a checkpoint, of at most 100 MB. Errors name the file.
-pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let file = std::fs::File::open(path).map_err(|error| Error::file(path, error))?;
-    if file.metadata().is_ok_and(|metadata| metadata.len() > MAX_JSON_BYTES) {
-        return Err(Error::file(path, format!("it is longer than {MAX_JSON_BYTES} bytes")));
-    }
-    let mut text = String::new();
-    encoding_rs_io::DecodeReaderBytes::new(file).read_to_string(&mut text).map_err(|error| Error::file(path, error))?;
-    serde_json::from_str(&text).map_err(|error| Error::file(path, error))
-}
-
-pub fn open(path: &Path) -> Result<Contents> {
-    if !path.is_dir() {
-        return safetensors::open(path);
-    }
-    let index_path = path.join(INDEX);
-    if !index_path.exists() {
-        return merge(unindexed(path)?);
-    }
-    let Index { weight_map } = read_json(&index_path)?;
-    if let Some(outside) = weight_map.values().find(|file| file.file_name() != Some(file.as_os_str())) {
-        return Err(Error::file(&index_path, format!("it points outside its folder, to {}", outside.display())));
-    }
-    let contents = merge(weight_map.values().map(|file| path.join(file)).collect())?;
-    match weight_map
-        .iter()
-        .find(|(name, file)| contents.tensors.get(*name).is_none_or(|tensor| tensor.bytes.file.path != path.join(file)))
-    {
-        Some((name, file)) => {
-            Err(Error::file(&index_path, format!("it puts `{name}` in {}, which does not have it", file.display())))
+/// Reads a text file of at most 100 MB: UTF-8, or UTF-16 with a byte order mark. Errors name the file.
+pub fn read_text(path: &Path) -> Result<String> {
+    let (file, mut text) = (std::fs::File::open(path).map_err(|error| Error::file(path, error))?, String::new());
+    let decoded = encoding_rs_io::DecodeReaderBytesBuilder::new().strip_bom(true).utf8_passthru(true).build(file);
+    match decoded.take(MAX_TEXT_BYTES + 1).read_to_string(&mut text) {
+        Ok(bytes) if bytes as u64 > MAX_TEXT_BYTES => {
+            Err(Error::file(path, format!("it is longer than {MAX_TEXT_BYTES} bytes")))
         }
-        None => Ok(contents),
+        read => read.map(|_| text).map_err(|error| Error::file(path, error)),
     }
 }
 
-/// The `model*.safetensors` of a folder or, if there are none, all its `*.safetensors`.
-fn unindexed(folder: &Path) -> Result<BTreeSet<PathBuf>> {
+/// Reads one of the JSON files that come with a checkpoint, as [`read_text`] does.
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    serde_json::from_str(&read_text(path)?).map_err(|error| Error::file(path, error))
+}
+
+/// Opens a checkpoint and reads its headers.
+///
+/// `path` is a `.safetensors` file, a `.gguf` file or any part of a split one, or a folder. A folder has the files
+/// that its index names or, without one, its `model*.safetensors`, its `*.safetensors` or one GGUF.
+pub fn open(path: impl AsRef<Path>) -> Result<Files> {
+    let path = path.as_ref();
+    let (folder, mut files) = match path.is_dir() {
+        true if path.join(INDEX).exists() => (path, indexed(path)?),
+        true => (path, unindexed(path)?),
+        false => (path.parent().unwrap_or(path), whole(path)?),
+    };
+    let config = folder.join("config.json");
+    if let Some(Value::String(text)) = files.metadata.remove(QUANTIZATION) {
+        files.quantization = serde_json::from_str(&text).unwrap_or_else(|_| {
+            // Someone else's note under the same name.
+            files.metadata.insert(QUANTIZATION.into(), text.into());
+            Value::Null
+        });
+    }
+    if !files.quantization.is_object() && config.exists() && files.tensors.keys().any(|name| name.ends_with(".scales"))
+    {
+        files.quantization = read_json::<Value>(&config)?[QUANTIZATION].clone();
+    }
+    Ok(files)
+}
+
+fn one(path: &Path) -> Result<Files> {
+    let (file, mut first_bytes) = (OpenFile::open(path)?, [0; 8]);
+    if file.len < 8 {
+        return Err(file.error(format!("it is cut short, at {} bytes", file.len)));
+    }
+    file.read(0, &mut first_bytes)?;
+    match &first_bytes {
+        b"version " => Err(file.error("it is a Git LFS pointer, not the weights: run `git lfs pull`")),
+        [b'G', b'G', b'U', b'F', ..] => gguf::open(&file),
+        _ => safetensors::open(&file, first_bytes),
+    }
+}
+
+/// A file and, if it is part of a split GGUF, the other parts.
+fn whole(path: &Path) -> Result<Files> {
+    let files = one(path)?;
+    let Some(count) = files.metadata.get("split.count").and_then(Value::as_u64).filter(|&count| count > 1) else {
+        return Ok(files);
+    };
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let stem = name
+        .strip_suffix(&format!("-of-{count:05}.gguf"))
+        .and_then(|rest| rest.rsplit_once('-'))
+        .filter(|_| count <= 99_999);
+    let (stem, _) = stem.ok_or_else(|| {
+        Error::file(path, format!("it is one of {count} parts, so its name must end like -00001-of-{count:05}.gguf"))
+    })?;
+    let all = merge((1..=count).map(|part| path.with_file_name(format!("{stem}-{part:05}-of-{count:05}.gguf"))))?;
+    match all.metadata.get("split.tensors.count").and_then(Value::as_u64) {
+        Some(expected) if expected != all.tensors.len() as u64 => {
+            Err(Error::file(path, format!("its parts have {} tensors, and should have {expected}", all.tensors.len())))
+        }
+        _ => Ok(all),
+    }
+}
+
+fn indexed(folder: &Path) -> Result<Files> {
+    let index = folder.join(INDEX);
+    let Index { weight_map } = read_json(&index)?;
+    if let Some(outside) = weight_map.values().find(|file| file.file_name() != Some(file.as_os_str())) {
+        return Err(Error::file(&index, format!("it points outside its folder, to {}", outside.display())));
+    }
+    let files = merge(weight_map.values().map(|file| folder.join(file)).collect::<BTreeSet<_>>())?;
+    let is_there = |name: &str, file: &Path| {
+        files.tensors.get(name).is_some_and(|tensor| tensor.file() == Some(&folder.join(file)))
+    };
+    if let Some((name, file)) = weight_map.iter().find(|(name, file)| !is_there(name, file)) {
+        return Err(Error::file(&index, format!("it puts `{name}` in {}, which does not have it", file.display())));
+    }
+    match files.tensors.keys().find(|name| !weight_map.contains_key(*name)) {
+        Some(name) => Err(Error::file(&index, format!("it does not list `{name}`, which a shard has"))),
+        None => Ok(files),
+    }
+}
+
+/// The number of a shard and how many there are, if `name` is like `model-00001-of-00002.safetensors`.
+pub(super) fn shard_number(name: &str) -> Option<(usize, usize)> {
+    let (number, count) = name.strip_prefix("model-")?.strip_suffix(".safetensors")?.split_once("-of-")?;
+    number.parse().ok().zip(count.parse().ok())
+}
+
+pub(super) fn shard_name(number: usize, count: usize) -> String {
+    if count == 1 { "model.safetensors".into() } else { format!("model-{number:05}-of-{count:05}.safetensors") }
+}
+
+fn unindexed(folder: &Path) -> Result<Files> {
     let names = folder
         .read_dir()
-        .and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect::<Result<Vec<_>, _>>());
+        .and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect::<Result<BTreeSet<_>, _>>());
     let names = names.map_err(|error| Error::file(folder, error))?;
-    let names = names
-        .iter()
-        .filter_map(|name| name.to_str())
-        .filter(|name| name.ends_with(".safetensors") && !name.starts_with('.'));
-    let (model, other): (Vec<&str>, _) = names.partition(|name| name.starts_with("model"));
-    let files: BTreeSet<PathBuf> =
-        if model.is_empty() { other } else { model }.iter().map(|name| folder.join(name)).collect();
-    if files.is_empty() { Err(Error::file(folder, "it has no .safetensors file")) } else { Ok(files) }
+    let like = |start: &str, end: &str| -> Vec<&str> {
+        names
+            .iter()
+            .filter_map(|name| name.to_str())
+            .filter(|name| name.starts_with(start) && name.ends_with(end) && !name.starts_with('.'))
+            .collect()
+    };
+    let shards = Some(like("model", ".safetensors"))
+        .filter(|shards| !shards.is_empty())
+        .unwrap_or_else(|| like("", ".safetensors"));
+    if let Some((_, count)) = shards.iter().find_map(|name| shard_number(name)).filter(|shard| shard.1 > 1)
+        && let Some(missing) =
+            (1..=count).map(|number| shard_name(number, count)).find(|name| !shards.contains(&name.as_str()))
+    {
+        return Err(Error::file(&folder.join(missing), "this shard is missing"));
+    }
+    let ggufs: Vec<&str> =
+        like("", ".gguf").into_iter().filter(|name| !name.contains("-of-") || name.contains("-00001-of-")).collect();
+    match (shards.is_empty(), &ggufs[..]) {
+        (false, _) => merge(shards.iter().map(|name| folder.join(name))),
+        (true, [only]) => whole(&folder.join(only)),
+        (true, []) => Err(Error::file(folder, "it has no .safetensors or .gguf file")),
+        (true, several) => {
+            Err(Error::file(folder, format!("it has several models, so name one: {}", several.join(", "))))
+        }
+    }
 }
 
-fn merge(files: BTreeSet<PathBuf>) -> Result<Contents> {
-    let mut all = Contents::default();
-    for path in files {
-        let Contents { tensors, metadata } = safetensors::open(&path)?;
-        all.metadata.extend(metadata);
+fn merge(paths: impl IntoIterator<Item = PathBuf>) -> Result<Files> {
+    let mut all = Files::default();
+    for path in paths {
+        let Files { tensors, metadata, .. } = one(&path)?;
+        metadata.into_iter().for_each(|(key, value)| _ = all.metadata.entry(key).or_insert(value));
         for (name, tensor) in tensors {
             if let Some(other) = all.tensors.insert(name.clone(), tensor) {
-                return Err(Error::file(&path, format!("`{name}` is also in {}", other.bytes.file.path.display())));
+                return Err(Error::file(
+                    &path,
+                    format!("`{name}` is also in {}", other.file().unwrap_or(&path).display()),
+                ));
             }
         }
     }

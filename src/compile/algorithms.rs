@@ -1,7 +1,7 @@
-//! Chooses, by shape, how reductions and products are done.
+//! Chooses, by shape, how reductions, attention and products are done.
 
 use super::lower::{Lowering, MAX_ELEMENTS};
-use crate::graph::{DType, Layout, Op, Prim, Product, Reduce, Reduction, Rows, Type};
+use crate::graph::{Attention, DType, Layout, Op, Prim, Product, Reduce, Reduction, Rows, Type};
 use crate::kernels::{Value, tuning, vecmat};
 
 /// Keeps one thread's share of a row within every adapter's cap on loops.
@@ -20,6 +20,16 @@ impl Lowering<'_> {
             1 => totals,
             runs => self.reduce(Reduce { kind, rows: Rows::whole(rows.outer, runs, rows.inner) }, totals),
         }
+    }
+
+    pub(super) fn attention(&mut self, attention: Attention, inputs: Vec<Value>, ty: Type) -> Value {
+        let attention = Attention { splits: attention.best_splits(self.caps), ..attention };
+        if attention.splits == 1 {
+            return self.push(Op::Attention(attention), inputs, ty);
+        }
+        let len = ty.len / attention.value_dim * attention.splits * (attention.value_dim + 2);
+        let parts = self.push(Op::Attention(attention), inputs, Type::new(DType::F32, len));
+        self.push(Op::MergeAttention(attention), vec![parts], ty)
     }
 
     pub(super) fn product(&mut self, mut product: Product, mut inputs: Vec<Value>, ty: Type) -> Value {

@@ -88,7 +88,8 @@ impl Emitter<'_> {
     }
 
     fn job(&mut self, job: &Job, steps: &mut Vec<Step>) -> Result<()> {
-        for &slot in &job.outputs {
+        let outputs: Vec<Value> = job.with_companions().flat_map(|job| job.outputs.iter().copied()).collect();
+        for &slot in &outputs {
             match &self.program.nodes[slot] {
                 Node { op: Op::Scatter(_), inputs, ty } => {
                     steps.extend([Step::Share { from: inputs[0], to: slot }, Step::Own { slot, bytes: ty.bytes() }]);
@@ -97,7 +98,7 @@ impl Emitter<'_> {
             }
         }
         let kernel = kernels::for_job(Context { program: self.program, caps: self.caps, counters: &[] }, job);
-        self.dispatch(&*kernel, &job.outputs, 0..kernel.units(), steps)
+        self.dispatch(&*kernel, &outputs, 0..kernel.units(), steps)
     }
 
     fn repeat(&mut self, value: Value, steps: &mut Vec<Step>) -> Result<()> {

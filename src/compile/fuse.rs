@@ -4,6 +4,7 @@
 //! preference: computed where it is used; computed by its first user and stored for the rest; or the start of a
 //! new job.
 
+use super::merge::merge_matvecs;
 use crate::graph::{Layout, Node, Op};
 use crate::kernels::{Core, Job, Program, Role, Value, tuning};
 use crate::plan::Caps;
@@ -33,6 +34,8 @@ enum Path {
     Same,
     /// The one for the element's row, in rows of this length.
     Row(usize),
+    /// Another of the same row, in rows of this length.
+    Near(usize, u64),
     Other(u64),
 }
 
@@ -58,9 +61,14 @@ impl Use {
     }
 
     fn through(self, view: Value, layout: &Layout, base_len: usize) -> Self {
+        let stays_within =
+            |len: usize| self.path == Path::Same || matches!(self.path, Path::Near(run, _) if len.is_multiple_of(run));
         let path = match (self.path, layout.offset, &layout.axes[..]) {
-            (Path::Same, 0, &[(len, 0)]) if base_len == 1 => Path::Row(len),
-            (Path::Same, 0, &[(rows, 1), (len, 0)]) if base_len == rows => Path::Row(len),
+            (_, 0, &[(len, 0)]) if base_len == 1 && stays_within(len) => Path::Row(len),
+            (_, 0, &[(rows, 1), (len, 0)]) if base_len == rows && stays_within(len) => Path::Row(len),
+            (Path::Same, ..) if layout.len() == base_len && layout.shuffled_run() > 0 => {
+                Path::Near(layout.shuffled_run(), view as u64)
+            }
             _ => self.elsewhere(view, 0).path,
         };
         Self { path, views: self.views + 1, ..self }
@@ -68,11 +76,11 @@ impl Use {
 }
 
 /// A job that is still growing.
-struct Open {
-    job: Job,
-    position: Value,
+pub struct Open {
+    pub job: Job,
+    pub position: Value,
     /// What it would bind if it grew no further.
-    reads: FxHashSet<Value>,
+    pub reads: FxHashSet<Value>,
     cost: usize,
     nodes: usize,
 }
@@ -100,15 +108,19 @@ pub fn fuse(program: &mut Program, caps: &Caps) -> FxHashMap<usize, Vec<Item>> {
     for result in fuser.program.results.clone() {
         fuser.need(result, count);
     }
+    let mut first_use = vec![count; count];
     for value in (0..count).rev() {
         let uses = std::mem::take(&mut fuser.uses[value]);
         if !uses.is_empty() || fuser.needed_at[value].is_some() {
+            first_use[value] =
+                uses.iter().map(|used| used.position).chain(fuser.needed_at[value]).fold(count, Value::min);
             fuser.place(value, uses);
         }
     }
 
     let mut items = fuser.others;
-    items.extend(fuser.jobs.into_iter().map(|open| (open.position, Item::Job(open.job))));
+    let jobs = if caps.fuse { merge_matvecs(fuser.program, caps, fuser.jobs, &first_use) } else { fuser.jobs };
+    items.extend(jobs.into_iter().map(|open| (open.position, Item::Job(open.job))));
     items.sort_by_key(|item| item.0);
     let mut regions: FxHashMap<usize, Vec<Item>> = FxHashMap::default();
     for (position, item) in items {
@@ -254,6 +266,14 @@ impl Fuser<'_> {
                 lines_up
                     && (matches!(core, Core::Map) || matches!(core, Core::Rows { rows: known, .. } if *known == rows))
             }
+            (Op::Matvec(product), &Core::Anchor { anchor, twin: None }) => {
+                let [own, other] = [value, anchor].map(|value| &self.program.nodes[value]);
+                let others = product.weights().end..;
+                in_step
+                    && own.op == other.op
+                    && own.inputs[0] == other.inputs[0]
+                    && own.inputs[others.clone()] == other.inputs[others]
+            }
             (op, core) => in_step && (op.pointwise_cost().is_some() || matches!(core, Core::Map)),
         };
         if fits {
@@ -269,7 +289,12 @@ impl Fuser<'_> {
     fn start_job(&mut self, value: Value) {
         let Node { op, inputs, ty } = &self.program.nodes[value];
         let len = if matches!(op, Op::Scatter(_)) { self.program.ty(inputs[1]).len } else { ty.len };
-        let job = Job { core: Core::Map, outputs: self.parts.remove(&value).unwrap_or(vec![value]), len };
+        let job = Job {
+            core: Core::Map,
+            outputs: self.parts.remove(&value).unwrap_or(vec![value]),
+            len,
+            companions: Vec::new(),
+        };
         self.jobs.push(Open { job, position: value, reads: FxHashSet::default(), cost: 0, nodes: 0 });
         self.take_in(self.jobs.len() - 1, value);
         self.program.stored[value] = true;
@@ -282,7 +307,8 @@ impl Fuser<'_> {
             (Op::Reduce(_), Core::Rows { stages, .. }) => stages.insert(0, value),
             (Op::Reduce(reduce), _) => *core = Core::Rows { rows: reduce.rows, stages: vec![value] },
             (op, _) if op.pointwise_cost().is_some() || matches!(op, Op::Scatter(_)) => {}
-            _ => *core = Core::Anchor(value),
+            (_, Core::Anchor { twin, .. }) => *twin = Some(value),
+            _ => *core = Core::Anchor { anchor: value, twin: None },
         }
         let used = Use { job: Some(job), position: *position, path: Path::Same, reads: *len as u64, views: 0 };
         self.inline(value, &[used]);
@@ -317,12 +343,13 @@ impl Fuser<'_> {
                         other(1)
                     }
                     (Op::Vecmat(_), 0) => other(1),
+                    (Op::Attention(attention), 0) if attention.queries > 1 => Use::direct(used.position),
                     (Op::Product(_), 1)
                         if matches!(self.program.nodes[self.program.base(input)].op, Op::Dequantize(_)) =>
                     {
                         other(1)
                     }
-                    (Op::Matvec(_) | Op::Vecmat(_) | Op::Product(_) | Op::MergeRuns(_), _)
+                    (Op::Matvec(_) | Op::Vecmat(_) | Op::Product(_) | Op::MergeRuns(_) | Op::MergeAttention(_), _)
                     | (Op::Attention(_), 1 | 2)
                     | (Op::Search(_), 0) => Use::direct(used.position),
                     (Op::Attention(_) | Op::Quantize(_) | Op::RunningSums(_) | Op::SortRuns(_), _) => other(1),

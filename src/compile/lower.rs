@@ -128,6 +128,7 @@ impl Lowering<'_> {
             Op::View(layout) => self.view(inputs[0], layout.clone()),
             Op::Reduce(reduce) => self.reduce(*reduce, inputs[0]),
             Op::Product(product) => self.product(*product, inputs, ty),
+            Op::Attention(attention) => self.attention(*attention, inputs, ty),
             Op::Scatter(_) => {
                 inputs[0] = self.in_memory(inputs[0]);
                 self.push(op.clone(), inputs, ty)

@@ -9,6 +9,7 @@ mod emit;
 mod fuse;
 mod loops;
 mod lower;
+mod merge;
 mod release;
 
 use crate::Result;

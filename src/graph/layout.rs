@@ -53,6 +53,18 @@ impl Layout {
         self.offset == 0 && self.len() == len && self.is_contiguous()
     }
 
+    /// The length of the runs within which this layout only moves elements around, or 0 if it is not like that.
+    pub fn shuffled_run(&self) -> usize {
+        let is_outer = |&(size, stride): &(usize, isize)| stride == (self.len() / size) as isize;
+        let inner = &self.axes[usize::from(self.axes.first().is_some_and(is_outer))..];
+        let run: usize = inner.iter().map(|axis| axis.0).product();
+        let reach = |pick: fn(isize, isize) -> isize| {
+            self.offset as isize
+                + inner.iter().map(|&(size, stride)| pick(0, (size as isize - 1) * stride)).sum::<isize>()
+        };
+        if reach(isize::min) >= 0 && reach(isize::max) < run as isize { run } else { 0 }
+    }
+
     /// One layout for this view of the view `inner`, if every axis stays inside one axis of `inner`.
     pub fn through(&self, inner: &Self) -> Option<Self> {
         let inner = inner.collapsed();

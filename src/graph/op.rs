@@ -50,6 +50,8 @@ pub enum Op {
     Vecmat(Product),
     /// `queries, keys, values, length, mask?`
     Attention(Attention),
+    /// The parts that an `Attention` with several splits gave.
+    MergeAttention(Attention),
     /// `x`: running sums that start again at each run.
     RunningSums(Rows),
     /// `keys`: a pair of u32 for each, its key and its position in the row, with each run of pairs in order.
@@ -255,4 +257,6 @@ pub struct Attention {
     /// The bits of the f32 that multiplies the scores.
     pub scale: u32,
     pub causal: bool,
+    /// Above 1, the keys are cut into this many parts, each giving its sums, its largest score and its total weight.
+    pub splits: usize,
 }

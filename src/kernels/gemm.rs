@@ -2,7 +2,7 @@
 
 use super::builder::{Launch, span, wrapped};
 use super::operand::Operand;
-use super::{Builder, Built, Context, Core, Job, Splittable, Value, tuning};
+use super::{Builder, Built, Context, Job, Splittable, Value, tuning};
 use crate::graph::{DType, Product, Routing};
 use crate::plan::TileShape;
 use minijinja::context;
@@ -30,7 +30,7 @@ impl TileShape {
 
 impl<'a> Gemm<'a> {
     pub fn new(Context { program, caps, .. }: Context, job: &'a Job, product: Product, inputs: &'a [Value]) -> Self {
-        let is_half = matches!(job.core, Core::Anchor(anchor) if program.ty(anchor).dtype != DType::F32);
+        let is_half = job.anchors().all(|anchor| program.ty(anchor).dtype != DType::F32);
         let fragment = caps.matrix_side.filter(|_| is_half);
         let least_depth = product.format.map_or(16, |format| format.spec().aligned_values());
         let height = product.routing.map(|routing| routing.tile_rows.unwrap_or(16));

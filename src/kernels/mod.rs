@@ -43,13 +43,14 @@ pub fn for_job<'a>(context: Context<'a>, job: &'a Job) -> Box<dyn Splittable + '
     match &job.core {
         Core::Map => Box::new(map::Map { job }),
         Core::Rows { rows, stages } => Box::new(reduce::Reduce { job, rows: *rows, stages }),
-        &Core::Anchor(anchor) => {
+        &Core::Anchor { anchor, .. } => {
             let inputs = &context.program.nodes[anchor].inputs[..];
             match context.program.nodes[anchor].op {
-                Op::Matvec(product) => Box::new(matvec::Matvec::new(context, job, product, inputs)),
+                Op::Matvec(_) => Box::new(matvec::Matvec::new(context, job)),
                 Op::Vecmat(product) => Box::new(vecmat::Vecmat { job, product, inputs }),
                 Op::Product(product) => Box::new(gemm::Gemm::new(context, job, product, inputs)),
-                Op::Attention(attention) => Box::new(attention::Attend { job, attention, inputs }),
+                Op::Attention(attention) => Box::new(attention::Attend::new(context.caps, job, attention, inputs)),
+                Op::MergeAttention(attention) => Box::new(attention::Merge { job, attention, input: inputs[0] }),
                 Op::Quantize(format) => Box::new(quantize::Quantize::new(context, job, format, inputs[0])),
                 Op::RunningSums(rows) => Box::new(runs::Tiles { job, rows, input: inputs[0], sorts: false }),
                 Op::SortRuns(rows) => Box::new(runs::Tiles { job, rows, input: inputs[0], sorts: true }),

@@ -60,6 +60,20 @@ pub struct Job {
     pub outputs: Vec<Value>,
     /// The elements that it makes of each output.
     pub len: usize,
+    /// Other jobs that are done by the same dispatch.
+    pub companions: Vec<Job>,
+}
+
+impl Job {
+    pub fn with_companions(&self) -> impl Iterator<Item = &Job> {
+        [self].into_iter().chain(&self.companions)
+    }
+
+    /// The operations that its kernel is built around, if it has any.
+    pub fn anchors(&self) -> impl Iterator<Item = Value> {
+        let anchors = if let Core::Anchor { anchor, twin } = self.core { [Some(anchor), twin] } else { [None; 2] };
+        anchors.into_iter().flatten()
+    }
 }
 
 /// What decides how a job's threads are arranged.
@@ -70,8 +84,11 @@ pub enum Core {
         rows: Rows,
         stages: Vec<Value>,
     },
-    /// An operation with a kernel of its own.
-    Anchor(Value),
+    /// An operation with a kernel of its own. A matvec may have a twin: one of the same shape and vectors.
+    Anchor {
+        anchor: Value,
+        twin: Option<Value>,
+    },
 }
 
 impl Program {

@@ -4,7 +4,7 @@ use super::bindings::Mode;
 use super::builder::register;
 use super::expression::{narrowed, to_bits};
 use super::index::{Index, flatten};
-use super::{Builder, Core, Job, Value};
+use super::{Builder, Job, Value};
 use crate::graph::Op;
 use std::ops::Range;
 
@@ -62,12 +62,20 @@ impl Builder<'_> {
         }
     }
 
-    /// Writes `fn store(i0, ..., result)`, which finishes the job given one result of its anchor.
+    /// Writes `fn store(i0, ..., result0)`, which finishes the job given one result of each of its anchors.
     pub(super) fn epilogue(&mut self, job: &Job, axes: &[Range<usize>], inner: &[usize]) {
-        let Core::Anchor(anchor) = job.core else { unreachable!("only anchors have results to finish") };
-        self.function("store", axes, &format!("result: {})", register(self.program.ty(anchor).dtype)), |b, indices| {
-            let rounded = b.name(narrowed("result".to_owned(), b.program.ty(anchor).dtype));
-            b.provided.insert(anchor, rounded);
+        self.named_epilogue("store", job, axes, inner);
+    }
+
+    pub(super) fn named_epilogue(&mut self, name: &str, job: &Job, axes: &[Range<usize>], inner: &[usize]) {
+        let dtypes = job.anchors().map(|anchor| self.program.ty(anchor).dtype).collect::<Vec<_>>();
+        let results: String =
+            dtypes.iter().zip(0..).map(|(&dtype, number)| format!("result{number}: {}, ", register(dtype))).collect();
+        self.function(name, axes, &(results + ")"), |b, indices| {
+            for (number, anchor) in job.anchors().enumerate() {
+                let rounded = b.name(narrowed(format!("result{number}"), dtypes[number]));
+                b.provided.insert(anchor, rounded);
+            }
             b.store_outputs(job, &flatten(indices, inner), false);
         });
     }

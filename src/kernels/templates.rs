@@ -16,7 +16,9 @@ static TEMPLATES: LazyLock<Environment> = LazyLock::new(|| {
     templates.set_undefined_behavior(UndefinedBehavior::SemiStrict);
     templates.set_syntax(SyntaxConfig::builder().trim_blocks(true).build().expect("the delimiters are the defaults"));
     let sources = sources![
-        "attention.wgsl",
+        "attention_merge.wgsl",
+        "attention_split.wgsl",
+        "attention_tiled.wgsl",
         "bindings.wgsl",
         "decode.wgsl",
         "gemm.wgsl",

@@ -16,13 +16,17 @@ pub const MATVEC_MAX_VECTORS: usize = 16;
 /// Narrower dense rows leave most of a workgroup idle.
 pub const MATVEC_MIN_WIDTH: usize = 128;
 
-/// The matvec for `rows` rows of weights of `bits` bits. `cargo xtask bench sweep` tries the alternatives.
-pub fn matvec(bits: usize, _rows: usize) -> MatvecShape {
+/// The matvec for rows of `width` weights of `bits` bits. `cargo xtask bench sweep` tries the alternatives.
+pub fn matvec(bits: usize, _width: usize) -> MatvecShape {
     match bits {
         0..=8 => MatvecShape { threads: 128, rows: 4, chunk: 16, unroll: 2 },
         _ => MatvecShape { threads: 128, rows: 2, chunk: 8, unroll: 4 },
     }
 }
+
+/// From this many queries, attention is done in tiles. Fewer are split over the keys, into about this many workgroups.
+pub const ATTENTION_TILED_QUERIES: usize = 16;
+pub const ATTENTION_WORKGROUPS: usize = 512;
 
 /// Rows of a transposed product in flight at once in each thread.
 pub const VECMAT_UNROLL: usize = 4;

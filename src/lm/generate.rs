@@ -1,29 +1,24 @@
 //! Producing tokens one after another.
 
-use super::{Cache, Model};
+use super::{Cache, Model, Sampling};
 use crate::random::Key;
-use crate::{Array, DType, Error, Reading, Result};
+use crate::{Array, Error, Reading, Result, concatenate};
 
-/// A prompt is read this many tokens at a time, which bounds the temporaries.
-const PREFILL_CHUNK: usize = 512;
-
-/// How the next token is chosen. The default always takes the likeliest.
-#[derive(Clone, Debug, Default)]
-pub struct Sampling {
-    /// Divides the logits. 0 takes the likeliest token.
-    pub temperature: f32,
-    /// The same seed gives the same text.
-    pub seed: u64,
-}
-
-/// An iterator over new tokens, from [`Model::generate`]. Drop it to stop.
+/// An iterator over new tokens, from [`Model::generate`]. Drop it to cancel.
+///
+/// The cache then holds the prompt and all but the last of the tokens that were given, so the sequence can go on with
+/// a prompt that starts with that one.
 pub struct Generation<'a> {
     model: &'a Model,
     cache: &'a mut Cache,
     sampling: Sampling,
     left: usize,
+    /// The last tokens, for the repetition penalty. Places before the first token hold one that does not exist.
+    recent: Array,
     /// The next token, on the GPU and on its way back.
     next: Option<(Array, Reading<u32>)>,
+    /// What the cache holds if the caller stops now.
+    settled: usize,
 }
 
 impl Model {
@@ -37,33 +32,38 @@ impl Model {
         sampling: &Sampling,
         max_tokens: usize,
     ) -> Result<Generation<'a>> {
-        self.check(cache, prompt)?;
-        if !(sampling.temperature >= 0.0 && sampling.temperature.is_finite()) {
-            return Err(Error::Invalid(format!("the temperature must be 0 or more, not {}", sampling.temperature)));
+        sampling.check()?;
+        let logits = self.prefill(cache, prompt)?;
+        let window = sampling.repetition_window;
+        let recent = prompt.iter().rev().copied().chain(std::iter::repeat(u32::MAX)).take(window).collect();
+        let (left, settled) = (max_tokens.min(self.config.context + 1 - cache.len), cache.len);
+        let mut generation = Generation {
+            model: self,
+            cache,
+            sampling: sampling.clone(),
+            left,
+            recent: self.device.from_vec(recent, [window]),
+            next: None,
+            settled,
+        };
+        if left > 0 {
+            generation.choose(logits)?;
         }
-        let mut logits = None;
-        for chunk in prompt.chunks(PREFILL_CHUNK) {
-            if logits.take().is_some() {
-                self.device.eval_async(cache.layers.iter().flatten())?;
-            }
-            logits = Some(self.feed(cache, self.device.array(chunk, [chunk.len()])).1);
-        }
-        let left = max_tokens.min(self.config.context + 1 - cache.len);
-        let mut generation = Generation { model: self, cache, sampling: sampling.clone(), left, next: None };
-        generation.next = logits.filter(|_| left > 0).map(|logits| generation.choose(logits)).transpose()?;
         Ok(generation)
     }
 }
 
 impl Generation<'_> {
-    fn choose(&self, logits: Array) -> Result<(Array, Reading<u32>)> {
-        let Sampling { temperature, seed } = self.sampling;
-        let key = Key::new(&self.model.device, seed).fold_in(self.cache.len);
-        let token = if temperature == 0.0 { logits.argmax(-1) } else { key.categorical(&(&logits / temperature)) };
-        let token = token.astype(DType::U32).reshape([1]);
+    fn choose(&mut self, logits: Array) -> Result<()> {
+        let key = Key::new(&self.model.device, self.sampling.seed).fold_in(self.cache.len);
+        let token = self.sampling.choose(&logits, &self.recent, &key).reshape([1]);
         drop(logits);
+        if self.sampling.repetition_penalty != 1.0 {
+            self.recent = concatenate(&[&token, &self.recent.slice(0, ..self.recent.size() - 1)], 0);
+        }
         let reading = token.to_vec_async()?;
-        Ok((token, reading))
+        self.next = Some((token, reading));
+        Ok(())
     }
 }
 
@@ -72,15 +72,24 @@ impl Iterator for Generation<'_> {
 
     fn next(&mut self) -> Option<Result<u32>> {
         let (token, reading) = self.next.take()?;
-        self.left -= 1;
+        (self.left, self.settled) = (self.left - 1, self.cache.len);
         // The following token is submitted before this one is read, so the GPU never waits for the host.
-        if self.left > 0 {
-            let logits = self.model.feed(self.cache, token).1;
-            match self.choose(logits) {
-                Ok(next) => self.next = Some(next),
-                Err(error) => return Some(Err(error)),
-            }
+        let logits = (self.left > 0).then(|| self.model.feed(self.cache, token).1);
+        let token = logits.map_or(Ok(()), |logits| self.choose(logits)).and_then(|()| reading.wait());
+        if token.is_err() {
+            self.next = None;
         }
-        Some(reading.wait().map(|tokens| tokens[0]))
+        Some(token.map(|tokens| tokens[0]).map_err(|error| match error {
+            Error::Index(_) => Error::Invalid(
+                "the model's logits are not finite: its weights are damaged, or it needs f32 activations".into(),
+            ),
+            other => other,
+        }))
+    }
+}
+
+impl Drop for Generation<'_> {
+    fn drop(&mut self) {
+        self.cache.truncate(self.settled);
     }
 }

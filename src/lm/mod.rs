@@ -13,14 +13,20 @@
 
 mod cache;
 mod config;
+mod convert;
 mod generate;
-mod llama;
 mod model;
+mod names;
+mod network;
+mod sampling;
 mod tokenizer;
+mod vocabulary;
 
 pub use cache::Cache;
-pub use generate::{Generation, Sampling};
+pub use convert::{ConvertOptions, convert};
+pub use generate::Generation;
 pub use model::{LoadOptions, Model};
+pub use sampling::Sampling;
 pub use tokenizer::{Message, TextStream, Tokenizer};
 
 use std::path::Path;

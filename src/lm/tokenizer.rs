@@ -1,11 +1,12 @@
 //! Text to tokens and back, and chat templates.
 
-use crate::checkpoint::read_json;
+use super::vocabulary;
+use crate::checkpoint::{self, read_json, read_text};
 use crate::{Error, Result};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind, context};
-use serde_json::Value;
+use serde_json::{Map, Value};
 use std::path::Path;
 use tokenizers::{DecodeOptions, EncodeOptions, Override};
 
@@ -15,6 +16,8 @@ pub struct Tokenizer {
     template: Option<String>,
     /// The texts of the tokens that begin and end a sequence, which templates use.
     markers: [String; 2],
+    /// A token that starts every text, if the tokenizer does not add it itself.
+    first: Option<u32>,
 }
 
 /// One turn of a conversation.
@@ -37,22 +40,47 @@ fn verbatim() -> DecodeOptions {
 }
 
 impl Tokenizer {
-    /// Loads the `tokenizer.json` of the model at `path`, and its chat template if it has one.
+    /// Loads the tokenizer of the model at `path`: its `tokenizer.json`, or the one inside a GGUF file.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        let [file, config, template] = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
-            .map(|name| super::folder(path.as_ref()).join(name));
+        let path = path.as_ref();
+        let is_gguf = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gguf"));
+        let folder = super::folder(path);
+        if is_gguf || !folder.join("tokenizer.json").exists() {
+            let metadata = checkpoint::open(path)?.metadata;
+            if metadata.contains_key("general.architecture") {
+                return Self::from_gguf(&metadata).map_err(|cause| Error::file(path, cause));
+            }
+        }
+        Self::from_folder(folder)
+    }
+
+    fn from_gguf(metadata: &Map<String, Value>) -> Result<Self, String> {
+        let inner = tokenizers::from_str(&vocabulary::tokenizer_json(metadata)?.to_string())
+            .map_err(|error| error.to_string())?;
+        let id = |marker: &str| metadata.get(&format!("tokenizer.ggml.{marker}_token_id"))?.as_u64()?.try_into().ok();
+        Ok(Self {
+            template: metadata.get("tokenizer.chat_template").and_then(Value::as_str).map(str::to_owned),
+            markers: ["bos", "eos"].map(|marker| id(marker).and_then(|id| inner.id_to_token(id)).unwrap_or_default()),
+            first: id("bos").filter(|_| metadata.get("tokenizer.ggml.add_bos_token") == Some(&Value::Bool(true))),
+            inner,
+        })
+    }
+
+    fn from_folder(folder: &Path) -> Result<Self> {
+        let [file, config, template] =
+            ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"].map(|name| folder.join(name));
         let inner =
             tokenizers::from_str(&read_json::<Value>(&file)?.to_string()).map_err(|error| Error::file(&file, error))?;
         let config: Value = if config.exists() { read_json(&config)? } else { Value::Null };
         let template = if template.exists() {
-            Some(std::fs::read_to_string(&template).map_err(|error| Error::file(&template, error))?)
+            Some(read_text(&template)?.replace("\r\n", "\n"))
         } else {
             let named =
                 config["chat_template"].as_array().and_then(|all| all.iter().find(|one| one["name"] == "default"));
             named.map_or(&config["chat_template"], |one| &one["template"]).as_str().map(str::to_owned)
         };
         let marker = |key| config[key].get("content").unwrap_or(&config[key]).as_str().unwrap_or_default().to_owned();
-        Ok(Self { inner, template, markers: ["bos_token", "eos_token"].map(marker) })
+        Ok(Self { inner, template, markers: ["bos_token", "eos_token"].map(marker), first: None })
     }
 
     fn ids(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
@@ -67,18 +95,27 @@ impl Tokenizer {
         self.ids(text, false)
     }
 
+    /// The tokens of `text`, with the special tokens that the model expects around a text.
+    pub fn encode_document(&self, text: &str) -> Result<Vec<u32>> {
+        Ok(self.first.into_iter().chain(self.ids(text, true)?).collect())
+    }
+
     /// The tokens that ask the model for the next turn of a conversation.
     ///
     /// A model without a chat template gets the contents one after another, with its usual special tokens.
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
         let Some(template) = &self.template else {
-            return self.ids(&messages.iter().map(|message| &*message.content).collect::<Vec<_>>().join("\n"), true);
+            return self
+                .encode_document(&messages.iter().map(|message| &*message.content).collect::<Vec<_>>().join("\n"));
         };
         let mut jinja = Environment::new();
         jinja.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(invalid)?);
         jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         jinja.add_function("raise_exception", |text: String| {
             Err::<(), _>(minijinja::Error::new(ErrorKind::InvalidOperation, text))
+        });
+        jinja.add_function("strftime_now", |format: String| {
+            jiff::fmt::strtime::format(&format, &jiff::Zoned::now()).unwrap_or_default()
         });
         let [bos_token, eos_token] = self.markers.clone();
         let text = jinja.render_str(

@@ -1,9 +1,10 @@
 //! Named parameters.
 
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{self, Checkpoint, Files, SaveOptions};
 use crate::quant::Format;
 use crate::{Array, Error, Result, Weight};
 use std::collections::BTreeMap;
+use std::path::Path;
 
 /// One parameter of a [`Module`].
 pub enum Parameter<'a> {
@@ -69,6 +70,11 @@ pub trait Module: Parameters + Clone {
     /// [`Module::update`] with the weights of a checkpoint. Their bytes are read when they are first used.
     fn load(&mut self, checkpoint: &Checkpoint) -> Result<()> {
         self.update(checkpoint.weights()?)
+    }
+
+    /// Saves the parameters, quantized or not, as sharded safetensors. See [`checkpoint::save`].
+    fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
+        checkpoint::save(folder, &Files::from_weights(self.parameters())?, &SaveOptions::default())
     }
 
     /// Quantizes each matrix, lazily, to the format that `choose` gives for its name and shape. An error changes nothing.
@@ -137,12 +143,12 @@ impl<M: Parameters> Parameters for Vec<M> {
 /// ```
 #[macro_export]
 macro_rules! module {
-    ($type:ty { $($field:ident $(as $name:literal)?),+ $(,)? }) => {
+    ($type:ty { $($($field:ident).+ $(as $name:literal)?),+ $(,)? }) => {
         impl $crate::nn::Module for $type {}
 
         impl $crate::nn::Parameters for $type {
             fn visit(&mut self, path: &str, each: &mut dyn ::std::ops::FnMut(&str, $crate::nn::Parameter)) {
-                $($crate::nn::Parameters::visit_field(&mut self.$field, path, [$($name,)? ::std::stringify!($field)][0], each);)+
+                $($crate::nn::Parameters::visit_field(&mut self$(.$field)+, path, [$($name,)? ::std::stringify!($($field).+)][0], each);)+
             }
         }
     };

@@ -105,6 +105,7 @@ impl Array {
             value_dim,
             scale,
             causal,
+            splits: 1,
         });
         self.device().node(op, &inputs.iter().collect::<Vec<_>>(), self.dtype(), &[batch, heads, queries, value_dim])
     }

@@ -86,20 +86,6 @@ impl Weight {
         }
     }
 
-    /// Joins weights of one shape along a new first axis. They stay packed if all have the same format.
-    #[track_caller]
-    pub fn stack(weights: &[Self]) -> Self {
-        let packed: Option<Vec<_>> = weights
-            .iter()
-            .map(|weight| if let Self::Quantized(packed) = weight { Some(packed) } else { None })
-            .collect();
-        let packed = packed.and_then(|all| Quantized::stack(&all));
-        packed.map_or_else(
-            || crate::stack(&weights.iter().map(Self::to_dense).collect::<Vec<_>>(), 0).into(),
-            Self::Quantized,
-        )
-    }
-
     /// The same values in `format`.
     pub fn quantize(&self, format: Format) -> Result<Self> {
         match self {

@@ -3,8 +3,7 @@
 use crate::array::Spec;
 use crate::graph::Op;
 use crate::quant::{Format, Stored, ggml};
-use crate::{Array, DType, Device, Error, Result, Source, parallel};
-use rayon::prelude::*;
+use crate::{Array, DType, Device, Error, Result, Source};
 use std::sync::Arc;
 
 /// Values packed in a block [`Format`] along their last axis: a few plain arrays, and the format.
@@ -69,22 +68,18 @@ struct Split {
 
 impl Source for Split {
     fn read(&self, offset: u64, into: &mut [u8]) -> Result<()> {
-        const BLOCKS: usize = 1 << 13;
-        let Self { share, layout: ggml::Layout { block_bytes, .. }, .. } = *self;
-        // Small pieces stay in the cache between being read and being split.
-        let pieces = into.par_chunks_mut(BLOCKS * share).enumerate();
-        parallel::run(|| {
-            pieces.try_for_each_init(<(Vec<u8>, Vec<u8>)>::default, |(blocks, split), (piece, into)| {
-                let start = offset as usize + piece * BLOCKS * share;
-                let (first, count) = (start / share, (start % share + into.len()).div_ceil(share));
-                blocks.resize(count * block_bytes, 0);
-                split.resize(count * share, 0);
-                self.blocks.read((first * block_bytes) as u64, blocks)?;
-                self.layout.extract(self.part, blocks, split);
-                into.copy_from_slice(&split[start % share..][..into.len()]);
-                Ok(())
-            })
-        })
+        const BLOCKS: usize = 2048;
+        let (start, Self { share, layout, .. }) = (offset as usize, self);
+        let (first, count) = (start / share, (start % share + into.len()).div_ceil(*share));
+        // Few enough blocks at a time that they stay in the cache between being read and being split.
+        let (mut blocks, mut split) = (vec![0; count.min(BLOCKS) * layout.block_bytes], vec![0; count * share]);
+        for (split, first) in split.chunks_mut(BLOCKS * share).zip((first..).step_by(BLOCKS)) {
+            let blocks = &mut blocks[..split.len() / share * layout.block_bytes];
+            self.blocks.read((first * layout.block_bytes) as u64, blocks)?;
+            layout.extract(self.part, blocks, split);
+        }
+        into.copy_from_slice(&split[start % share..][..into.len()]);
+        Ok(())
     }
 }
 
@@ -92,19 +87,26 @@ impl Quantized {
     /// Puts together arrays that are already packed, such as those of an MLX checkpoint.
     ///
     /// For values of `[..., width]`, `codes` is u32 `[..., width * bits / 32]` with the first value in the lowest bits,
-    /// and `scales` and `biases` are `[..., width / group_size]`. Affine formats have floats for both, mxfp4 has u8
-    /// scales alone, and GGML's have f16. The K formats have more parts: use [`Quantized::from_ggml`].
+    /// and `scales` and `biases` are `[..., width / group_size]`. Affine formats have floats for both, and mxfp4 has
+    /// u8 scales alone.
     pub fn from_parts(format: Format, codes: Array, scales: Array, biases: Option<Array>) -> Result<Self> {
+        Self::from_arrays(format, [codes, scales].into_iter().chain(biases).collect())
+    }
+
+    /// Undoes [`Quantized::arrays`], for any format.
+    pub fn from_arrays(format: Format, arrays: Vec<Array>) -> Result<Self> {
         format.check(0)?;
-        let packed = Self { format, parts: [codes, scales].into_iter().chain(biases).collect(), transposed: false };
+        let packed = Self { format, parts: arrays, transposed: false };
         let expected = || specs(format, &packed.stored_shape(), packed.scales().dtype().floating());
-        if packed.scales().ndim() == 0 || !packed.parts.iter().map(Spec::of).eq(expected()) {
-            let (codes, scales, biases) = (packed.codes(), packed.scales(), packed.parts.get(2));
+        if packed.parts.get(1).is_none_or(|scales| scales.ndim() == 0)
+            || !packed.parts.iter().map(Spec::of).eq(expected())
+        {
             return Err(Error::Invalid(format!(
-                "the codes {codes:?}, scales {scales:?} and biases {biases:?} are not {format}"
+                "the arrays {:?} are not the codes, scales and biases of {format}",
+                packed.parts
             )));
         }
-        Ok(packed)
+        format.check(packed.scales().dim(-1) * format.group_size()).map(|()| packed)
     }
 
     /// Reads values of `shape` from blocks in GGML's byte layout, when they are first needed.
@@ -129,14 +131,6 @@ impl Quantized {
                 device.from_source(split, spec.shape, spec.dtype)
             });
         Ok(Self { format, parts: parts.collect(), transposed: false })
-    }
-
-    /// Joins weights of one shape and format along a new first axis, as experts are.
-    pub(crate) fn stack(all: &[&Self]) -> Option<Self> {
-        let first = all.first().filter(|first| all.iter().all(|one| one.format == first.format && !one.transposed))?;
-        let parts = (0..first.parts.len())
-            .map(|part| crate::stack(&all.iter().map(|one| &one.parts[part]).collect::<Vec<_>>(), 0));
-        Some(Self { parts: parts.collect(), ..**first })
     }
 
     /// How it is packed.
@@ -179,7 +173,8 @@ impl Quantized {
         shape
     }
 
-    pub(crate) fn is_transposed(&self) -> bool {
+    /// Whether [`Quantized::t`] has turned it, so that its arrays run along its other axis.
+    pub fn is_transposed(&self) -> bool {
         self.transposed
     }
 

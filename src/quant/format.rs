@@ -116,6 +116,11 @@ impl Format {
         self.spec().group_size
     }
 
+    /// The bytes that GGML takes for `values`, if it has this format.
+    pub fn ggml_bytes(self, values: u64) -> Option<u64> {
+        (values / self.spec().block() as u64).checked_mul(super::ggml::layout(self)?.block_bytes as u64)
+    }
+
     /// Checks that the format exists and can hold rows of `width` values.
     pub fn check(self, width: usize) -> Result<()> {
         let spec = self.spec();

@@ -118,6 +118,15 @@ impl Runner {
         self.stream.read(&from.buffer, bytes)
     }
 
+    pub fn reserve(&mut self, sizes: &[u64]) -> Result<()> {
+        let gpu = &self.stream.gpu;
+        gpu.check_budget(sizes.iter().sum())?;
+        let running = gpu.start_evaluation();
+        let taken = sizes.iter().map(|&bytes| gpu.acquire(Usage::Storage, bytes)).collect::<Result<Vec<_>>>().map(drop);
+        drop(running);
+        taken.inspect_err(|_| gpu.evict(0))
+    }
+
     /// Frees the staging buffers and everything in the pool.
     pub fn trim(&mut self) -> Result<()> {
         self.stream.gpu.wait_idle()?;

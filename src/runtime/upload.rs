@@ -6,12 +6,17 @@
 use super::gpu::Mapped;
 use super::stream::Stream;
 use super::{Gpu, Lease};
-use crate::{Error, Result};
+use crate::{Error, Result, parallel};
+use rayon::prelude::*;
 use std::collections::VecDeque;
+
+/// What one thread reads at a time.
+const PIECE_BYTES: usize = 1 << 19;
 
 /// Supplies an array's bytes when they are first needed: row-major and little-endian.
 ///
-/// It is called during an evaluation, so it must not evaluate arrays of the same device.
+/// It is called during an evaluation, so it must not evaluate arrays of the same device. A large array is read in
+/// pieces, by several threads at once.
 pub trait Source: Send + Sync {
     /// Fills `into` with the bytes from `offset` on.
     fn read(&self, offset: u64, into: &mut [u8]) -> Result<()>;
@@ -29,20 +34,12 @@ pub struct Ring {
     bytes: u64,
     buffers: VecDeque<Staging>,
     used: u64,
-    /// Mapped memory is write-only, and a source needs a slice.
-    scratch: Vec<u8>,
 }
 
 impl Ring {
     /// A ring for small uploads, and one that only large uploads pay for.
     pub fn pair() -> [Self; 2] {
-        [(8, 1 << 18), (3, 1 << 24)].map(|(count, bytes)| Self {
-            count,
-            bytes,
-            buffers: VecDeque::new(),
-            used: 0,
-            scratch: Vec::new(),
-        })
+        [(8, 1 << 18), (3, 1 << 24)].map(|(count, bytes)| Self { count, bytes, buffers: VecDeque::new(), used: 0 })
     }
 
     /// Puts `bytes` of `source` in the first buffer, which has room, and says where.
@@ -53,13 +50,24 @@ impl Ring {
             self.buffers.push_back(Staging { buffer, mapped: Mapped::new(Ok(()).into()), submission: None });
         }
         let padded = bytes.next_multiple_of(wgpu::MAP_ALIGNMENT);
-        self.scratch.resize(self.scratch.len().max(padded as usize), 0);
-        source.read(offset, &mut self.scratch[..bytes as usize])?;
-
         let (staging, at) = (&self.buffers[0], self.used);
         gpu.wait_mapped(&staging.mapped, staging.submission.as_ref())?;
-        let view = staging.buffer.get_mapped_range_mut(at..at + padded);
-        view.map_err(|error| Error::Device(error.to_string()))?.copy_from_slice(&self.scratch[..padded as usize]);
+        let mut view =
+            staging.buffer.get_mapped_range_mut(at..at + padded).map_err(|error| Error::Device(error.to_string()))?;
+        let (mut rest, mut pieces) = (view.slice(..bytes as usize), Vec::new());
+        while !rest.is_empty() {
+            let start = offset + (pieces.len() * PIECE_BYTES) as u64;
+            pieces.extend(rest.split_off(..PIECE_BYTES.min(rest.len())).map(|piece| (start, piece)));
+        }
+        // Mapped memory is write-only, and a source needs a slice.
+        let fill = |scratch: &mut Vec<u8>, (start, mut piece): (u64, wgpu::WriteOnly<[u8]>)| {
+            scratch.resize(piece.len(), 0);
+            source.read(start, scratch).map(|()| piece.copy_from_slice(scratch))
+        };
+        match pieces.len() {
+            1 => fill(&mut Vec::new(), pieces.remove(0))?,
+            _ => parallel::run(|| pieces.into_par_iter().try_for_each_init(Vec::new, fill))?,
+        }
         self.used += padded;
         Ok((staging.buffer.clone(), at))
     }

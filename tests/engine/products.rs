@@ -358,7 +358,7 @@ fn bad_formats_are_errors() {
     let (codes, scales) = (gpu().zeros([4, 12], DType::U32), gpu().ones([4, 3], DType::F16));
     let parts = |format| lazuli::Quantized::from_parts(format, codes.clone(), scales.clone(), None);
     assert!(error(parts(Format::Affine { bits: 0, group_size: 0 })).contains("0 bits"));
-    assert!(error(parts(Format::Affine { bits: 4, group_size: 32 })).contains("biases None"));
+    assert!(error(parts(Format::Affine { bits: 4, group_size: 32 })).contains("[u32[4, 12], f16[4, 3]] are not"));
     assert!(parts(Format::Q4_0).is_ok());
 }
 

@@ -30,7 +30,7 @@ struct Reference {
 impl Reference {
     fn open(name: &str) -> Self {
         let file = checkpoint::load(common::gpu(), folder().join(format!("{name}.safetensors"))).unwrap();
-        Self { params: serde_json::from_str(&file.metadata()["params"]).unwrap(), file }
+        Self { params: serde_json::from_str(file.files().metadata["params"].as_str().unwrap()).unwrap(), file }
     }
 
     fn get(&self, name: &str) -> Array {

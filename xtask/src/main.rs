@@ -18,8 +18,8 @@ fn run(task: &str, rest: &[String]) -> Result<ExitCode> {
     let cargo = std::env::var("CARGO").unwrap_or("cargo".into());
     let command = match task {
         "demo" => cmd!(sh, "{cargo} run --example demo"),
-        "test" => cmd!(sh, "{cargo} test --features cli {rest...}"),
-        "test-models" => cmd!(sh, "{cargo} test --features cli --test cli {rest...} -- --ignored --nocapture"),
+        "test" => cmd!(sh, "{cargo} test --all-features {rest...}"),
+        "test-models" => cmd!(sh, "{cargo} test --all-features --test cli {rest...} -- --ignored --nocapture"),
         "bench" => cmd!(sh, "{cargo} bench --features lm --bench bench -- {rest...}"),
         _ => {
             eprintln!("{USAGE}");

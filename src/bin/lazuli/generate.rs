@@ -1,69 +1,159 @@
-//! `lazuli generate`
+//! `lazuli generate` and `lazuli chat`
 
-use crate::model::Running;
+use crate::model::{Running, wrong_usage};
+use anyhow::Result;
 use indicatif::HumanBytes;
 use lazuli::Device;
-use lazuli::lm::{Message, Sampling, Tokenizer};
-use std::io::{Write, stdout};
+use lazuli::lm::{Cache, Message, Model, Sampling, Tokenizer};
+use serde_json::json;
+use std::io::{IsTerminal, Write, stdin, stdout};
 use std::time::Instant;
+
+#[derive(clap::Args)]
+struct Writing {
+    #[command(flatten)]
+    running: Running,
+    /// A system message for the chat template
+    #[arg(long)]
+    system: Option<String>,
+    /// Stop after this many tokens
+    #[arg(long, default_value_t = 256)]
+    max_tokens: usize,
+    /// Go on past the end of the text
+    #[arg(long)]
+    ignore_eos: bool,
+    /// 0 always takes the likeliest token
+    #[arg(long, default_value_t = 0.0)]
+    temperature: f32,
+    /// Choose among this many of the likeliest tokens; 0 for all
+    #[arg(long, default_value_t = 0)]
+    top_k: usize,
+    /// Choose among the likeliest tokens whose probabilities reach this
+    #[arg(long, default_value_t = 1.0)]
+    top_p: f32,
+    /// Choose among the tokens at least this fraction as likely as the likeliest
+    #[arg(long, default_value_t = 0.0)]
+    min_p: f32,
+    /// Above 1, makes the last 20 tokens less likely
+    #[arg(long, default_value_t = 1.0)]
+    repetition_penalty: f32,
+    /// The same seed gives the same text
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+}
 
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
-    running: Running,
-    /// The text to continue, or to answer
+    writing: Writing,
+    /// The text to answer or, with --raw, to continue
     #[arg(long, allow_hyphen_values = true)]
     prompt: String,
     /// Use no chat template and add no special tokens
-    #[arg(long)]
+    #[arg(long, conflicts_with = "system")]
     raw: bool,
-    /// Stop after this many tokens
-    #[arg(long, default_value_t = 256)]
-    max_tokens: usize,
-    /// 0 always takes the likeliest token
-    #[arg(long, default_value_t = 0.0)]
-    temperature: f32,
-    /// The same seed gives the same text
-    #[arg(long, default_value_t = 0)]
-    seed: u64,
-    /// Go on past the end of the text
-    #[arg(long)]
-    ignore_eos: bool,
 }
 
-pub fn run(arguments: &Arguments, json: bool) -> anyhow::Result<()> {
-    let (device, path) = (Device::new()?, arguments.running.source.path()?);
-    let tokenizer = Tokenizer::load(&path)?;
-    let question = Message { role: "user".into(), content: arguments.prompt.clone() };
-    let prompt_ids =
-        if arguments.raw { tokenizer.encode(&arguments.prompt)? } else { tokenizer.encode_chat(&[question])? };
-    let model = arguments.running.load(&device, &path)?;
-    let sampling = Sampling { temperature: arguments.temperature, seed: arguments.seed };
+#[derive(clap::Args)]
+pub struct ChatArguments {
+    #[command(flatten)]
+    writing: Writing,
+}
 
-    let (mut cache, mut stream, mut out) = (model.cache(), tokenizer.stream(&prompt_ids), stdout());
-    let (mut ids, mut text, mut first) = (Vec::new(), String::new(), None);
-    for id in model.generate(&mut cache, &prompt_ids, &sampling, arguments.max_tokens)? {
-        let id = id?;
-        first.get_or_insert_with(Instant::now);
-        if !arguments.ignore_eos && model.end_tokens().contains(&id) {
-            break;
-        }
-        let piece = stream.push(id)?;
-        if !json {
-            out.write_all(piece.as_bytes()).and_then(|()| out.flush())?;
-        }
-        ids.push(id);
-        text += &piece;
+/// A model, and the sequence that it has seen.
+struct Session<'a> {
+    writing: &'a Writing,
+    sampling: Sampling,
+    device: Device,
+    tokenizer: Tokenizer,
+    model: Model,
+    cache: Cache,
+    seen: Vec<u32>,
+    messages: Vec<Message>,
+    json: bool,
+}
+
+impl<'a> Session<'a> {
+    fn new(writing: &'a Writing, json: bool) -> Result<Self> {
+        let &Writing { temperature, top_k, top_p, min_p, repetition_penalty, seed, .. } = writing;
+        let sampling = Sampling { temperature, top_k, top_p, min_p, repetition_penalty, seed, ..Sampling::default() };
+        sampling.check().unwrap_or_else(|error| wrong_usage(error));
+        let (device, path) = (Device::new()?, writing.running.source.path()?);
+        let (tokenizer, model) = std::thread::scope(|scope| {
+            let (tokenizer, model) = (scope.spawn(|| Tokenizer::load(&path)), writing.running.load(&device, &path));
+            (tokenizer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), model)
+        });
+        let (model, tokenizer) = (model?, tokenizer?);
+        let messages =
+            writing.system.iter().map(|content| Message { role: "system".into(), content: content.clone() }).collect();
+        Ok(Self { cache: model.cache(), seen: Vec::new(), writing, sampling, device, tokenizer, model, messages, json })
     }
-    let speed = first.map_or(0.0, |first| ids.len().saturating_sub(1) as f64 / first.elapsed().as_secs_f64());
-    if json {
-        write!(out, "{}", serde_json::json!({ "prompt_ids": prompt_ids, "ids": ids, "text": text }))?;
+
+    fn answer(&mut self, question: &str) -> Result<()> {
+        self.messages.push(Message { role: "user".into(), content: question.into() });
+        let content = self.write(self.tokenizer.encode_chat(&self.messages)?)?;
+        self.messages.push(Message { role: "assistant".into(), content });
+        Ok(())
     }
-    writeln!(out)?;
-    eprintln!(
-        "{} tokens, {speed:.1} a second; {} of GPU memory at most",
-        ids.len(),
-        HumanBytes(device.memory().peak_bytes)
-    );
+
+    /// Continues `prompt_ids`, printing the text as it comes. What the cache already has of them is not read again.
+    fn write(&mut self, prompt_ids: Vec<u32>) -> Result<String> {
+        let known = self.seen.iter().zip(&prompt_ids).take_while(|(seen, id)| seen == id).count();
+        self.cache.truncate(known.min(prompt_ids.len().saturating_sub(1)));
+        let (cached, start, mut first) = (self.cache.len(), Instant::now(), None);
+        let (mut ids, mut text, mut stream, mut out) =
+            (Vec::new(), String::new(), self.tokenizer.stream(&prompt_ids), stdout());
+        for id in
+            self.model.generate(&mut self.cache, &prompt_ids[cached..], &self.sampling, self.writing.max_tokens)?
+        {
+            let id = id?;
+            first.get_or_insert_with(Instant::now);
+            if !self.writing.ignore_eos && self.model.end_tokens().contains(&id) {
+                break;
+            }
+            let piece = stream.push(id)?;
+            if !self.json {
+                out.write_all(piece.as_bytes()).and_then(|()| out.flush())?;
+            }
+            ids.push(id);
+            text += &piece;
+        }
+        let (first, end) = (first.unwrap_or(start), Instant::now());
+        if self.json {
+            write!(out, "{}", json!({ "prompt_ids": prompt_ids, "cached": cached, "ids": ids, "text": text }))?;
+        }
+        writeln!(out)?;
+        let speed = ids.len().saturating_sub(1) as f64 / (end - first).as_secs_f64().max(1e-9);
+        let (read, memory) = (prompt_ids.len() - cached, HumanBytes(self.device.memory().peak_bytes));
+        eprintln!(
+            "read {read} tokens in {:.2?}, wrote {} at {speed:.1} a second; peak GPU memory {memory}",
+            first - start,
+            ids.len()
+        );
+        self.seen = [prompt_ids, ids].concat();
+        Ok(text)
+    }
+}
+
+pub fn run(arguments: &Arguments, json: bool) -> Result<()> {
+    let mut session = Session::new(&arguments.writing, json)?;
+    if arguments.raw {
+        session.write(session.tokenizer.encode(&arguments.prompt)?).map(drop)
+    } else {
+        session.answer(&arguments.prompt)
+    }
+}
+
+pub fn chat(arguments: &ChatArguments, json: bool) -> Result<()> {
+    let mut session = Session::new(&arguments.writing, json)?;
+    let invite = || eprint!("{}", if stdin().is_terminal() { "> " } else { "" });
+    invite();
+    for line in stdin().lines() {
+        let line = line?;
+        if !line.trim().is_empty() {
+            session.answer(&line)?;
+        }
+        invite();
+    }
     Ok(())
 }

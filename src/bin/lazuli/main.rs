@@ -1,13 +1,17 @@
 //! The `lazuli` command. Results go to standard output, progress and errors to standard error.
 
+mod bench;
+mod convert;
 mod devices;
 mod generate;
+mod inspect;
 mod model;
+mod perplexity;
 
 use clap::{Parser, Subcommand};
 use std::process::ExitCode;
 
-/// Run language models on any GPU.
+/// Run language models on any GPU, and convert their checkpoints.
 #[derive(Parser)]
 #[command(version)]
 struct Arguments {
@@ -24,6 +28,16 @@ enum Command {
     Devices,
     /// Continue a prompt
     Generate(generate::Arguments),
+    /// Hold a conversation, one line of standard input for each turn
+    Chat(generate::ChatArguments),
+    /// Measure how well a model predicts a text
+    Perplexity(perplexity::Arguments),
+    /// Measure how fast a model reads and writes tokens
+    Bench(bench::Arguments),
+    /// Quantize, cast or reshard a model, without a GPU
+    Convert(convert::Arguments),
+    /// List a checkpoint's tensors
+    Inspect(model::Source),
 }
 
 fn main() -> ExitCode {
@@ -31,6 +45,11 @@ fn main() -> ExitCode {
     let outcome = match command {
         Command::Devices => devices::run(json),
         Command::Generate(arguments) => generate::run(&arguments, json),
+        Command::Chat(arguments) => generate::chat(&arguments, json),
+        Command::Perplexity(arguments) => perplexity::run(&arguments, json),
+        Command::Bench(arguments) => bench::run(&arguments, json),
+        Command::Convert(arguments) => convert::run(&arguments),
+        Command::Inspect(source) => inspect::run(&source, json),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -12,7 +12,7 @@ use std::sync::Mutex;
 
 #[derive(clap::Args)]
 pub struct Source {
-    /// A folder, a .safetensors file, or a Hugging Face id
+    /// A folder, a .safetensors or .gguf file, or a Hugging Face id
     model: PathBuf,
 }
 
@@ -27,10 +27,23 @@ pub struct Quantization {
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Precision {
+pub enum Precision {
+    #[value(alias = "float32")]
     F32,
+    #[value(alias = "float16")]
     F16,
+    #[value(alias = "bfloat16")]
     Bf16,
+}
+
+impl From<Precision> for DType {
+    fn from(precision: Precision) -> Self {
+        match precision {
+            Precision::F32 => Self::F32,
+            Precision::F16 => Self::F16,
+            Precision::Bf16 => Self::BF16,
+        }
+    }
 }
 
 /// What every command that runs a model takes.
@@ -40,7 +53,7 @@ pub struct Running {
     pub source: Source,
     #[command(flatten)]
     quantization: Quantization,
-    /// The dtype of activations and of the cache [default: the model's]
+    /// The dtype of activations and of the cache [default: a half type]
     #[arg(long)]
     precision: Option<Precision>,
 }
@@ -48,21 +61,23 @@ pub struct Running {
 impl Quantization {
     pub fn format(&self) -> Option<Format> {
         let format = Format::Affine { bits: self.bits?, group_size: self.group_size };
-        if let Err(error) = format.check(0) {
-            clap::Error::raw(clap::error::ErrorKind::InvalidValue, format!("{error}\n")).exit();
-        }
+        format.check(0).unwrap_or_else(|error| wrong_usage(error));
         Some(format)
     }
 }
 
 impl Running {
     pub fn load(&self, device: &Device, path: &Path) -> lazuli::Result<Model> {
-        let dtype = self.precision.map(|precision| match precision {
-            Precision::F32 => DType::F32,
-            Precision::F16 => DType::F16,
-            Precision::Bf16 => DType::BF16,
-        });
-        Model::load(device, path, &LoadOptions { format: self.quantization.format(), dtype })
+        let bar = byte_bar("loading");
+        Model::load(
+            device,
+            path,
+            &LoadOptions {
+                format: self.quantization.format(),
+                dtype: self.precision.map(DType::from),
+                progress: &|done, total| show(&bar, done, total),
+            },
+        )
     }
 }
 
@@ -70,6 +85,16 @@ pub fn byte_bar(verb: &'static str) -> ProgressBar {
     let style = ProgressStyle::with_template("{prefix} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}")
         .expect("the template is valid");
     ProgressBar::new(0).with_style(style).with_prefix(verb).with_finish(indicatif::ProgressFinish::AndClear)
+}
+
+pub fn show(bar: &ProgressBar, done: u64, total: u64) {
+    bar.set_length(total);
+    bar.set_position(done);
+}
+
+/// Ends the program as a mistake in its arguments does.
+pub fn wrong_usage(error: lazuli::Error) -> ! {
+    clap::Error::raw(clap::error::ErrorKind::InvalidValue, format!("{error}\n")).exit()
 }
 
 /// A bar, and the bytes of each file so far.

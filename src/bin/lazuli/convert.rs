@@ -1,0 +1,40 @@
+//! `lazuli convert`
+
+use crate::model::{Precision, Quantization, Source, byte_bar, show};
+use bytesize::ByteSize;
+use lazuli::checkpoint::SaveOptions;
+use lazuli::lm::{ConvertOptions, convert};
+use std::path::PathBuf;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    source: Source,
+    /// The folder to make. It must not exist
+    out: PathBuf,
+    #[command(flatten)]
+    quantization: Quantization,
+    /// Turn quantized weights back into floats
+    #[arg(long, conflicts_with = "bits")]
+    dequantize: bool,
+    /// Convert all floats to this
+    #[arg(long)]
+    dtype: Option<Precision>,
+    /// The most bytes of tensors in one file, such as 500MB or 2GiB
+    #[arg(long, default_value = "5GiB")]
+    max_shard_size: ByteSize,
+}
+
+pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
+    let (format, dtype) = (arguments.quantization.format(), arguments.dtype.map(Into::into));
+    let (path, bar) = (arguments.source.path()?, byte_bar("writing"));
+    let progress = &|done, total| {
+        show(&bar, done, total);
+        Ok(())
+    };
+    let save = SaveOptions { max_shard_bytes: arguments.max_shard_size.as_u64(), progress, ..SaveOptions::default() };
+    convert(path, &arguments.out, ConvertOptions { format, dequantize: arguments.dequantize, dtype, save })?;
+    bar.finish_and_clear();
+    eprintln!("wrote {} of tensors to {}", ByteSize(bar.position()), arguments.out.display());
+    Ok(())
+}

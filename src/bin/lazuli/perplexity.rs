@@ -1,0 +1,32 @@
+//! `lazuli perplexity`
+
+use crate::model::Running;
+use lazuli::Device;
+use lazuli::checkpoint::read_text;
+use lazuli::lm::Tokenizer;
+use std::io::{Write, stdout};
+use std::path::PathBuf;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    running: Running,
+    /// The text, which must fit in the model's context
+    file: PathBuf,
+    /// Add no special tokens
+    #[arg(long)]
+    raw: bool,
+}
+
+pub fn run(arguments: &Arguments, json: bool) -> anyhow::Result<()> {
+    let (text, path) = (read_text(&arguments.file)?, arguments.running.source.path()?);
+    let tokenizer = Tokenizer::load(&path)?;
+    let ids = if arguments.raw { tokenizer.encode(&text)? } else { tokenizer.encode_document(&text)? };
+    anyhow::ensure!(ids.len() > 1, "{}: it needs at least two tokens", arguments.file.display());
+    let nll = arguments.running.load(&Device::new()?, &path)?.negative_log_likelihoods(&ids)?;
+    let perplexity = (nll.iter().map(|&x| f64::from(x)).sum::<f64>() / nll.len() as f64).exp();
+    if json {
+        return Ok(writeln!(stdout(), "{}", serde_json::json!({ "ids": ids, "nll": nll, "perplexity": perplexity }))?);
+    }
+    Ok(writeln!(stdout(), "perplexity {perplexity:.4} over {} tokens", nll.len())?)
+}

@@ -1,0 +1,118 @@
+//! Writing sharded safetensors, as mlx-lm and transformers read them.
+
+use super::folder::{INDEX, QUANTIZATION, shard_name, shard_number};
+use super::replace::Replacement;
+use super::{Files, Tensor, safetensors};
+use crate::{Error, Result, Source};
+use positioned_io::WriteAt;
+use serde_json::{Value, json};
+use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
+use std::ops::Range;
+use std::path::Path;
+
+/// A tensor is read and written this many bytes at a time. It is a whole number of pieces of any converted tensor.
+const PIECE_BYTES: u64 = 15 << 22;
+
+/// Choices for [`save`]. Fill in the rest with `..SaveOptions::default()`.
+pub struct SaveOptions<'a> {
+    /// The most bytes of tensors in a shard, 5 GiB by default. A larger tensor gets a shard to itself.
+    pub max_shard_bytes: u64,
+    /// More files that are part of the checkpoint, such as `config.json`, by name.
+    pub files: BTreeMap<String, Vec<u8>>,
+    /// Told the bytes written and the bytes in all, before each step. An error from it cancels the save.
+    pub progress: &'a dyn Fn(u64, u64) -> Result<()>,
+}
+
+impl Default for SaveOptions<'_> {
+    fn default() -> Self {
+        Self { max_shard_bytes: 5 << 30, files: BTreeMap::new(), progress: &|_, _| Ok(()) }
+    }
+}
+
+/// Which of some tensors of these `sizes` go in each shard. The order is kept, and no shard is empty.
+///
+/// ```
+/// assert_eq!(lazuli::checkpoint::shard_ranges([11, 4, 6, 1], 10), [0..1, 1..3, 3..4]);
+/// ```
+pub fn shard_ranges(sizes: impl IntoIterator<Item = u64>, limit: u64) -> Vec<Range<usize>> {
+    let (mut shards, mut filled): (Vec<Range<usize>>, u64) = (Vec::new(), 0);
+    for (number, size) in sizes.into_iter().enumerate() {
+        filled = filled.saturating_add(size);
+        match shards.last_mut().filter(|_| filled <= limit) {
+            Some(shard) => shard.end += 1,
+            None => {
+                shards.push(number..number + 1);
+                filled = size;
+            }
+        }
+    }
+    shards
+}
+
+/// Saves `files` in `folder`, as `model.safetensors` or as numbered shards, with an index.
+///
+/// The new checkpoint replaces the old in one step, so a save that fails or is killed leaves one of them, whole. The
+/// folder's other files stay as they are, and so do arrays that were lazily loaded from the old checkpoint. The files
+/// are first written beside the folder, so its parent must be writable. Saving into a folder that exists needs a file
+/// system that can exchange two folders, as the usual local ones of Linux and macOS can.
+pub fn save(folder: impl AsRef<Path>, files: &Files, options: &SaveOptions) -> Result<()> {
+    let folder = folder.as_ref();
+    if let Some(name) = options.files.keys().find(|name| Path::new(name).file_name() != Some(name.as_ref())) {
+        return Err(Error::Invalid(format!("`{name}` is not the name of a file in the checkpoint's folder")));
+    }
+    let tensors: Vec<(&String, &Tensor)> = files.tensors.iter().collect();
+    let shards = shard_ranges(tensors.iter().map(|(_, tensor)| tensor.bytes()), options.max_shard_bytes);
+    let (metadata, total) = (header_metadata(files), tensors.iter().map(|(_, tensor)| tensor.bytes()).sum());
+    let headers: Vec<_> =
+        shards.iter().map(|shard| safetensors::header(&tensors[shard.clone()], &metadata)).collect::<Result<_>>()?;
+
+    let replacement = Replacement::begin(folder)?;
+    let (mut done, mut piece, mut weight_map) = (0, Vec::new(), BTreeMap::new());
+    for ((shard, (header, offsets)), number) in shards.iter().zip(headers).zip(1..) {
+        let name = shard_name(number, shards.len());
+        let failed = |error| Error::file(&folder.join(&name), error);
+        let mut file = File::create_new(replacement.path().join(&name)).map_err(failed)?;
+        file.write_all_at(0, &header).map_err(failed)?;
+        for (&(tensor_name, tensor), offset) in tensors[shard.clone()].iter().zip(offsets) {
+            for start in (0..tensor.bytes()).step_by(PIECE_BYTES as usize) {
+                (options.progress)(done, total)?;
+                piece.resize(PIECE_BYTES.min(tensor.bytes() - start) as usize, 0);
+                tensor.read(start, &mut piece)?;
+                file.write_all_at(offset + start, &piece).map_err(failed)?;
+                done += piece.len() as u64;
+            }
+            weight_map.insert(tensor_name, name.clone());
+        }
+        file.sync_all().map_err(failed)?;
+    }
+
+    let index =
+        json!({ "metadata": { "total_size": total, "total_parameters": parameters(files) }, "weight_map": weight_map });
+    let index = format!("{index:#}\n").into_bytes();
+    for (name, bytes) in options.files.iter().map(|(name, bytes)| (name.as_str(), bytes)).chain([(INDEX, &index)]) {
+        (options.progress)(done, total)?;
+        let written = File::create_new(replacement.path().join(name))
+            .and_then(|mut file| file.write_all_at(0, bytes).and_then(|()| file.sync_all()));
+        written.map_err(|error| Error::file(&folder.join(name), error))?;
+    }
+    replacement
+        .commit(&|name| name == shard_name(1, 1) || shard_number(name).is_some(), &|| (options.progress)(done, total))
+}
+
+fn header_metadata(files: &Files) -> HashMap<String, String> {
+    let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    let mut metadata: HashMap<_, _> = files.metadata.iter().map(|(key, value)| (key.clone(), text(value))).collect();
+    metadata.entry("format".into()).or_insert(if files.quantization.is_null() { "pt" } else { "mlx" }.into());
+    metadata.extend(files.quantization.is_object().then(|| (QUANTIZATION.into(), files.quantization.to_string())));
+    metadata
+}
+
+/// The number of values, counting those of quantized weights as unpacked and leaving out their scales.
+fn parameters(files: &Files) -> usize {
+    let weights = files.weight_names().map(|name| match files.weight(name) {
+        Ok((Some(format), tensors)) => tensors[1].shape().iter().product::<usize>() * format.group_size(),
+        _ => files.tensors[name].shape().iter().product(),
+    });
+    weights.sum()
+}

@@ -1,0 +1,152 @@
+//! Between tensors in files and weights on a device, including MLX's layout for quantized ones.
+//!
+//! A quantized module `P` has its codes in `P.weight`, and its other arrays in `P.scales` and `P.biases`.
+
+use super::{Files, Tensor, TensorType};
+use crate::quant::Format;
+use crate::{Array, DType, Device, Error, Quantized, Result, Weight};
+use serde_json::{Value, json};
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+/// The names of a quantized module's arrays after its codes. Only Q4_K and Q5_K have a third.
+const PARTS: [&str; 3] = ["scales", "biases", "units"];
+
+fn module_of(name: &str) -> &str {
+    name.strip_suffix(".weight").unwrap_or(name)
+}
+
+impl Files {
+    /// Weights to [`save`](super::save). Quantized ones stay packed, in MLX's layout.
+    pub fn from_weights(weights: impl IntoIterator<Item = (String, Weight)>) -> Result<Self> {
+        let mut files = Self::default();
+        for (name, weight) in weights {
+            let tensors = weight.arrays().into_iter().map(Tensor::from).collect();
+            if matches!(&weight, Weight::Quantized(packed) if packed.is_transposed()) {
+                return Err(Error::Invalid(format!(
+                    "`{name}` is quantized and transposed: save it as it was quantized"
+                )));
+            }
+            files.insert(&name, weight.format(), tensors)?;
+        }
+        Ok(files)
+    }
+
+    /// Adds one dense tensor, or the tensors of a weight in `format`. It is an error if a name is taken.
+    pub fn insert(&mut self, name: &str, format: Option<Format>, tensors: Vec<Tensor>) -> Result<()> {
+        let names: Vec<String> = [name.to_owned()]
+            .into_iter()
+            .chain(PARTS.map(|part| format!("{}.{part}", module_of(name))))
+            .take(tensors.len())
+            .collect();
+        if let Some(taken) = names.iter().find(|name| self.tensors.contains_key(*name)) {
+            return Err(Error::Invalid(format!("two tensors are named `{taken}`")));
+        }
+        self.tensors.extend(names.into_iter().zip(tensors));
+        if let Some(format) = format {
+            let mode = if matches!(format, Format::Affine { .. }) { "affine".into() } else { format.to_string() };
+            self.quantization[module_of(name)] =
+                json!({ "group_size": format.group_size(), "bits": format.bits(), "mode": mode });
+        }
+        Ok(())
+    }
+
+    /// The names of the weights: those of the tensors, without the scales and biases of quantized ones.
+    pub fn weight_names(&self) -> impl Iterator<Item = &str> {
+        let is_codes =
+            |name: &str| self.tensors.get(name).is_some_and(|codes| *codes.dtype() == TensorType::Dense(DType::U32));
+        let is_part = move |(module, part): (&str, &str)| {
+            PARTS.contains(&part) && (is_codes(&format!("{module}.weight")) || is_codes(module))
+        };
+        self.tensors.keys().map(String::as_str).filter(move |name| !name.rsplit_once('.').is_some_and(is_part))
+    }
+
+    /// The tensors of the weight `name`, and their format if they are the arrays of a quantized one.
+    pub fn weight(&self, name: &str) -> Result<(Option<Format>, Vec<Tensor>)> {
+        let first = self.tensors.get(name).ok_or_else(|| Error::Invalid(format!("there is no tensor `{name}`")))?;
+        let parts = PARTS.iter().map_while(|part| self.tensors.get(&format!("{}.{part}", module_of(name))));
+        let parts = parts.filter(|_| *first.dtype() == TensorType::Dense(DType::U32));
+        let tensors: Vec<Tensor> = [first].into_iter().chain(parts).cloned().collect();
+        Ok(((tensors.len() > 1).then(|| self.format_of(module_of(name))).transpose()?, tensors))
+    }
+
+    /// A module's own entry, if it has one, replaces the settings for all.
+    fn format_of(&self, module: &str) -> Result<Format> {
+        use Format::*;
+        let fault = |cause: String| Error::Invalid(format!("`{module}` is quantized, but {cause}"));
+        let settings = Some(&self.quantization[module]).filter(|own| own.is_object()).unwrap_or(&self.quantization);
+        let number = |key: &str| {
+            settings[key]
+                .as_u64()
+                .map(|n| n as usize)
+                .ok_or_else(|| fault(format!("config.json has no quantization.{key}")))
+        };
+        match settings.get("mode").and_then(Value::as_str).unwrap_or("affine") {
+            "affine" => Ok(Affine { bits: number("bits")?, group_size: number("group_size")? }),
+            mode => [Mxfp4, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K]
+                .into_iter()
+                .find(|format| format.to_string() == mode)
+                .ok_or_else(|| fault(format!("its mode {mode} is not supported"))),
+        }
+    }
+}
+
+/// The tensors of a checkpoint, as lazy arrays of one device. Each call gives new arrays.
+#[derive(Clone, Debug)]
+pub struct Checkpoint {
+    device: Device,
+    path: PathBuf,
+    files: Files,
+}
+
+/// [`open`](super::open)s a checkpoint for `device`.
+pub fn load(device: &Device, path: impl AsRef<Path>) -> Result<Checkpoint> {
+    Ok(Checkpoint::new(device, super::open(&path)?, path))
+}
+
+impl Checkpoint {
+    /// A checkpoint of `files`, whose errors name `path`.
+    pub fn new(device: &Device, files: Files, path: impl AsRef<Path>) -> Self {
+        Self { device: device.clone(), path: path.as_ref().to_owned(), files }
+    }
+
+    /// Its tensors and metadata.
+    pub fn files(&self) -> &Files {
+        &self.files
+    }
+
+    fn fault(&self, name: &str) -> impl Fn(Error) -> Error {
+        move |error| {
+            Error::file(
+                &self.path,
+                if error.to_string().contains('`') { error.to_string() } else { format!("`{name}`: {error}") },
+            )
+        }
+    }
+
+    /// One tensor as it is stored. GGML's blocks are dequantized.
+    pub fn array(&self, name: &str) -> Result<Array> {
+        let tensor = self
+            .files
+            .tensors
+            .get(name)
+            .ok_or_else(|| Error::file(&self.path, format!("there is no tensor `{name}`")))?;
+        Ok(tensor.to_weight(&self.device).map_err(self.fault(name))?.to_dense())
+    }
+
+    /// The weight `name`, such as `model.layers.0.mlp.up_proj.weight`, quantized if it is stored so.
+    pub fn weight(&self, name: &str) -> Result<Weight> {
+        let weight = self.files.weight(name).and_then(|(format, tensors)| {
+            let mut weights: Vec<Weight> =
+                tensors.iter().map(|tensor| tensor.to_weight(&self.device)).collect::<Result<_>>()?;
+            let Some(format) = format else { return Ok(weights.remove(0)) };
+            Quantized::from_arrays(format, weights.iter().map(Weight::to_dense).collect()).map(Weight::from)
+        });
+        weight.map_err(self.fault(name))
+    }
+
+    /// All its weights, by name.
+    pub fn weights(&self) -> Result<BTreeMap<String, Weight>> {
+        self.files.weight_names().map(|name| Ok((name.to_owned(), self.weight(name)?))).collect()
+    }
+}

@@ -1,0 +1,144 @@
+//! Quantizing, casting and resharding a model's folder, without a GPU.
+
+use super::names;
+use crate::checkpoint::{self, Files, SaveOptions, Tensor, read_json};
+use crate::quant::Format;
+use crate::{DType, Error, Result};
+use serde_json::{Map, Value, json};
+use std::collections::BTreeMap;
+use std::path::Path;
+
+/// Files that go with the weights, if the model has them.
+const COMPANIONS: [&str; 9] = [
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+];
+
+/// What [`convert`] does. By default it only shards.
+#[derive(Default)]
+pub struct ConvertOptions<'a> {
+    /// Quantizes each matrix whose width allows it, as mlx-lm does. It is an affine format or mxfp4.
+    pub format: Option<Format>,
+    /// Turns quantized weights back into floats.
+    pub dequantize: bool,
+    /// Converts all floats, before any quantizing.
+    pub dtype: Option<DType>,
+    /// The size of shards, and progress.
+    pub save: SaveOptions<'a>,
+}
+
+/// Writes the safetensors model at `from` to the new folder `to`, with its config and tokenizer files.
+///
+/// Tensors stream through in pieces, and those that are not floats are copied as they are.
+pub fn convert(from: impl AsRef<Path>, to: impl AsRef<Path>, options: ConvertOptions) -> Result<()> {
+    let (from, to, ConvertOptions { format, dequantize, dtype, mut save }) = (from.as_ref(), to.as_ref(), options);
+    if to.symlink_metadata().is_ok() {
+        return Err(Error::file(to, "it exists already: name a new folder"));
+    }
+    format.map_or(Ok(()), |format| format.check(0))?;
+    let (mut source, folder) = (checkpoint::open(from)?, super::folder(from));
+    if source.metadata.contains_key("general.architecture") {
+        return Err(Error::file(from, "GGUF cannot be converted. It can be run as it is"));
+    }
+    let config = folder.join("config.json");
+    let config: Option<Map<String, Value>> = config.exists().then(|| read_json(&config)).transpose()?;
+    if format.is_some() {
+        let is_tied = config.as_ref().is_some_and(|config| config.get("tie_word_embeddings") == Some(&json!(true)));
+        source = names::arrange(source, is_tied)?;
+        source.metadata.insert("format".into(), "mlx".into());
+    }
+
+    let mut converted = Files { metadata: source.metadata.clone(), ..Files::default() };
+    for name in source.weight_names() {
+        let (mut stored, mut tensors) = source.weight(name)?;
+        let wanted = format.and_then(|format| names::format_for(name, &unpacked_shape(stored, &tensors), format));
+        if let Some(old) = stored.filter(|&old| dequantize || wanted.is_some_and(|new| new != old)) {
+            let float = dtype.or(tensors[1].float_dtype()).unwrap_or(DType::BF16);
+            (stored, tensors) = (None, vec![Tensor::dequantize(old, &tensors, float)?]);
+        }
+        for tensor in &mut tensors {
+            if let Some(dtype) = dtype.filter(|_| tensor.float_dtype().is_some()) {
+                *tensor = tensor.astype(dtype)?;
+            }
+        }
+        if let Some(new) = wanted.filter(|_| tensors[0].float_dtype().is_some()) {
+            (stored, tensors) = (Some(new), tensors[0].quantize(new)?);
+        }
+        converted.insert(name, stored, tensors)?;
+    }
+    converted.quantization = with_defaults(&converted.quantization);
+
+    let companions = COMPANIONS.iter().map(|&name| (name, folder.join(name))).filter(|(_, path)| path.exists());
+    let companions = companions
+        .map(|(name, path)| Ok((name.to_owned(), std::fs::read(&path).map_err(|error| Error::file(&path, error))?)));
+    save.files.extend(companions.collect::<Result<BTreeMap<_, _>>>()?);
+    save.files.extend(config.map(|config| {
+        ("config.json".into(), format!("{:#}\n", updated(config, &converted.quantization, dtype)).into_bytes())
+    }));
+    checkpoint::save(to, &converted, &save)
+}
+
+fn unpacked_shape(format: Option<Format>, tensors: &[Tensor]) -> Vec<usize> {
+    let mut shape = tensors[usize::from(format.is_some())].shape().to_vec();
+    shape.last_mut().into_iter().for_each(|width| *width = width.saturating_mul(format.map_or(1, Format::group_size)));
+    shape
+}
+
+/// MLX's form of the modules' settings: the commonest for all, and an entry only for each that differs.
+fn with_defaults(modules: &Value) -> Value {
+    let modules = Vec::from_iter(modules.as_object().into_iter().flatten());
+    let mut counts: BTreeMap<String, (usize, &Value)> = BTreeMap::new();
+    modules.iter().for_each(|(_, settings)| counts.entry(settings.to_string()).or_insert((0, settings)).0 += 1);
+    let Some((_, usual)) = counts.into_values().max_by_key(|counted| counted.0) else { return Value::Null };
+    let mut all = usual.clone();
+    modules.into_iter().filter(|module| module.1 != usual).for_each(|(name, settings)| all[name] = settings.clone());
+    all
+}
+
+/// `config` for the new weights, with each renamed key in both spellings: mlx-lm reads the old, transformers the new.
+fn updated(mut config: Map<String, Value>, quantization: &Value, dtype: Option<DType>) -> Value {
+    if config.remove("quantization").is_some() {
+        config.remove("quantization_config");
+    }
+    config.retain(|key, _| key != "_name_or_path");
+    let mut json = Value::from(config);
+    let mut both = |old: &str, new: &str, given: Value| {
+        let known = [&given, &json[new], &json[old]].into_iter().find(|value| !value.is_null()).cloned();
+        if let Some(value) = known {
+            (json[old], json[new]) = (value.clone(), value);
+        }
+    };
+    both(
+        "quantization",
+        if quantization.is_null() { "quantization" } else { "quantization_config" },
+        quantization.clone(),
+    );
+    both("num_experts", "num_local_experts", Value::Null);
+    let float = |dtype| {
+        [(DType::F16, "float16"), (DType::BF16, "bfloat16")]
+            .iter()
+            .find(|pair| pair.0 == dtype)
+            .map_or("float32", |pair| pair.1)
+    };
+    both("torch_dtype", "dtype", dtype.map(float).into());
+
+    let given = [&json["rope_parameters"], &json["rope_scaling"]].into_iter().find_map(Value::as_object);
+    let mut rope = given.cloned().unwrap_or_default();
+    if let Some(base) = rope.remove("rope_theta").or_else(|| json.get("rope_theta").cloned()) {
+        let kind = rope.get("rope_type").or(rope.get("type")).cloned().unwrap_or("default".into());
+        if kind != "default" {
+            json["rope_scaling"] = rope.clone().into();
+        }
+        rope.extend([("rope_type".into(), kind), ("rope_theta".into(), base.clone())]);
+        (json["rope_theta"], json["rope_parameters"]) = (base, rope.into());
+    }
+    json.sort_all_objects();
+    json
+}
