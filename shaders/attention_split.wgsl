@@ -4,7 +4,7 @@
 // threads score each key; then teams of threads each add some of the keys' weighted values to their own features. The
 // running sums are rescaled whenever a row's largest score grows. With several splits, a row's sums are stored with
 // its largest score and its total weight, for `attention_merge.wgsl`. The host guarantees that `valid_keys()` is
-// within the keys that are stored, and no key past it is read.
+// within the keys that are stored, and no key past it is used.
 
 {% from "decode.wgsl" import operand %}
 {{ operand("keys", keys) }}
@@ -23,6 +23,19 @@ var<workgroup> shrink: array<f32, {{ rows }}>;
 var<workgroup> totals: array<f32, {{ rows * 32 }}>;
 var<workgroup> partial: array<f32, {{ 128 * 9 }}>;
 
+{# Loads the tile of keys from `start`, and its values. They are needed a while later, which hides the wait. #}
+{% macro fetch_keys(start, declare) %}
+{% for i in range((chunks + 3) // 4) %}
+        {{ declare }}k{{ i }} = keys_fetch(base + min({{ start }} + thread / 4u, last_key), min({{ 4 * i }}u + thread % 4u, {{ chunks - 1 }}u));
+{% endfor %}
+{% endmacro %}
+
+{% macro fetch_values(start, declare) %}
+{% for i in range(32 // teams) %}
+        {{ declare }}v{{ i }} = values_fetch(base + min({{ start }} + {{ i * teams }}u + thread / {{ band }}u, last_key), min(thread % {{ band }}u, {{ value_chunks - 1 }}u));
+{% endfor %}
+{% endmacro %}
+
 @compute @workgroup_size(128)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let split = ({{ first }} + group.x) % {{ splits }};
@@ -33,6 +46,10 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let valid = valid_keys();
     let part = (valid + 32u * {{ splits }} - 1u) / (32u * {{ splits }}) * 32u;
     let end = min((split + 1u) * part, valid);
+    let base = kv_head * {{ stored_keys }};
+    let last_key = max(end, 1u) - 1u;
+{{ fetch_keys("split * part", "var ") }}
+{{ fetch_values("split * part", "var ") }}
 
     for (var i = thread; i < {{ rows * 2 * chunks }}u && split * part < end; i += 128u) {
         let row = min(first_row + i / {{ 2 * chunks }}u, last_row);
@@ -46,13 +63,6 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
 
     var sums = array<vec4f, {{ 2 * rows }}>();
     for (var start = split * part; start < end; start += 32u) {
-        let base = kv_head * {{ stored_keys }};
-{% for i in range((chunks + 3) // 4) %}
-        let k{{ i }} = keys_fetch(base + min(start + thread / 4u, end - 1u), min({{ 4 * i }}u + thread % 4u, {{ chunks - 1 }}u));
-{% endfor %}
-{% for i in range(32 // teams) %}
-        let v{{ i }} = values_fetch(base + min(start + {{ i * teams }}u + thread / {{ band }}u, end - 1u), min(thread % {{ band }}u, {{ value_chunks - 1 }}u));
-{% endfor %}
         var dots = array<f32, {{ rows }}>();
 {% for i in range((chunks + 3) // 4) %}
         if {{ 4 * i }}u + thread % 4u < {{ chunks }}u {
@@ -66,6 +76,9 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
 {% for r in range(rows) %}
         quarters[{{ r * 128 }}u + thread] = dots[{{ r }}];
 {% endfor %}
+        if start + 32u < end {
+{{ fetch_keys("start + 32u", "") }}
+        }
         workgroupBarrier();
 
         for (var i = thread; i < {{ rows * 32 }}u; i += 128u) {
@@ -107,6 +120,9 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
 {% endfor %}
         }
 {% endfor %}
+        if start + 32u < end {
+{{ fetch_values("start + 32u", "") }}
+        }
     }
 
     for (var r = 0u; r < {{ rows }}u; r++) {

@@ -7,6 +7,7 @@ defines, for an operand `o` called NAME:
     NAME_peak(chunk)           a bound on their magnitudes
     NAME_prepare(x)            whatever a dot product with `x` can do once for all rows
     NAME_dot(chunk, prepared)  the dot product
+    NAME_add(sum, chunk, x)    adds `x` times the chunk to a NAME_sum, of which NAME_total gives the values
 
 Contiguous operands are read through `o.words(i)`, which gives `o.width` words. Others have `NAME_element(row, k)`.
 #}
@@ -62,6 +63,14 @@ fn {{ name }}_peak(w: {{ name }}_chunk) -> f32 {
     return max(max(peaks.x, peaks.y), max(peaks.z, peaks.w));
 }
 
+alias {{ name }}_sum = array<vec4f, {{ o.quads }}>;
+fn {{ name }}_total(sum: {{ name }}_sum) -> array<vec4f, {{ o.quads }}> { return sum; }
+
+fn {{ name }}_add(sum: {{ name }}_sum, w: {{ name }}_chunk, x: f32) -> {{ name }}_sum {
+    let terms = {{ name }}_values(w, x);
+    return array({% for q in range(o.quads) %}sum[{{ q }}] + terms[{{ q }}], {% endfor %});
+}
+
 fn {{ name }}_prepare(x: array<vec4f, {{ o.quads }}>) -> array<vec4f, {{ o.quads }}> { return x; }
 
 fn {{ name }}_dot(w: {{ name }}_chunk, x: array<vec4f, {{ o.quads }}>) -> f32 {
@@ -111,6 +120,21 @@ fn {{ name }}_values(w: {{ name }}_chunk, gain: f32) -> array<vec4f, {{ o.quads 
 
 fn {{ name }}_peak(w: {{ name }}_chunk) -> f32 {
     return max(abs(w.scale_and_bias.y), abs(w.scale_and_bias.x * {{ 2 ** o.bits - 1 }}.0 + w.scale_and_bias.y));
+}
+
+struct {{ name }}_sum { codes: array<vec4f, {{ o.quads }}>, bias: f32 }
+
+fn {{ name }}_add(sum: {{ name }}_sum, w: {{ name }}_chunk, x: f32) -> {{ name }}_sum {
+    let line = w.scale_and_bias * x;
+    return {{ name }}_sum(array(
+{% for q in range(o.quads) %}
+        sum.codes[{{ q }}] + line.x * vec4f({% for i in range(4) %}{{ code(o, 4 * q + i) }}, {% endfor %}),
+{% endfor %}
+    ), sum.bias + line.y);
+}
+
+fn {{ name }}_total(sum: {{ name }}_sum) -> array<vec4f, {{ o.quads }}> {
+    return array({% for q in range(o.quads) %}sum.codes[{{ q }}] * {{ places(o, q) }} + sum.bias, {% endfor %});
 }
 
 fn {{ name }}_prepare(x: array<vec4f, {{ o.quads }}>) -> {{ name }}_prepared {

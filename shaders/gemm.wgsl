@@ -22,9 +22,8 @@ const NONE = 0xffffffffu;
 {% set scalars = fragment == 8 %}
 {# The padding puts neighbouring rows in different banks. #}
 {% set pitch = depth // 4 + (2 if fragment else 1) %}
-{% set stage_size = (rows + columns) * pitch %}
 {% set unit = 4 if scalars else 1 %}
-var<workgroup> staged: array<{{ "f16" if scalars else "vec4<f16>" if fragment else "vec4f" }}, {{ stages * stage_size * unit }}>;
+var<workgroup> staged: array<{{ "f16" if scalars else "vec4<f16>" if fragment else "vec4f" }}, {{ (rows + columns) * pitch * unit }}>;
 {% if fragment %}
 {% set block_rows = rows // down // fragment %}
 {% set block_columns = columns // across // fragment %}
@@ -35,8 +34,10 @@ var<workgroup> finished: array<f32, {{ across * down * fragment * fragment }}>;
 {% endif %}
 
 {% if watched %}
-var<workgroup> peaks: array<atomic<u32>, {{ rows + columns }}>;
-var<workgroup> again: atomic<u32>;
+// The peak of each row, and then whether to go again. Fragments must be aligned to 16 bytes, which WGSL cannot ask
+// for, so every workgroup variable here is a multiple of that size.
+var<workgroup> peaks: array<atomic<u32>, {{ rows + columns + 4 }}>;
+const AGAIN = {{ rows + columns }}u;
 
 // What a row is multiplied by: 1 if f16 holds it well, and otherwise what brings its largest value to 2^14.
 fn gain_of(row: u32) -> f32 {
@@ -110,8 +111,7 @@ fn main(
 {% endfor %}
 
 {% if watched %}
-    for (var i = thread; i < {{ rows + columns }}u; i += {{ threads }}u) { atomicStore(&peaks[i], 0u); }
-    if thread == 0u { atomicStore(&again, 0u); }
+    for (var i = thread; i <= AGAIN; i += {{ threads }}u) { atomicStore(&peaks[i], 0u); }
     for (var attempt = 0u; attempt < 2u; attempt++)
 {% endif %}
     {
@@ -122,10 +122,9 @@ fn main(
 {% endfor %}
 {{ fetch("0u") }}
         for (var step = 0u; step < {{ steps }}; step++) {
-            let stage = step % {{ stages }}u * {{ stage_size }}u;
 {% call(name, o, slot, offset, per_row, exists, row, chunk) each_slot() %}
             if {{ exists }} {
-                let at = stage + ({{ offset }}u + {{ row }}) * {{ pitch }}u + {{ chunk }} * {{ o.quads }}u;
+                let at = ({{ offset }}u + {{ row }}) * {{ pitch }}u + {{ chunk }} * {{ o.quads }}u;
                 let inside = {{ "step * " ~ per_row ~ "u + " ~ chunk ~ " < " ~ o.chunks if ragged else "true" }};
                 let values = {{ name }}_values({{ slot }}_chunk, {{ slot }}_gain);
 {% if fragment and o.dtype != "f16" %}
@@ -149,8 +148,8 @@ fn main(
             }
 {% if fragment %}
             if {{ "subgroup < " ~ across * down ~ "u" if spare_subgroups else "true" }} {
-                let a = stage + subgroup / {{ across }}u * {{ block_rows * fragment * pitch }}u;
-                let b = stage + {{ rows * pitch }}u + subgroup % {{ across }}u * {{ block_columns * fragment * pitch }}u;
+                let a = subgroup / {{ across }}u * {{ block_rows * fragment * pitch }}u;
+                let b = {{ rows * pitch }}u + subgroup % {{ across }}u * {{ block_columns * fragment * pitch }}u;
 {% for k in range(0, depth // 4, fragment // 4) %}
                 {
 {% for i in range(block_rows) %}
@@ -166,21 +165,21 @@ fn main(
 {% endfor %}
             }
 {% else %}
-            for (var k = stage; k < stage + {{ depth // 4 }}u; k++) {
+{% for k in range(depth // 4) %}
+            {
 {% for j in range(block_columns) %}
-                let b{{ j }} = staged[k + ({{ rows + 16 * j }}u + thread % 16u) * {{ pitch }}u];
+                let b{{ j }} = staged[{{ k }}u + ({{ rows + 16 * j }}u + thread % 16u) * {{ pitch }}u];
 {% endfor %}
 {% for i in range(block_rows) %}
-                let a{{ i }} = staged[k + ({{ 16 * i }}u + thread / 16u) * {{ pitch }}u];
+                let a{{ i }} = staged[{{ k }}u + ({{ 16 * i }}u + thread / 16u) * {{ pitch }}u];
 {% for j in range(block_columns) %}
                 sum{{ i }}_{{ j }} = fma(a{{ i }}.w, b{{ j }}.w, fma(a{{ i }}.z, b{{ j }}.z, fma(a{{ i }}.y, b{{ j }}.y, fma(a{{ i }}.x, b{{ j }}.x, sum{{ i }}_{{ j }}))));
 {% endfor %}
 {% endfor %}
             }
+{% endfor %}
 {% endif %}
-{% if stages == 1 %}
             workgroupBarrier();
-{% endif %}
         }
 {% if watched %}
         if attempt == 1u { break; }
@@ -190,9 +189,9 @@ fn main(
         workgroupBarrier();
 {% call(name, o, slot, offset, per_row, exists, row, chunk) each_slot() %}
         {{ slot }}_gain = gain_of({{ offset }}u + {{ row }});
-        if {{ slot }}_gain != 1.0 { atomicStore(&again, 1u); }
+        if {{ slot }}_gain != 1.0 { atomicStore(&peaks[AGAIN], 1u); }
 {%- endcall %}
-        if workgroupUniformLoad(&again) == 0u { break; }
+        if workgroupUniformLoad(&peaks[AGAIN]) == 0u { break; }
 {% endif %}
     }
 
@@ -217,7 +216,7 @@ fn main(
             let j = (owner % {{ across }}u * {{ block_columns }}u + block % {{ block_columns }}u) * {{ fragment }}u + at % {{ fragment }}u;
             var sum = finished[at];
 {% if watched %}
-            if atomicLoad(&again) != 0u { sum = ieee_divide(ieee_divide(sum, gain_of(i)), gain_of({{ rows }}u + j)); }
+            if atomicLoad(&peaks[AGAIN]) != 0u { sum = ieee_divide(ieee_divide(sum, gain_of(i)), gain_of({{ rows }}u + j)); }
 {% endif %}
             let row = output_row(band, i);
             if row != NONE && first_column + j < {{ n }} { store(row, first_column + j, sum); }

@@ -7,7 +7,7 @@
 
 {% set teams = threads // team %}
 {% set spacing = 1 if contiguous else teams %}
-{% set leaders = [team, 16] | min %}
+{% set leaders = [team, 16 if team <= 256 else 32] | min %}
 {% for stage in stages %}
 var<private> total{{ loop.index0 }}: {{ stage.register }};
 {% if team > 1 %}
@@ -27,11 +27,14 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     {
         var total = {{ stage.identity }};
         var k = member;
-{% if unroll %}
-        for (; k + {{ 3 * team }}u < len; k += {{ 4 * team }}u) {
-            let near = combine{{ s }}(load{{ s }}(row, k), load{{ s }}(row, k + {{ team }}u));
-            let far = combine{{ s }}(load{{ s }}(row, k + {{ 2 * team }}u), load{{ s }}(row, k + {{ 3 * team }}u));
-            total = combine{{ s }}(total, combine{{ s }}(near, far));
+{% if unroll > 1 %}
+        for (; k + {{ (unroll - 1) * team }}u < len; k += {{ unroll * team }}u) {
+{% for u in range(unroll) %}
+            let x{{ u }} = load{{ s }}(row, k + {{ u * team }}u);
+{% endfor %}
+{% for u in range(0, unroll, 2) %}
+            total = combine{{ s }}(total, combine{{ s }}(x{{ u }}, x{{ u + 1 }}));
+{% endfor %}
         }
 {% endif %}
         for (; k < len; k += {{ team }}u) { total = combine{{ s }}(total, load{{ s }}(row, k)); }
@@ -47,6 +50,9 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         }
         workgroupBarrier();
 {% endif %}
+{% if loop.last and not per_element %}
+        if member != 0u { return; }
+{% endif %}
         let leader = thread - member * {{ spacing }}u;
         total = partial{{ s }}[leader];
 {% for other in range(1, leaders) %}
@@ -58,7 +64,15 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
 {% endfor %}
     if own_row != row { return; }
 {% if per_element %}
-    for (var k = member; k < len; k += {{ team }}u) { store(row, k); }
+    var k = member;
+{% if unroll > 1 %}
+    for (; k + {{ (unroll - 1) * team }}u < len; k += {{ unroll * team }}u) {
+{% for u in range(unroll) %}
+        store(row, k + {{ u * team }}u);
+{% endfor %}
+    }
+{% endif %}
+    for (; k < len; k += {{ team }}u) { store(row, k); }
 {% else %}
     if member == 0u { store(row); }
 {% endif %}

@@ -23,7 +23,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let end = min((part + 1u) * {{ part_rows }}, {{ k }});
     let c = min(first_chunk + thread % {{ band }}u, {{ weights.chunks }} - 1u);
 
-    var sums = array<vec4f, {{ weights.quads }}>();
+    var sum = weights_sum();
     for (var start = part * {{ part_rows }}; start < end; start += {{ threads }}u) {
         let row = min(start + thread, end - 1u);
         let keeps = start + thread < end{{ " && keep(vector, row)" if masked else "" }};
@@ -50,16 +50,12 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
             let w{{ u }} = weights_fetch(listed_rows[select(i, i + {{ u * teams }}u, i + {{ u * teams }}u < count)], c);
 {% endfor %}
 {% for u in range(unroll) %}
-            if i + {{ u * teams }}u < count {
-                let terms = weights_values(w{{ u }}, listed_factors[i + {{ u * teams }}u]);
-{% for q in range(weights.quads) %}
-                sums[{{ q }}] += terms[{{ q }}];
-{% endfor %}
-            }
+            if i + {{ u * teams }}u < count { sum = weights_add(sum, w{{ u }}, listed_factors[i + {{ u * teams }}u]); }
 {% endfor %}
         }
     }
 
+    let sums = weights_total(sum);
 {% for i in range(width) %}
     partial[thread * {{ width + 1 }}u + {{ i }}u] = sums[{{ i // 4 }}][{{ i % 4 }}];
 {% endfor %}

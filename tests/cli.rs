@@ -74,7 +74,7 @@ fn failures_exit_with_1_and_wrong_usage_with_2() {
     assert_fails(&mut generate(&[TINY]), 2, "--prompt");
     assert_fails(&mut generate(&[TINY, "--prompt", "a", "--bits", "7"]), 2, "7 bits");
     assert_fails(&mut generate(&["./nowhere", "--prompt", "a"]), 1, "./nowhere: there is no such file or folder");
-    assert_fails(&mut generate(&[TINY, "--raw", "--prompt", ""]), 1, "the prompt has no tokens");
+    assert_fails(&mut generate(&[TINY, "--raw", "--prompt", ""]), 1, "the text has no tokens");
     assert_fails(&mut generate(&[TINY, "--prompt", &"z".repeat(3000)]), 1, "the model's context holds 2048");
 }
 

@@ -124,7 +124,7 @@ pub fn host_history(bench: &Bench) -> Outcome {
         Ok(rest)
     };
 
-    (0..5).try_for_each(|_| call().map(drop))?;
+    bench.warm_up(call)?;
     let (before, counters, _history) = (measure("before")?, bench.gpu.counters(), live_a_little()?);
     let (after, made) = (measure("after")?, (bench.gpu.counters() - counters).created());
     ensure(made == 0, || format!("{made} plans, pipelines, bind groups or buffers were made"))?;

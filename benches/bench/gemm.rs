@@ -35,17 +35,17 @@ pub fn run(bench: &Bench) -> Outcome {
 /// Tries tiles, for `src/kernels/tuning.rs`. One that does not fit in workgroup memory gives the built-in one's time.
 pub fn sweep(bench: &Bench) -> Outcome {
     let tiles = [
-        [128, 128, 32, 2, 2, 2],
-        [128, 128, 32, 2, 2, 1],
-        [128, 128, 64, 2, 2, 1],
-        [128, 128, 32, 2, 4, 1],
-        [128, 128, 64, 2, 4, 1],
-        [128, 256, 32, 2, 4, 1],
-        [256, 128, 32, 4, 2, 1],
-        [128, 64, 64, 2, 2, 1],
-        [64, 128, 64, 2, 2, 1],
-        [128, 128, 16, 2, 2, 2],
-        [128, 128, 16, 2, 2, 1],
+        [128, 128, 32, 2, 2],
+        [128, 128, 64, 2, 2],
+        [128, 128, 64, 2, 4],
+        [128, 128, 64, 4, 2],
+        [128, 128, 64, 4, 4],
+        [128, 256, 32, 2, 4],
+        [256, 128, 32, 4, 2],
+        [256, 128, 32, 4, 4],
+        [64, 128, 64, 2, 4],
+        [64, 64, 64, 2, 2],
+        [64, 64, 128, 2, 4],
     ];
     let cases = [
         (4096, DType::F32, None),
@@ -53,8 +53,8 @@ pub fn sweep(bench: &Bench) -> Outcome {
         (4096, DType::F16, Some(FOUR_BITS)),
         (512, DType::F16, Some(Format::Q4_0)),
     ];
-    for tile @ [rows, columns, depth, down, across, stages] in tiles {
-        let tuning = Tuning { matvec: None, tile: Some(TileShape { rows, columns, depth, down, across, stages }) };
+    for tile @ [rows, columns, depth, down, across] in tiles {
+        let tuning = Tuning { matvec: None, tile: Some(TileShape { rows, columns, depth, down, across }) };
         let gpu = Device::with_options(Options { tuning, ..Options::default() })?;
         let results: Vec<_> =
             cases.into_iter().map(|(m, dtype, format)| time(bench, &gpu, m, dtype, format)).collect::<Outcome<_>>()?;

@@ -1,7 +1,7 @@
 //! Timing, checking and reporting.
 
 use lazuli::{Array, DType, Device};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
@@ -23,22 +23,32 @@ impl Bench {
         if self.gpu.adapter().software { small } else { full }
     }
 
+    /// Repeats `run` until it is compiled, and a GPU that has been idle has raised its clocks.
+    pub fn warm_up(&self, mut run: impl FnMut() -> Outcome<f64>) -> Outcome {
+        run().and_then(|_| run())?;
+        let start = Instant::now();
+        while start.elapsed() < self.sized(Duration::from_millis(200), Duration::ZERO) {
+            run()?;
+        }
+        Ok(())
+    }
+
     /// The median wall-clock microseconds to build what `work` gives, evaluate it and wait, after warm-up.
     pub fn time(&self, mut work: impl FnMut() -> Vec<Array>) -> Outcome<f64> {
-        let (warm_up, runs) = (3, 9);
-        let mut times = Vec::new();
-        for _ in 0..warm_up + runs {
+        let mut run = || -> Outcome<f64> {
             let start = Instant::now();
             let arrays = work();
             arrays[0].device().eval(&arrays)?;
-            times.push(start.elapsed().as_secs_f64() * 1e6);
-        }
+            Ok(start.elapsed().as_secs_f64() * 1e6)
+        };
+        self.warm_up(&mut run)?;
+        let times = (0..9).map(|_| run()).collect::<Outcome<_>>()?;
         if self.profile {
             let arrays = work();
             let device = arrays[0].device();
             eprintln!("{}", device.profile(|| device.eval(&arrays))?);
         }
-        Ok(median(times.split_off(warm_up)))
+        Ok(median(times))
     }
 
     pub fn report(&self, workload: &str, micros: f64, note: &str) {

@@ -9,6 +9,7 @@ mod harness;
 mod matvec;
 mod scan;
 mod simulation;
+mod upload;
 mod weights;
 
 use harness::{Bench, Outcome};
@@ -26,6 +27,7 @@ const GROUPS: &[Group] = &[
     ("gemm", gemm::run, true),
     ("moe", experts::layer, true),
     ("host-history", experts::host_history, true),
+    ("upload", upload::run, true),
     ("sweep-vectors", matvec::sweep, false),
     ("sweep-tiles", gemm::sweep, false),
 ];

@@ -41,6 +41,15 @@ impl Lowering<'_> {
         if format.is_some() {
             inputs[1] = self.contiguous(inputs[1]);
         }
+        let terms = (batch * m * n).saturating_mul(k);
+        let is_small_dense =
+            terms <= tuning::SMALL_PRODUCT && format.is_none() && batch == 1 && k >= tuning::MATVEC_MIN_WIDTH;
+        // Weights that a loop uses at every step are worth turning once, outside it.
+        let home = self.program.regions[self.program.base(inputs[1])];
+        if is_small_dense && home < self.region && k.is_multiple_of(8) && self.program.aligned(inputs[1]).is_none() {
+            inputs[1] = self.unique(Op::Copy, vec![inputs[1]], self.program.ty(inputs[1]));
+            self.program.regions[inputs[1]] = home;
+        }
         // The kernels for a few vectors read whole stored rows, in chunks.
         let stored_len = if turned { n } else { k };
         let has_rows = batch == 1
@@ -49,7 +58,11 @@ impl Lowering<'_> {
             && self.program.aligned(inputs[1]).is_some();
         let few_vectors = match routing {
             Some(routing) => routing.tile_rows.is_none(),
-            None => masked || m <= tuning::MATVEC_MAX_VECTORS && (format.is_some() || k >= tuning::MATVEC_MIN_WIDTH),
+            None => {
+                masked
+                    || is_small_dense
+                    || m <= tuning::MATVEC_MAX_VECTORS && (format.is_some() || k >= tuning::MATVEC_MIN_WIDTH)
+            }
         };
         if has_rows && few_vectors && turned {
             let rows = Rows::whole(1, vecmat::parts(product), m * n);
@@ -62,8 +75,9 @@ impl Lowering<'_> {
         }
 
         let keep = masked.then(|| inputs.pop()).flatten();
-        let terms = (batch * m * n).saturating_mul(k);
-        let is_small = m.min(n) <= tuning::THIN_PRODUCT || terms <= tuning::SMALL_PRODUCT || k > LONGEST_PRODUCT;
+        let is_small = m.min(n) <= tuning::THIN_PRODUCT
+            || terms <= tuning::SMALL_PRODUCT && format.is_none()
+            || k > LONGEST_PRODUCT;
         let untiled = is_small && terms <= MAX_ELEMENTS && routing.is_none() || masked && turned;
         let mut product = Product { turned: false, masked: false, ..product };
         if let Some(format) = format.filter(|_| untiled || turned) {
@@ -118,7 +132,9 @@ impl Lowering<'_> {
         let keep = keep.map(|keep| self.view(keep, Layout::strided(&left)));
         let factors = [(x, left), (w, right)].map(|(value, axes)| {
             let spread = self.view(value, Layout::strided(&axes));
-            self.cast(spread, DType::F32)
+            let ty = Type { dtype: DType::F32, ..self.program.ty(spread) };
+            // A cast is not merged with its equals: a second user would have it stored, at the size of all the terms.
+            if ty == self.program.ty(spread) { spread } else { self.unique(Op::Cast, vec![spread], ty) }
         });
         let terms = self.push(Op::Elementwise(Prim::Multiply), factors.to_vec(), self.program.ty(factors[0]));
         let terms = keep.map_or(terms, |keep| self.or_zero(terms, keep));

@@ -317,7 +317,11 @@ impl Fuser<'_> {
     /// Has each of `uses` compute `value`, so that they become uses of its inputs.
     fn inline(&mut self, value: Value, uses: &[Use]) {
         let Node { op, inputs, .. } = self.program.nodes[value].clone();
-        let bound: Vec<Value> = inputs.iter().copied().filter(|&input| self.is_bound(input)).collect();
+        let bound: Vec<Value> = inputs[usize::from(matches!(op, Op::Scatter(_)))..]
+            .iter()
+            .copied()
+            .filter(|&input| self.is_bound(input))
+            .collect();
         for &used in uses {
             if let Some(open) = used.job.map(|job| &mut self.jobs[job]) {
                 open.reads.remove(&value);

@@ -14,7 +14,7 @@ const MAX_UNREAD_DEPTH: u32 = 128;
 
 /// One run of a traced function. Inner traces are greater than outer ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Trace(u64);
+pub struct Trace(pub(super) u64);
 
 /// An array was used outside the traced function that made it.
 #[derive(Debug)]
@@ -31,6 +31,8 @@ pub(super) struct Entry<P> {
     pub order: u64,
     /// The innermost trace whose parameters it depends on.
     pub trace: Option<Trace>,
+    /// Whether it is elementwise work on nothing but constants.
+    pub is_constant: bool,
     /// Its outputs, if it has several. They own it, not the other way round, so some may be gone.
     pub parts: Vec<Id>,
     /// The longest chain of unevaluated nodes that led here when it was made.
@@ -70,7 +72,19 @@ impl<P> Arena<P> {
     fn insert(&mut self, node: Node<Id>, data: Option<P>, trace: Option<Trace>, depth: u32) -> Id {
         self.clock += 1;
         let order = self.clock;
-        self.entries.insert(Entry { node, data, handles: 1, uses: 0, order, trace, parts: Vec::new(), depth })
+        let is_constant =
+            node.op.pointwise_cost().is_some() && node.inputs.iter().all(|&input| self.entries[input].is_constant);
+        self.entries.insert(Entry {
+            node,
+            data,
+            handles: 1,
+            uses: 0,
+            order,
+            trace,
+            is_constant,
+            parts: Vec::new(),
+            depth,
+        })
     }
 
     /// Adds a node that holds `data`, with one handle.

@@ -54,9 +54,11 @@ impl<P> Arena<P> {
     }
 
     /// The function from a trace's `params` to `results`, and its further parameters: the nodes that it captures,
-    /// each with a new handle. Whatever does not depend on `params` is a capture, so loops compute it once.
+    /// each with a new handle. Other work that does not depend on `params` is a capture, so loops compute it once.
     pub fn function(&mut self, trace: Trace, params: &[Id], results: &[Id]) -> Result<(Function, Vec<Id>), Escaped> {
-        let cut = self.cut(params, results, |entry| entry.trace == Some(trace));
+        // Constants that the function made itself stay inside it, where equal ones are merged and need no buffer.
+        let is_own_constant = |entry: &Entry<P>| entry.is_constant && entry.order > trace.0 && entry.data.is_none();
+        let cut = self.cut(params, results, |entry| entry.trace == Some(trace) || is_own_constant(entry));
         let captures = cut.ids[params.len()..cut.params].to_vec();
         if captures.iter().any(|&id| self.entries[id].trace > Some(trace)) {
             return Err(Escaped);

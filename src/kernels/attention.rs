@@ -23,7 +23,7 @@ impl Attention {
 
     /// How many of those one workgroup of the split kernel takes.
     fn rows(self) -> usize {
-        self.shared_rows().min(8).min((1024 / self.dim).max(1))
+        self.shared_rows().min(tuning::attention_rows(self.keys)).min((1024 / self.dim).max(1))
     }
 
     fn row_tiles(self) -> usize {

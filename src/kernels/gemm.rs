@@ -20,10 +20,10 @@ pub struct Gemm<'a> {
 
 impl TileShape {
     fn bytes(self, fragment: Option<usize>) -> usize {
-        let Self { rows, columns, depth, down, across, stages } = self;
+        let Self { rows, columns, depth, down, across } = self;
         match fragment {
-            Some(side) => (rows + columns) * (stages * (2 * depth + 16) + 4) + 4 * down * across * side * side + 64,
-            None => (rows + columns) * stages * (4 * depth + 16),
+            Some(side) => (rows + columns) * (2 * depth + 20) + 4 * down * across * side * side + 64,
+            None => (rows + columns) * (4 * depth + 16),
         }
     }
 }
@@ -65,7 +65,7 @@ impl Splittable for Gemm<'_> {
 
     fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
         let Product { batch, m, n, k, format, routing, .. } = self.product;
-        let TileShape { rows, columns, depth, down, across, stages } = self.shape;
+        let TileShape { rows, columns, depth, down, across } = self.shape;
         let (bands, strips) = (self.bands(), n.div_ceil(columns));
         let (own_bands, own_columns) =
             (span(&units, strips, 1, usize::MAX), span(&wrapped(&units, strips), 1, columns, n));
@@ -95,7 +95,7 @@ impl Splittable for Gemm<'_> {
             b.directives += "enable f16;\nenable wgpu_cooperative_matrix;\ndiagnostic(off, derivative_uniformity);\n";
         }
         let variables = context! {
-            left, right, threads, rows, columns, depth, down, across, stages,
+            left, right, threads, rows, columns, depth, down, across,
             fragment => self.fragment,
             spare_subgroups => threads > down * across * subgroups.start(),
             routing => routing.map(|routing| if routing.tile_rows.is_some() { "tiled" } else { "direct" }),
@@ -112,7 +112,7 @@ impl Splittable for Gemm<'_> {
             workgroups: units.len(),
             work: (units.len() * rows * columns) as u64
                 * (k as u64 / if self.fragment.is_some() { 16 } else { 4 } + b.cost / 16),
-            iterations: (k.div_ceil(depth) * if self.fragment.is_some() { 2 } else { 1 + depth / 4 } + 256) as u64,
+            iterations: (2 * k.div_ceil(depth) + 1024) as u64,
         };
         b.finish("gemm.wgsl", variables, launch)
     }

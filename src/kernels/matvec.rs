@@ -37,7 +37,10 @@ impl<'a> Matvec<'a> {
                 nodes.iter().map(|node| Operand { parts: &node.inputs[product.weights()], format, len: k }).collect();
             vectors = if routing.is_some() { 1 } else { m.div_ceil(m.div_ceil(4)) };
 
-            let wanted = caps.tuning.matvec.unwrap_or_else(|| tuning::matvec(matrices[0].bits(program), k));
+            let wanted = caps
+                .tuning
+                .matvec
+                .unwrap_or_else(|| tuning::matvec(matrices[0].bits(program), n * m * matrices.len(), k));
             let chunk = matrices[0].chunk(wanted.chunk);
             let shape = MatvecShape {
                 // Without subgroups, every thread's sums pass through workgroup memory.

@@ -8,6 +8,7 @@ use crate::graph::{Op, Rows};
 use minijinja::context;
 use std::ops::Range;
 
+/// Threads in a workgroup, unless one team needs more.
 const THREADS: usize = 256;
 
 /// A unit is one run.
@@ -19,13 +20,14 @@ pub struct Reduce<'a> {
 
 impl Reduce<'_> {
     /// The threads that share a run: enough to fill the GPU and to load whole sectors, but each with work to do.
-    fn team(&self) -> usize {
+    fn team(&self, max_threads: usize) -> usize {
         let Rows { run, inner, .. } = self.rows;
         let fills = tuning::RESIDENT_THREADS / self.rows.count().next_power_of_two();
         let (wanted, most) = match inner {
             1 if run <= 8 => (1, 1),
-            1 => (fills.max(run / 16).max(8).min(run / 2), THREADS),
-            _ => (fills.min(run / 8).max(run / 1024), THREADS / inner.next_power_of_two().min(8)),
+            1 if self.rows.count() <= tuning::FEW_ROWS => (run / 2, max_threads.min(1024)),
+            1 => ((run / 16).max(8).min(run / 2), THREADS),
+            _ => (fills.min(run / 16).max(run / 1024), THREADS / inner.next_power_of_two().min(8)),
         };
         wanted.next_power_of_two().min(most)
     }
@@ -46,7 +48,8 @@ impl Splittable for Reduce<'_> {
     }
 
     fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
-        let (job, rows, team, program) = (self.job, self.rows, self.team(), b.program);
+        let (job, rows, team, program) = (self.job, self.rows, self.team(b.caps.max_threads), b.program);
+        let threads = team.max(THREADS);
         let axes = [units.clone(), 0..rows.run];
         b.function("row_length", &axes[..1], ") -> u32", |b, at| {
             let upper = b.quotient(&at[0], rows.inner);
@@ -75,15 +78,15 @@ impl Splittable for Reduce<'_> {
 
         let launch = Launch {
             label: format!("reduce {}x{}", rows.count(), rows.run),
-            workgroups: units.len().div_ceil(THREADS / team),
+            workgroups: units.len().div_ceil(threads / team),
             work: (units.len() * rows.run) as u64 * b.cost,
             iterations: (rows.run.div_ceil(team) * (stages.len() + 1)) as u64,
         };
         let variables = context! {
             team, stages, per_element,
-            threads => THREADS,
+            threads,
             contiguous => rows.inner == 1,
-            unroll => rows.run >= 4 * team && b.cost <= tuning::UNROLL_MAX_COST,
+            unroll => 8.min((4 * tuning::UNROLL_MAX_COST / b.cost).min((rows.run / team) as u64).checked_ilog2().map_or(1, |bits| 1 << bits)),
             first => b.size(units.start),
             end => b.size(units.end),
         };

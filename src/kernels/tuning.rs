@@ -1,4 +1,4 @@
-//! The numbers that only change speed. Measured on an NVIDIA H100.
+//! The numbers that only change speed. Measured on an NVIDIA H200.
 
 use crate::plan::{MatvecShape, TileShape};
 
@@ -16,56 +16,55 @@ pub const MATVEC_MAX_VECTORS: usize = 16;
 /// Narrower dense rows leave most of a workgroup idle.
 pub const MATVEC_MIN_WIDTH: usize = 128;
 
-/// The matvec for rows of `width` weights of `bits` bits. `cargo xtask bench sweep` tries the alternatives.
-pub fn matvec(bits: usize, _width: usize) -> MatvecShape {
-    match bits {
-        0..=8 => MatvecShape { threads: 128, rows: 4, chunk: 16, unroll: 2 },
-        _ => MatvecShape { threads: 128, rows: 2, chunk: 8, unroll: 4 },
-    }
+/// The matvec for `rows` rows of `width` weights of `bits` bits. `cargo xtask bench sweep` tries the alternatives.
+pub fn matvec(bits: usize, rows: usize, width: usize) -> MatvecShape {
+    let (rows, chunk) = match bits {
+        // A small product is over in a few microseconds, so it needs many threads with little to do.
+        0..=8 if rows * width < 8 << 20 => (2, if width < 2048 { 8 } else { 16 }),
+        0..=8 => (4, 16),
+        _ => (4, 8),
+    };
+    MatvecShape { threads: 128, rows, chunk, unroll: 2 }
 }
 
 /// From this many queries, attention is done in tiles. Fewer are split over the keys, into about this many workgroups.
 pub const ATTENTION_TILED_QUERIES: usize = 16;
 pub const ATTENTION_WORKGROUPS: usize = 512;
 
+/// The most queries that share a workgroup. Sharing saves reading keys again, which costs little while they are few.
+pub fn attention_rows(keys: usize) -> usize {
+    if keys <= 1024 { 1 } else { 8 }
+}
+
 /// Rows of a transposed product in flight at once in each thread.
-pub const VECMAT_UNROLL: usize = 4;
+pub const VECMAT_UNROLL: usize = 8;
 
 /// Workgroups that keep a large GPU busy on a tiled product.
 pub const BUSY_WORKGROUPS: usize = 120;
 
 /// The tiles for matrix units with fragments of `side`, or for none, best first. Those for 8 are not measured.
 pub fn tiles(side: Option<usize>) -> &'static [TileShape] {
-    const fn tile(rows: usize, columns: usize, depth: usize, down: usize, across: usize, stages: usize) -> TileShape {
-        TileShape { rows, columns, depth, down, across, stages }
+    const fn tile(rows: usize, columns: usize, depth: usize, down: usize, across: usize) -> TileShape {
+        TileShape { rows, columns, depth, down, across }
     }
-    match side {
-        Some(16) => {
-            const {
-                &[
-                    tile(128, 128, 32, 2, 2, 2),
-                    tile(128, 128, 32, 2, 2, 1),
-                    tile(64, 128, 64, 2, 2, 1),
-                    tile(64, 64, 64, 2, 2, 1),
-                    tile(32, 64, 64, 1, 4, 2),
-                    tile(16, 64, 128, 1, 4, 1),
-                ]
-            }
-        }
-        Some(_) => const { &[tile(64, 64, 32, 2, 2, 1), tile(32, 64, 32, 2, 2, 1), tile(16, 64, 32, 1, 4, 1)] },
-        None => {
-            const {
-                &[
-                    tile(128, 128, 16, 1, 1, 2),
-                    tile(128, 128, 16, 1, 1, 1),
-                    tile(64, 64, 16, 1, 1, 1),
-                    tile(64, 32, 16, 1, 1, 1),
-                    tile(32, 64, 32, 1, 1, 1),
-                    tile(16, 64, 32, 1, 1, 1),
-                ]
-            }
-        }
-    }
+    const LARGE: &[TileShape] = &[
+        tile(128, 128, 64, 2, 4),
+        tile(64, 64, 128, 2, 4),
+        tile(64, 64, 32, 2, 2),
+        tile(32, 64, 128, 2, 4),
+        tile(32, 64, 32, 2, 2),
+        tile(16, 64, 64, 1, 4),
+    ];
+    const SMALL: &[TileShape] = &[tile(64, 64, 32, 2, 2), tile(32, 64, 32, 2, 2), tile(16, 64, 32, 1, 4)];
+    const PLAIN: &[TileShape] = &[
+        tile(128, 128, 32, 1, 1),
+        tile(128, 128, 16, 1, 1),
+        tile(64, 64, 16, 1, 1),
+        tile(64, 32, 16, 1, 1),
+        tile(32, 64, 32, 1, 1),
+        tile(16, 64, 32, 1, 1),
+    ];
+    side.map_or(PLAIN, |side| if side == 16 { LARGE } else { SMALL })
 }
 
 /// Threads in a workgroup of a loop kernel. Few lanes go in small groups, to reach more of the GPU's cores.
@@ -77,6 +76,8 @@ pub fn lane_threads(lanes: usize) -> usize {
 pub const THIN_PRODUCT: usize = 8;
 pub const SMALL_PRODUCT: usize = 1 << 22;
 
+/// Up to this many rows, a reduction gives each as many threads as it can use.
+pub const FEW_ROWS: usize = 256;
 /// Reductions longer than this are done in runs of `REDUCE_RUN` first, unless there are rows enough to fill the GPU.
 pub const REDUCE_ONE_STAGE: usize = 8192;
 pub const REDUCE_RUN: usize = 4096;

@@ -96,9 +96,11 @@ impl SelfAttention {
         };
         let (queries, keys, values) = (heads(&self.q_proj), heads(&self.k_proj), heads(&self.v_proj));
         cache.values.update(2, &position, &values.swap_axes(1, 2));
+        // In this order, nothing needs one of the three products before the last is made, so they share a dispatch.
+        let queries = placed(queries, &self.q_norm);
         cache.keys.update(2, &position, &placed(keys, &self.k_norm));
         let settings = Attention::new().causal().scale(self.scale).length(&position + tokens);
-        let attended = placed(queries, &self.q_norm).attention(&cache.keys, &cache.values, &settings);
+        let attended = queries.attention(&cache.keys, &cache.values, &settings);
         self.o_proj.forward(&attended.swap_axes(1, 2).reshape([batch, tokens, INFER]))
     }
 }

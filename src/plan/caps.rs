@@ -11,6 +11,8 @@ pub struct Caps {
     /// Storage bindings in one kernel.
     pub max_bindings: usize,
     pub max_workgroups: u64,
+    /// Threads in a workgroup: at least 256.
+    pub max_threads: usize,
     /// Loop iterations in one thread of one dispatch, over all its loops.
     pub max_iterations: u64,
     /// 0 if the adapter has no immediates.
@@ -51,9 +53,8 @@ impl Tuning {
         let matvec = |MatvecShape { threads, rows, chunk, unroll }| {
             power(threads, 32..=256) && (1..=16).contains(&rows) && power(chunk, 8..=32) && (1..=8).contains(&unroll)
         };
-        let tile = |TileShape { rows, columns, depth, down, across, stages }| {
-            let sides =
-                power(rows, 16..=256) && power(columns, 16..=256) && power(depth, 16..=128) && power(stages, 1..=2);
+        let tile = |TileShape { rows, columns, depth, down, across }| {
+            let sides = power(rows, 16..=256) && power(columns, 16..=256) && power(depth, 16..=128);
             sides && power(down, 1..=rows / 16) && power(across, 1..=columns / 16) && down * across <= 16
         };
         self.matvec.is_none_or(matvec) && self.tile.is_none_or(tile)
@@ -73,8 +74,6 @@ pub struct TileShape {
     pub down: usize,
     /// The subgroups that share the columns, at least 16 each. There are at most 16 in all.
     pub across: usize,
-    /// Steps in workgroup memory at once: 1 or 2.
-    pub stages: usize,
 }
 
 /// How a matrix-vector product is shared among threads.

@@ -153,6 +153,7 @@ pub fn open(portable: bool) -> Result<(Gpu, Adapter, Caps)> {
         // Metal has 29 places, and parameters may need one.
         max_bindings: limits.max_storage_buffers_per_shader_stage.min(28) as usize,
         max_workgroups: limits.max_compute_workgroups_per_dimension.into(),
+        max_threads: limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x) as usize,
         // Older lavapipe silently ends all of a thread's loops after 65,535 iterations. The rest is left for the short
         // loops inside maths functions.
         max_iterations: if described.software { 1 << 15 } else { 1 << 22 },

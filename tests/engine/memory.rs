@@ -92,7 +92,8 @@ fn repeated_work_creates_nothing() {
 #[test]
 fn the_pool_stays_under_its_cap_and_trim_empties_it() {
     let gpu = with(Options { pool_cap: 8 << 20, ..Options::default() });
-    gpu.arange(1).eval().and_then(|()| gpu.trim()).unwrap();
+    gpu.arange(1).eval().unwrap();
+    gpu.trim().unwrap();
     let idle = gpu.memory().wgpu_buffers;
     for size in (1..60).map(|i| i * 25_000) {
         gpu.linspace(0.0, 1.0, size).eval().unwrap();

@@ -227,8 +227,8 @@ fn routed_rows_in_any_number_and_with_a_short_last_step() {
 
 #[test]
 fn every_way_of_sharing_a_product_is_right() {
-    let tile = |rows, columns, depth, down, across, stages| TileShape { rows, columns, depth, down, across, stages };
-    let tiles = [tile(16, 16, 16, 1, 1, 2), tile(32, 64, 64, 2, 4, 1), tile(64, 32, 32, 4, 1, 2)];
+    let tile = |rows, columns, depth, down, across| TileShape { rows, columns, depth, down, across };
+    let tiles = [tile(16, 16, 16, 1, 1), tile(32, 64, 64, 2, 4), tile(64, 32, 32, 4, 1)];
     for ((threads, rows, chunk, unroll), tile) in
         [(32, 1, 8, 1), (64, 16, 16, 3), (256, 5, 32, 2)].into_iter().zip(tiles)
     {

@@ -50,11 +50,15 @@ fn variants(gpu: &Device) -> Vec<Array> {
                 of(&[rows, 1, 256], dtype).gather_matmul(experts.t(), None, Some(&of(&[rows], DType::I32)))
             }));
         }
-        let (q, k) = (of(&[1, 4, 3, 80], dtype), of(&[1, 2, 90, 80], dtype));
-        all.extend(
-            [Attention::new().causal(), Attention::new().mask(&of(&[90], DType::Bool))]
-                .map(|settings| q.attention(&k, &k, &settings)),
-        );
+        let (x, weights) = (of(&[1, 256], dtype), [(); 3].map(|()| of(&[64, 256], dtype).t()));
+        all.push(lazuli::stack(&[x.matmul(&weights[0]) * x.matmul(&weights[1]), x.matmul(&weights[2])], 0));
+        for (queries, dim) in [(3, 80), (70, 20)] {
+            let (q, k) = (of(&[1, 4, queries, dim], dtype), of(&[1, 2, 90, dim], dtype));
+            all.extend(
+                [Attention::new().causal(), Attention::new().mask(&of(&[90], DType::Bool))]
+                    .map(|settings| q.attention(&k, &k, &settings)),
+            );
+        }
     }
     all
 }

@@ -6,7 +6,7 @@ use lazuli::lm::{Cache, Sampling};
 use lazuli::{Device, Result};
 use std::io::{Write, stdout};
 use std::num::NonZeroUsize;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -21,7 +21,7 @@ pub struct Arguments {
     /// Tokens that are already in the cache
     #[arg(short, long, default_value_t = 0)]
     depth: usize,
-    /// Timed runs, after two to warm up. The median is reported
+    /// Timed runs, after half a second to warm up. The median is reported
     #[arg(short, long, default_value = "5")]
     repetitions: NonZeroUsize,
     /// Also print where the GPU's time goes
@@ -51,18 +51,21 @@ pub fn run(arguments: &Arguments, json: bool) -> anyhow::Result<()> {
         if depth > 0 {
             model.prefill(&mut cache, &tokens[..depth])?.eval()?;
         }
-        for _ in 0..2 + arguments.repetitions.get() {
+        let mut warmed = None;
+        while seconds.len() < arguments.repetitions.get() {
             let start = Instant::now();
             work(&mut cache)?;
-            seconds.push(start.elapsed().as_secs_f64());
             cache.truncate(depth);
+            // The first run compiles, and the GPU then takes a moment to raise its clocks.
+            if start > *warmed.get_or_insert(Instant::now() + Duration::from_millis(500)) {
+                seconds.push(start.elapsed().as_secs_f64());
+            }
         }
         if arguments.profile {
             eprintln!("{}", device.profile(|| work(&mut cache))?);
         }
-        let timed = &mut seconds[2..];
-        timed.sort_by(f64::total_cmp);
-        Result::<f64>::Ok(count as f64 / timed[timed.len() / 2])
+        seconds.sort_by(f64::total_cmp);
+        Result::<f64>::Ok(count as f64 / seconds[seconds.len() / 2])
     };
     let (prefill, decode, peak) =
         (speed(prompt, &prefill)?, speed(new, &|cache| decode(cache, new))?, device.memory().peak_bytes);
