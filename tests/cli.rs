@@ -2,7 +2,8 @@
 #![cfg(feature = "cli")]
 
 use serde_json::Value;
-use std::process::{Command, Output};
+use std::io::Write;
+use std::process::{Command, Output, Stdio};
 
 const TINY: &str = "tests/reference/data/tiny_llama";
 
@@ -76,6 +77,44 @@ fn failures_exit_with_1_and_wrong_usage_with_2() {
     assert_fails(&mut generate(&["./nowhere", "--prompt", "a"]), 1, "./nowhere: there is no such file or folder");
     assert_fails(&mut generate(&[TINY, "--raw", "--prompt", ""]), 1, "the text has no tokens");
     assert_fails(&mut generate(&[TINY, "--prompt", &"z".repeat(3000)]), 1, "the model's context holds 2048");
+}
+
+#[test]
+fn convert_writes_what_inspect_lists_and_refuses_to_overwrite_it() {
+    let scratch = tempfile::tempdir().unwrap();
+    let out = scratch.path().join("out");
+    let arguments = ["convert", TINY, out.to_str().unwrap(), "--bits", "4", "--max-shard-size", "20KB"];
+    assert!(command(&arguments).env("VK_DRIVER_FILES", "/none.json").output().unwrap().status.success());
+    let (ours, theirs) = (json(&["inspect", arguments[2]]), json(&["inspect", &format!("{TINY}_4bit")]));
+    assert_eq!(ours["bytes"], theirs["bytes"]);
+    assert!(stdout(&["inspect", arguments[2]]).contains("model-00002-of-"));
+    assert_fails(&mut command(&arguments), 1, "exists");
+    assert_eq!(json(&["inspect", arguments[2]]), ours);
+}
+
+#[test]
+fn perplexity_reads_text_in_the_encodings_that_editors_save() {
+    let (scratch, text) = (tempfile::tempdir().unwrap(), "The ferry left the café at noon.");
+    let utf16 = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let [plain, marked, wide] = [text.into(), format!("\u{feff}{text}").into_bytes(), utf16].map(|bytes| {
+        let file = scratch.path().join("text");
+        std::fs::write(&file, bytes).unwrap();
+        json(&["perplexity", TINY, file.to_str().unwrap()])
+    });
+    assert!(plain["perplexity"].as_f64().unwrap() > 1.0);
+    assert_eq!([&marked, &wide], [&plain, &plain]);
+}
+
+#[test]
+fn chat_answers_each_line_and_its_first_as_generate_does() {
+    let settings = [TINY, "--temperature", "0", "--max-tokens", "4"];
+    let mut chat = command(&[&["chat", "--json"], &settings[..]].concat());
+    let mut chat = chat.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    chat.stdin.take().unwrap().write_all(b"The ferry\nThe pier\n").unwrap();
+    let output = chat.wait_with_output().unwrap().stdout;
+    let turns: Vec<Value> = serde_json::Deserializer::from_slice(&output).into_iter().map(Result::unwrap).collect();
+    assert_eq!(turns.len(), 2);
+    assert_eq!(turns[0]["ids"], json(&[&["generate", "--prompt", "The ferry"], &settings[..]].concat())["ids"]);
 }
 
 fn reference(name: &str) -> Value {
