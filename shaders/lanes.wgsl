@@ -5,9 +5,15 @@
 // from and go to.
 
 @compute @workgroup_size({{ threads }})
+{% if in_teams %}
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) member: u32) {
+    let team = {{ first }} + group.x;
+    let lane = team * {{ threads }}u + member;
+{% else %}
 fn main(@builtin(global_invocation_id) id: vec3u) {
     let lane = {{ first }} + id.x;
     if lane >= {{ end }} { return; }
+{% endif %}
     let first_step = {{ first_step }} + {{ chunk }} * {{ chunk_steps }};
     let steps = min({{ end_step }} - first_step, {{ chunk_steps }});
 {{ body }}

@@ -97,11 +97,13 @@ fn logaddexp(a: f32, b: f32) -> f32 {
 
 // Metal's tanh overflows from 44 on, and hardware approximations lose the relative accuracy of small results.
 fn ieee_tanh(x: f32) -> f32 {
+    if magnitude(x) - 0x3f200000u <= INFINITY_BITS - 0x3f200000u {
+        return copy_sign(1.0 - 2.0 / (exp2(min(abs(x), 15.0) * (2.0 / LN_2)) + 1.0), x);
+    }
+    // Below 0.625, or NaN.
     let z = x * x;
     let tail = -5.37397155531e-2 + z * (2.06390887954e-2 + z * -5.70498872745e-3);
-    let small = x + x * z * (-3.33332819422e-1 + z * (1.33314422036e-1 + z * tail));
-    let large = 1.0 - 2.0 / (exp2(min(abs(x), 15.0) * (2.0 / LN_2)) + 1.0);
-    return select(copy_sign(large, x), small, (magnitude(x) < 0x3f200000u) | is_nan(x));
+    return x + x * z * (-3.33332819422e-1 + z * (1.33314422036e-1 + z * tail));
 }
 
 fn sigmoid(x: f32) -> f32 {

@@ -9,7 +9,7 @@
 //! });
 //! let history: Vec<f32> = rows.to_vec()?; // the work happens here, in one kernel
 //! assert_eq!(history.len(), 200 * 1000);
-//! # lazuli::Result::Ok(())
+//! # Ok::<(), lazuli::Error>(())
 //! ```
 //!
 //! Start at [`Device`] and [`Array`]. A shape or dtype mistake is a bug in the program, so it panics at the caller's

@@ -16,7 +16,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 /// assert_eq!(total.item::<i32>()?, 10);
 /// drop(total);
 /// assert_eq!(gpu.memory().live_bytes, 0);
-/// # lazuli::Result::Ok(())
+/// # Ok::<(), lazuli::Error>(())
 /// ```
 #[derive(Clone)]
 pub struct Device(pub(super) Arc<Shared>);
@@ -141,7 +141,7 @@ impl Device {
     /// # let gpu = lazuli::Device::new()?;
     /// let profile = gpu.profile(|| gpu.linspace(0.0, 1.0, 1000).exp().sum(..).eval())?;
     /// assert_eq!(profile.kernels[0].label, "reduce 1x1000");
-    /// # lazuli::Result::Ok(())
+    /// # Ok::<(), lazuli::Error>(())
     /// ```
     pub fn profile(&self, work: impl FnOnce() -> Result<()>) -> Result<Profile> {
         struct Stop<'a>(&'a Device, &'a mut Profile);

@@ -85,7 +85,7 @@ impl Device {
     /// let x = gpu.linspace(0.0, 1.0, 100);
     /// let (mean, peak) = (x.mean(..), x.max(..));
     /// gpu.eval([&mean, &peak])?;
-    /// # lazuli::Result::Ok(())
+    /// # Ok::<(), lazuli::Error>(())
     /// ```
     #[track_caller]
     pub fn eval<'a>(&self, arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
@@ -109,7 +109,7 @@ impl Device {
     /// let y = gpu.linspace(0.0, 1.0, 100).softmax(-1);
     /// let plan = gpu.plan([&y])?;
     /// assert_eq!(plan.dispatches(), 1, "{plan}");
-    /// # lazuli::Result::Ok(())
+    /// # Ok::<(), lazuli::Error>(())
     /// ```
     #[track_caller]
     pub fn plan<'a>(&self, arrays: impl IntoIterator<Item = &'a Array>) -> Result<Plan> {

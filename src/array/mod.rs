@@ -26,7 +26,7 @@ use std::sync::Arc;
 /// let x = gpu.array(&[1.0f32, 2.0, 3.0, 4.0], [2, 2]);
 /// let y = (&x * 10.0 + x.t()).sum(-1);
 /// assert_eq!(y.to_vec::<f32>()?, [34.0, 76.0]);
-/// # lazuli::Result::Ok(())
+/// # Ok::<(), lazuli::Error>(())
 /// ```
 #[derive(Clone)]
 pub struct Array {

@@ -56,7 +56,7 @@ impl Array {
     /// let reading = (gpu.arange(3) * 2).to_vec_async::<i32>()?;
     /// // ... other work ...
     /// assert_eq!(reading.wait()?, [0, 2, 4]); // or `reading.await`
-    /// # lazuli::Result::Ok(())
+    /// # Ok::<(), lazuli::Error>(())
     /// ```
     #[track_caller]
     pub fn to_vec_async<T: Element>(&self) -> Result<Reading<T>> {

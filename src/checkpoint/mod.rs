@@ -8,7 +8,7 @@
 //!
 //! let loaded = checkpoint::load(&gpu, &folder)?; // reads the headers only
 //! assert_eq!(loaded.array("steps")?.to_vec::<i32>()?, [0, 1, 2]); // the bytes move here
-//! # lazuli::Result::Ok(())
+//! # Ok::<(), lazuli::Error>(())
 //! ```
 //!
 //! [`open`], [`save`] and the conversions of [`Tensor`] need no GPU, and stream tensors of any size.

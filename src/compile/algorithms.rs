@@ -44,12 +44,6 @@ impl Lowering<'_> {
         let terms = (batch * m * n).saturating_mul(k);
         let is_small_dense =
             terms <= tuning::SMALL_PRODUCT && format.is_none() && batch == 1 && k >= tuning::MATVEC_MIN_WIDTH;
-        // Weights that a loop uses at every step are worth turning once, outside it.
-        let home = self.program.regions[self.program.base(inputs[1])];
-        if is_small_dense && home < self.region && k.is_multiple_of(8) && self.program.aligned(inputs[1]).is_none() {
-            inputs[1] = self.unique(Op::Copy, vec![inputs[1]], self.program.ty(inputs[1]));
-            self.program.regions[inputs[1]] = home;
-        }
         // The kernels for a few vectors read whole stored rows, in chunks.
         let stored_len = if turned { n } else { k };
         let has_rows = batch == 1

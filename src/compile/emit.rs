@@ -104,7 +104,7 @@ impl Emitter<'_> {
     fn repeat(&mut self, value: Value, steps: &mut Vec<Step>) -> Result<()> {
         let body = &self.program.bodies[&value];
         if self.reported.insert(value) {
-            let path = body.lanes.clone().map(|(lanes, _)| LoopPath::Kernel { lanes });
+            let path = body.lanes.clone().map(|(division, _)| LoopPath::Kernel { lanes: division.lanes });
             self.plan.loops.push(path.unwrap_or_else(|reason| LoopPath::Replay { reason }));
         }
         steps.extend(shares(&body.inits, &body.carries));
@@ -164,11 +164,11 @@ impl Emitter<'_> {
     }
 
     /// One dispatch's worth of the steps of a loop kernel.
-    fn chunk(&mut self, body: &Body, lanes: usize, segment: Range<usize>, chunk_steps: usize) -> Result<Vec<Step>> {
+    fn chunk(&mut self, body: &Body, lanes: kernels::Division, segment: Range<usize>, chunk_steps: usize) -> Result<Vec<Step>> {
         let lasts = &body.outputs[..body.carries.len()];
         let mut steps: Vec<Step> = lasts.iter().map(|&last| self.acquire(last)).collect();
         let chunks = Chunks { steps: segment, chunk_steps, depth: self.counters.len() };
-        self.dispatch(&kernels::for_loop(body, lanes, chunks), &[], 0..lanes, &mut steps)?;
+        self.dispatch(&kernels::for_loop(body, lanes, chunks), &[], 0..lanes.teams(), &mut steps)?;
         steps.extend(shares(lasts, &body.carries));
         Ok(steps)
     }

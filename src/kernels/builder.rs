@@ -124,7 +124,7 @@ impl<'a> Builder<'a> {
 
     /// A stride or an offset. A loop kernel has many small ones, and its shape is fixed by them anyway.
     pub(super) fn number(&mut self, number: i64) -> String {
-        let fixed = if self.lanes.is_some() { 64 } else { 0 };
+        let fixed = self.lanes.as_ref().map_or(0, |lanes| if lanes.team.is_some() { 1 << 16 } else { 64 });
         if (0..=fixed).contains(&number) { format!("{number}u") } else { self.param(Param::Word(number as u32)) }
     }
 

@@ -3,11 +3,11 @@
 //! The carries are cut into equal lanes, one for each thread, and each element of a lane is a variable. The body is
 //! then generated element by element, with short reductions unrolled and inner loops kept as loops. If every element
 //! that it asks of a carry is in the thread's own lane, the lanes are independent. A small carry that cannot be cut,
-//! such as a random key, is computed whole by every thread.
+//! such as a random key, is computed whole by every thread. Lanes that need their neighbours may form `teams`.
 
 use super::builder::{Launch, register};
-use super::expression::{apply, narrowed};
 use super::index::Index;
+use super::teams::{MAX_TEAM, Team};
 use super::{Body, Builder, Built, Context, Role, Splittable, Value, tuning};
 use crate::graph::{Node, Op, Reduce, Trips};
 use crate::plan::{Caps, Param};
@@ -28,6 +28,7 @@ pub struct Lanes {
     /// Values of this region and later ones are computed in the kernel. Earlier ones are loaded.
     pub region: usize,
     pub steps: FxHashMap<Value, Index>,
+    pub team: Option<Team>,
     count: usize,
     lane: Index,
     /// The variables that hold each carry.
@@ -46,24 +47,43 @@ pub struct Chunks {
     pub depth: usize,
 }
 
-/// A unit is one lane.
+/// How the carries are shared among threads.
+#[derive(Clone, Copy)]
+pub struct Division {
+    pub lanes: usize,
+    /// The lanes in a team, or 1 if they are independent.
+    team: usize,
+}
+
+impl Division {
+    pub fn teams(self) -> usize {
+        self.lanes / self.team
+    }
+}
+
+/// A unit is one team.
 pub struct LoopKernel<'a> {
     pub body: &'a Body,
-    pub lanes: usize,
+    pub division: Division,
     pub chunks: Chunks,
 }
 
 /// The most lanes that `body` can run in and the most steps that one dispatch may take, or why there are none.
-pub fn find_lanes(context: Context, body: &Body) -> Result<(usize, usize), String> {
+pub fn find_lanes(context: Context, body: &Body) -> Result<(Division, usize), String> {
     let Trips::Counted { steps, .. } = body.trips else { return Err("its condition is read at every step".into()) };
     let largest = body.carries.iter().chain(&body.rows).map(|&value| context.program.ty(value).len).max().unwrap_or(1);
     let mut reason = None;
-    for width in (1..=MAX_WIDTH).filter(|&width| largest.is_multiple_of(width)) {
-        let mut b = Builder::new(context, &[]);
-        let lanes = largest / width;
-        b.enter_lanes(body, lanes, 0..lanes);
+    let divides = |part: &usize| largest.is_multiple_of(*part);
+    let alone = (1..=MAX_WIDTH).filter(divides).map(|width| Division { lanes: largest / width, team: 1 });
+    let in_teams = (MAX_WIDTH + 1..=MAX_TEAM).filter(divides).map(|team| Division { lanes: largest, team });
+    for division in alone.chain(in_teams) {
+        let (mut b, lanes) = (Builder::new(context, &[]), division.lanes);
+        b.enter_lanes(body, division, 0..division.teams());
         b.run_loop(body, &body.inits, "0u", "1u", 0..steps, |_, _, _, _| {});
-        let Lanes { iterations, misfit, .. } = b.lanes.take().expect("it was entered");
+        let Lanes { iterations, misfit, team, .. } = b.lanes.take().expect("it was entered");
+        if team.is_some_and(|team| team.bytes > context.caps.workgroup_bytes || !tuning::suits_teams(lanes, b.cost)) {
+            continue;
+        }
         let bindings = b.accesses.len() + usize::from(b.reports_status) + 2 * body.carries.len() + body.rows.len();
         let most_steps = (context.caps.max_iterations / (iterations + 1)).min(MAX_SERIAL_WORK / b.cost) as usize;
         let misfit = misfit
@@ -72,7 +92,7 @@ pub fn find_lanes(context: Context, body: &Body) -> Result<(usize, usize), Strin
             })
             .or_else(|| (most_steps == 0).then(|| "one step is too long for one thread".into()));
         match misfit {
-            None => return Ok((lanes, most_steps.min((Caps::MAX_WORK / 2 / lanes as u64 / b.cost) as usize).max(1))),
+            None => return Ok((division, most_steps.min((Caps::MAX_WORK / 2 / lanes as u64 / b.cost) as usize).max(1))),
             Some(misfit) => reason = reason.or(Some(misfit)),
         }
     }
@@ -81,13 +101,13 @@ pub fn find_lanes(context: Context, body: &Body) -> Result<(usize, usize), Strin
 
 impl Splittable for LoopKernel<'_> {
     fn units(&self) -> usize {
-        self.lanes
+        self.division.teams()
     }
 
     fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
-        let (body, chunks) = (self.body, &self.chunks);
+        let (body, chunks, Division { lanes, team }) = (self.body, &self.chunks, self.division);
         let (lasts, stacks) = body.outputs.split_at(body.carries.len());
-        b.enter_lanes(body, self.lanes, units.clone());
+        b.enter_lanes(body, self.division, units.clone());
         let store = |b: &mut Builder, like: Value, output: Value, start: Index, elements: &[String]| {
             let shared = b.is_shared(like);
             b.statement(if shared { "if lane == 0u {" } else { "{" });
@@ -107,9 +127,12 @@ impl Splittable for LoopKernel<'_> {
             store(&mut b, last, last, Index::default(), &elements);
         }
 
-        let (threads, steps) = (tuning::lane_threads(self.lanes), chunks.chunk_steps.min(chunks.steps.len()) as u64);
+        assert_eq!(b.state().misfit, None, "a part of a loop kernel fits if the whole does");
+        let threads = if team > 1 { team } else { tuning::lane_threads(lanes) };
+        let (own, steps) = (units.len() * team, chunks.chunk_steps.min(chunks.steps.len()) as u64);
         let variables = context! {
             threads,
+            in_teams => team > 1,
             body => std::mem::take(&mut b.scope.text),
             first => b.size(units.start),
             end => b.size(units.end),
@@ -119,9 +142,9 @@ impl Splittable for LoopKernel<'_> {
             chunk => b.param(Param::Counter(chunks.depth)),
         };
         let launch = Launch {
-            label: format!("loop of {} lanes", self.lanes),
-            workgroups: units.len().div_ceil(threads),
-            work: units.len() as u64 * steps * b.cost,
+            label: format!("loop of {lanes} lanes"),
+            workgroups: own.div_ceil(threads),
+            work: own as u64 * steps * b.cost,
             iterations: steps * (b.state().iterations + 1),
         };
         b.finish("lanes.wgsl", variables, launch)
@@ -129,14 +152,18 @@ impl Splittable for LoopKernel<'_> {
 }
 
 impl Builder<'_> {
-    fn enter_lanes(&mut self, body: &Body, count: usize, own: Range<usize>) {
-        let lane = self.variable("lane", own);
-        let (steps, variables) = Default::default();
-        self.lanes =
-            Some(Lanes { region: body.region, steps, count, lane, variables, depth: 0, iterations: 0, misfit: None });
+    fn enter_lanes(&mut self, body: &Body, Division { lanes: count, team }: Division, own: Range<usize>) {
+        let (team, lane) = if team > 1 {
+            let (team, lane) = self.join_team(team, own);
+            (Some(team), lane)
+        } else {
+            (None, self.variable("lane", own))
+        };
+        let (steps, variables, depth, iterations, misfit) = Default::default();
+        self.lanes = Some(Lanes { region: body.region, steps, team, count, lane, variables, depth, iterations, misfit });
     }
 
-    fn state(&mut self) -> &mut Lanes {
+    pub(super) fn state(&mut self) -> &mut Lanes {
         self.lanes.as_mut().expect("only loop kernels have lanes")
     }
 
@@ -195,9 +222,9 @@ impl Builder<'_> {
 
         let (values, expressions) = (self.scope.values.clone(), self.scope.expressions.clone());
         let (trip, step) = (self.fresh("trip"), self.fresh("step"));
-        self.statement(&format!("for (var {trip} = 0u; {trip} < {count}; {trip}++) {{"));
+        let (before, cost) = (std::mem::take(&mut self.scope.text), self.cost);
         let reverse = matches!(body.trips, Trips::Counted { reverse: true, .. });
-        let offset = if reverse { format!("{count} - 1u - {trip}") } else { trip };
+        let offset = if reverse { format!("{count} - 1u - {trip}") } else { trip.clone() };
         self.statement(&format!("let {step} = {first} + {offset};"));
         let step = self.variable(&step, steps);
         self.state().steps.insert(body.step, step.clone());
@@ -206,6 +233,9 @@ impl Builder<'_> {
             let current = variables.iter().map(|variable| self.name(variable.clone())).collect();
             self.state().variables.insert(carry, current);
         }
+        let (program, lanes) = (self.program, self.state().count);
+        let divided = body.carries.iter().zip(&carries).filter(|(carry, _)| program.ty(**carry).len == lanes);
+        self.publish(&Vec::from_iter(divided.filter_map(|(&carry, variables)| Some((carry, variables.first()?)))));
         let next: Vec<_> = body.next.iter().map(|&next| self.own_elements(next)).collect();
         let rows: Vec<_> = body.rows.iter().map(|&row| self.own_elements(row)).collect();
         for (row, elements) in rows.iter().enumerate() {
@@ -214,7 +244,13 @@ impl Builder<'_> {
         for (variable, element) in carries.iter().flatten().zip(next.iter().flatten()) {
             self.statement(&format!("{variable} = {element};"));
         }
-        self.statement("}");
+        let one = format!("{{\n{}    {trip}++;\n    }}", std::mem::replace(&mut self.scope.text, before));
+        self.statement(&format!("var {trip} = 0u;"));
+        let unroll = tuning::unrolled_steps(self.cost - cost);
+        if unroll > 1 {
+            self.statement(&format!("while {count} - {trip} >= {unroll}u {{ {} }}", one.repeat(unroll)));
+        }
+        self.statement(&format!("while {trip} < {count} {one}"));
         (self.scope.values, self.scope.expressions) = (values, expressions);
         carries
     }
@@ -226,12 +262,13 @@ impl Builder<'_> {
             return Some(self.misfit("its body is too large"));
         }
         lanes.depth += 1;
+        let longest = if lanes.team.is_some() { MAX_TEAM } else { MAX_WIDTH };
         let program = self.program;
         let Node { op, inputs, .. } = &program.nodes[value];
         let name = match op {
             _ if program.regions[value] < lanes.region => self.compute(value, at),
             Op::Input if program.roles[value] == Role::Carry => self.pick(value, at),
-            Op::Reduce(reduce) if reduce.rows.len <= MAX_WIDTH => self.unrolled(value, reduce, at),
+            Op::Reduce(reduce) if reduce.rows.len <= longest => self.reduced(inputs[0], reduce, at),
             Op::Reduce(reduce) => {
                 self.misfit(format!("it reduces {} elements, more than {MAX_WIDTH}", reduce.rows.len))
             }
@@ -248,22 +285,29 @@ impl Builder<'_> {
     /// The variable that holds element `at` of a carry.
     fn pick(&mut self, value: Value, at: &Index) -> String {
         let own = self.own_positions(value).iter().position(|own| own == at);
-        match own.and_then(|own| self.state().variables[&value].get(own).cloned()) {
+        let own = own.and_then(|own| self.state().variables[&value].get(own).cloned());
+        match own.or_else(|| self.team_element(value, at)) {
             Some(variable) => variable,
             None => self.misfit("elements of its carry depend on distant ones"),
         }
     }
 
-    fn unrolled(&mut self, value: Value, Reduce { kind, rows }: &Reduce, at: &Index) -> String {
-        let Node { inputs, ty, .. } = &self.program.nodes[value];
-        let form = kind.prim().wgsl(ty.dtype).expect("accumulators are numbers");
+    fn reduced(&mut self, input: Value, Reduce { kind, rows }: &Reduce, at: &Index) -> String {
+        let form = kind.prim().wgsl(self.program.ty(input).dtype).expect("accumulators are numbers");
         let first = &self.quotient(at, rows.inner) * (rows.len * rows.inner) as i64 + &self.remainder(at, rows.inner);
-        let mut total = self.element(inputs[0], &first);
-        for k in 1..rows.len {
-            let element = self.element(inputs[0], &(first.clone() + (k * rows.inner) as i64));
-            total = self.name(narrowed(apply(form, &[total, element]), ty.dtype));
-        }
-        total
+        let total = self.element(input, &first);
+        self.fold(total, form, input, (&first, rows.inner), 1..rows.len)
+    }
+
+    /// Counts the cost and the iterations of a loop of `trips` that `generate` writes.
+    pub(super) fn repeated<T>(&mut self, trips: usize, generate: impl FnOnce(&mut Self) -> T) -> T {
+        let (cost, iterations) = (self.cost, self.state().iterations);
+        let result = generate(self);
+        self.cost = cost.saturating_add((self.cost - cost).saturating_mul(trips as u64)).min(1 << 40).max(cost);
+        let lanes = self.state();
+        let inside = (lanes.iterations - iterations + 1).saturating_mul(trips as u64);
+        lanes.iterations = iterations.saturating_add(inside).min(1 << 40);
+        result
     }
 
     /// Runs the loop `node`, once in a scope, and gives element `at` of one of its last carries.
@@ -275,14 +319,9 @@ impl Builder<'_> {
         }
         let done = (node, Index::default());
         if !self.scope.values.contains_key(&done) {
-            let (cost, iterations) = (self.cost, self.state().iterations);
             let count = self.size(steps);
-            let carries = self.run_loop(body, &body.inits, "0u", &count, 0..steps, |_, _, _, _| {});
-            self.cost = cost.saturating_add((self.cost - cost).saturating_mul(steps as u64)).min(1 << 40);
-            let lanes = self.state();
-            lanes.iterations =
-                (iterations + (lanes.iterations - iterations + 1).saturating_mul(steps as u64)).min(1 << 40);
-            lanes.variables.extend(body.outputs.iter().copied().zip(carries));
+            let carries = self.repeated(steps, |b| b.run_loop(body, &body.inits, "0u", &count, 0..steps, |_, _, _, _| {}));
+            self.state().variables.extend(body.outputs.iter().copied().zip(carries));
             self.scope.values.insert(done, String::new());
         }
         self.pick(body.outputs[part], at)

@@ -19,12 +19,13 @@ mod quantize;
 mod reduce;
 mod runs;
 mod store;
+mod teams;
 mod templates;
 pub mod tuning;
 pub mod vecmat;
 
 pub use builder::{Built, Context};
-pub use lanes::{Chunks, find_lanes};
+pub use lanes::{Chunks, Division, find_lanes};
 pub use program::{Body, Core, Job, Program, Role, Value};
 
 use crate::graph::Op;
@@ -62,8 +63,8 @@ pub fn for_job<'a>(context: Context<'a>, job: &'a Job) -> Box<dyn Splittable + '
 }
 
 /// The kernel that runs some steps of a loop.
-pub fn for_loop<'a>(body: &'a Body, lanes: usize, chunks: Chunks) -> impl Splittable + 'a {
-    lanes::LoopKernel { body, lanes, chunks }
+pub fn for_loop<'a>(body: &'a Body, division: Division, chunks: Chunks) -> impl Splittable + 'a {
+    lanes::LoopKernel { body, division, chunks }
 }
 
 /// The shader for some `units` of `kernel`, which makes the values `computed`.

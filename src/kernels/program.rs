@@ -50,7 +50,7 @@ pub struct Body {
     /// The last carries, then the stacks.
     pub outputs: Vec<Value>,
     /// The lanes of its one kernel and the most steps for a dispatch, or why it has to be replayed.
-    pub lanes: Result<(usize, usize), String>,
+    pub lanes: Result<(super::Division, usize), String>,
 }
 
 /// The work of one kernel.

@@ -8,7 +8,7 @@
 //! let prompt = tokenizer.encode("The capital of France is")?;
 //! let ids = model.generate(&mut model.cache(), &prompt, &Sampling::default(), 20)?.collect::<Result<Vec<_>, _>>()?;
 //! println!("{}", tokenizer.decode(&ids)?);
-//! # lazuli::Result::Ok(())
+//! # Ok::<(), lazuli::Error>(())
 //! ```
 
 mod cache;

@@ -44,7 +44,8 @@ impl SwitchLinear {
 /// let (weights, experts) = top_k_router(&key.normal([5, 8]), 2, true);
 /// let y = (layer.forward(&x, &experts) * weights.expand_dims(-1)).sum(-2);
 /// assert_eq!(y.shape(), [5, 64]);
-/// # y.eval()
+/// # y.eval()?;
+/// # Ok::<(), lazuli::Error>(())
 /// ```
 #[derive(Clone, Debug)]
 pub struct SwitchGlu {

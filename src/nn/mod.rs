@@ -18,7 +18,8 @@
 //! head.quantize(|_, _| Some(lazuli::quant::Format::Q8_0))?;
 //! assert_eq!(Vec::from_iter(head.parameters().into_keys()), ["norm.weight", "out.weight"]);
 //! let logits = head.out.forward(&head.norm.forward(&key.normal([3, 64])));
-//! # logits.eval()
+//! # logits.eval()?;
+//! # Ok::<(), lazuli::Error>(())
 //! ```
 
 mod attention;

@@ -56,7 +56,8 @@ impl Array {
     /// let (q, cache) = (gpu.ones([1, 8, 1, 64], DType::F32), gpu.ones([1, 2, 256, 64], DType::F32));
     /// let out = q.attention(&cache, &cache, &Attention::new().causal().length(10));
     /// assert_eq!(out.shape(), [1, 8, 1, 64]);
-    /// # out.eval()
+    /// # out.eval()?;
+    /// # Ok::<(), lazuli::Error>(())
     /// ```
     #[track_caller]
     pub fn attention(&self, keys: &Array, values: &Array, settings: &Attention) -> Array {

@@ -23,7 +23,7 @@ impl Device {
     /// # let gpu = lazuli::Device::new()?;
     /// let x = gpu.array(&[1, 2, 3, 4, 5, 6], [2, 3]);
     /// assert_eq!((x.shape(), x.dtype()), (&[2, 3][..], lazuli::DType::I32));
-    /// # lazuli::Result::Ok(())
+    /// # Ok::<(), lazuli::Error>(())
     /// ```
     #[track_caller]
     pub fn array<T: Element>(&self, values: &[T], shape: impl AsRef<[usize]>) -> Array {
@@ -84,7 +84,7 @@ impl Device {
     /// ```
     /// # let gpu = lazuli::Device::new()?;
     /// assert_eq!(gpu.linspace(-1.0, 1.0, 5).to_vec::<f32>()?, [-1.0, -0.5, 0.0, 0.5, 1.0]);
-    /// # lazuli::Result::Ok(())
+    /// # Ok::<(), lazuli::Error>(())
     /// ```
     #[track_caller]
     pub fn linspace(&self, start: f32, stop: f32, len: usize) -> Array {

@@ -13,7 +13,7 @@ impl Array {
     /// ```
     /// # let gpu = lazuli::Device::new()?;
     /// assert_eq!(gpu.arange(5).cumsum(0).to_vec::<i32>()?, [0, 1, 3, 6, 10]);
-    /// # lazuli::Result::Ok(())
+    /// # Ok::<(), lazuli::Error>(())
     /// ```
     #[track_caller]
     pub fn cumsum(&self, axis: isize) -> Array {

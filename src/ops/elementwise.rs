@@ -158,7 +158,7 @@ impl Array {
     /// # let gpu = lazuli::Device::new()?;
     /// let x = gpu.arange(4);
     /// assert_eq!(x.less(2).select(&x, -1).to_vec::<i32>()?, [0, 1, -1, -1]);
-    /// # lazuli::Result::Ok(())
+    /// # Ok::<(), lazuli::Error>(())
     /// ```
     #[doc(alias = "where")]
     #[track_caller]

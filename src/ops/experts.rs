@@ -25,7 +25,8 @@ impl Array {
     /// let chosen = gpu.array(&[0, 7, 1, 7, 2, 7, 3, 7, 4, 7], [5, 2]);
     /// let out = tokens.gather_matmul(experts.t(), None, Some(&chosen));
     /// assert_eq!(out.shape(), [5, 2, 1, 32]);
-    /// # out.eval()
+    /// # out.eval()?;
+    /// # Ok::<(), lazuli::Error>(())
     /// ```
     #[doc(alias = "gather_mm", alias = "gather_qmm")]
     #[track_caller]

@@ -57,7 +57,7 @@ impl Array {
     /// # let gpu = lazuli::Device::new()?;
     /// let rows = gpu.arange(6).reshape([3, 2]).take(&gpu.array(&[2, 0], [2]), 0);
     /// assert_eq!(rows.to_vec::<i32>()?, [4, 5, 0, 1]);
-    /// # lazuli::Result::Ok(())
+    /// # Ok::<(), lazuli::Error>(())
     /// ```
     #[track_caller]
     pub fn take(&self, indices: &Array, axis: isize) -> Array {
@@ -103,7 +103,7 @@ impl Array {
     /// let mut x = gpu.zeros([5], lazuli::DType::I32);
     /// x.update(0, 2, &gpu.array(&[7, 8], [2]));
     /// assert_eq!(x.to_vec::<i32>()?, [0, 0, 7, 8, 0]);
-    /// # lazuli::Result::Ok(())
+    /// # Ok::<(), lazuli::Error>(())
     /// ```
     #[track_caller]
     pub fn update(&mut self, axis: isize, start: impl Into<Operand>, values: &Array) {

@@ -14,7 +14,7 @@ const FUSED_PIECES: usize = 4;
 /// # let gpu = lazuli::Device::new()?;
 /// let joined = lazuli::concatenate(&[gpu.arange(2), gpu.arange(3)], 0);
 /// assert_eq!(joined.to_vec::<i32>()?, [0, 1, 0, 1, 2]);
-/// # lazuli::Result::Ok(())
+/// # Ok::<(), lazuli::Error>(())
 /// ```
 #[track_caller]
 pub fn concatenate(arrays: &[impl Borrow<Array>], axis: isize) -> Array {

@@ -21,7 +21,7 @@ impl Array {
     /// # let gpu = lazuli::Device::new()?;
     /// let l = gpu.array(&[4.0f32, 2.0, 2.0, 10.0], [2, 2]).cholesky();
     /// assert_eq!(l.round().to_vec::<f32>()?, [2.0, 0.0, 1.0, 3.0]);
-    /// # lazuli::Result::Ok(())
+    /// # Ok::<(), lazuli::Error>(())
     /// ```
     #[track_caller]
     pub fn cholesky(&self) -> Array {
@@ -48,7 +48,7 @@ impl Array {
     /// # let gpu = lazuli::Device::new()?;
     /// let a = gpu.array(&[0.0f32, 2.0, 4.0, 0.0], [2, 2]);
     /// assert_eq!(a.solve(&gpu.array(&[6.0f32, 4.0], [2])).to_vec::<f32>()?, [1.0, 3.0]);
-    /// # lazuli::Result::Ok(())
+    /// # Ok::<(), lazuli::Error>(())
     /// ```
     #[track_caller]
     pub fn solve(&self, b: &Array) -> Array {

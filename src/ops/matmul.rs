@@ -116,7 +116,7 @@ impl Array {
     /// let w = gpu.ones([10, 64], lazuli::DType::F32);
     /// let packed = w.quantize(lazuli::quant::Format::Q4_0)?;
     /// assert_eq!(x.matmul(w.t()).to_vec::<f32>()?, x.matmul(packed.t()).to_vec::<f32>()?);
-    /// # lazuli::Result::Ok(())
+    /// # Ok::<(), lazuli::Error>(())
     /// ```
     #[track_caller]
     pub fn matmul(&self, other: impl Into<Weight>) -> Array {

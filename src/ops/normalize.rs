@@ -34,7 +34,7 @@ impl Array {
     /// # let gpu = lazuli::Device::new()?;
     /// let y = gpu.array(&[2.0f32, -2.0], [2]).rms_norm(None, 0.0);
     /// assert_eq!(y.round().to_vec::<f32>()?, [1.0, -1.0]);
-    /// # lazuli::Result::Ok(())
+    /// # Ok::<(), lazuli::Error>(())
     /// ```
     #[track_caller]
     pub fn rms_norm(&self, weight: Option<&Array>, eps: f32) -> Array {

@@ -15,7 +15,7 @@ use std::sync::Arc;
 /// let packed = w.quantize(Format::Affine { bits: 4, group_size: 64 })?;
 /// assert_eq!(packed.codes().shape(), [8, 8]);
 /// assert!((packed.dequantize() - w).abs().max(..).item::<f32>()? < 0.02);
-/// # lazuli::Result::Ok(())
+/// # Ok::<(), lazuli::Error>(())
 /// ```
 #[derive(Clone, Debug)]
 pub struct Quantized {

@@ -13,7 +13,7 @@ use std::ops::RangeFull;
 /// assert_eq!(x.sum(..).item::<i32>()?, 15);
 /// assert_eq!(x.sum(0).to_vec::<i32>()?, [3, 5, 7]);
 /// assert_eq!(x.sum(lazuli::KeepDims(-1)).shape(), [2, 1]);
-/// # lazuli::Result::Ok(())
+/// # Ok::<(), lazuli::Error>(())
 /// ```
 #[derive(Clone, Debug)]
 pub struct Axes {

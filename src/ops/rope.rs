@@ -43,7 +43,8 @@ impl Array {
     /// # let gpu = lazuli::Device::new()?;
     /// let rope = lazuli::Rope::new(&gpu, 64, 10_000.0, 1.0);
     /// let keys = gpu.ones([1, 8, 5, 64], lazuli::DType::F32).rope(&rope, 100);
-    /// # keys.eval()
+    /// # keys.eval()?;
+    /// # Ok::<(), lazuli::Error>(())
     /// ```
     #[track_caller]
     pub fn rope(&self, rope: &Rope, offset: impl Into<Operand>) -> Array {

@@ -38,7 +38,7 @@ impl Array {
     /// let mut x = gpu.zeros([2, 3], lazuli::DType::I32);
     /// x.put_along_axis(&gpu.array(&[2, 0], [2, 1]), &gpu.scalar(7), 1);
     /// assert_eq!(x.to_vec::<i32>()?, [0, 0, 7, 7, 0, 0]);
-    /// # lazuli::Result::Ok(())
+    /// # Ok::<(), lazuli::Error>(())
     /// ```
     #[track_caller]
     pub fn put_along_axis(&mut self, indices: &Array, values: &Array, axis: isize) {
@@ -68,7 +68,7 @@ impl Array {
     /// let mut counts = gpu.zeros([3], lazuli::DType::I32);
     /// counts.scatter_add(&gpu.array(&[2, 0, 2, 2], [4]), &gpu.scalar(1), 0);
     /// assert_eq!(counts.to_vec::<i32>()?, [1, 0, 3]);
-    /// # lazuli::Result::Ok(())
+    /// # Ok::<(), lazuli::Error>(())
     /// ```
     #[track_caller]
     pub fn scatter_add(&mut self, indices: &Array, values: &Array, axis: isize) {

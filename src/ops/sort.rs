@@ -36,7 +36,7 @@ impl Array {
     /// ```
     /// # let gpu = lazuli::Device::new()?;
     /// assert_eq!(gpu.array(&[3, 1, 3, 2], [4]).argsort(0).to_vec::<i32>()?, [1, 3, 0, 2]);
-    /// # lazuli::Result::Ok(())
+    /// # Ok::<(), lazuli::Error>(())
     /// ```
     #[track_caller]
     pub fn argsort(&self, axis: isize) -> Array {
@@ -71,7 +71,7 @@ impl Array {
     /// let (sorted, values) = (gpu.array(&[1, 2, 2, 5], [4]), gpu.array(&[2, 9], [2]));
     /// assert_eq!(sorted.searchsorted(&values, lazuli::Side::Left).to_vec::<i32>()?, [1, 4]);
     /// assert_eq!(sorted.searchsorted(&values, lazuli::Side::Right).to_vec::<i32>()?, [3, 4]);
-    /// # lazuli::Result::Ok(())
+    /// # Ok::<(), lazuli::Error>(())
     /// ```
     #[track_caller]
     pub fn searchsorted(&self, values: &Array, side: Side) -> Array {

@@ -95,7 +95,7 @@ impl Array {
     /// let (x, w) = (gpu.ones([32], DType::F32), gpu.ones([2, 32], DType::F16));
     /// let sparsity = Sparsity::new(gpu.array(&[1.0f32, 1.0, -1.0], [3])).row_map(gpu.array(&[2, 0], [2]));
     /// assert_eq!(x.sparse_matmul(&w, &sparsity).to_vec::<f32>()?, [32.0, 0.0, 0.0]);
-    /// # lazuli::Result::Ok(())
+    /// # Ok::<(), lazuli::Error>(())
     /// ```
     #[track_caller]
     pub fn sparse_matmul(&self, weights: impl Into<Weight>, sparsity: &Sparsity) -> Array {

@@ -32,7 +32,7 @@ impl Array {
     /// ```
     /// # let gpu = lazuli::Device::new()?;
     /// assert_eq!(gpu.arange(12).reshape([lazuli::INFER, 4]).shape(), [3, 4]);
-    /// # lazuli::Result::Ok(())
+    /// # Ok::<(), lazuli::Error>(())
     /// ```
     #[track_caller]
     pub fn reshape(&self, shape: impl AsRef<[usize]>) -> Array {
@@ -154,7 +154,7 @@ impl Array {
     /// ```
     /// # let gpu = lazuli::Device::new()?;
     /// assert_eq!(gpu.arange(10).slice_step(0, 2..9, -3).to_vec::<i32>()?, [8, 5, 2]);
-    /// # lazuli::Result::Ok(())
+    /// # Ok::<(), lazuli::Error>(())
     /// ```
     #[track_caller]
     pub fn slice_step(&self, axis: isize, range: impl RangeBounds<usize>, step: isize) -> Array {

@@ -87,7 +87,7 @@ fn encode_group(rule: Rule, bits: usize, w: &[f32], words: &mut [u32]) -> (f32, 
 /// let ramp: Vec<f32> = (0..32).map(|i| (i % 16) as f32).collect();
 /// let encoded = encode(Format::Affine { bits: 4, group_size: 32 }, &ramp)?;
 /// assert_eq!((encoded.codes[0], encoded.scales[0], encoded.biases[0]), (0x89ab_cdef, -1.0, 15.0));
-/// # lazuli::Result::Ok(())
+/// # Ok::<(), lazuli::Error>(())
 /// ```
 pub fn encode(format: Format, values: &[f32]) -> Result<Encoded> {
     let (rule, bits, group) = (format.rule(values.len())?, format.bits(), format.group_size());

@@ -83,7 +83,7 @@ impl Key {
     /// let log_weights = gpu.array(&[0.5f32, 0.0, 0.0, 0.5], [4]).log();
     /// let parents = lazuli::random::Key::new(&gpu, 1).resample(&log_weights);
     /// assert_eq!(parents.to_vec::<i32>()?, [0, 0, 3, 3]);
-    /// # lazuli::Result::Ok(())
+    /// # Ok::<(), lazuli::Error>(())
     /// ```
     #[track_caller]
     pub fn resample(&self, log_weights: &Array) -> Array {

@@ -8,7 +8,7 @@
 //! let [for_x, for_noise] = lazuli::random::Key::new(&gpu, 42).split();
 //! let y = for_x.uniform([1000]) + 0.1 * for_noise.normal([1000]);
 //! assert!((y.mean(..).item::<f32>()? - 0.5).abs() < 0.05);
-//! # lazuli::Result::Ok(())
+//! # Ok::<(), lazuli::Error>(())
 //! ```
 
 mod choice;

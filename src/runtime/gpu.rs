@@ -5,6 +5,7 @@ use super::{Counters, lock};
 use crate::plan::Caps;
 use crate::{Error, Result};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::{Duration, Instant};
 use std::sync::{Arc, Mutex, OnceLock};
 
 /// What all threads share of one device.
@@ -68,10 +69,12 @@ impl Gpu {
         self.healthy().map(|()| buffer)
     }
 
-    pub(super) fn poll(&self, how: wgpu::PollType) -> Result<()> {
+    /// False if it timed out.
+    pub(super) fn poll(&self, how: wgpu::PollType) -> Result<bool> {
         // wgpu panics if the device is lost while it waits.
         let cause = match catch_unwind(AssertUnwindSafe(|| self.device.poll(how))) {
-            Ok(Ok(_)) => return self.healthy(),
+            Ok(Ok(_)) => return self.healthy().map(|()| true),
+            Ok(Err(wgpu::PollError::Timeout)) => return self.healthy().map(|()| false),
             Ok(Err(error)) => error.to_string(),
             Err(_) => "the device was lost".to_owned(),
         };
@@ -80,7 +83,12 @@ impl Gpu {
 
     /// Waits for one submission, or for all.
     pub(super) fn wait(&self, submission: Option<wgpu::SubmissionIndex>) -> Result<()> {
-        self.poll(wgpu::PollType::Wait { submission_index: submission, timeout: None })
+        let spin = Duration::from_micros(std::env::var("LZ_spin").map_or(1000, |v| v.parse().unwrap())); // KNOB
+        let (start, wait) = (Instant::now(), |timeout| wgpu::PollType::Wait { submission_index: submission.clone(), timeout });
+        while !self.poll(wait((start.elapsed() < spin).then_some(Duration::ZERO)))? {
+            std::hint::spin_loop();
+        }
+        Ok(())
     }
 
     /// Waits for all the work that has been submitted.

@@ -43,7 +43,7 @@ impl Scan {
     ///     eprintln!("{} of {} steps", chunk.done, chunk.total);
     /// }
     /// assert_eq!((history[999], chunks.carry().item::<i32>()?), (999, 1000));
-    /// # lazuli::Result::Ok(())
+    /// # Ok::<(), lazuli::Error>(())
     /// ```
     #[track_caller]
     pub fn chunks<C: Tree, X: Tree, Y: Tree>(

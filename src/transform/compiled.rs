@@ -33,7 +33,8 @@ pub struct Compiled<I, O> {
 /// for i in 1..10 {
 ///     x = step.call((x, gpu.scalar(1.0 / i as f32)));
 /// }
-/// # x.eval()
+/// # x.eval()?;
+/// # Ok::<(), lazuli::Error>(())
 /// ```
 pub fn compile<I: Tree, O: Tree>(function: impl Fn(I) -> O + Send + Sync + 'static) -> Compiled<I, O> {
     Compiled { function: Box::new(function), traces: Mutex::new(LruCache::new(MAX_TRACES)) }

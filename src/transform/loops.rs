@@ -21,7 +21,7 @@ use std::ops::Range;
 /// # let gpu = lazuli::Device::new()?;
 /// let factorial = lazuli::fori_loop(1..6, gpu.scalar(1), |i, product| product * i);
 /// assert_eq!(factorial.item::<i32>()?, 120);
-/// # lazuli::Result::Ok(())
+/// # Ok::<(), lazuli::Error>(())
 /// ```
 #[track_caller]
 pub fn fori_loop<C: Tree>(range: Range<i32>, init: C, body: impl FnOnce(Array, C) -> C) -> C {
@@ -50,7 +50,7 @@ pub fn fori_loop<C: Tree>(range: Range<i32>, init: C, body: impl FnOnce(Array, C
 /// # let gpu = lazuli::Device::new()?;
 /// let power = lazuli::while_loop(gpu.scalar(1), |x| x.less(1000), |x| x * 2);
 /// assert_eq!(power.item::<i32>()?, 1024);
-/// # lazuli::Result::Ok(())
+/// # Ok::<(), lazuli::Error>(())
 /// ```
 #[track_caller]
 pub fn while_loop<C: Tree>(init: C, condition: impl Fn(&C) -> Array, body: impl FnOnce(C) -> C) -> C {

@@ -29,7 +29,7 @@ use std::ops::Range;
 /// });
 /// assert_eq!(running.to_vec::<i32>()?, [0, 1, 3, 6, 10]);
 /// assert_eq!(total.item::<i32>()?, 10);
-/// # lazuli::Result::Ok(())
+/// # Ok::<(), lazuli::Error>(())
 /// ```
 #[track_caller]
 pub fn scan<C: Tree, X: Tree, Y: Tree>(init: C, xs: X, body: impl FnOnce(C, X) -> (C, Y)) -> (C, Y) {
@@ -51,7 +51,7 @@ pub fn scan_n<C: Tree, Y: Tree>(init: C, steps: usize, body: impl FnOnce(C) -> (
 ///     (sum.clone(), sum)
 /// });
 /// assert_eq!(remaining.to_vec::<i32>()?, [6, 6, 5, 3]);
-/// # lazuli::Result::Ok(())
+/// # Ok::<(), lazuli::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Scan {

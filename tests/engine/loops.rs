@@ -3,7 +3,7 @@
 use crate::common::*;
 use crate::scans::is_kernel;
 use lazuli::random::Key;
-use lazuli::{Array, DType, Device, Error, KeepDims, LoopPath, Scan, fori_loop, scan, scan_n, stack, while_loop};
+use lazuli::{Array, DType, Device, Error, KeepDims, LoopPath, Options, Scan, fori_loop, scan, scan_n, stack, while_loop};
 
 /// Checks that `run` is one kernel, with the results of replaying it unfused.
 #[track_caller]
@@ -36,6 +36,43 @@ fn a_carried_key_short_axes_and_inner_loops_make_one_kernel() {
         })
         .1
     });
+}
+
+#[test]
+fn short_rows_that_depend_on_themselves_make_one_kernel() {
+    // The forward pass of a hidden Markov model, with its likelihood, which every thread holds.
+    assert_one_kernel(70, |gpu| {
+        let (moves, seen) = (Rng(1).array(gpu, &[70, 70]).softmax(1), Rng(2).array(gpu, &[11, 70]).exp());
+        let start = (gpu.ones([70], DType::F32), gpu.scalar(0.0f32));
+        let ((_, likelihood), beliefs) = Scan::new().reverse().run(start, seen, |(belief, likelihood), seen| {
+            let joint = belief.matmul(&moves) * seen;
+            ((joint.clone(), likelihood + belief.sum(..).log()), joint)
+        });
+        beliefs.log() + likelihood
+    });
+    // Two carries of two dtypes, nested reductions, neighbours, and an inner loop.
+    assert_one_kernel(5 * 67, |gpu| {
+        let start = (Rng(3).array(gpu, &[5, 67]), gpu.arange(5 * 67).reshape([5, 67]));
+        let (_, rows) = scan_n(start, 6, |(x, n)| {
+            let y = fori_loop(0..2, x.softmax(1), |_, y| &y + y.flip(1) * 0.5);
+            ((&y + x.flip(1), (&n + n.max(KeepDims(1))) % 97), y + n)
+        });
+        rows
+    });
+    // Teams are never given what another holds.
+    let (last, _) = scan_n(Rng(4).array(gpu(), &[40, 40]), 3, |c| (&c - c.mean(0), ()));
+    assert!(!is_kernel(&last));
+}
+
+#[test]
+fn teams_are_right_across_windows() {
+    let small = Device::with_options(Options { max_binding_bytes: Some(4096), ..Options::default() }).unwrap();
+    let run = |gpu: &Device| {
+        let (start, xs) = (Rng(1).array(gpu, &[50, 48]), Rng(2).array(gpu, &[7, 50, 48]));
+        scan(start, xs, |c, x| (&c - c.mean(KeepDims(1)) + x, c)).1
+    };
+    assert!(is_kernel(&run(&small)));
+    assert_relative("rows", &values(&run(&small)), &values(&run(unfused())), 2e-5);
 }
 
 #[test]

@@ -72,31 +72,35 @@ fn a_narrow_carry_rounds_at_every_step() {
 #[test]
 fn a_body_that_reverses_or_updates_its_carry_leaves_held_arrays_alone() {
     let gpu = fresh();
-    let init = gpu.arange(100) + 0;
+    let init = gpu.arange(300) + 0;
     init.eval().unwrap();
     let (reversed, ()) = scan_n(init.clone(), 3, |c| (c.flip(0) + 1, ()));
     assert!(!is_kernel(&reversed));
-    assert_eq!(reversed.to_vec::<i32>().unwrap(), Vec::from_iter((3..103).rev()));
+    assert_eq!(reversed.to_vec::<i32>().unwrap(), Vec::from_iter((3..303).rev()));
     assert_eq!(gpu.counters().copied_bytes, 0);
 
-    let (sums, ()) = scan(init.clone(), gpu.arange(99), |mut c, t| {
+    let (sums, ()) = scan(init.clone(), gpu.arange(299), |mut c, t| {
         c.update(0, &t + 1, &(c.take(&t, 0) + c.take(&(&t + 1), 0)).reshape([1]));
         (c, ())
     });
-    assert_eq!(sums.to_vec::<i32>().unwrap(), Vec::from_iter((0..100).map(|i| i * (i + 1) / 2)));
-    assert_eq!(init.to_vec::<i32>().unwrap(), Vec::from_iter(0..100));
-    assert_eq!(gpu.counters().copied_bytes, 400, "once, because `init` is held");
+    assert_eq!(sums.to_vec::<i32>().unwrap(), Vec::from_iter((0..300).map(|i| i * (i + 1) / 2)));
+    assert_eq!(init.to_vec::<i32>().unwrap(), Vec::from_iter(0..300));
+    assert_eq!(gpu.counters().copied_bytes, 1200, "once, because `init` is held");
 }
 
 #[test]
-fn a_recurrent_layer_takes_one_dispatch_a_step() {
-    let mut rng = Rng(2);
-    let (w, xs) = (rng.array(gpu(), &[64, 64]) / 8.0, rng.array(gpu(), &[50, 8, 64]));
-    let cell = |h: &Array, x: Array| (h.matmul(&w) + x).tanh();
-    let (_, rows) = scan(gpu().zeros([8, 64], DType::F32), xs.clone(), |h, x| (cell(&h, x.clone()), cell(&h, x)));
-    assert_eq!(gpu().plan([&rows]).unwrap().dispatches(), 52, "and one each for the first carry and the weights");
-    let unrolled = (0..50).fold(gpu().zeros([8, 64], DType::F32), |h, t| cell(&h, xs.at(0, t)));
-    assert_relative("last row", &values(&rows.at(0, -1)), &values(&unrolled), 1e-5);
+fn a_recurrent_layer_is_one_kernel_or_if_wide_one_dispatch_a_step() {
+    for (width, dispatches) in [(33, 2), (64, 2), (100, 2), (256, 2), (264, 21)] {
+        let mut rng = Rng(2);
+        let (w, xs) = (rng.array(gpu(), &[width, width]) / 16.0, rng.array(gpu(), &[20, 8, width]));
+        w.eval().unwrap();
+        let cell = |h: &Array, x: Array| (h.matmul(&w) + x).tanh();
+        let start = gpu().zeros([8, width], DType::F32);
+        let (_, rows) = scan(start.clone(), xs.clone(), |h, x| (cell(&h, x.clone()), cell(&h, x)));
+        assert_eq!(gpu().plan([&rows]).unwrap().dispatches(), dispatches, "with one for the first carry");
+        let unrolled = (0..20).fold(start, |h, t| cell(&h, xs.at(0, t)));
+        assert_relative("last row", &values(&rows.at(0, -1)), &values(&unrolled), 1e-5);
+    }
 }
 
 #[test]
