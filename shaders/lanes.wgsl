@@ -5,12 +5,15 @@
 // from and go to.
 
 @compute @workgroup_size({{ threads }})
-{% if in_teams %}
-fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) member: u32) {
+{% if team > 1 %}
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let helper = thread / {{ team }}u;
+    let member = thread % {{ team }}u;
     let team = {{ first }} + group.x;
-    let lane = team * {{ threads }}u + member;
+    let lane = team * {{ team }}u + member;
 {% else %}
 fn main(@builtin(global_invocation_id) id: vec3u) {
+    let helper = 0u;
     let lane = {{ first }} + id.x;
     if lane >= {{ end }} { return; }
 {% endif %}

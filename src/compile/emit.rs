@@ -164,7 +164,13 @@ impl Emitter<'_> {
     }
 
     /// One dispatch's worth of the steps of a loop kernel.
-    fn chunk(&mut self, body: &Body, lanes: kernels::Division, segment: Range<usize>, chunk_steps: usize) -> Result<Vec<Step>> {
+    fn chunk(
+        &mut self,
+        body: &Body,
+        lanes: kernels::Division,
+        segment: Range<usize>,
+        chunk_steps: usize,
+    ) -> Result<Vec<Step>> {
         let lasts = &body.outputs[..body.carries.len()];
         let mut steps: Vec<Step> = lasts.iter().map(|&last| self.acquire(last)).collect();
         let chunks = Chunks { steps: segment, chunk_steps, depth: self.counters.len() };

@@ -9,7 +9,7 @@ use super::builder::{Launch, register};
 use super::index::Index;
 use super::teams::{MAX_TEAM, Team};
 use super::{Body, Builder, Built, Context, Role, Splittable, Value, tuning};
-use crate::graph::{Node, Op, Reduce, Trips};
+use crate::graph::{Node, Op, Trips};
 use crate::plan::{Caps, Param};
 use minijinja::context;
 use rustc_hash::FxHashMap;
@@ -81,7 +81,8 @@ pub fn find_lanes(context: Context, body: &Body) -> Result<(Division, usize), St
         b.enter_lanes(body, division, 0..division.teams());
         b.run_loop(body, &body.inits, "0u", "1u", 0..steps, |_, _, _, _| {});
         let Lanes { iterations, misfit, team, .. } = b.lanes.take().expect("it was entered");
-        if team.is_some_and(|team| team.bytes > context.caps.workgroup_bytes || !tuning::suits_teams(lanes, b.cost)) {
+        let cost = b.cost * team.as_ref().map_or(1, |team| team.helpers as u64);
+        if team.is_some_and(|team| team.bytes > context.caps.workgroup_bytes || !tuning::suits_teams(lanes, cost)) {
             continue;
         }
         let bindings = b.accesses.len() + usize::from(b.reports_status) + 2 * body.carries.len() + body.rows.len();
@@ -92,7 +93,7 @@ pub fn find_lanes(context: Context, body: &Body) -> Result<(Division, usize), St
             })
             .or_else(|| (most_steps == 0).then(|| "one step is too long for one thread".into()));
         match misfit {
-            None => return Ok((division, most_steps.min((Caps::MAX_WORK / 2 / lanes as u64 / b.cost) as usize).max(1))),
+            None => return Ok((division, most_steps.min((Caps::MAX_WORK / 2 / lanes as u64 / cost) as usize).max(1))),
             Some(misfit) => reason = reason.or(Some(misfit)),
         }
     }
@@ -110,7 +111,7 @@ impl Splittable for LoopKernel<'_> {
         b.enter_lanes(body, self.division, units.clone());
         let store = |b: &mut Builder, like: Value, output: Value, start: Index, elements: &[String]| {
             let shared = b.is_shared(like);
-            b.statement(if shared { "if lane == 0u {" } else { "{" });
+            b.statement(if shared { "if lane == 0u && helper == 0u {" } else { "if helper == 0u {" });
             let outside = b.scope.expressions.clone();
             for (at, element) in b.own_positions(like).into_iter().zip(elements) {
                 b.write(output, &(at + &start), element);
@@ -128,11 +129,12 @@ impl Splittable for LoopKernel<'_> {
         }
 
         assert_eq!(b.state().misfit, None, "a part of a loop kernel fits if the whole does");
-        let threads = if team > 1 { team } else { tuning::lane_threads(lanes) };
-        let (own, steps) = (units.len() * team, chunks.chunk_steps.min(chunks.steps.len()) as u64);
+        let helpers = b.state().team.as_ref().map_or(1, |team| team.helpers);
+        let threads = if team > 1 { team * helpers } else { tuning::lane_threads(lanes) };
+        let (own, steps) = (units.len() * team * helpers, chunks.chunk_steps.min(chunks.steps.len()) as u64);
         let variables = context! {
             threads,
-            in_teams => team > 1,
+            team,
             body => std::mem::take(&mut b.scope.text),
             first => b.size(units.start),
             end => b.size(units.end),
@@ -160,7 +162,8 @@ impl Builder<'_> {
             (None, self.variable("lane", own))
         };
         let (steps, variables, depth, iterations, misfit) = Default::default();
-        self.lanes = Some(Lanes { region: body.region, steps, team, count, lane, variables, depth, iterations, misfit });
+        self.lanes =
+            Some(Lanes { region: body.region, steps, team, count, lane, variables, depth, iterations, misfit });
     }
 
     pub(super) fn state(&mut self) -> &mut Lanes {
@@ -292,13 +295,6 @@ impl Builder<'_> {
         }
     }
 
-    fn reduced(&mut self, input: Value, Reduce { kind, rows }: &Reduce, at: &Index) -> String {
-        let form = kind.prim().wgsl(self.program.ty(input).dtype).expect("accumulators are numbers");
-        let first = &self.quotient(at, rows.inner) * (rows.len * rows.inner) as i64 + &self.remainder(at, rows.inner);
-        let total = self.element(input, &first);
-        self.fold(total, form, input, (&first, rows.inner), 1..rows.len)
-    }
-
     /// Counts the cost and the iterations of a loop of `trips` that `generate` writes.
     pub(super) fn repeated<T>(&mut self, trips: usize, generate: impl FnOnce(&mut Self) -> T) -> T {
         let (cost, iterations) = (self.cost, self.state().iterations);
@@ -320,7 +316,8 @@ impl Builder<'_> {
         let done = (node, Index::default());
         if !self.scope.values.contains_key(&done) {
             let count = self.size(steps);
-            let carries = self.repeated(steps, |b| b.run_loop(body, &body.inits, "0u", &count, 0..steps, |_, _, _, _| {}));
+            let carries =
+                self.repeated(steps, |b| b.run_loop(body, &body.inits, "0u", &count, 0..steps, |_, _, _, _| {}));
             self.state().variables.extend(body.outputs.iter().copied().zip(carries));
             self.scope.values.insert(done, String::new());
         }

@@ -74,18 +74,21 @@ pub fn lane_threads(lanes: usize) -> usize {
 
 /// Steps of this `cost` in one trip of a loop kernel, to spread the cost of counting trips.
 pub fn unrolled_steps(cost: u64) -> usize {
-    if cost <= UNROLL_MAX_COST { knob("steps", 4) } else { 1 }
+    if cost <= UNROLL_MAX_COST { 4 } else { 1 }
 }
 
 /// Terms of a long reduction that a thread of a loop kernel has in flight at once.
 pub const FOLD_UNROLL: usize = 32;
 
+/// The threads for each lane of a team, if a workgroup has room for `most`.
+pub fn helpers(most: usize) -> usize {
+    most.min(4)
+}
+
 /// Whether teams take less time for a step of this `cost` than a dispatch does. They use few cores, and repeat work.
 pub fn suits_teams(lanes: usize, cost: u64) -> bool {
     cost <= 4096 && lanes as u64 * cost <= 1 << 26
 }
-
-pub fn knob(name: &str, default: usize) -> usize { std::env::var(format!("LZ_{name}")).map_or(default, |v| v.parse().unwrap()) } // KNOB
 
 /// Products with an operand this thin, or with this few multiplications, are done as reductions, not in tiles.
 pub const THIN_PRODUCT: usize = 8;

@@ -199,8 +199,9 @@ impl Config {
             let (count, chosen) =
                 (size(json, &["num_experts", "num_local_experts"], None)?, required("num_experts_per_tok")?);
             let (every, listed) = (size(json, &["decoder_sparse_step"], Some(1))?, json["mlp_only_layers"].as_array());
-            let is_dense =
-                |layer: &usize| !(layer + 1).is_multiple_of(every) || listed.is_some_and(|listed| listed.contains(&json!(layer)));
+            let is_dense = |layer: &usize| {
+                !(layer + 1).is_multiple_of(every) || listed.is_some_and(|listed| listed.contains(&json!(layer)))
+            };
             if chosen > count || count > 4096 {
                 return Err(format!("choosing {chosen} of {count} experts is not supported"));
             }

@@ -5,8 +5,8 @@ use super::{Counters, lock};
 use crate::plan::Caps;
 use crate::{Error, Result};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::time::{Duration, Instant};
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
 
 /// What all threads share of one device.
 pub struct Gpu {
@@ -81,11 +81,12 @@ impl Gpu {
         Err(Error::Device(self.fault.get_or_init(|| cause).clone()))
     }
 
-    /// Waits for one submission, or for all.
+    /// Waits for one submission, or for all. Waking a thread can take 100 µs, so it spins for a while before it sleeps.
     pub(super) fn wait(&self, submission: Option<wgpu::SubmissionIndex>) -> Result<()> {
-        let spin = Duration::from_micros(std::env::var("LZ_spin").map_or(1000, |v| v.parse().unwrap())); // KNOB
-        let (start, wait) = (Instant::now(), |timeout| wgpu::PollType::Wait { submission_index: submission.clone(), timeout });
-        while !self.poll(wait((start.elapsed() < spin).then_some(Duration::ZERO)))? {
+        const SPIN: Duration = Duration::from_millis(1);
+        let (start, wait) =
+            (Instant::now(), |timeout| wgpu::PollType::Wait { submission_index: submission.clone(), timeout });
+        while !self.poll(wait((start.elapsed() < SPIN).then_some(Duration::ZERO)))? {
             std::hint::spin_loop();
         }
         Ok(())

@@ -3,7 +3,9 @@
 use crate::common::*;
 use crate::scans::is_kernel;
 use lazuli::random::Key;
-use lazuli::{Array, DType, Device, Error, KeepDims, LoopPath, Options, Scan, fori_loop, scan, scan_n, stack, while_loop};
+use lazuli::{
+    Array, DType, Device, Error, KeepDims, LoopPath, Options, Scan, fori_loop, scan, scan_n, stack, while_loop,
+};
 
 /// Checks that `run` is one kernel, with the results of replaying it unfused.
 #[track_caller]

@@ -22,7 +22,9 @@ fn variants(gpu: &Device) -> Vec<Array> {
             of(&[1 << 20], dtype).flip(0),
         ]);
         all.push(scan(x.at(0, 0), x.clone(), |c, x| (c.maximum(x), c)).1);
-        all.push(scan(gpu.ones([3, 100], x.dtype()), gpu.arange(2), |c, _| (c.minimum(c.max(lazuli::KeepDims(1))), c)).1);
+        all.push(
+            scan(gpu.ones([3, 100], x.dtype()), gpu.arange(2), |c, _| (c.minimum(c.max(lazuli::KeepDims(1))), c)).1,
+        );
         all.extend([x.cumsum(0), of(&[3000], dtype).sort(0), x.searchsorted(&x, lazuli::Side::Left)]);
         x.update(1, of(&[], DType::U32), &x.slice(1, ..3));
         all.push(x);
