@@ -56,3 +56,14 @@ pub use ops::{
 pub use plan::{LoopPath, MatvecShape, Plan, TileShape, Tuning};
 pub use runtime::{Adapter, Counters, KernelTime, Memory, Profile, Source, adapters};
 pub use transform::{Chunk, Chunks, Compiled, Scan, Structure, Tree, compile, fori_loop, scan, scan_n, while_loop};
+
+/// The Rust in the manual, as tests.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/arrays.md")]
+#[doc = include_str!("../docs/memory.md")]
+#[doc = include_str!("../docs/loops.md")]
+#[doc = include_str!("../docs/products.md")]
+#[doc = include_str!("../docs/checkpoints.md")]
+#[cfg_attr(feature = "lm", doc = include_str!("../docs/models.md"))]
+struct Manual;
