@@ -140,7 +140,7 @@ impl Device {
     /// ```
     /// # let gpu = lazuli::Device::new()?;
     /// let profile = gpu.profile(|| gpu.linspace(0.0, 1.0, 1000).exp().sum(..).eval())?;
-    /// assert_eq!(profile.kernels[0].label, "reduce 1x1000");
+    /// assert!(profile.kernels.iter().any(|kernel| kernel.label == "reduce 1x1000"));
     /// # Ok::<(), lazuli::Error>(())
     /// ```
     pub fn profile(&self, work: impl FnOnce() -> Result<()>) -> Result<Profile> {

@@ -67,8 +67,22 @@ fn short_rows_that_depend_on_themselves_make_one_kernel() {
 }
 
 #[test]
+fn teams_are_right_in_half_types_and_in_small_workgroups() {
+    for (gpu, dtype, width) in [(gpu(), DType::F16, 75), (portable(), DType::BF16, 75), (portable(), DType::F32, 200)] {
+        // Small whole numbers, so that every dtype and every order of summing is exact.
+        let run = |gpu: &Device| {
+            let numbers = |rows: usize| (gpu.arange(rows * width) % 7 % 3).reshape([rows, width]).astype(dtype);
+            let w = numbers(width).equal(2).astype(dtype);
+            scan_n(numbers(3), 5, |h| (h.matmul(&w) % 3, h)).1
+        };
+        assert!(is_kernel(&run(gpu)), "{dtype}");
+        assert_eq!(values(&run(gpu)), values(&run(unfused())), "{dtype}");
+    }
+}
+
+#[test]
 fn teams_are_right_across_windows() {
-    let small = Device::with_options(Options { max_binding_bytes: Some(4096), ..Options::default() }).unwrap();
+    let small = with(Options { max_binding_bytes: Some(4096), ..Options::default() });
     let run = |gpu: &Device| {
         let (start, xs) = (Rng(1).array(gpu, &[50, 48]), Rng(2).array(gpu, &[7, 50, 48]));
         scan(start, xs, |c, x| (&c - c.mean(KeepDims(1)) + x, c)).1
