@@ -3,9 +3,7 @@
 use crate::common::*;
 use crate::scans::is_kernel;
 use lazuli::random::Key;
-use lazuli::{
-    Array, DType, Device, Error, KeepDims, LoopPath, Options, Scan, fori_loop, scan, scan_n, stack, while_loop,
-};
+use lazuli::{Array, DType, Device, Error, KeepDims, LoopPath, Scan, fori_loop, scan, scan_n, stack, while_loop};
 
 /// Checks that `run` is one kernel, with the results of replaying it unfused.
 #[track_caller]
@@ -82,13 +80,12 @@ fn teams_are_right_in_half_types_and_in_small_workgroups() {
 
 #[test]
 fn teams_are_right_across_windows() {
-    let small = with(Options { max_binding_bytes: Some(4096), ..Options::default() });
     let run = |gpu: &Device| {
         let (start, xs) = (Rng(1).array(gpu, &[50, 48]), Rng(2).array(gpu, &[7, 50, 48]));
         scan(start, xs, |c, x| (&c - c.mean(KeepDims(1)) + x, c)).1
     };
-    assert!(is_kernel(&run(&small)));
-    assert_relative("rows", &values(&run(&small)), &values(&run(unfused())), 2e-5);
+    assert!(is_kernel(&run(windowed())));
+    assert_relative("rows", &values(&run(windowed())), &values(&run(unfused())), 2e-5);
 }
 
 #[test]
