@@ -1,7 +1,8 @@
 // What a kernel binds, and a function to reach each buffer.
 //
 // A buffer past the binding limit is bound as consecutive windows, which start at element `start`. The host
-// guarantees that every address given to these functions lies inside them.
+// guarantees that every address given to these functions lies inside them. On a guarded device they check
+// that it is in the part of the array which the host worked out, and report it as check 0 if not.
 
 struct Params {
 {% for i in range(param_vectors) %}
@@ -24,6 +25,9 @@ fn buffer{{ loop.index0 }}(at: u32) -> {{ access.element }} {
 fn buffer{{ loop.index0 }}(at: u32, value: {{ access.element }}) {
 {% else %}
 fn buffer{{ loop.index0 }}(at: u32, mask: u32, value: u32) {
+{% endif %}
+{% if access.guard %}
+    checked(u32(at < {{ access.guard[0] }} || at >= {{ access.guard[1] }}), at, 1u, 0u);
 {% endif %}
     let start = {{ access.start }};
 {% for binding in access.bindings %}

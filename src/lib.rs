@@ -46,16 +46,22 @@ pub mod random;
 mod runtime;
 mod transform;
 
-pub use array::{Array, Device, Element, Options, Reading};
+pub use array::{Array, Device, Element, Options, Pending};
 pub use error::{Error, Result};
 pub use graph::DType;
 pub use half::{bf16, f16};
 pub use ops::{
-    Attention, Axes, INFER, KeepDims, Operand, Quantized, Rope, RowMap, Side, Sparsity, Weight, concatenate, stack,
+    Attention, Axes, INFER, KeepDims, Kernel, Operand, Quantized, Rope, RowMap, Side, Sparsity, Weight, concatenate,
+    stack,
 };
 pub use plan::{LoopPath, MatvecShape, Plan, TileShape, Tuning};
-pub use runtime::{Adapter, Counters, KernelTime, Memory, Profile, Source, adapters};
-pub use transform::{Chunk, Chunks, Compiled, Scan, Structure, Tree, compile, fori_loop, scan, scan_n, while_loop};
+pub use runtime::{Adapter, Counters, Fault, KernelTime, Memory, Profile, Restriction, Source, adapters};
+pub use transform::{
+    Chunk, Chunks, Compiled, Pullback, Scan, Structure, Tree, compile, custom_vjp, fori_loop, grad, scan, scan_n,
+    stop_gradient, value_and_grad, vjp, while_loop,
+};
+/// The version of wgpu that [`Device::from_wgpu`] takes.
+pub use wgpu;
 
 /// The Rust in the manual, as tests.
 #[cfg(doctest)]

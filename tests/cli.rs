@@ -46,6 +46,14 @@ fn devices_lists_adapters_or_says_what_to_install() {
 }
 
 #[test]
+fn the_self_check_passes_and_names_the_adapter() {
+    let report = json(&["devices", "--check"]);
+    let checks = report["checks"].as_array().unwrap();
+    assert!(checks.len() > 15 && checks.iter().all(|check| check["error"].is_null()), "{report}");
+    assert_eq!(report["adapter"]["name"], json(&["devices"])[0]["name"]);
+}
+
+#[test]
 fn generate_streams_the_text_that_it_reports_and_obeys_its_seed() {
     let arguments = |seed| {
         [
@@ -121,10 +129,8 @@ fn reference(name: &str) -> Value {
     serde_json::from_slice(&std::fs::read(format!("tests/reference/data/{name}.json")).unwrap()).unwrap()
 }
 
-#[test]
-#[ignore = "downloads 270 MB"]
-fn smollm2_gives_the_tokens_of_transformers() {
-    let expected = reference("smollm2");
+fn assert_tokens_of_transformers(name: &str) {
+    let expected = reference(name);
     for case in expected["cases"].as_array().unwrap() {
         let (model, prompt) = (expected["model"].as_str().unwrap(), case["prompt"].as_str().unwrap());
         let result = json(&[
@@ -145,6 +151,31 @@ fn smollm2_gives_the_tokens_of_transformers() {
             [&result["prompt_ids"], &result["ids"], &result["text"]],
             [&case["prompt_ids"], &case["greedy_ids"], &case["greedy_text"]]
         );
+    }
+}
+
+#[test]
+#[ignore = "downloads 270 MB"]
+fn smollm2_gives_the_tokens_of_transformers() {
+    assert_tokens_of_transformers("smollm2");
+}
+
+#[test]
+#[ignore = "downloads 2.7 GB"]
+fn slow_granite_gives_the_tokens_of_transformers() {
+    assert_tokens_of_transformers("granite_moe");
+}
+
+#[test]
+#[ignore = "downloads 270 MB"]
+fn slow_smollm2_has_the_reference_perplexity_at_the_default_precision() {
+    let expected = reference("smollm2_perplexity");
+    let command = ["perplexity", expected["model"].as_str().unwrap(), "tests/reference/data/perplexity.txt", "--raw"];
+    for (peer, settings) in [("transformers_f32", &[][..]), ("mlx_4bit_g64_f32", &["--bits", "4"])] {
+        let result = json(&[&command, settings].concat());
+        let [got, want] = [&result, &expected[peer]].map(|scored| scored["perplexity"].as_f64().unwrap());
+        println!("perplexity {got:.3}, against {want:.3} from {peer}");
+        assert!(result["ids"] == expected["ids"] && (got / want - 1.0).abs() < 0.01);
     }
 }
 

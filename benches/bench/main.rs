@@ -5,8 +5,10 @@
 
 mod experts;
 mod gemm;
+mod gradients;
 mod harness;
 mod matvec;
+mod planning;
 mod scan;
 mod simulation;
 mod upload;
@@ -21,6 +23,7 @@ type Group = (&'static str, fn(&Bench) -> Outcome, bool);
 const GROUPS: &[Group] = &[
     ("scan", scan::run, true),
     ("sequential", simulation::run, true),
+    ("gradients", gradients::run, true),
     ("matvec", matvec::shapes, true),
     ("formats", matvec::formats, true),
     ("sparse", matvec::sparse, true),
@@ -28,6 +31,7 @@ const GROUPS: &[Group] = &[
     ("moe", experts::layer, true),
     ("host-history", experts::host_history, true),
     ("upload", upload::run, true),
+    ("planning", planning::run, false),
     ("sweep-vectors", matvec::sweep, false),
     ("sweep-tiles", gemm::sweep, false),
 ];

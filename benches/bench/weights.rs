@@ -40,7 +40,7 @@ pub fn weight(gpu: &Device, seed: usize, shape: &[usize], dtype: DType, format: 
 }
 
 pub fn bytes(weight: &Weight) -> f64 {
-    weight.arrays().iter().map(|array| array.size() * array.dtype().size()).sum::<usize>() as f64
+    weight.arrays().iter().map(|array| array.bytes()).sum::<u64>() as f64
 }
 
 /// What rounding to `dtype` may cost.

@@ -3,8 +3,8 @@
 use super::evaluate::{Data, Engine};
 use crate::graph::Arena;
 use crate::plan::Caps;
-use crate::runtime::{self, Gpu, lock};
-use crate::{Adapter, Array, Counters, Error, Memory, Profile, Result, Tuning};
+use crate::runtime::{self, Gpu, Runner, lock};
+use crate::{Adapter, Array, Counters, Error, Fault, Memory, Profile, Restriction, Result, Tuning};
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -40,10 +40,15 @@ pub struct Options {
     pub memory_budget: Option<u64>,
     /// Whether to fuse operations into one another. Turn it off to see each of them in a profile.
     pub fuse: bool,
-    /// Use only what every WebGPU adapter has: the default limits, and no features.
-    pub portable: bool,
+    /// Use only what another kind of adapter has.
+    pub restriction: Option<Restriction>,
+    /// Fill each buffer with NaN before it is used, and have lazuli's kernels check every access against the bounds of
+    /// its array. It is slow, and is for finding faults in kernels.
+    pub guarded: bool,
     /// Bind at most this many bytes of a buffer at once, as a smaller GPU would. At least 1,024.
     pub max_binding_bytes: Option<u64>,
+    /// Dispatch at most this many workgroups at once, and split larger kernels.
+    pub max_workgroups: Option<u32>,
     /// Replaces the built-in tuning of products.
     pub tuning: Tuning,
 }
@@ -54,8 +59,10 @@ impl Default for Options {
             pool_cap: 1 << 30,
             memory_budget: None,
             fuse: true,
-            portable: false,
+            restriction: None,
+            guarded: false,
             max_binding_bytes: None,
+            max_workgroups: None,
             tuning: Tuning::default(),
         }
     }
@@ -69,24 +76,33 @@ impl Device {
 
     /// Like [`Device::new`], with other [`Options`].
     pub fn with_options(options: Options) -> Result<Self> {
+        let (adapter, device, queue) = runtime::open(options.restriction)?;
+        Self::on(&adapter, device, queue, options, false)
+    }
+
+    pub(super) fn on(
+        adapter: &wgpu::Adapter,
+        device: wgpu::Device,
+        queue: wgpu::Queue,
+        options: Options,
+        is_borrowed: bool,
+    ) -> Result<Self> {
         if !options.tuning.is_valid() {
             return Err(Error::Invalid(format!("{:?} is outside the documented ranges", options.tuning)));
         }
-        let (gpu, adapter, mut caps) = runtime::open(options.portable)?;
-        gpu.set_limits(options.pool_cap, options.memory_budget);
-        (caps.fuse, caps.tuning) = (options.fuse, options.tuning);
+        let mut caps = runtime::capabilities(adapter, &device, options.restriction)?;
+        (caps.fuse, caps.guarded, caps.tuning) = (options.fuse, options.guarded, options.tuning);
         if let Some(bytes) = options.max_binding_bytes {
             caps.max_binding_bytes =
                 caps.max_binding_bytes.min(bytes.max(1024) / Caps::WINDOW_ALIGNMENT * Caps::WINDOW_ALIGNMENT);
         }
-        let gpu = Arc::new(gpu);
-        Ok(Self(Arc::new(Shared {
-            engine: Mutex::new(Engine::new(gpu.clone())),
-            gpu,
-            caps,
-            adapter,
-            arena: Mutex::default(),
-        })))
+        caps.max_workgroups = caps.max_workgroups.min(options.max_workgroups.unwrap_or(u32::MAX).max(1).into());
+        let adapter = Adapter::describe(device.adapter_info(), caps.max_buffer_bytes);
+        let gpu = Arc::new(Gpu::new(device, queue, &caps, is_borrowed));
+        gpu.set_cap(options.pool_cap);
+        gpu.set_budget(options.memory_budget);
+        let engine = Mutex::new(Engine::new(Runner::new(gpu.clone(), &caps)?));
+        Ok(Self(Arc::new(Shared { engine, gpu, caps, adapter, arena: Mutex::default() })))
     }
 
     pub(crate) fn arena(&self) -> MutexGuard<'_, Arena<Data>> {
@@ -104,6 +120,33 @@ impl Device {
         Memory { nodes, ..self.0.gpu.memory() }
     }
 
+    /// Changes [`Options::memory_budget`]. Idle buffers past it are freed. Arrays keep their values, and can be read.
+    pub fn set_memory_budget(&self, bytes: Option<u64>) {
+        self.0.gpu.set_budget(bytes);
+    }
+
+    /// Changes [`Options::pool_cap`].
+    pub fn set_pool_cap(&self, bytes: u64) {
+        self.0.gpu.set_cap(bytes);
+    }
+
+    /// Makes a fault happen after that many of its occasions have gone well, to test how a program copes. `None` calls
+    /// it off, which also ends a shortage of memory.
+    ///
+    /// ```
+    /// # use lazuli::{Error, Fault};
+    /// # let gpu = lazuli::Device::new()?;
+    /// let x = gpu.arange(1000) * 2;
+    /// gpu.inject(Some((Fault::OutOfMemory, 0)))?;
+    /// assert!(matches!(x.eval(), Err(Error::OutOfMemory { .. })));
+    /// gpu.inject(None)?;
+    /// x.eval()?;
+    /// # Ok::<(), lazuli::Error>(())
+    /// ```
+    pub fn inject(&self, fault: Option<(Fault, u64)>) -> Result<()> {
+        lock(&self.0.engine).runner.inject(fault)
+    }
+
     /// Starts [`Memory::peak_bytes`] again from what is live now.
     pub fn reset_peak(&self) {
         self.0.gpu.reset_peak();
@@ -118,7 +161,7 @@ impl Device {
     ///
     /// Nothing is computed or read, so a model that is too large is found out before it is loaded.
     pub fn reserve<'a>(&self, arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
-        let sizes: Vec<u64> = arrays.into_iter().map(|array| (array.size() * array.dtype().size()) as u64).collect();
+        let sizes: Vec<u64> = arrays.into_iter().map(Array::bytes).collect();
         if let Some(bytes) = sizes.iter().find(|&&bytes| bytes > self.0.caps.max_buffer_bytes) {
             return Err(Error::Limit(format!(
                 "an array takes {bytes} bytes, and a buffer can hold {}",
@@ -173,8 +216,10 @@ impl std::hash::Hash for Device {
     }
 }
 
+/// Names the adapter. `{:#?}` adds the limits and features that its kernels are chosen by.
 impl fmt::Debug for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Device({} on {})", self.adapter().name, self.adapter().backend)
+        write!(f, "Device({} on {})", self.adapter().name, self.adapter().backend)?;
+        if f.alternate() { write!(f, " {:?}", self.0.caps) } else { Ok(()) }
     }
 }

@@ -5,7 +5,7 @@ use super::{Array, Device, Handle};
 use crate::compile::{self, Role};
 use crate::graph::{Function, Id, Snapshot};
 use crate::plan::Plan;
-use crate::runtime::{Executable, Gpu, Input, Lease, Runner, lock};
+use crate::runtime::{Executable, Input, Lease, Runner, lock};
 use crate::{Error, Result, Source};
 use lru::LruCache;
 use rustc_hash::FxBuildHasher;
@@ -46,15 +46,16 @@ pub(super) struct Engine {
 }
 
 impl Engine {
-    pub fn new(gpu: Arc<Gpu>) -> Self {
-        Self { runner: Runner::new(gpu), plans: LruCache::unbounded_with_hasher(FxBuildHasher), cached_slots: 0 }
+    pub fn new(runner: Runner) -> Self {
+        Self { runner, plans: LruCache::unbounded_with_hasher(FxBuildHasher), cached_slots: 0 }
     }
 
     fn executable(&mut self, device: &Device, key: (Function, Vec<Role>)) -> Result<Arc<Executable>> {
         if let Some(known) = self.plans.get(&key) {
             return Ok(known.clone());
         }
-        let executable = Arc::new(self.runner.prepare(compile::plan(&key.0, &key.1, &device.0.caps)?)?);
+        let (caps, _span) = (&device.0.caps, tracing::debug_span!("plan", nodes = key.0.nodes.len()).entered());
+        let executable = Arc::new(self.runner.prepare(compile::plan(&key.0, &key.1, caps)?, caps)?);
         device.0.gpu.count(|counters| counters.plans_created += 1);
         while (self.plans.len() >= MAX_PLANS || self.cached_slots > MAX_CACHED_SLOTS)
             && let Some((_, oldest)) = self.plans.pop_lru()
@@ -63,6 +64,7 @@ impl Engine {
         }
         self.cached_slots += executable.plan.slots;
         self.plans.put(key, executable.clone());
+        device.0.gpu.note(|memory| memory.plans = self.plans.len());
         Ok(executable)
     }
 }
@@ -89,8 +91,8 @@ impl Device {
     /// ```
     #[track_caller]
     pub fn eval<'a>(&self, arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
-        let stored = self.evaluate(&self.ids(arrays), |_, stored| Ok(stored))?;
-        self.0.gpu.wait_idle()?;
+        let (stored, fence) = self.evaluate(&self.ids(arrays), |runner, stored| Ok((stored, runner.fence()?)))?;
+        fence.wait()?;
         stored.iter().try_for_each(|stored| stored.suspicion.verdict())
     }
 
@@ -117,6 +119,20 @@ impl Device {
         compile::plan(&snapshot.function, &roles(&snapshot)?, &self.0.caps)
     }
 
+    /// The work that is left to do for `arrays`, before fusion, in the language of Graphviz. Values there are flat, so
+    /// it shows their lengths and not their shapes.
+    ///
+    /// ```
+    /// # let gpu = lazuli::Device::new()?;
+    /// let dot = gpu.graphviz([&gpu.arange(9).exp().sum(..)])?; // for `dot -Tsvg`
+    /// assert!(dot.contains("Exp\\nf32[9]"));
+    /// # Ok::<(), lazuli::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn graphviz<'a>(&self, arrays: impl IntoIterator<Item = &'a Array>) -> Result<String> {
+        Ok(self.snapshot(&self.ids(arrays))?.function.to_graphviz())
+    }
+
     fn snapshot(&self, roots: &[Id]) -> Result<Snapshot<Data>> {
         let arena = self.arena();
         if roots.iter().any(|&root| arena.is_traced(root)) {
@@ -133,6 +149,7 @@ impl Device {
         roots: &[Id],
         next: impl FnOnce(&mut Runner, Vec<Stored>) -> Result<T>,
     ) -> Result<T> {
+        let _span = tracing::debug_span!("evaluate", arrays = roots.len()).entered();
         let mut engine = lock(&self.0.engine);
         self.submit(&mut engine, roots)?;
         let arena = self.arena();

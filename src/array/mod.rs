@@ -1,15 +1,20 @@
 //! The handles that users hold: [`Device`] and [`Array`].
 
 mod device;
+mod display;
 mod element;
+mod embed;
 mod evaluate;
+#[cfg(feature = "ndarray")]
+mod ndarray;
+mod pending;
 mod read;
 mod suspicion;
 
 pub use device::{Device, Options};
 pub use element::Element;
 pub(crate) use evaluate::Data;
-pub use read::Reading;
+pub use pending::Pending;
 
 use crate::graph::{DType, Escaped, Id, Node, Op, Type};
 use std::fmt;
@@ -36,9 +41,9 @@ pub struct Array {
 }
 
 /// One of the handles that the arena counts.
-pub(crate) struct Handle {
-    pub device: Device,
-    pub id: Id,
+struct Handle {
+    device: Device,
+    id: Id,
 }
 
 impl Drop for Handle {
@@ -48,7 +53,7 @@ impl Drop for Handle {
     }
 }
 
-pub(crate) const ESCAPED: &str = "an array from inside a traced function (the body of a scan or of `compile`) was used \
+pub(crate) const ESCAPED: &str = "an array from inside a traced function (the body of a loop, `compile` or `grad`) was used \
     outside it: return the array from the function instead";
 
 /// The elements in `shape`.
@@ -67,6 +72,15 @@ impl Array {
 
     pub(crate) fn id(&self) -> Id {
         self.node.id
+    }
+
+    pub(crate) fn ty(&self) -> Type {
+        Type::new(self.dtype, self.size())
+    }
+
+    /// Whether it depends on a parameter of a traced function.
+    pub(crate) fn is_traced(&self) -> bool {
+        self.device().arena().is_traced(self.id())
     }
 
     /// The same value under another shape of the same size.
@@ -98,6 +112,11 @@ impl Array {
     /// How many elements it has.
     pub fn size(&self) -> usize {
         self.shape.iter().product()
+    }
+
+    /// How many bytes its elements take.
+    pub fn bytes(&self) -> u64 {
+        (self.size() * self.dtype.size()) as u64
     }
 
     /// The size of one axis.

@@ -1,14 +1,9 @@
 //! Reading arrays back to the host.
 
-use super::suspicion::Suspicion;
-use super::{Array, Element};
+use super::{Array, Device, Element, Pending};
 use crate::Result;
 use crate::runtime::{Readback, lock};
-use std::marker::PhantomData;
 use std::ops::Range;
-use std::pin::Pin;
-use std::sync::{Arc, Mutex};
-use std::task::{Context, Poll, Waker};
 
 /// Large arrays come back in pieces, so that a blocking read needs only two staging buffers of this size.
 const PIECE_BYTES: u64 = 1 << 25;
@@ -18,7 +13,7 @@ impl Array {
     #[track_caller]
     fn pieces<T: Element>(&self) -> impl Iterator<Item = Range<u64>> + use<T> {
         assert!(T::DTYPE == self.dtype, "cannot read {self:?} as {}: use `astype` first", T::DTYPE);
-        let bytes = (self.size() * self.dtype.size()) as u64;
+        let bytes = self.bytes();
         (0..bytes).step_by(PIECE_BYTES as usize).map(move |start| start..bytes.min(start + PIECE_BYTES))
     }
 
@@ -32,6 +27,7 @@ impl Array {
             let first = pieces.next().map(|piece| runner.read(&stored[0].buffer, piece)).transpose()?;
             Ok((stored.remove(0), first))
         })?;
+        let _span = tracing::debug_span!("read", bytes = self.bytes()).entered();
         stored.suspicion.verdict()?;
         let mut values = Vec::with_capacity(self.size());
         while let Some(readback) = current {
@@ -49,7 +45,10 @@ impl Array {
         Ok(self.to_vec()?[0])
     }
 
-    /// Starts computing and reading the array, and returns without waiting.
+    /// Submits the work that computes and reads the array, and returns without waiting for the GPU.
+    ///
+    /// Planning, compiling and uploading still happen on this thread, after any other thread's. Where even that is too
+    /// long, use [`Array::to_vec_in_background`].
     ///
     /// ```
     /// # let gpu = lazuli::Device::new()?;
@@ -59,65 +58,46 @@ impl Array {
     /// # Ok::<(), lazuli::Error>(())
     /// ```
     #[track_caller]
-    pub fn to_vec_async<T: Element>(&self) -> Result<Reading<T>> {
+    pub fn to_vec_async<T: Element>(&self) -> Result<Pending<Vec<T>>> {
         let pieces = self.pieces::<T>();
         self.device().evaluate(&[self.id()], |runner, mut stored| {
             let stored = stored.remove(0);
             let pieces = pieces.map(|piece| runner.read(&stored.buffer, piece)).collect::<Result<_>>()?;
-            Ok(Reading { pieces, suspicion: stored.suspicion, waker: None, element: PhantomData })
+            let suspicion = stored.suspicion;
+            let finish = move |pieces: Vec<Readback>| {
+                suspicion.verdict()?;
+                let mut values = Vec::new();
+                pieces.iter().try_for_each(|piece| piece.wait(|bytes| T::extend(&mut values, bytes)))?;
+                Ok(values)
+            };
+            Ok(Pending::submitted(pieces, Box::new(finish)))
         })
     }
-}
 
-/// An array's elements, on their way to the host. It is a future that works under any executor.
-#[must_use = "dropping a reading abandons it"]
-pub struct Reading<T> {
-    pieces: Arc<[Readback]>,
-    suspicion: Suspicion,
-    /// Whom the helper thread wakes, once there is one.
-    waker: Option<Arc<Mutex<Waker>>>,
-    element: PhantomData<fn() -> T>,
-}
-
-impl<T: Element> Reading<T> {
-    /// Whether the elements have arrived. It never blocks.
-    pub fn is_ready(&self) -> bool {
-        self.pieces.last().is_none_or(Readback::is_ready)
-    }
-
-    /// Blocks until the elements have arrived.
-    pub fn wait(self) -> Result<Vec<T>> {
-        self.collect()
-    }
-
-    fn collect(&self) -> Result<Vec<T>> {
-        self.suspicion.verdict()?;
-        let mut values = Vec::new();
-        self.pieces.iter().try_for_each(|piece| piece.wait(|bytes| T::extend(&mut values, bytes)))?;
-        Ok(values)
+    /// [`Array::to_vec`] on another thread. This one never blocks, whatever has to be compiled, loaded or waited for.
+    ///
+    /// ```
+    /// # let gpu = lazuli::Device::new()?;
+    /// let pending = gpu.arange(1000).sum(..).to_vec_in_background::<i32>();
+    /// while !pending.is_ready() {
+    ///     // ... draw a frame ...
+    /// }
+    /// assert_eq!(pending.wait()?, [499_500]);
+    /// # Ok::<(), lazuli::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn to_vec_in_background<T: Element>(&self) -> Pending<Vec<T>> {
+        let (array, _) = (self.clone(), self.pieces::<T>());
+        Pending::on_thread(move || array.to_vec())
     }
 }
 
-impl<T: Element> Future for Reading<T> {
-    type Output = Result<Vec<T>>;
-
-    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        if let Some(waker) = &self.waker {
-            lock(waker).clone_from(context.waker());
-        }
-        if self.is_ready() {
-            return Poll::Ready(self.collect());
-        }
-        if self.waker.is_none() {
-            // wgpu finishes nothing unless someone polls it, and an executor will not.
-            let (pieces, waker) = (self.pieces.clone(), Arc::new(Mutex::new(context.waker().clone())));
-            self.waker = Some(waker.clone());
-            std::thread::spawn(move || {
-                let _ = pieces[pieces.len() - 1].wait(|_| ());
-                drop(pieces);
-                lock(&waker).wake_by_ref();
-            });
-        }
-        Poll::Pending
+impl Device {
+    /// [`Device::eval`] on another thread, like [`Array::to_vec_in_background`].
+    #[track_caller]
+    pub fn eval_in_background<'a>(&self, arrays: impl IntoIterator<Item = &'a Array>) -> Pending<()> {
+        let (device, arrays) = (self.clone(), Vec::from_iter(arrays.into_iter().cloned()));
+        self.ids(&arrays);
+        Pending::on_thread(move || device.eval(&arrays))
     }
 }

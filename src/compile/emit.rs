@@ -5,7 +5,7 @@ use super::lower::{Lowering, MAX_ELEMENTS};
 use super::release::with_releases;
 use crate::graph::{Node, Op, Trips};
 use crate::kernels::{self, Body, Built, Chunks, Context, Job, Program, Role, Splittable, Value};
-use crate::plan::{Caps, Dispatch, Kernel, LoopPath, Output, Plan, Repeat, Slot, Step};
+use crate::plan::{Binding, Caps, Dispatch, Kernel, LoopPath, Output, Plan, Repeat, Slot, Step};
 use crate::{Error, Result};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
@@ -81,6 +81,7 @@ impl Emitter<'_> {
             match item {
                 Item::Blank(value) => steps.push(self.acquire(*value)),
                 Item::Job(job) => self.job(job, steps)?,
+                Item::Custom(value) => self.custom(*value, steps)?,
                 Item::Loop(value) => self.repeat(*value, steps)?,
             }
         }
@@ -99,6 +100,49 @@ impl Emitter<'_> {
         }
         let kernel = kernels::for_job(Context { program: self.program, caps: self.caps, counters: &[] }, job);
         self.dispatch(&*kernel, &outputs, 0..kernel.units(), steps)
+    }
+
+    fn custom(&mut self, value: Value, steps: &mut Vec<Step>) -> Result<()> {
+        let Node { op: Op::Custom(custom), inputs, .. } = &self.program.nodes[value] else {
+            unreachable!("the item is a user's shader")
+        };
+        let sizes = Vec::from_iter(inputs.iter().map(|&input| self.program.ty(input).bytes()));
+        let needs = [
+            ("buffers", inputs.len() as u64, self.caps.max_bindings as u64),
+            ("bytes in one buffer", sizes.iter().copied().fold(0, u64::max), self.caps.max_binding_bytes),
+            (
+                "workgroups along one axis",
+                custom.workgroups.into_iter().fold(0, usize::max) as u64,
+                self.caps.max_workgroups,
+            ),
+        ];
+        if let Some((what, needed, most)) = needs.into_iter().find(|need| need.1 > need.2) {
+            return Err(Error::Limit(format!("`{}` needs {needed} {what}, and a kernel can have {most}", custom.name)));
+        }
+        let (mut bindings, mut output) = (Vec::new(), value);
+        for ((&input, &writes), &bytes) in inputs.iter().zip(&custom.writes).zip(&sizes) {
+            if writes {
+                output += 1;
+                steps.extend([Step::Share { from: input, to: output }, Step::Own { slot: output, bytes }]);
+            }
+            bindings.push(Binding::Window(if writes { output } else { input }, 0..bytes.next_multiple_of(4)));
+        }
+        let (source, writes) = (custom.source.to_string(), custom.writes.clone());
+        let kernel =
+            self.number(Kernel { source, library: "", writes, param_bytes: 0, uniform: false, is_users: true });
+        // What it does is unknown, so this guesses at some work for each byte.
+        let (workgroups, work) = (custom.workgroups.map(|count| count as u32), 64 * sizes.iter().sum::<u64>());
+        let label = custom.name.as_str().into();
+        steps.push(Step::Dispatch(Dispatch { kernel, label, bindings, params: Vec::new(), workgroups, work }));
+        Ok(())
+    }
+
+    /// The place of `kernel` among the plan's.
+    fn number(&mut self, kernel: Kernel) -> usize {
+        *self.kernels.entry(Arc::new(kernel)).or_insert_with_key(|kernel| {
+            self.plan.kernels.push(kernel.clone());
+            self.plan.kernels.len() - 1
+        })
     }
 
     fn repeat(&mut self, value: Value, steps: &mut Vec<Step>) -> Result<()> {
@@ -215,11 +259,8 @@ impl Emitter<'_> {
                 caps.max_iterations
             )));
         }
-        let kernel = *self.kernels.entry(Arc::new(shader)).or_insert_with_key(|shader| {
-            self.plan.kernels.push(shader.clone());
-            self.plan.kernels.len() - 1
-        });
-        let (workgroups, work) = (launch.workgroups as u32, launch.work);
+        let kernel = self.number(shader);
+        let (workgroups, work) = ([launch.workgroups as u32, 1, 1], launch.work);
         steps.push(Step::Dispatch(Dispatch { kernel, label: label.into(), bindings, params, workgroups, work }));
         Ok(())
     }

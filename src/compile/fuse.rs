@@ -24,6 +24,8 @@ const TINY: usize = 16;
 pub enum Item {
     Job(Job),
     Loop(Value),
+    /// A user's shader.
+    Custom(Value),
     /// Memory that later jobs fill in.
     Blank(Value),
 }
@@ -150,6 +152,10 @@ impl Fuser<'_> {
         }
         if in_loop_kernel {
             return node.inputs.iter().for_each(|&input| self.add_use(input, Use::direct(value)));
+        }
+        if matches!(node.op, Op::Custom(_)) {
+            node.inputs.iter().for_each(|&input| self.need(input, value));
+            return self.others.push((value, Item::Custom(value)));
         }
         if self.program.is_free(value) {
             let stacked = uses.iter().any(|used| used.views >= MAX_STACKED_VIEWS);

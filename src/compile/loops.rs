@@ -78,7 +78,7 @@ impl Lowering<'_> {
             let (blank, stack) = (self.unique(Op::Empty, Vec::new(), ty), self.input(ty, Role::Carry));
             self.program.regions[blank] = outer;
             let step = self.view(body.step, Layout::strided(&[(len, 0)]));
-            let place = Indexed { base: Layout::contiguous(&[len]), stride: len, limit: steps };
+            let place = Indexed { base: Layout::contiguous(&[len]), stride: len, limit: steps, varies: vec![false] };
             body.next.push(self.unique(Op::Scatter(place), vec![stack, row, step], ty));
             body.inits.push(blank);
             body.carries.push(stack);

@@ -1,11 +1,12 @@
 //! Flattens a function and all that it calls into one program, merging equal nodes and stacked views.
 
-use crate::graph::{Function, Layout, Node, Op, Type};
+use crate::graph::{Custom, Function, Layout, Node, Op, Type};
 use crate::kernels::{Program, Role, Value};
 use crate::plan::{Caps, STATUS_SITES};
 use crate::{Error, Result};
 use rustc_hash::FxHashMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 /// Kernels count elements in u32, with room to round up to a workgroup.
 pub const MAX_ELEMENTS: usize = 1 << 31;
@@ -27,6 +28,9 @@ pub struct Lowering<'a> {
 pub fn lower<'a>(function: &Function, roles: &[Role], caps: &'a Caps) -> Result<Lowering<'a>> {
     let (program, sites, messages, counters, seen) = Default::default();
     let mut lowering = Lowering { caps, program, sites, messages, region: 0, regions: 1, counters, seen };
+    if caps.guarded {
+        lowering.messages.push("a kernel reached element {index} of a buffer, outside its part of the array".into());
+    }
     let params = function.nodes.iter().zip(roles).map(|(node, &role)| Some(lowering.input(node.ty, role)));
     let params: Vec<_> = params.collect();
     for result in lowering.inline(function, &params, &vec![true; function.results.len()])?.into_iter().flatten() {
@@ -40,7 +44,7 @@ impl Lowering<'_> {
     /// Adds a node that no other is merged with.
     pub(super) fn unique(&mut self, op: Op, inputs: Vec<Value>, ty: Type) -> Value {
         let value = self.program.nodes.len();
-        let mut sites = inputs.iter().fold(0, |sites, &input| sites | self.sites[input]);
+        let mut sites = inputs.iter().fold(u64::from(self.caps.guarded), |sites, &input| sites | self.sites[input]);
         if let Op::Checked(check) = op {
             sites |= 1 << (self.messages.len() % STATUS_SITES);
             self.program.checks.insert(value, self.messages.len());
@@ -107,7 +111,12 @@ impl Lowering<'_> {
             values[index] = match op {
                 _ if ty.len == 0 => Some(self.unique(Op::Empty, Vec::new(), *ty)),
                 Op::Input => params[index],
-                Op::Call(callee) => {
+                Op::Stop => arguments[0],
+                Op::Custom(custom) => {
+                    parts.insert(index, self.custom(custom, &arguments));
+                    None
+                }
+                Op::Call(callee, _) => {
                     parts.insert(index, self.inline(callee, &arguments, &needs.results[&index])?);
                     None
                 }
@@ -120,6 +129,14 @@ impl Lowering<'_> {
             };
         }
         Ok(function.results.iter().zip(wanted).map(|(&result, &wanted)| values[result].filter(|_| wanted)).collect())
+    }
+
+    /// Adds a user's shader, and right after it all of its outputs, which it binds whether or not they are used.
+    fn custom(&mut self, custom: &Arc<Custom>, buffers: &[Option<Value>]) -> Vec<Option<Value>> {
+        let buffers = Vec::from_iter(buffers.iter().flatten().map(|&buffer| self.in_memory(buffer)));
+        let whole = self.unique(Op::Custom(custom.clone()), buffers.clone(), Type::TUPLE);
+        let outputs = buffers.into_iter().zip(&custom.writes).filter(|buffer| *buffer.1).enumerate();
+        outputs.map(|(part, (like, _))| Some(self.unique(Op::Part(part), vec![whole], self.program.ty(like)))).collect()
     }
 
     fn operation(&mut self, op: &Op, mut inputs: Vec<Value>, ty: Type) -> Value {

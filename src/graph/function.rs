@@ -58,7 +58,8 @@ impl Function {
                 needs.results.entry(node.inputs[0]).or_insert_with(|| vec![false; callee.results.len()])[part] = true;
             }
             let used = match (&node.op, needs.results.get_mut(&index)) {
-                (Op::Call(callee), Some(wanted)) => callee.needs(wanted).nodes,
+                (Op::Stop, _) => vec![true, false],
+                (Op::Call(callee, _), Some(wanted)) => callee.needs(wanted).nodes,
                 (Op::Loop(callee), Some(wanted)) => callee.needs(wanted),
                 _ => Vec::new(),
             };
@@ -71,9 +72,9 @@ impl Function {
 }
 
 impl Node {
-    fn callee(&self) -> Option<&Function> {
+    pub(super) fn callee(&self) -> Option<&Function> {
         match &self.op {
-            Op::Call(function) => Some(function),
+            Op::Call(function, _) => Some(function),
             Op::Loop(repeated) => Some(&repeated.body),
             _ => None,
         }

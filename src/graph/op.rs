@@ -18,6 +18,8 @@ pub enum Op {
     Empty,
     /// `x`
     View(Layout),
+    /// `x, stand_in?`: `x` itself, with the gradient of the stand-in, or with none.
+    Stop,
 
     /// Operands of the output's length.
     Elementwise(Prim),
@@ -61,8 +63,10 @@ pub enum Op {
 
     /// `x`, giving the inputs of `Dequantize` as parts.
     Quantize(Format),
-    /// `arguments...`, giving the function's results as parts.
-    Call(Arc<Function>),
+    /// `arguments...`, giving the function's results as parts. The second function is a `custom_vjp`'s rule.
+    Call(Arc<Function>, Option<Arc<Function>>),
+    /// `buffers...`, giving those that the shader writes as parts.
+    Custom(Arc<Custom>),
     /// `carries..., captures...`, giving the last carries and then the stacks as parts.
     Loop(Arc<Loop>),
     /// One output of an operation that has several.
@@ -72,11 +76,11 @@ pub enum Op {
 impl Op {
     /// Whether reading it costs no more than reading a copy would, so that it is never worth keeping.
     pub fn is_free(&self) -> bool {
-        matches!(self, Self::Const(_) | Self::Iota | Self::View(_))
+        matches!(self, Self::Const(_) | Self::Iota | Self::View(_) | Self::Stop)
     }
 
     pub fn has_parts(&self) -> bool {
-        matches!(self, Self::Quantize(_) | Self::Call(_) | Self::Loop(_))
+        matches!(self, Self::Quantize(_) | Self::Call(..) | Self::Custom(_) | Self::Loop(_))
     }
 
     /// Roughly the instructions for one element, if elements can be computed one at a time wherever they are needed.
@@ -91,6 +95,16 @@ impl Op {
             _ => None,
         }
     }
+}
+
+/// One call of a user's shader.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct Custom {
+    pub name: String,
+    pub source: Arc<str>,
+    /// For each buffer, whether it is an output.
+    pub writes: Vec<bool>,
+    pub workgroups: [usize; 3],
 }
 
 /// A test that an index is below `limit`.
@@ -109,6 +123,8 @@ pub struct Indexed {
     pub base: Layout,
     pub stride: usize,
     pub limit: usize,
+    /// For each axis of `base`, whether the index can change along it.
+    pub varies: Vec<bool>,
 }
 
 /// A binary search of rows of `len` for `values` values each.

@@ -68,8 +68,12 @@ impl Builder<'_> {
                 (_, 8) => "vec2u",
                 _ => "vec4u",
             };
+            let guard = self.caps.guarded.then(|| {
+                let end = bytes.end.min(self.program.ty(value).bytes()) as usize;
+                [self.size(bytes.start as usize / element_bytes), self.size(end.div_ceil(element_bytes))]
+            });
             let (mode, bindings) = (format!("{mode:?}"), Vec::from_iter(first..bindings.len()));
-            accesses.push(context!(mode, element, start, bindings, window => limit / element_bytes as u64));
+            accesses.push(context!(mode, element, start, guard, bindings, window => limit / element_bytes as u64));
         }
         if self.caps.int16 {
             self.directives.insert_str(0, "enable wgpu_int16;\n");

@@ -88,7 +88,7 @@ impl<'a> Builder<'a> {
             provided: FxHashMap::default(),
             lanes: None,
             accesses: Vec::new(),
-            reports_status: false,
+            reports_status: caps.guarded,
             params: Vec::new(),
             atoms: Vec::new(),
             scope: Scope::default(),
@@ -197,8 +197,14 @@ impl<'a> Builder<'a> {
         let source =
             [self.directives, bound.declarations, self.functions, templates::render(template, variables)].concat();
         let param_bytes = 4 * self.params.len() as u32;
-        let kernel =
-            Kernel { source, library: templates::LIBRARY, writes: bound.writes, param_bytes, uniform: bound.uniform };
+        let kernel = Kernel {
+            source,
+            library: templates::LIBRARY,
+            writes: bound.writes,
+            param_bytes,
+            uniform: bound.uniform,
+            is_users: false,
+        };
         Built { kernel, bindings: bound.bindings, params: self.params, launch, extra_windows: bound.extra_windows }
     }
 }

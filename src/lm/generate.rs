@@ -2,7 +2,7 @@
 
 use super::{Cache, Model, Sampling};
 use crate::random::Key;
-use crate::{Array, Error, Reading, Result, concatenate};
+use crate::{Array, Error, Pending, Result, concatenate};
 
 /// An iterator over new tokens, from [`Model::generate`]. Drop it to cancel.
 ///
@@ -16,7 +16,7 @@ pub struct Generation<'a> {
     /// The last tokens, for the repetition penalty. Places before the first token hold one that does not exist.
     recent: Array,
     /// The next token, on the GPU and on its way back.
-    next: Option<(Array, Reading<u32>)>,
+    next: Option<(Array, Pending<Vec<u32>>)>,
     /// What the cache holds if the caller stops now.
     settled: usize,
 }

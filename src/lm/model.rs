@@ -44,7 +44,7 @@ pub struct Model {
 }
 
 fn bytes(weight: &Weight) -> u64 {
-    weight.arrays().iter().map(|array| (array.size() * array.dtype().size()) as u64).sum()
+    weight.arrays().iter().map(|array| array.bytes()).sum()
 }
 
 /// Puts `weights` on the GPU, unless they cannot fit.

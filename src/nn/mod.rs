@@ -1,4 +1,4 @@
-//! Layers, each for dense or quantized weights, and the named trees of parameters that they form.
+//! Layers, each for dense or quantized weights, the named trees of parameters that they form, and training.
 //!
 //! A new layer's parameters are lazy random draws. Load a checkpoint over them, and they are never computed.
 //!
@@ -26,8 +26,10 @@ mod attention;
 mod experts;
 mod feed_forward;
 mod linear;
+pub mod loss;
 mod module;
 mod norm;
+mod optimizers;
 
 pub use crate::Rope;
 pub use attention::{KvCache, SelfAttention};
@@ -36,3 +38,4 @@ pub use feed_forward::{SparseFeedForward, SwiGlu};
 pub use linear::{Embedding, Linear};
 pub use module::{Module, Parameter, Parameters};
 pub use norm::{LayerNorm, RmsNorm};
+pub use optimizers::{AdamW, Optimizer, OptimizerState, Sgd};

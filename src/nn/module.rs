@@ -45,6 +45,32 @@ pub trait Module: Parameters + Clone {
         all
     }
 
+    /// The parameters that can have a gradient: dense floats. Remove some from the map to freeze them.
+    fn trainable(&self) -> BTreeMap<String, Array> {
+        let dense = self.parameters().into_iter().filter(|(_, weight)| weight.format().is_none());
+        dense.map(|(name, weight)| (name, weight.to_dense())).filter(|(_, array)| array.dtype().is_float()).collect()
+    }
+
+    /// This module with some parameters replaced, as inside [`grad`](crate::grad). A wrong name or shape panics.
+    ///
+    /// ```
+    /// # use lazuli::nn::{Linear, Module};
+    /// # let key = lazuli::random::Key::new(&lazuli::Device::new()?, 0);
+    /// let (layer, x) = (Linear::new(&key, 8, 2), key.normal([5, 8]));
+    /// let gradients = lazuli::grad(layer.trainable(), |trained| layer.with(trained).forward(&x).square().mean(..));
+    /// assert_eq!(gradients["weight"].shape(), [2, 8]);
+    /// # Ok::<(), lazuli::Error>(())
+    /// ```
+    #[track_caller]
+    fn with(&self, parameters: BTreeMap<String, Array>) -> Self {
+        let (mut module, mut all) = (self.clone(), self.parameters());
+        all.extend(parameters.into_iter().map(|(name, array)| (name, array.into())));
+        if let Err(error) = module.update(all) {
+            panic!("with: {error}");
+        }
+        module
+    }
+
     /// Replaces all the parameters or, with an [`Error::Mismatch`], none.
     ///
     /// Names and shapes must match. Dtypes and formats are the new parameters' own.

@@ -99,3 +99,10 @@ impl Device {
         self.iota(size).expand_dims(1).equal(self.iota(size)).astype(dtype)
     }
 }
+
+impl Array {
+    /// Zeros of this array's shape and dtype.
+    pub fn zeros_like(&self) -> Array {
+        self.device().zeros(self.shape(), self.dtype())
+    }
+}

@@ -46,5 +46,5 @@ fn running_sums(x: &Array) -> Array {
     // The sum at a run's end was rounded differently, and is where the next run starts. So an element that has reached
     // its run's total takes that sum, and one that has not may not pass it. In exact arithmetic this changes nothing.
     let (end, total) = (ends.take_trusted(&run, last), total_of(&run));
-    (local.equal(&total) | local.less(total) & sum.greater(&end)).select(end, sum)
+    (local.equal(&total) | local.less(total) & sum.greater(&end)).select(end, &sum).with_gradient_of(&sum)
 }

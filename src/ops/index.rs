@@ -14,29 +14,31 @@ impl Array {
         self.device().node(Op::Checked(Check { limit, wraps, message }), &[self], DType::U32, self.shape())
     }
 
-    /// Where trusted indices of `shape` point along `axis`. That axis of this array becomes `shape`'s next `rank` axes.
-    fn indexed(&self, axis: usize, shape: &[usize], rank: usize) -> Indexed {
+    /// Where trusted `indices`, broadcast to `shape`, point along `axis`. That axis becomes `shape`'s next `rank` axes.
+    fn indexed(&self, indices: &Array, axis: usize, shape: &[usize], rank: usize) -> Indexed {
+        let leading = std::iter::repeat_n(false, shape.len() - indices.ndim());
+        let varies = leading.chain(indices.shape().iter().map(|&size| size > 1)).collect();
         let mut axes = self.layout().axes;
         let (limit, stride) = axes[axis];
         axes.splice(axis..=axis, vec![(1, 0); rank]);
         let axes = axes.iter().zip(shape).map(|(&(own, stride), &size)| (size, if own == 1 { 0 } else { stride }));
-        Indexed { base: Layout { offset: 0, axes: axes.collect() }, stride: stride as usize, limit }
+        Indexed { base: Layout { offset: 0, axes: axes.collect() }, stride: stride as usize, limit, varies }
     }
 
     /// [`Array::take`], for u32 indices that are known to be in range.
     #[track_caller]
     pub(crate) fn take_trusted(&self, indices: &Array, axis: usize) -> Array {
         let shape = self.shape_with(axis, indices.shape());
-        let trailing = [indices.shape(), &vec![1; self.ndim() - axis - 1]].concat();
-        let op = Op::Gather(self.indexed(axis, &shape, indices.ndim()));
-        self.device().node(op, &[self, &indices.shaped(&trailing).broadcast_to(&shape)], self.dtype(), &shape)
+        let aligned = indices.shaped(&[indices.shape(), &vec![1; self.ndim() - axis - 1]].concat());
+        let op = Op::Gather(self.indexed(&aligned, axis, &shape, indices.ndim()));
+        self.device().node(op, &[self, &aligned.broadcast_to(&shape)], self.dtype(), &shape)
     }
 
     /// This array with `values` written along `axis` at trusted u32 `indices` of the same rank, which broadcast to
     /// them. Values for one position must be equal.
     #[track_caller]
     pub(crate) fn put_trusted(&self, indices: &Array, values: &Array, axis: usize) -> Array {
-        self.scattered(self.indexed(axis, values.shape(), 1), indices, values)
+        self.scattered(self.indexed(indices, axis, values.shape(), 1), indices, values)
     }
 
     #[track_caller]
@@ -73,7 +75,7 @@ impl Array {
     pub(crate) fn take_along_trusted(&self, indices: &Array, axis: usize) -> Array {
         let shape = common_shape("take_along_axis", &[&self.shape_with(axis, &[1]), indices.shape()]);
         self.device().node(
-            Op::Gather(self.indexed(axis, &shape, 1)),
+            Op::Gather(self.indexed(indices, axis, &shape, 1)),
             &[self, &indices.broadcast_to(&shape)],
             self.dtype(),
             &shape,
@@ -119,7 +121,8 @@ impl Array {
             start.into().position("update", self, limit, "update: the start is {index}, and must be below {limit}");
         base.axes[number].0 = len;
         let values = values.broadcast_to(base.shape());
-        *self = self.scattered(Indexed { stride: base.axes[number].1 as usize, base, limit }, &start, &values);
+        let place = Indexed { stride: base.axes[number].1 as usize, base, limit, varies: vec![false; self.ndim()] };
+        *self = self.scattered(place, &start, &values);
     }
 }
 

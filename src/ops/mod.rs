@@ -7,6 +7,7 @@ pub(crate) mod elementwise;
 mod experts;
 mod index;
 mod join;
+mod kernel;
 mod linalg;
 mod matmul;
 mod normalize;
@@ -17,11 +18,11 @@ mod rope;
 mod scatter;
 mod sort;
 mod sparse;
-
 mod view;
 
 pub use attention::Attention;
 pub use join::{concatenate, stack};
+pub use kernel::Kernel;
 pub use matmul::Weight;
 pub use operand::Operand;
 pub use quantized::Quantized;

@@ -11,7 +11,7 @@ impl Array {
             return self.astype(self.dtype().floating());
         }
         self.in_f32(|x| {
-            let weights = (x - x.max(KeepDims(axis))).exp();
+            let weights = (x - x.stop_gradient().max(KeepDims(axis))).exp();
             &weights / weights.sum(KeepDims(axis))
         })
     }
@@ -23,7 +23,7 @@ impl Array {
             return self.astype(self.dtype().floating());
         }
         self.in_f32(|x| {
-            let shifted = x - x.max(KeepDims(axis));
+            let shifted = x - x.stop_gradient().max(KeepDims(axis));
             &shifted - shifted.exp().sum(KeepDims(axis)).log()
         })
     }

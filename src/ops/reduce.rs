@@ -206,7 +206,7 @@ impl Array {
     pub fn logsumexp(&self, axes: impl Into<Axes>) -> Array {
         let folded = self.fold("logsumexp", axes);
         let x = folded.x.astype(DType::F32);
-        let largest = Folded::reduce(&x, Reduction::Max);
+        let largest = Folded::reduce(&x.stop_gradient(), Reduction::Max);
         let shift = largest.isfinite().select(largest, fixed(0));
         folded.finish(&(Folded::reduce(&(x - &shift).exp(), Reduction::Sum).log() + shift), self.dtype().floating())
     }

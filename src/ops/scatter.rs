@@ -4,7 +4,7 @@
 //! works out the same final value, and they all write that.
 
 use super::operand::{common_shape, fixed};
-use crate::{Array, DType, Side};
+use crate::{Array, DType, Side, custom_vjp};
 
 /// Trusted indices, sorted along `axis`.
 struct Sorted {
@@ -72,13 +72,26 @@ impl Array {
     /// ```
     #[track_caller]
     pub fn scatter_add(&mut self, indices: &Array, values: &Array, axis: isize) {
-        let (number, count) = (self.axis("scatter_add", axis), indices.size());
-        let values =
-            values.broadcast_to(self.shape_with(number, indices.shape())).shaped(&self.shape_with(number, &[count]));
-        let mut along = vec![1; self.ndim()];
-        along[number] = count;
+        let number = self.axis("scatter_add", axis);
+        let values = values.broadcast_to(self.shape_with(number, indices.shape()));
         let message = "scatter_add: index {index} is outside an axis of size {limit}";
-        let sorted = Sorted::new(&indices.checked(self.shape()[number], true, message).shaped(&along), number);
+        *self = self.add_trusted(&indices.checked(self.shape()[number], true, message), &values, number);
+    }
+
+    /// This array after [`Array::scatter_add`], for u32 indices that are known to be in range and all their values.
+    #[track_caller]
+    pub(crate) fn add_trusted(&self, indices: &Array, values: &Array, axis: usize) -> Array {
+        custom_vjp(
+            (self.clone(), values.shaped(&self.shape_with(axis, &[indices.size()]))),
+            |(target, values)| target.add_sorted(indices, &values, axis),
+            |_, _, cotangent| (cotangent.clone(), cotangent.take_trusted(&indices.flatten(), axis)),
+        )
+    }
+
+    fn add_sorted(&self, indices: &Array, values: &Array, number: usize) -> Array {
+        let (count, mut along) = (indices.size(), vec![1; self.ndim()]);
+        along[number] = count;
+        let sorted = Sorted::new(&indices.shaped(&along), number);
 
         // After the pass with distance d, each value is the sum of up to 2d values of its position, ending with its own.
         let mut sums = values.astype(self.dtype().accumulator()).take_along_trusted(&sorted.order, number);
@@ -90,6 +103,6 @@ impl Array {
             sums = is_same.select(sums.take_along_trusted(&earlier, number) + &sums, &sums);
         }
         let totals = self.take_along_trusted(&sorted.indices, number) + sorted.last_of_equals(&sums);
-        *self = self.put_trusted(&sorted.indices, &totals, number);
+        self.put_trusted(&sorted.indices, &totals, number)
     }
 }

@@ -24,6 +24,10 @@ pub struct Caps {
     pub matrix_side: Option<usize>,
     /// Whether shaders can store a u16.
     pub int16: bool,
+    /// Whether work that the system killed is reported as done, as on Metal.
+    pub fails_silently: bool,
+    /// Whether kernels check each access to a buffer, and buffers start full of NaN.
+    pub guarded: bool,
     pub fuse: bool,
     pub tuning: Tuning,
 }

@@ -25,7 +25,8 @@ impl Plan {
                 Step::Own { slot, .. } => writeln!(f, "own %{slot}")?,
                 Step::Release { slot } => writeln!(f, "release %{slot}")?,
                 Step::Dispatch(dispatch) => {
-                    write!(f, "dispatch {}, {} workgroups:", dispatch.label, dispatch.workgroups)?;
+                    let workgroups: u64 = dispatch.workgroups.iter().map(|&count| u64::from(count)).product();
+                    write!(f, "dispatch {}, {workgroups} workgroups:", dispatch.label)?;
                     for (binding, &writes) in dispatch.bindings.iter().zip(&self.kernels[dispatch.kernel].writes) {
                         write!(f, " {}{binding}", if writes { "->" } else { "" })?;
                     }

@@ -85,7 +85,7 @@ pub struct Dispatch {
     pub label: Arc<str>,
     pub bindings: Vec<Binding>,
     pub params: Vec<Param>,
-    pub workgroups: u32,
+    pub workgroups: [u32; 3],
     /// Roughly the instructions that it runs.
     pub work: u64,
 }
@@ -129,6 +129,8 @@ pub struct Kernel {
     pub(crate) param_bytes: u32,
     /// Parameters come in a uniform buffer after the last binding, not as immediates.
     pub(crate) uniform: bool,
+    /// A user's shader needs zeroed workgroup memory, and bindings as short as its arrays.
+    pub(crate) is_users: bool,
 }
 
 impl Kernel {

@@ -132,12 +132,12 @@ impl Key {
 }
 
 impl Tree for Key {
-    fn flatten(self, leaves: &mut Vec<Array>) -> Structure {
-        self.arrays().flatten(leaves)
+    fn into_leaves(self, leaves: &mut Vec<Array>) -> Structure {
+        self.arrays().into_leaves(leaves)
     }
 
-    fn unflatten(structure: &Structure, leaves: &mut impl Iterator<Item = Array>) -> Self {
-        let words = <[Array; 2]>::unflatten(structure, leaves);
+    fn from_leaves(structure: &Structure, leaves: &mut impl Iterator<Item = Array>) -> Self {
+        let words = <[Array; 2]>::from_leaves(structure, leaves);
         Self { device: words[0].device().clone(), words: Words::Device(words) }
     }
 }

@@ -18,6 +18,10 @@ pub struct Memory {
     pub pooled_buffers: usize,
     /// Nodes in the graph, evaluated or not.
     pub nodes: usize,
+    /// Plans in the cache.
+    pub plans: usize,
+    /// Compiled shaders in the cache.
+    pub pipelines: usize,
     /// All buffers by wgpu's own count, including those for transfers.
     pub wgpu_buffers: usize,
     /// Their bytes by wgpu's own count. It counts none on Metal.

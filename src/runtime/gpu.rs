@@ -1,5 +1,6 @@
 //! The wgpu device, with its failures turned into errors.
 
+use super::faults::{Fault, Injected};
 use super::pool::Pool;
 use super::{Counters, lock};
 use crate::plan::Caps;
@@ -8,6 +9,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
+pub(super) const LOST: &str = "the device was lost";
+
 /// What all threads share of one device.
 pub struct Gpu {
     pub(super) device: wgpu::Device,
@@ -15,30 +18,28 @@ pub struct Gpu {
     pub(super) pool: Mutex<Pool>,
     pub(super) max_buffer_bytes: u64,
     pub(super) max_binding_bytes: u64,
+    pub(super) injected: Injected,
     counters: Mutex<Counters>,
-    /// The first thing that wgpu complained of. No result can be trusted after it.
+    /// The first thing that went wrong with the device. No result can be trusted after it.
     fault: Arc<OnceLock<String>>,
+    /// Its callbacks are the application's.
+    is_borrowed: bool,
 }
 
 /// The outcome of mapping a buffer, once there is one.
 pub(super) type Mapped = Arc<OnceLock<Result<(), wgpu::BufferAsyncError>>>;
 
 impl Gpu {
-    pub(super) fn new(device: wgpu::Device, queue: wgpu::Queue, caps: &Caps) -> Self {
+    pub fn new(device: wgpu::Device, queue: wgpu::Queue, caps: &Caps, is_borrowed: bool) -> Self {
         let fault = Arc::new(OnceLock::new());
-        let (on_error, on_loss) = (fault.clone(), fault.clone());
-        device.on_uncaptured_error(Arc::new(move |error| drop(on_error.set(error.to_string()))));
-        device.set_device_lost_callback(move |_, message| drop(on_loss.set(format!("the device was lost: {message}"))));
-        let Caps { max_buffer_bytes, max_binding_bytes, .. } = *caps;
-        Self {
-            device,
-            queue,
-            pool: Mutex::default(),
-            max_buffer_bytes,
-            max_binding_bytes,
-            counters: Mutex::default(),
-            fault,
+        if !is_borrowed {
+            let (on_error, on_loss) = (fault.clone(), fault.clone());
+            device.on_uncaptured_error(Arc::new(move |error| drop(on_error.set(error.to_string()))));
+            device.set_device_lost_callback(move |_, message| drop(on_loss.set(format!("{LOST}: {message}"))));
         }
+        let Caps { max_buffer_bytes, max_binding_bytes, .. } = *caps;
+        let (pool, injected, counters) = Default::default();
+        Self { device, queue, pool, max_buffer_bytes, max_binding_bytes, injected, counters, fault, is_borrowed }
     }
 
     pub fn counters(&self) -> Counters {
@@ -60,13 +61,39 @@ impl Gpu {
         pollster::block_on(scope.pop()).map_or(Ok(created), Err)
     }
 
+    /// Notes that the device is beyond use, and gives the first such cause.
+    pub(super) fn fail(&self, cause: impl ToString) -> Error {
+        Error::Device(self.fault.get_or_init(|| cause.to_string()).clone())
+    }
+
+    /// Runs `work`, so that what wgpu objects to becomes our fault and never reaches an application's handler.
+    pub(super) fn watched<T>(&self, work: impl FnOnce() -> T) -> T {
+        use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
+        if !self.is_borrowed {
+            return work();
+        }
+        let outer = self.device.push_error_scope(Internal);
+        let middle = self.device.push_error_scope(OutOfMemory);
+        let inner = self.device.push_error_scope(Validation);
+        let result = work();
+        for error in [inner.pop(), middle.pop(), outer.pop()].into_iter().filter_map(pollster::block_on) {
+            self.fail(error);
+        }
+        result
+    }
+
     pub(super) fn create_buffer(&self, size: u64, usage: wgpu::BufferUsages) -> Result<wgpu::Buffer> {
         let mapped_at_creation = usage.contains(wgpu::BufferUsages::MAP_WRITE);
         let descriptor = wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation };
-        let buffer = self.scoped(wgpu::ErrorFilter::OutOfMemory, || self.device.create_buffer(&descriptor));
-        let buffer = buffer.map_err(|_| Error::OutOfMemory { bytes: size, live: self.memory().live_bytes })?;
+        let create = || self.scoped(wgpu::ErrorFilter::OutOfMemory, || self.device.create_buffer(&descriptor)).ok();
+        let buffer = if self.injected.strikes(Fault::OutOfMemory) { None } else { self.watched(create) };
+        let buffer = buffer.ok_or_else(|| Error::OutOfMemory { bytes: size, live: self.memory().live_bytes })?;
         self.count(|counters| counters.buffers_created += 1);
         self.healthy().map(|()| buffer)
+    }
+
+    pub(super) fn create_encoder(&self) -> wgpu::CommandEncoder {
+        self.watched(|| self.device.create_command_encoder(&Default::default()))
     }
 
     /// False if it timed out.
@@ -76,9 +103,9 @@ impl Gpu {
             Ok(Ok(_)) => return self.healthy().map(|()| true),
             Ok(Err(wgpu::PollError::Timeout)) => return self.healthy().map(|()| false),
             Ok(Err(error)) => error.to_string(),
-            Err(_) => "the device was lost".to_owned(),
+            Err(_) => LOST.to_owned(),
         };
-        Err(Error::Device(self.fault.get_or_init(|| cause).clone()))
+        Err(self.fail(cause))
     }
 
     /// Waits for one submission, or for all. Waking a thread can take 100 µs, so it spins for a while before it sleeps.
@@ -93,7 +120,7 @@ impl Gpu {
     }
 
     /// Waits for all the work that has been submitted.
-    pub fn wait_idle(&self) -> Result<()> {
+    pub(super) fn wait_idle(&self) -> Result<()> {
         self.wait(None)
     }
 

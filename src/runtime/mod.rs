@@ -1,23 +1,32 @@
 //! Runs plans. This is the only part of the library that uses wgpu.
 
 mod adapter;
+mod capabilities;
 mod counters;
+mod exchange;
+mod faults;
 mod gpu;
+mod marker;
 mod pipelines;
 mod pool;
 mod profile;
 mod readback;
 mod run;
+mod runner;
+mod status;
 mod stream;
 mod upload;
 
 pub use adapter::{Adapter, adapters, open};
+pub use capabilities::{Restriction, USEFUL, capabilities};
 pub use counters::{Counters, Memory};
+pub use faults::Fault;
 pub use gpu::Gpu;
 pub use pool::Lease;
 pub use profile::{KernelTime, Profile};
-pub use readback::{Readback, Status};
-pub use run::{Executable, Input, Runner};
+pub use readback::{Fence, Readback};
+pub use runner::{Executable, Input, Runner};
+pub use status::Status;
 pub use upload::Source;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -32,19 +32,22 @@ impl Pipelines {
         for (kernel, pipeline) in kernels.iter().zip(&pipelines) {
             self.0.put(kernel.clone(), pipeline.clone());
         }
+        gpu.note(|memory| memory.pipelines = self.0.len());
         Ok(pipelines)
     }
 }
 
-fn compile(gpu: &Gpu, kernel: &Kernel) -> Result<Arc<Pipeline>> {
+pub fn compile(gpu: &Gpu, kernel: &Kernel) -> Result<Arc<Pipeline>> {
+    let wgsl = kernel.wgsl();
+    let _span = tracing::debug_span!("compile_shader", %wgsl).entered();
     let buffer = |ty, has_dynamic_offset, min_binding_size| wgpu::BindingType::Buffer {
         ty,
         has_dynamic_offset,
         min_binding_size,
     };
     // With a minimum size in the layout, wgpu checks sizes once for each bind group, not at each dispatch.
-    let storage =
-        |&writes: &bool| buffer(wgpu::BufferBindingType::Storage { read_only: !writes }, false, NonZeroU64::new(16));
+    let least = NonZeroU64::new(16).filter(|_| !kernel.is_users);
+    let storage = |&writes: &bool| buffer(wgpu::BufferBindingType::Storage { read_only: !writes }, false, least);
     let uniform = buffer(wgpu::BufferBindingType::Uniform, true, NonZeroU64::new(kernel.param_bytes.into()));
     let types = kernel.writes.iter().map(storage).chain(kernel.uniform.then_some(uniform));
     let entry = |(ty, binding)| wgpu::BindGroupLayoutEntry {
@@ -54,13 +57,14 @@ fn compile(gpu: &Gpu, kernel: &Kernel) -> Result<Arc<Pipeline>> {
         count: None,
     };
     let entries: Vec<_> = types.zip(0..).map(entry).collect();
-    let layout_id = kernel.writes.iter().fold(2 | u64::from(kernel.uniform), |id, &writes| id << 1 | u64::from(writes));
+    let flags = [kernel.uniform, kernel.is_users].into_iter().chain(kernel.writes.iter().copied());
+    let layout_id = flags.fold(1, |id, flag| id << 1 | u64::from(flag));
 
     let device = &gpu.device;
     let create = || {
         let layout =
             device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label: None, entries: &entries });
-        let source = wgpu::ShaderSource::Wgsl(kernel.wgsl().into());
+        let source = wgpu::ShaderSource::Wgsl(wgsl.as_str().into());
         let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
             label: None,
             layout: Some(&device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
@@ -70,16 +74,18 @@ fn compile(gpu: &Gpu, kernel: &Kernel) -> Result<Arc<Pipeline>> {
             })),
             module: &device.create_shader_module(wgpu::ShaderModuleDescriptor { label: None, source }),
             entry_point: None,
-            // Every kernel writes its workgroup memory before reading it.
+            // Our own kernels write their workgroup memory before reading it.
             compilation_options: wgpu::PipelineCompilationOptions {
-                zero_initialize_workgroup_memory: false,
+                zero_initialize_workgroup_memory: kernel.is_users,
                 ..Default::default()
             },
             cache: None,
         });
         Arc::new(Pipeline { pipeline, layout, layout_id })
     };
-    let compiled = gpu.scoped(wgpu::ErrorFilter::Internal, || gpu.scoped(wgpu::ErrorFilter::Validation, create));
+    let compiled =
+        gpu.watched(|| gpu.scoped(wgpu::ErrorFilter::Internal, || gpu.scoped(wgpu::ErrorFilter::Validation, create)));
+    gpu.healthy()?;
     gpu.count(|counters| counters.pipelines_created += 1);
     compiled.flatten().map_err(|error| Error::Device(format!("a kernel did not compile: {error}")))
 }

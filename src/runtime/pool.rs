@@ -176,12 +176,23 @@ impl Drop for Running<'_> {
 }
 
 impl Gpu {
-    /// `cap` bounds the idle bytes, and `budget` those and the live ones together.
-    pub fn set_limits(&self, cap: u64, budget: Option<u64>) {
+    /// Bounds the idle bytes.
+    pub fn set_cap(&self, cap: u64) {
         let mut pool = lock(&self.pool);
-        (pool.cap, pool.budget) = (cap, budget.unwrap_or(u64::MAX));
+        pool.cap = cap;
         let evicted = pool.shrink();
         drop((pool, evicted));
+    }
+
+    /// Bounds the idle and the live bytes together.
+    pub fn set_budget(&self, budget: Option<u64>) {
+        lock(&self.pool).budget = budget.unwrap_or(u64::MAX);
+        self.evict(self.check_budget(0).unwrap_or(0));
+    }
+
+    /// Records the size of a cache.
+    pub fn note(&self, change: impl FnOnce(&mut Memory)) {
+        change(&mut lock(&self.pool).memory);
     }
 
     pub fn memory(&self) -> Memory {
@@ -217,7 +228,8 @@ impl Gpu {
         // Sixteen sizes to each doubling.
         let bytes = bytes.max(1).next_multiple_of((bytes.next_power_of_two() / 32).max(256)).min(self.max_buffer_bytes);
         let mut pool = lock(&self.pool);
-        let room = pool.room_after(if usage == Usage::Storage { bytes } else { 0 })?;
+        // A budget that was lowered below what is live must not keep that from being read.
+        let room = if usage == Usage::Storage { pool.room_after(bytes)? } else { pool.room_after(0).unwrap_or(0) };
         let first = Key { usage, bytes, id: 0 };
         if let Some((&key, _)) = pool.idle.range(first..=Key { id: u64::MAX, ..first }).next() {
             let idle = pool.remove(key);
@@ -244,7 +256,7 @@ impl Gpu {
         if let Some(group) = lock(&self.pool).groups.get(key) {
             return group.clone();
         }
-        let group = create();
+        let group = self.watched(create);
         self.count(|counters| counters.bind_groups_created += 1);
         let mut pool = lock(&self.pool);
         pool.groups.put(key.clone(), group.clone());

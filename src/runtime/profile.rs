@@ -17,6 +17,19 @@ use wgpu::BufferUsages;
 pub struct Profile {
     /// One entry for each kind and size of kernel.
     pub kernels: Vec<KernelTime>,
+    /// Each dispatch, and its start and end in microseconds of the GPU's clock.
+    timeline: Vec<(Arc<str>, [f64; 2])>,
+}
+
+impl Profile {
+    /// Every dispatch on a timeline, as the JSON that Perfetto and `chrome://tracing` open.
+    pub fn to_chrome_trace(&self) -> String {
+        let origin = self.timeline.first().map_or(0.0, |first| first.1[0]);
+        let events = self.timeline.iter().map(|(label, [start, end])| {
+            serde_json::json!({ "name": **label, "ph": "X", "pid": 0, "tid": 0, "ts": start - origin, "dur": end - start })
+        });
+        serde_json::json!({ "traceEvents": Vec::from_iter(events) }).to_string()
+    }
 }
 
 /// The dispatches of one kernel.
@@ -47,7 +60,7 @@ pub struct Profiler {
     resolved: wgpu::Buffer,
     staging: wgpu::Buffer,
     batch: Vec<Arc<str>>,
-    totals: FxHashMap<Arc<str>, (u32, Duration)>,
+    timeline: Vec<(Arc<str>, [f64; 2])>,
 }
 
 impl Profiler {
@@ -57,15 +70,17 @@ impl Profiler {
         }
         let count = 2 * MAX_BATCH as u32;
         Ok(Self {
-            queries: gpu.device.create_query_set(&wgpu::QuerySetDescriptor {
-                label: None,
-                ty: wgpu::QueryType::Timestamp,
-                count,
+            queries: gpu.watched(|| {
+                gpu.device.create_query_set(&wgpu::QuerySetDescriptor {
+                    label: None,
+                    ty: wgpu::QueryType::Timestamp,
+                    count,
+                })
             }),
             resolved: gpu.create_buffer(8 * u64::from(count), BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC)?,
             staging: gpu.create_buffer(8 * u64::from(count), BufferUsages::MAP_READ | BufferUsages::COPY_DST)?,
             batch: Vec::new(),
-            totals: FxHashMap::default(),
+            timeline: Vec::new(),
         })
     }
 
@@ -91,23 +106,23 @@ impl Profiler {
         let view = self.staging.get_mapped_range(..).map_err(|error| Error::Device(error.to_string()))?;
         let ticks = bytemuck::pod_collect_to_vec::<u8, [u64; 2]>(&view);
         drop(view);
-        self.staging.unmap();
-        let tick = f64::from(gpu.queue.get_timestamp_period()) * 1e-9;
-        for (label, [start, end]) in self.batch.drain(..).zip(ticks) {
-            let total = self.totals.entry(label).or_default();
-            *total = (total.0 + 1, total.1 + Duration::from_secs_f64(end.saturating_sub(start) as f64 * tick));
-        }
+        gpu.watched(|| self.staging.unmap());
+        let tick = f64::from(gpu.queue.get_timestamp_period()) * 1e-3;
+        let times = ticks.into_iter().map(|[start, end]| [start, end.max(start)].map(|ticks| ticks as f64 * tick));
+        self.timeline.extend(self.batch.drain(..).zip(times));
         Ok(())
     }
 
     pub fn finish(self) -> Profile {
-        let kernels = self.totals.into_iter().map(|(label, (dispatches, time))| KernelTime {
-            label: label.to_string(),
-            dispatches,
-            time,
-        });
-        let mut kernels: Vec<_> = kernels.collect();
+        let mut kernels: FxHashMap<&str, KernelTime> = FxHashMap::default();
+        for (label, [start, end]) in &self.timeline {
+            let new = || KernelTime { label: label.to_string(), dispatches: 0, time: Duration::ZERO };
+            let kernel = kernels.entry(label).or_insert_with(new);
+            kernel.dispatches += 1;
+            kernel.time += Duration::from_secs_f64((end - start) * 1e-6);
+        }
+        let mut kernels: Vec<_> = kernels.into_values().collect();
         kernels.sort_by_key(|kernel| std::cmp::Reverse(kernel.time));
-        Profile { kernels }
+        Profile { kernels, timeline: self.timeline }
     }
 }

@@ -1,15 +1,13 @@
-//! Moving bytes to the host: results, and the status of an evaluation's checks.
+//! Moving bytes to the host.
 
 use super::gpu::Mapped;
+use super::marker::{MARKER_BYTES, check_passes};
 use super::pool::Usage;
 use super::stream::Stream;
-use super::{Lease, lock};
-use crate::plan::STATUS_SITES;
+use super::{Gpu, Lease};
 use crate::{Error, Result};
 use std::ops::Range;
-use std::sync::{Arc, Mutex, OnceLock};
-
-pub const STATUS_BYTES: u64 = 8 * STATUS_SITES as u64;
+use std::sync::Arc;
 
 pub(super) fn map_on_submit(encoder: &wgpu::CommandEncoder, buffer: &wgpu::Buffer, mode: wgpu::MapMode) -> Mapped {
     let mapped = Mapped::default();
@@ -20,38 +18,79 @@ pub(super) fn map_on_submit(encoder: &wgpu::CommandEncoder, buffer: &wgpu::Buffe
 
 /// Bytes that are on their way to the host.
 pub struct Readback {
-    staging: Lease,
+    staging: Arc<Lease>,
     bytes: usize,
+    /// What the marker, which follows the bytes, must have counted.
+    passes: Option<u32>,
     mapped: Mapped,
     submission: Option<wgpu::SubmissionIndex>,
 }
 
+/// The end of the work so far.
+pub enum Fence {
+    Submitted(Arc<Gpu>, Option<wgpu::SubmissionIndex>),
+    Marked(Readback),
+}
+
+impl Fence {
+    pub fn wait(self) -> Result<()> {
+        match self {
+            Self::Submitted(gpu, submission) => gpu.wait(submission),
+            Self::Marked(readback) => readback.wait(|_| ()),
+        }
+    }
+}
+
 impl Stream {
+    /// A buffer to read `bytes` through.
+    pub fn staging(&self, bytes: u64) -> Result<Arc<Lease>> {
+        let marker = if self.marker.is_some() { MARKER_BYTES } else { 0 };
+        self.gpu.acquire(Usage::Readback, bytes.next_multiple_of(4) + marker).map(Arc::new)
+    }
+
     /// Submits everything so far, and then a copy of some `bytes` of `from`. The first must start a word.
     pub fn read(&mut self, from: &wgpu::Buffer, bytes: Range<u64>) -> Result<Readback> {
+        self.read_through(self.staging(bytes.end - bytes.start)?, from, bytes)
+    }
+
+    pub fn read_through(&mut self, staging: Arc<Lease>, from: &wgpu::Buffer, bytes: Range<u64>) -> Result<Readback> {
         let size = bytes.end - bytes.start;
-        let staging = self.gpu.acquire(Usage::Readback, size)?;
+        let padded = size.next_multiple_of(4);
+        let passes = self.copy_marker(&staging.buffer, padded);
         let encoder = self.encoder();
-        encoder.copy_buffer_to_buffer(from, bytes.start, &staging.buffer, 0, size.next_multiple_of(4));
+        encoder.copy_buffer_to_buffer(from, bytes.start, &staging.buffer, 0, padded);
         let mapped = map_on_submit(encoder, &staging.buffer, wgpu::MapMode::Read);
         let submitted = self.submit();
-        let readback = Readback { staging, bytes: size as usize, mapped, submission: self.last() };
+        let readback = Readback { staging, bytes: size as usize, passes, mapped, submission: self.last() };
         submitted.map(|()| readback)
+    }
+
+    pub fn fence(&mut self) -> Result<Fence> {
+        match self.marker.as_ref().map(|marker| marker.buffer.clone()) {
+            Some(marker) => self.read(&marker, 0..MARKER_BYTES).map(Fence::Marked),
+            None => Ok(Fence::Submitted(self.gpu.clone(), self.last())),
+        }
     }
 }
 
 impl Readback {
+    /// Like [`Self::is_ready`], without asking the GPU.
+    pub(super) fn has_arrived(&self) -> bool {
+        self.mapped.get().is_some()
+    }
+
     /// Whether [`Self::wait`] would return at once.
     pub fn is_ready(&self) -> bool {
-        self.mapped.get().is_some()
-            || self.staging.gpu().poll(wgpu::PollType::Poll).is_err()
-            || self.mapped.get().is_some()
+        self.has_arrived() || self.staging.gpu().poll(wgpu::PollType::Poll).is_err() || self.has_arrived()
     }
 
     /// Waits for the work that makes these bytes, and for nothing later.
     pub fn wait<T>(&self, take: impl FnOnce(&[u8]) -> T) -> Result<T> {
         self.staging.gpu().wait_mapped(&self.mapped, self.submission.as_ref())?;
         let view = self.staging.buffer.get_mapped_range(..).map_err(|error| Error::Device(error.to_string()))?;
+        if let Some(passes) = self.passes {
+            check_passes(self.staging.gpu(), &view[self.bytes.next_multiple_of(4)..], passes)?;
+        }
         Ok(take(&view[..self.bytes]))
     }
 }
@@ -60,43 +99,5 @@ impl Drop for Readback {
     fn drop(&mut self) {
         // This also cancels a mapping that is still to come. A buffer whose mapping failed is not mapped.
         let _ = self.staging.gpu().scoped(wgpu::ErrorFilter::Validation, || self.staging.buffer.unmap());
-    }
-}
-
-/// The outcome of the checks of one evaluation.
-pub struct Status {
-    pending: Mutex<Option<Arc<Readback>>>,
-    /// The sites that failed, one bit each, and their errors.
-    failures: OnceLock<Vec<(u64, Error)>>,
-    messages: Arc<[String]>,
-}
-
-impl Status {
-    pub(super) fn new(readback: Readback, messages: Arc<[String]>) -> Self {
-        Self { pending: Mutex::new(Some(Arc::new(readback))), failures: OnceLock::new(), messages }
-    }
-
-    /// Whether the outcome is known, or has arrived.
-    pub fn has_arrived(&self) -> bool {
-        lock(&self.pending).as_ref().is_none_or(|readback| readback.mapped.get().is_some())
-    }
-
-    /// Waits for the evaluation, and gives the first failure among `sites`.
-    pub fn check(&self, sites: u64) -> Result<()> {
-        let failures = self.failures.get_or_init(|| {
-            let readback = lock(&self.pending).clone().expect("it is taken only here");
-            let failures = readback.wait(|bytes| self.decode(bytes)).unwrap_or_else(|error| vec![(u64::MAX, error)]);
-            lock(&self.pending).take();
-            failures
-        });
-        failures.iter().find(|failure| failure.0 & sites != 0).map_or(Ok(()), |failure| Err(failure.1.clone()))
-    }
-
-    fn decode(&self, bytes: &[u8]) -> Vec<(u64, Error)> {
-        let sites = bytemuck::pod_collect_to_vec::<u8, [i32; 2]>(bytes).into_iter().enumerate();
-        let failed = sites.filter(|(_, [check, _])| *check != 0).map(|(site, [check, index])| {
-            (1 << site, Error::Index(self.messages[check as usize - 1].replace("{index}", &index.to_string())))
-        });
-        failed.collect()
     }
 }

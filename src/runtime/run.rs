@@ -1,151 +1,24 @@
 //! Carries out a plan's steps.
 
-use super::pipelines::{Pipeline, Pipelines};
 use super::pool::Usage;
-use super::profile::Profiler;
-use super::readback::STATUS_BYTES;
+use super::status::{Reports, STATUS_BYTES};
 use super::stream::{Bound, Stream};
-use super::upload::Ring;
-use super::{Gpu, Lease, Profile, Readback, Source, Status};
-use crate::plan::{Binding, Dispatch, Param, Plan, Repeat, Slot, Step};
-use crate::{Error, Result};
-use std::collections::VecDeque;
-use std::ops::Range;
+use super::{Executable, Input, Lease, Source};
+use crate::Result;
+use crate::plan::{Binding, Dispatch, Param, Repeat, Slot, Step};
 use std::rc::Rc;
 use std::sync::Arc;
 
 /// Enough trips for a loop to have taken all the buffers that it goes on to reuse.
 const REHEARSED_TRIPS: usize = 4;
 
-/// A plan and its compiled kernels.
-pub struct Executable {
-    pub plan: Plan,
-    pipelines: Vec<Arc<Pipeline>>,
-    overwrites: bool,
-    /// The bytes of its largest buffer.
-    largest: u64,
-}
+/// NaN in every float dtype, and an index out of every range.
+struct Poison;
 
-pub enum Input {
-    Scalar(u32),
-    Host(Arc<dyn Source>),
-    /// Nothing else needs a `donated` buffer, so the plan may update it in place.
-    Buffer {
-        lease: Arc<Lease>,
-        donated: bool,
-    },
-}
-
-pub struct Outputs {
-    pub buffers: Vec<Arc<Lease>>,
-    /// None if the plan checks nothing.
-    pub status: Option<Arc<Status>>,
-}
-
-pub struct Failure {
-    pub error: Error,
-    /// The inputs that had been overwritten by then.
-    pub spent: Vec<usize>,
-}
-
-/// Runs plans on one device, one at a time.
-pub struct Runner {
-    stream: Stream,
-    pipelines: Pipelines,
-    status: Option<wgpu::Buffer>,
-    /// Statuses that still hold a staging buffer.
-    unread: VecDeque<Arc<Status>>,
-}
-
-impl Runner {
-    pub fn new(gpu: Arc<Gpu>) -> Self {
-        Self { stream: Stream::new(gpu), pipelines: Pipelines::new(), status: None, unread: VecDeque::new() }
-    }
-
-    pub fn prepare(&mut self, plan: Plan) -> Result<Executable> {
-        let pipelines = self.pipelines.get(&self.stream.gpu, &plan.kernels)?;
-        let (mut overwrites, mut largest) = (false, 0);
-        Step::visit(&plan.steps, &mut |step| match *step {
-            Step::Own { .. } => overwrites = true,
-            Step::Acquire { bytes, .. } | Step::Upload { bytes, .. } => largest = bytes.max(largest),
-            _ => {}
-        });
-        Ok(Executable { plan, pipelines, overwrites, largest })
-    }
-
-    /// Submits the plan. If it fails, so that it can be tried again, its inputs are as they were: one that overwrites
-    /// any is first rehearsed, to get all its memory before it writes.
-    pub fn run(&mut self, executable: &Executable, inputs: &[Input]) -> Result<Outputs, Failure> {
-        let gpu = self.stream.gpu.clone();
-        let _running = gpu.start_evaluation();
-        let mut spent = Vec::new();
-        let outputs = self.try_run(executable, inputs, &mut spent);
-        let submitted = self.stream.submit();
-        outputs.and_then(|outputs| submitted.map(|()| outputs)).map_err(|error| Failure { error, spent })
-    }
-
-    fn try_run(&mut self, executable: &Executable, inputs: &[Input], spent: &mut Vec<usize>) -> Result<Outputs> {
-        self.collect_statuses();
-        let (plan, gpu) = (&executable.plan, self.stream.gpu.clone());
-        gpu.check_budget(executable.largest)?;
-        if !plan.checks.is_empty() && self.status.is_none() {
-            let usage = wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC | wgpu::BufferUsages::COPY_DST;
-            self.status = Some(gpu.create_buffer(STATUS_BYTES, usage)?);
-        }
-        let status = self.status.as_ref().filter(|_| !plan.checks.is_empty());
-        if executable.overwrites && inputs.iter().any(|input| matches!(input, Input::Buffer { donated: true, .. })) {
-            Run::new(&gpu, executable, inputs, None, status, &mut Vec::new()).steps(&plan.steps)?;
-        }
-        if let Some(status) = status {
-            self.stream.encoder().clear_buffer(status, 0, None);
-        }
-        let mut run = Run::new(&gpu, executable, inputs, Some(&mut self.stream), status, spent);
-        run.steps(&plan.steps)?;
-        let buffers = plan.outputs.iter().map(|output| run.held(output.slot).lease.clone()).collect();
-        let readback = status.map(|status| self.stream.read(status, 0..STATUS_BYTES)).transpose()?;
-        let status = readback.map(|readback| Arc::new(Status::new(readback, plan.checks.clone())));
-        self.unread.extend(status.clone());
-        Ok(Outputs { buffers, status })
-    }
-
-    fn collect_statuses(&mut self) {
-        while let Some(status) = self.unread.pop_front_if(|status| status.has_arrived()) {
-            let _ = status.check(0);
-        }
-    }
-
-    pub fn read(&mut self, from: &Lease, bytes: Range<u64>) -> Result<Readback> {
-        self.stream.read(&from.buffer, bytes)
-    }
-
-    pub fn reserve(&mut self, sizes: &[u64]) -> Result<()> {
-        let gpu = &self.stream.gpu;
-        gpu.check_budget(sizes.iter().sum())?;
-        let running = gpu.start_evaluation();
-        let taken = sizes.iter().map(|&bytes| gpu.acquire(Usage::Storage, bytes)).collect::<Result<Vec<_>>>().map(drop);
-        drop(running);
-        taken.inspect_err(|_| gpu.evict(0))
-    }
-
-    /// Frees the staging buffers and everything in the pool.
-    pub fn trim(&mut self) -> Result<()> {
-        self.stream.gpu.wait_idle()?;
-        self.collect_statuses();
-        self.stream.rings = Ring::pair();
-        self.stream.gpu.evict(0);
-        self.stream.gpu.wait_idle()
-    }
-
-    pub fn start_profile(&mut self) -> Result<()> {
-        if self.stream.profiler.is_some() {
-            return Err(Error::Invalid("this device is already being profiled".into()));
-        }
-        self.stream.profiler = Some(Profiler::new(&self.stream.gpu)?);
+impl Source for Poison {
+    fn read(&self, _: u64, into: &mut [u8]) -> Result<()> {
+        into.fill(0xff);
         Ok(())
-    }
-
-    pub fn finish_profile(&mut self) -> Profile {
-        self.stream.profiler.take().map(Profiler::finish).unwrap_or_default()
     }
 }
 
@@ -156,26 +29,27 @@ struct Held {
     input: Option<usize>,
 }
 
-/// One pass over a plan. Without a stream it is a rehearsal, which only takes buffers and returns them.
-struct Run<'a> {
-    gpu: &'a Arc<Gpu>,
+/// One pass over a plan.
+pub struct Run<'a> {
     executable: &'a Executable,
     inputs: &'a [Input],
-    stream: Option<&'a mut Stream>,
-    status: Option<&'a wgpu::Buffer>,
-    spent: &'a mut Vec<usize>,
+    stream: &'a mut Stream,
+    reports: Option<&'a mut Reports>,
+    /// A rehearsal only takes the memory that the plan needs, and returns it.
+    is_rehearsal: bool,
+    /// The inputs that have been overwritten.
+    pub spent: Vec<usize>,
     slots: Vec<Option<Rc<Held>>>,
     counters: Vec<u32>,
 }
 
 impl<'a> Run<'a> {
-    fn new(
-        gpu: &'a Arc<Gpu>,
+    pub fn new(
         executable: &'a Executable,
         inputs: &'a [Input],
-        stream: Option<&'a mut Stream>,
-        status: Option<&'a wgpu::Buffer>,
-        spent: &'a mut Vec<usize>,
+        stream: &'a mut Stream,
+        reports: Option<&'a mut Reports>,
+        is_rehearsal: bool,
     ) -> Self {
         let mut slots = vec![None; executable.plan.slots];
         for &(slot, input) in &executable.plan.inputs {
@@ -184,7 +58,14 @@ impl<'a> Run<'a> {
             };
             slots[slot] = Some(Rc::new(Held { lease: lease.clone(), input: Some(input) }));
         }
-        Self { gpu, executable, inputs, stream, status, spent, slots, counters: Vec::new() }
+        Self { executable, inputs, stream, reports, is_rehearsal, spent: Vec::new(), slots, counters: Vec::new() }
+    }
+
+    /// Records all the steps, and gives the outputs.
+    pub fn all(&mut self) -> Result<Vec<Arc<Lease>>> {
+        let plan = &self.executable.plan;
+        self.steps(&plan.steps)?;
+        Ok(plan.outputs.iter().map(|output| self.held(output.slot).lease.clone()).collect())
     }
 
     fn held(&self, slot: Slot) -> Rc<Held> {
@@ -192,9 +73,20 @@ impl<'a> Run<'a> {
     }
 
     fn fill(&mut self, slot: Slot, bytes: u64) -> Result<Arc<Lease>> {
-        let lease = Arc::new(self.gpu.acquire(Usage::Storage, bytes)?);
+        let lease = Arc::new(self.stream.gpu.acquire(Usage::Storage, bytes)?);
+        if self.executable.is_guarded {
+            self.upload(&Poison, lease.bytes(), &lease)?;
+        }
         self.slots[slot] = Some(Rc::new(Held { lease: lease.clone(), input: None }));
         Ok(lease)
+    }
+
+    fn upload(&mut self, source: &dyn Source, bytes: u64, to: &Lease) -> Result<()> {
+        if self.is_rehearsal {
+            self.stream.prepare_upload(bytes).map(drop)
+        } else {
+            self.stream.upload(source, bytes, to)
+        }
     }
 
     fn steps(&mut self, steps: &[Step]) -> Result<()> {
@@ -202,10 +94,12 @@ impl<'a> Run<'a> {
             match *step {
                 Step::Acquire { slot, bytes } => drop(self.fill(slot, bytes)?),
                 Step::Upload { slot, bytes, input } => {
-                    let lease = self.fill(slot, bytes)?;
-                    if let (Some(stream), Input::Host(source)) = (&mut self.stream, &self.inputs[input]) {
-                        stream.upload(&**source, bytes, &lease)?;
-                    }
+                    let Input::Host(source) = &self.inputs[input] else {
+                        unreachable!("the plan was made for these inputs")
+                    };
+                    let (lease, _span) = (self.fill(slot, bytes)?, tracing::debug_span!("upload", bytes).entered());
+                    self.upload(&**source, bytes, &lease)?;
+                    self.stream.gpu.count(|counters| counters.uploaded_bytes += bytes * u64::from(!self.is_rehearsal));
                 }
                 Step::Share { from, to } => self.slots[to] = Some(self.held(from)),
                 Step::Own { slot, bytes } => self.own(slot, bytes)?,
@@ -226,15 +120,21 @@ impl<'a> Run<'a> {
             return Ok(());
         }
         let copy = self.fill(slot, bytes)?;
-        if let Some(stream) = &mut self.stream {
-            stream.encoder().copy_buffer_to_buffer(&old.lease.buffer, 0, &copy.buffer, 0, bytes.next_multiple_of(4));
-            self.gpu.count(|counters| counters.copied_bytes += bytes);
+        if !self.is_rehearsal {
+            self.stream.encoder().copy_buffer_to_buffer(
+                &old.lease.buffer,
+                0,
+                &copy.buffer,
+                0,
+                bytes.next_multiple_of(4),
+            );
+            self.stream.gpu.count(|counters| counters.copied_bytes += bytes);
         }
         Ok(())
     }
 
     fn repeat(&mut self, repeat: &Repeat, body: &[Step]) -> Result<()> {
-        let most = if self.stream.is_some() { usize::MAX } else { REHEARSED_TRIPS };
+        let most = if self.is_rehearsal { REHEARSED_TRIPS } else { usize::MAX };
         for trip in 0..most {
             let counter = match repeat {
                 Repeat::Count { range, .. } if trip >= range.len() => break,
@@ -252,25 +152,30 @@ impl<'a> Run<'a> {
 
     /// Reads a loop's condition. A failed check ends the evaluation, since the condition might now never be false.
     fn goes_on(&mut self, slot: Slot) -> Result<bool> {
-        let condition = self.held(slot);
-        let Some(stream) = &mut self.stream else { return Ok(true) };
-        let condition = stream.read(&condition.lease.buffer, 0..1)?;
-        if let Some(status) = self.status {
-            Status::new(stream.read(status, 0..STATUS_BYTES)?, self.executable.plan.checks.clone()).check(u64::MAX)?;
+        if self.is_rehearsal {
+            return self.stream.staging(1).map(|_| true);
+        }
+        let condition = self.stream.read(&self.held(slot).lease.buffer, 0..1)?;
+        if let Some(reports) = &mut self.reports {
+            reports.read(self.stream, &self.executable.plan.checks)?.check(u64::MAX)?;
         }
         condition.wait(|bytes| bytes[0] != 0)
     }
 
     fn dispatch(&mut self, dispatch: &Dispatch) -> Result<()> {
-        let Some(stream) = &mut self.stream else { return Ok(()) };
+        let Executable { plan, pipelines, .. } = self.executable;
+        let uniform = plan.kernels[dispatch.kernel].uniform;
+        if self.is_rehearsal {
+            return if uniform { self.stream.prepare_uniforms() } else { Ok(()) };
+        }
         let lease = |slot: &Slot| &self.slots[*slot].as_ref().expect("plans are checked").lease;
         let buffers = dispatch.bindings.iter().map(|binding| {
             let (lease, bytes) = match binding {
-                Binding::Whole(slot) => (lease(slot), 0..lease(slot).bytes().min(self.gpu.max_binding_bytes)),
+                Binding::Whole(slot) => (lease(slot), 0..lease(slot).bytes().min(self.stream.gpu.max_binding_bytes)),
                 Binding::Window(slot, bytes) => (lease(slot), bytes.clone()),
                 Binding::Status => {
                     return Bound {
-                        buffer: self.status.expect("the plan has checks"),
+                        buffer: &self.reports.as_ref().expect("the plan has checks").buffer,
                         id: 0,
                         offset: 0,
                         bytes: STATUS_BYTES,
@@ -288,8 +193,6 @@ impl<'a> Run<'a> {
             },
         });
         let (buffers, params): (Vec<_>, Vec<u32>) = (buffers.collect(), params.collect());
-        let Executable { plan, pipelines, .. } = self.executable;
-        let uniform = plan.kernels[dispatch.kernel].uniform;
-        stream.dispatch(dispatch, &pipelines[dispatch.kernel], &buffers, bytemuck::cast_slice(&params), uniform)
+        self.stream.dispatch(dispatch, &pipelines[dispatch.kernel], &buffers, bytemuck::cast_slice(&params), uniform)
     }
 }

@@ -1,6 +1,9 @@
 //! The commands on their way to the GPU.
 
 use super::Gpu;
+use super::faults::Fault;
+use super::gpu::LOST;
+use super::marker::Marker;
 use super::pipelines::Pipeline;
 use super::pool::GroupKey;
 use super::profile::Profiler;
@@ -15,7 +18,7 @@ use std::sync::Arc;
 const FIRST_BATCH: usize = 32;
 pub const MAX_BATCH: usize = 128;
 /// The host waits rather than run further ahead than this many submissions, which bounds its memory.
-const MAX_IN_FLIGHT: usize = 32;
+pub const MAX_IN_FLIGHT: usize = 32;
 const UNIFORM_BYTES: usize = 1 << 17;
 const UNIFORM_ALIGNMENT: usize = 256;
 
@@ -34,6 +37,9 @@ pub struct Stream {
     encoder: Option<wgpu::CommandEncoder>,
     pub rings: [Ring; 2],
     pub profiler: Option<Profiler>,
+    pub marker: Option<Marker>,
+    /// Whether an injected fault has killed the rest of this pass.
+    is_killed: bool,
     in_flight: VecDeque<wgpu::SubmissionIndex>,
     /// The parameters of this submission's kernels that cannot have immediates.
     uniforms: Vec<u8>,
@@ -52,6 +58,8 @@ impl Stream {
             encoder,
             rings: Ring::pair(),
             profiler,
+            marker: None,
+            is_killed: false,
             in_flight,
             uniforms,
             uniform_buffer,
@@ -63,8 +71,35 @@ impl Stream {
 
     /// The encoder, for commands outside a pass.
     pub fn encoder(&mut self) -> &mut wgpu::CommandEncoder {
-        self.pass = None;
-        self.encoder.get_or_insert_with(|| self.gpu.device.create_command_encoder(&Default::default()))
+        self.end_pass();
+        self.encoder.get_or_insert_with(|| self.gpu.create_encoder())
+    }
+
+    /// The open pass, or a new one. One that is timed under a `label` is always new.
+    pub fn pass(&mut self, label: Option<&Arc<str>>) -> &mut wgpu::ComputePass<'static> {
+        if self.profiler.is_some() {
+            self.end_pass();
+        }
+        self.pass.get_or_insert_with(|| {
+            let encoder = self.encoder.get_or_insert_with(|| self.gpu.create_encoder());
+            let timestamp_writes = self.profiler.as_mut().zip(label).map(|(profiler, label)| profiler.time(label));
+            encoder.begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes }).forget_lifetime()
+        })
+    }
+
+    fn end_pass(&mut self) {
+        if let Some((mut pass, marker)) = self.pass.take().zip(self.marker.as_mut()) {
+            marker.end(&mut pass, std::mem::take(&mut self.is_killed));
+        }
+    }
+
+    /// Makes the buffer for the parameters of kernels that cannot have immediates.
+    pub fn prepare_uniforms(&mut self) -> Result<()> {
+        if self.uniform_buffer.is_none() {
+            let usage = wgpu::BufferUsages::UNIFORM | wgpu::BufferUsages::COPY_DST;
+            self.uniform_buffer = Some(self.gpu.create_buffer(UNIFORM_BYTES as u64, usage)?);
+        }
+        Ok(())
     }
 
     /// The last submission.
@@ -86,9 +121,8 @@ impl Stream {
             self.submit()?;
             self.batch = batch;
         }
-        if uniform && self.uniform_buffer.is_none() {
-            let usage = wgpu::BufferUsages::UNIFORM | wgpu::BufferUsages::COPY_DST;
-            self.uniform_buffer = Some(self.gpu.create_buffer(UNIFORM_BYTES as u64, usage)?);
+        if uniform {
+            self.prepare_uniforms()?;
         }
         let uniforms = self.uniform_buffer.as_ref().filter(|_| uniform);
         let uniforms = uniforms.map(|buffer| Bound { buffer, id: 0, offset: 0, bytes: params.len() as u64 });
@@ -111,28 +145,21 @@ impl Stream {
             })
         });
 
-        let mut pass = match self.pass.take().filter(|_| self.profiler.is_none()) {
-            Some(pass) => pass,
-            None => {
-                let encoder =
-                    self.encoder.get_or_insert_with(|| self.gpu.device.create_command_encoder(&Default::default()));
-                let timestamp_writes = self.profiler.as_mut().map(|profiler| profiler.time(&dispatch.label));
-                encoder
-                    .begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes })
-                    .forget_lifetime()
-            }
-        };
-        pass.set_pipeline(&pipeline.pipeline);
+        let offset = self.uniforms.len() as u32;
         if uniform {
-            pass.set_bind_group(0, &group, &[self.uniforms.len() as u32]);
             self.uniforms.extend(params);
             self.uniforms.resize(self.uniforms.len().next_multiple_of(UNIFORM_ALIGNMENT), 0);
-        } else {
-            pass.set_bind_group(0, &group, &[]);
+        }
+        let is_killed = self.gpu.injected.strikes(Fault::Killed) || self.is_killed;
+        let pass = self.pass(Some(&dispatch.label));
+        pass.set_pipeline(&pipeline.pipeline);
+        pass.set_bind_group(0, &group, &[offset][..usize::from(uniform)]);
+        if !uniform && !params.is_empty() {
             pass.set_immediates(0, params);
         }
-        pass.dispatch_workgroups(dispatch.workgroups, 1, 1);
-        self.pass = Some(pass);
+        let [x, y, z] = if is_killed { [0; 3] } else { dispatch.workgroups };
+        pass.dispatch_workgroups(x, y, z);
+        self.is_killed = is_killed;
         self.dispatches += 1;
         self.work += dispatch.work;
         Ok(())
@@ -140,16 +167,24 @@ impl Stream {
 
     /// Hands everything so far to the GPU, without waiting for it.
     pub fn submit(&mut self) -> Result<()> {
-        self.pass = None;
+        self.end_pass();
         let Some(mut encoder) = self.encoder.take() else { return self.gpu.healthy() };
-        if let Some(buffer) = self.uniform_buffer.as_ref().filter(|_| !self.uniforms.is_empty()) {
-            // This write runs after earlier submissions and before this one, which is just what is needed.
-            self.gpu.queue.write_buffer(buffer, 0, &self.uniforms);
-            self.uniforms.clear();
+        if self.gpu.injected.strikes(Fault::Lost) {
+            self.gpu.device.destroy();
         }
-        self.rings.iter_mut().for_each(|ring| ring.before_submit(&encoder));
         let times = self.profiler.as_mut().and_then(|profiler| profiler.resolve(&mut encoder));
-        let submission = self.gpu.queue.submit([encoder.finish()]);
+        let submission = self.gpu.watched(|| {
+            if let Some(buffer) = self.uniform_buffer.as_ref().filter(|_| !self.uniforms.is_empty()) {
+                // This write runs after earlier submissions and before this one, which is just what is needed.
+                self.gpu.queue.write_buffer(buffer, 0, &self.uniforms);
+                self.uniforms.clear();
+            }
+            self.rings.iter_mut().for_each(|ring| ring.before_submit(&encoder));
+            self.gpu.queue.submit([encoder.finish()])
+        });
+        if submission.is_none() {
+            self.gpu.fail(LOST);
+        }
         self.rings.iter_mut().for_each(|ring| ring.after_submit(submission.as_ref()));
 
         let dispatches = std::mem::take(&mut self.dispatches) as u64;

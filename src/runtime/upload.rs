@@ -42,13 +42,17 @@ impl Ring {
         [(8, 1 << 18), (3, 1 << 24)].map(|(count, bytes)| Self { count, bytes, buffers: VecDeque::new(), used: 0 })
     }
 
-    /// Puts `bytes` of `source` in the first buffer, which has room, and says where.
-    fn stage(&mut self, gpu: &Gpu, source: &dyn Source, offset: u64, bytes: u64) -> Result<(wgpu::Buffer, u64)> {
-        // All are made at once, so that how many there are does not depend on timing.
+    /// Makes all the buffers at once, so that how many there are does not depend on timing.
+    fn prepare(&mut self, gpu: &Gpu) -> Result<()> {
         while self.buffers.len() < self.count {
             let buffer = gpu.create_buffer(self.bytes, wgpu::BufferUsages::MAP_WRITE | wgpu::BufferUsages::COPY_SRC)?;
             self.buffers.push_back(Staging { buffer, mapped: Mapped::new(Ok(()).into()), submission: None });
         }
+        Ok(())
+    }
+
+    /// Puts `bytes` of `source` in the first buffer, which has room, and says where.
+    fn stage(&mut self, gpu: &Gpu, source: &dyn Source, offset: u64, bytes: u64) -> Result<(wgpu::Buffer, u64)> {
         let padded = bytes.next_multiple_of(wgpu::MAP_ALIGNMENT);
         let (staging, at) = (&self.buffers[0], self.used);
         gpu.wait_mapped(&staging.mapped, staging.submission.as_ref())?;
@@ -88,8 +92,14 @@ impl Ring {
 }
 
 impl Stream {
-    pub fn upload(&mut self, source: &dyn Source, bytes: u64, to: &Lease) -> Result<()> {
+    /// The number of the ring for an upload of `bytes`, which is then ready.
+    pub fn prepare_upload(&mut self, bytes: u64) -> Result<usize> {
         let ring = usize::from(bytes > self.rings[0].bytes);
+        self.rings[ring].prepare(&self.gpu).map(|()| ring)
+    }
+
+    pub fn upload(&mut self, source: &dyn Source, bytes: u64, to: &Lease) -> Result<()> {
+        let ring = self.prepare_upload(bytes)?;
         let most = self.rings[ring].bytes;
         for offset in (0..bytes).step_by(most as usize) {
             let piece = most.min(bytes - offset);
@@ -99,7 +109,6 @@ impl Stream {
             let (staging, at) = self.rings[ring].stage(&self.gpu, source, offset, piece)?;
             self.encoder().copy_buffer_to_buffer(&staging, at, &to.buffer, offset, piece.next_multiple_of(4));
         }
-        self.gpu.count(|counters| counters.uploaded_bytes += bytes);
         Ok(())
     }
 }

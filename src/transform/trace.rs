@@ -1,6 +1,6 @@
 //! Tracing: running a Rust function once on arrays without values, to get its graph.
 
-use crate::array::{ESCAPED, Handle, Spec, count};
+use crate::array::{ESCAPED, Spec, count};
 use crate::graph::{Function, Id, Op, Trace, Type};
 use crate::{Array, Device};
 use std::sync::Arc;
@@ -15,7 +15,8 @@ pub struct Tracer {
 /// A traced function, and the arrays from outside that it uses.
 pub struct Traced<F = Arc<Function>> {
     pub function: F,
-    captures: Vec<Handle>,
+    /// Flat.
+    pub captures: Vec<Array>,
     pub outputs: Vec<Spec>,
 }
 
@@ -43,7 +44,9 @@ impl Tracer {
         let (params, ids) = (device.ids(&self.params), device.ids(results));
         let extracted = device.arena().function(self.trace, &params, &ids);
         let Ok((function, captures)) = extracted else { panic!("{ESCAPED}") };
-        let captures = captures.into_iter().map(|id| Handle { device: device.clone(), id }).collect();
+        let types = function.nodes[params.len()..].iter().map(|node| node.ty);
+        let captures =
+            captures.into_iter().zip(types).map(|(id, ty)| Array::adopt(device, id, ty.dtype, &[ty.len])).collect();
         Traced { function: function.into(), captures, outputs: results.iter().map(Spec::of).collect() }
     }
 }
@@ -58,9 +61,7 @@ impl<F> Traced<F> {
     /// The inputs of a node that runs the function on `arguments`.
     #[track_caller]
     pub fn inputs(&self, device: &Device, arguments: &[Array]) -> Vec<Id> {
-        let mut inputs = device.ids(arguments);
-        inputs.extend(self.captures.iter().map(|capture| capture.id));
-        inputs
+        device.ids(arguments.iter().chain(&self.captures))
     }
 
     /// Turns the function into something else, such as a loop around it.
@@ -73,6 +74,6 @@ impl Traced {
     /// Calls the function, as one node.
     #[track_caller]
     pub fn call(&self, device: &Device, arguments: &[Array]) -> Vec<Array> {
-        device.parts(Op::Call(self.function.clone()), self.inputs(device, arguments), &self.outputs)
+        device.parts(Op::Call(self.function.clone(), None), self.inputs(device, arguments), &self.outputs)
     }
 }

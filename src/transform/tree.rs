@@ -9,10 +9,10 @@ use std::collections::{BTreeMap, HashMap};
 /// The carries, inputs and outputs of loops and compiled functions are trees. [`tree!`](crate::tree) makes a struct one.
 pub trait Tree: Sized {
     /// Appends its arrays to `leaves`, and says how they were arranged.
-    fn flatten(self, leaves: &mut Vec<Array>) -> Structure;
+    fn into_leaves(self, leaves: &mut Vec<Array>) -> Structure;
 
-    /// Undoes [`Tree::flatten`], taking as many arrays from `leaves` as that gave.
-    fn unflatten(structure: &Structure, leaves: &mut impl Iterator<Item = Array>) -> Self;
+    /// Undoes [`Tree::into_leaves`], taking as many arrays from `leaves` as that gave.
+    fn from_leaves(structure: &Structure, leaves: &mut impl Iterator<Item = Array>) -> Self;
 }
 
 /// A [`Tree`] without its arrays.
@@ -53,96 +53,96 @@ impl Structure {
 
 pub(crate) fn flatten(tree: impl Tree) -> (Vec<Array>, Structure) {
     let mut leaves = Vec::new();
-    let structure = tree.flatten(&mut leaves);
+    let structure = tree.into_leaves(&mut leaves);
     (leaves, structure)
 }
 
 pub(crate) fn unflatten<T: Tree>(structure: &Structure, leaves: impl IntoIterator<Item = Array>) -> T {
-    T::unflatten(structure, &mut leaves.into_iter())
+    T::from_leaves(structure, &mut leaves.into_iter())
 }
 
 const MISMATCH: &str = "the structure came from this type";
 
 impl Tree for Array {
-    fn flatten(self, leaves: &mut Vec<Array>) -> Structure {
+    fn into_leaves(self, leaves: &mut Vec<Array>) -> Structure {
         leaves.push(self);
         Structure::Leaf
     }
 
-    fn unflatten(_: &Structure, leaves: &mut impl Iterator<Item = Array>) -> Self {
+    fn from_leaves(_: &Structure, leaves: &mut impl Iterator<Item = Array>) -> Self {
         leaves.next().expect(MISMATCH)
     }
 }
 
 impl<T: Tree> Tree for Vec<T> {
-    fn flatten(self, leaves: &mut Vec<Array>) -> Structure {
-        Structure::List(self.into_iter().map(|child| child.flatten(leaves)).collect())
+    fn into_leaves(self, leaves: &mut Vec<Array>) -> Structure {
+        Structure::List(self.into_iter().map(|child| child.into_leaves(leaves)).collect())
     }
 
-    fn unflatten(structure: &Structure, leaves: &mut impl Iterator<Item = Array>) -> Self {
-        structure.children().map(|child| T::unflatten(child, leaves)).collect()
+    fn from_leaves(structure: &Structure, leaves: &mut impl Iterator<Item = Array>) -> Self {
+        structure.children().map(|child| T::from_leaves(child, leaves)).collect()
     }
 }
 
 impl<T: Tree, const N: usize> Tree for [T; N] {
-    fn flatten(self, leaves: &mut Vec<Array>) -> Structure {
-        Vec::from(self).flatten(leaves)
+    fn into_leaves(self, leaves: &mut Vec<Array>) -> Structure {
+        Vec::from(self).into_leaves(leaves)
     }
 
-    fn unflatten(structure: &Structure, leaves: &mut impl Iterator<Item = Array>) -> Self {
-        Vec::unflatten(structure, leaves).try_into().ok().expect(MISMATCH)
+    fn from_leaves(structure: &Structure, leaves: &mut impl Iterator<Item = Array>) -> Self {
+        Vec::from_leaves(structure, leaves).try_into().ok().expect(MISMATCH)
     }
 }
 
 impl<T: Tree> Tree for Option<T> {
-    fn flatten(self, leaves: &mut Vec<Array>) -> Structure {
-        Vec::from_iter(self).flatten(leaves)
+    fn into_leaves(self, leaves: &mut Vec<Array>) -> Structure {
+        Vec::from_iter(self).into_leaves(leaves)
     }
 
-    fn unflatten(structure: &Structure, leaves: &mut impl Iterator<Item = Array>) -> Self {
-        Vec::unflatten(structure, leaves).pop()
+    fn from_leaves(structure: &Structure, leaves: &mut impl Iterator<Item = Array>) -> Self {
+        Vec::from_leaves(structure, leaves).pop()
     }
 }
 
 impl<T: Tree> Tree for BTreeMap<String, T> {
-    fn flatten(self, leaves: &mut Vec<Array>) -> Structure {
-        Structure::Fields(self.into_iter().map(|(name, child)| (name.into(), child.flatten(leaves))).collect())
+    fn into_leaves(self, leaves: &mut Vec<Array>) -> Structure {
+        Structure::Fields(self.into_iter().map(|(name, child)| (name.into(), child.into_leaves(leaves))).collect())
     }
 
-    fn unflatten(structure: &Structure, leaves: &mut impl Iterator<Item = Array>) -> Self {
+    fn from_leaves(structure: &Structure, leaves: &mut impl Iterator<Item = Array>) -> Self {
         let Structure::Fields(fields) = structure else { panic!("{MISMATCH}") };
-        fields.iter().map(|(name, child)| (name.to_string(), T::unflatten(child, leaves))).collect()
+        fields.iter().map(|(name, child)| (name.to_string(), T::from_leaves(child, leaves))).collect()
     }
 }
 
 impl<T: Tree, S: std::hash::BuildHasher + Default> Tree for HashMap<String, T, S> {
-    fn flatten(self, leaves: &mut Vec<Array>) -> Structure {
-        BTreeMap::from_iter(self).flatten(leaves)
+    fn into_leaves(self, leaves: &mut Vec<Array>) -> Structure {
+        BTreeMap::from_iter(self).into_leaves(leaves)
     }
 
-    fn unflatten(structure: &Structure, leaves: &mut impl Iterator<Item = Array>) -> Self {
-        BTreeMap::unflatten(structure, leaves).into_iter().collect()
+    fn from_leaves(structure: &Structure, leaves: &mut impl Iterator<Item = Array>) -> Self {
+        BTreeMap::from_leaves(structure, leaves).into_iter().collect()
     }
 }
 
 impl Tree for () {
-    fn flatten(self, _: &mut Vec<Array>) -> Structure {
+    fn into_leaves(self, _: &mut Vec<Array>) -> Structure {
         Structure::List(Vec::new())
     }
 
-    fn unflatten(_: &Structure, _: &mut impl Iterator<Item = Array>) -> Self {}
+    fn from_leaves(_: &Structure, _: &mut impl Iterator<Item = Array>) -> Self {}
 }
 
 macro_rules! tuples {
     ($(($($type:ident $field:tt),+))*) => {$(
         impl<$($type: Tree),+> Tree for ($($type,)+) {
-            fn flatten(self, leaves: &mut Vec<Array>) -> Structure {
-                Structure::List(vec![$(self.$field.flatten(leaves)),+])
+            fn into_leaves(self, leaves: &mut Vec<Array>) -> Structure {
+                Structure::List(vec![$(self.$field.into_leaves(leaves)),+])
             }
 
-            fn unflatten(structure: &Structure, leaves: &mut impl Iterator<Item = Array>) -> Self {
+            fn from_leaves(structure: &Structure, leaves: &mut impl Iterator<Item = Array>) -> Self {
                 let mut children = structure.children();
-                ($($type::unflatten(children.next().expect(MISMATCH), leaves),)+)
+                ($($type::from_leaves(children.next().expect(MISMATCH), leaves),)+)
             }
         }
     )*};
@@ -165,15 +165,15 @@ tuples! {
 macro_rules! tree {
     ($name:ty { $($field:ident),+ $(,)? }) => {
         impl $crate::Tree for $name {
-            fn flatten(self, leaves: &mut ::std::vec::Vec<$crate::Array>) -> $crate::Structure {
+            fn into_leaves(self, leaves: &mut ::std::vec::Vec<$crate::Array>) -> $crate::Structure {
                 $crate::Structure::Fields(::std::vec![
-                    $((::std::stringify!($field).into(), $crate::Tree::flatten(self.$field, leaves))),+
+                    $((::std::stringify!($field).into(), $crate::Tree::into_leaves(self.$field, leaves))),+
                 ])
             }
 
-            fn unflatten(structure: &$crate::Structure, leaves: &mut impl ::std::iter::Iterator<Item = $crate::Array>) -> Self {
+            fn from_leaves(structure: &$crate::Structure, leaves: &mut impl ::std::iter::Iterator<Item = $crate::Array>) -> Self {
                 let mut children = structure.children();
-                Self { $($field: $crate::Tree::unflatten(children.next().expect("one for each field"), leaves)),+ }
+                Self { $($field: $crate::Tree::from_leaves(children.next().expect("one for each field"), leaves)),+ }
             }
         }
     };

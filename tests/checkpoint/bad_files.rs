@@ -129,28 +129,32 @@ fn links_as_in_the_hugging_face_cache_and_json_with_a_byte_order_mark_are_read()
     assert_eq!(contents(&checkpoint::open(&snapshot).unwrap()), contents(&numbered(3, 0)));
 }
 
-proptest! {
-    #![proptest_config(cases(1500))]
+mod properties {
+    use super::*;
 
-    /// Whatever is done to a header, the file is refused or every weight of it can be described and read.
-    #[test]
-    fn mutated_headers_cause_no_panic(
-        (name, header) in prop::sample::select(vec![("gguf/tiny_llama-Q4_0-00001-of-00002.gguf", 9000), ("tiny_llama_4bit/model.safetensors", 5000)]),
-        changes in prop::collection::vec((0.0..1.0, prop_oneof![any::<u8>(), prop::sample::select(&b"\0\x01\x7f\xff0199-"[..])]), 1..4),
-        keep in prop_oneof![9 => Just(1.0), 1 => 0.0..1.0],
-    ) {
-        let (folder, mut data) = (tempfile::tempdir().unwrap(), fs::read(format!("{DATA}/{name}")).unwrap());
-        // So that the first part of the split GGUF stands alone.
-        data.windows(11).position(|window| window == b"split.count").into_iter().for_each(|at| data[at] = b'S');
-        changes.iter().for_each(|&(place, byte): &(f64, u8)| data[(place * f64::from(header)) as usize] = byte);
-        fs::write(folder.path().join("model"), &data[..(keep * data.len() as f64) as usize]).unwrap();
-        fs::copy(format!("{DATA}/tiny_llama_4bit/config.json"), folder.path().join("config.json")).unwrap();
-        match checkpoint::load(gpu(), folder.path().join("model")) {
-            Ok(file) => {
-                prop_assert!(file.files().tensors.values().all(|tensor| bytes(tensor).len() <= data.len()));
-                prop_assert!(file.weights().map_or_else(|error| matches!(error, lazuli::Error::File { .. }), |weights| weights.len() < 100), "weights");
+    proptest! {
+        #![proptest_config(cases(1500))]
+
+        /// Whatever is done to a header, the file is refused or every weight of it can be described and read.
+        #[test]
+        fn mutated_headers_cause_no_panic(
+            (name, header) in prop::sample::select(vec![("gguf/tiny_llama-Q4_0-00001-of-00002.gguf", 9000), ("tiny_llama_4bit/model.safetensors", 5000)]),
+            changes in prop::collection::vec((0.0..1.0, prop_oneof![any::<u8>(), prop::sample::select(&b"\0\x01\x7f\xff0199-"[..])]), 1..4),
+            keep in prop_oneof![9 => Just(1.0), 1 => 0.0..1.0],
+        ) {
+            let (folder, mut data) = (tempfile::tempdir().unwrap(), fs::read(format!("{DATA}/{name}")).unwrap());
+            // So that the first part of the split GGUF stands alone.
+            data.windows(11).position(|window| window == b"split.count").into_iter().for_each(|at| data[at] = b'S');
+            changes.iter().for_each(|&(place, byte): &(f64, u8)| data[(place * f64::from(header)) as usize] = byte);
+            fs::write(folder.path().join("model"), &data[..(keep * data.len() as f64) as usize]).unwrap();
+            fs::copy(format!("{DATA}/tiny_llama_4bit/config.json"), folder.path().join("config.json")).unwrap();
+            match checkpoint::load(gpu(), folder.path().join("model")) {
+                Ok(file) => {
+                    prop_assert!(file.files().tensors.values().all(|tensor| bytes(tensor).len() <= data.len()));
+                    prop_assert!(file.weights().map_or_else(|error| matches!(error, lazuli::Error::File { .. }), |weights| weights.len() < 100), "weights");
+                }
+                Err(error) => prop_assert!(error.to_string().contains("model: "), "{error}"),
             }
-            Err(error) => prop_assert!(error.to_string().contains("model: "), "{error}"),
         }
     }
 }

@@ -6,6 +6,7 @@ mod common;
 mod bad_files;
 #[cfg(feature = "lm")]
 mod converting;
+#[path = "../common/heap.rs"]
 mod heap;
 mod modules;
 #[cfg(feature = "npy")]

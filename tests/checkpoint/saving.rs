@@ -18,29 +18,33 @@ fn shard_boundaries_are_those_of_mlx_lm() {
     }
 }
 
-proptest! {
-    #![proptest_config(cases(60))]
+mod properties {
+    use super::*;
 
-    #[test]
-    fn shards_keep_every_tensor_once_and_in_order(tensors in prop::collection::vec((0..40usize, 0..7usize), 0..12), limit in 0..150u64) {
-        let tensor = |(number, &(len, dtype)): (usize, &(usize, usize))| {
-            let (dtype, mut rng) = (DTYPES[dtype], Rng(number as u64));
-            (format!("“{}”.weight", 99 - number), Tensor::new(Vec::from_iter((0..len * dtype.size()).map(|_| rng.bits() as u8)), [len], dtype))
-        };
-        let (folder, files) = (tempfile::tempdir().unwrap(), Files { tensors: tensors.iter().enumerate().map(tensor).collect(), ..Files::default() });
-        save(&folder, &files, limit);
-        let saved = checkpoint::open(&folder).unwrap();
-        prop_assert_eq!(contents(&saved), contents(&files));
+    proptest! {
+        #![proptest_config(cases(60))]
 
-        let homes: Vec<&Path> = files.tensors.keys().map(|name| saved.tensors[name].file().unwrap()).collect();
-        prop_assert!(homes.is_sorted());
-        for name in listing(&folder).iter().filter(|name| name.ends_with(".safetensors")) {
-            // The format's own crate must accept the file, with each tensor aligned.
-            let file = fs::read(folder.path().join(name)).unwrap();
-            let shard = safetensors::SafeTensors::deserialize(&file).unwrap().tensors();
-            let size: usize = shard.iter().map(|(_, view)| view.data().len()).sum();
-            prop_assert!(!shard.is_empty() && (size as u64 <= limit || shard.len() == 1));
-            prop_assert!(shard.iter().all(|(_, view)| (view.data().as_ptr() as usize - file.as_ptr() as usize).is_multiple_of(view.dtype().bitsize() / 8)));
+        #[test]
+        fn shards_keep_every_tensor_once_and_in_order(tensors in prop::collection::vec((0..40usize, 0..7usize), 0..12), limit in 0..150u64) {
+            let tensor = |(number, &(len, dtype)): (usize, &(usize, usize))| {
+                let (dtype, mut rng) = (DTYPES[dtype], Rng(number as u64));
+                (format!("“{}”.weight", 99 - number), Tensor::new(Vec::from_iter((0..len * dtype.size()).map(|_| rng.bits() as u8)), [len], dtype))
+            };
+            let (folder, files) = (tempfile::tempdir().unwrap(), Files { tensors: tensors.iter().enumerate().map(tensor).collect(), ..Files::default() });
+            save(&folder, &files, limit);
+            let saved = checkpoint::open(&folder).unwrap();
+            prop_assert_eq!(contents(&saved), contents(&files));
+
+            let homes: Vec<&Path> = files.tensors.keys().map(|name| saved.tensors[name].file().unwrap()).collect();
+            prop_assert!(homes.is_sorted());
+            for name in listing(&folder).iter().filter(|name| name.ends_with(".safetensors")) {
+                // The format's own crate must accept the file, with each tensor aligned.
+                let file = fs::read(folder.path().join(name)).unwrap();
+                let shard = safetensors::SafeTensors::deserialize(&file).unwrap().tensors();
+                let size: usize = shard.iter().map(|(_, view)| view.data().len()).sum();
+                prop_assert!(!shard.is_empty() && (size as u64 <= limit || shard.len() == 1));
+                prop_assert!(shard.iter().all(|(_, view)| (view.data().as_ptr() as usize - file.as_ptr() as usize).is_multiple_of(view.dtype().bitsize() / 8)));
+            }
         }
     }
 }

@@ -2,8 +2,9 @@
 #![allow(dead_code, reason = "each test binary uses a part")]
 
 pub mod host;
+mod record;
 
-use lazuli::{Array, DType, Device, Options};
+use lazuli::{Array, DType, Device, Options, Restriction};
 use proptest::test_runner::{Config, RngSeed};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::LazyLock;
@@ -16,8 +17,17 @@ pub fn fresh() -> Device {
     with(Options::default())
 }
 
+/// `LAZULI_TEST_LIKE` (`webgpu` or `metal`) restricts every device, and `LAZULI_TEST_GUARDED` guards it.
 pub fn with(options: Options) -> Device {
-    Device::with_options(options).unwrap_or_else(|error| panic!("{error}"))
+    record::start();
+    let like = std::env::var("LAZULI_TEST_LIKE").ok().map(|kind| match &*kind {
+        "webgpu" => Restriction::WebGpu,
+        "metal" => Restriction::Metal,
+        other => panic!("LAZULI_TEST_LIKE is {other}, not webgpu or metal"),
+    });
+    let guarded = options.guarded || std::env::var_os("LAZULI_TEST_GUARDED").is_some();
+    Device::with_options(Options { restriction: options.restriction.or(like), guarded, ..options })
+        .unwrap_or_else(|error| panic!("{error}"))
 }
 
 /// The device that tests share, so that they share its compiled shaders.
@@ -28,8 +38,12 @@ pub fn gpu() -> &'static Device {
 
 /// WebGPU's default limits and no features.
 pub fn portable() -> &'static Device {
-    static DEVICE: LazyLock<Device> = LazyLock::new(|| with(Options { portable: true, ..Options::default() }));
+    static DEVICE: LazyLock<Device> = LazyLock::new(|| like(Restriction::WebGpu));
     &DEVICE
+}
+
+pub fn like(restriction: Restriction) -> Device {
+    with(Options { restriction: Some(restriction), ..Options::default() })
 }
 
 pub fn unfused() -> &'static Device {

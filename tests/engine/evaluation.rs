@@ -144,24 +144,6 @@ fn reads_can_be_awaited_polled_or_abandoned() {
 }
 
 #[test]
-fn a_profile_times_each_kernel() {
-    let gpu = fresh();
-    let x = Rng(1).array(&gpu, &[100_000]);
-    let profile = gpu.profile(|| lazuli::scan_n(x.clone(), 150, |c| (&c - c.mean(..), ())).0.eval()).unwrap();
-    assert_eq!(
-        profile.kernels.iter().map(|kernel| u64::from(kernel.dispatches)).sum::<u64>(),
-        gpu.counters().dispatches
-    );
-    assert!(
-        profile
-            .kernels
-            .iter()
-            .any(|kernel| kernel.label == "map 100000" && kernel.dispatches == 150 && !kernel.time.is_zero()),
-        "{profile}"
-    );
-}
-
-#[test]
 fn threads_share_graphs_and_survive_a_panic_in_a_trace() {
     let gpu = fresh();
     let shared = (0..50).fold(gpu.arange(1000), |x, _| x + 1);
@@ -187,7 +169,7 @@ fn threads_share_graphs_and_survive_a_panic_in_a_trace() {
 }
 
 #[test]
-fn building_and_dropping_do_not_wait_for_an_evaluation() {
+fn building_dropping_and_background_reads_do_not_wait_for_an_evaluation() {
     struct Gate(Arc<std::sync::Barrier>);
     impl lazuli::Source for Gate {
         fn read(&self, _: u64, into: &mut [u8]) -> lazuli::Result<()> {
@@ -205,7 +187,10 @@ fn building_and_dropping_do_not_wait_for_an_evaluation() {
         gate.wait();
         drop((other + &slow.sum(..).astype(DType::I32)).tanh());
         assert_eq!(gpu.memory().nodes, 1);
+        let (read, evaluated) = ((&slow + 1).to_vec_in_background::<u8>(), gpu.eval_in_background([&slow]));
+        assert!(!read.is_ready() && !evaluated.is_ready());
         gate.wait();
+        assert_eq!((pollster::block_on(read), evaluated.wait()), (Ok(vec![8; 3]), Ok(())));
         assert_eq!(reader.join().unwrap(), Ok(vec![7; 3]));
     });
 }

@@ -186,27 +186,31 @@ fn steps() -> impl Strategy<Value = Vec<(usize, u64)>> {
     prop::collection::vec((0..18usize, any::<u64>().no_shrink()), 1..12)
 }
 
-proptest! {
-    #![proptest_config(cases(100))]
+mod properties {
+    use super::*;
 
-    #[test]
-    fn fused(seed in any::<u64>().no_shrink(), steps in steps()) {
-        check(gpu(), seed, &steps).unwrap();
-    }
+    proptest! {
+        #![proptest_config(cases(100))]
 
-    #[test]
-    fn not_fused(seed in any::<u64>().no_shrink(), steps in steps()) {
-        check(unfused(), seed, &steps).unwrap();
-    }
+        #[test]
+        fn fused(seed in any::<u64>().no_shrink(), steps in steps()) {
+            check(gpu(), seed, &steps).unwrap();
+        }
 
-    #[test]
-    fn with_default_limits_and_no_features(seed in any::<u64>().no_shrink(), steps in steps()) {
-        check(portable(), seed, &steps).unwrap();
-    }
+        #[test]
+        fn not_fused(seed in any::<u64>().no_shrink(), steps in steps()) {
+            check(unfused(), seed, &steps).unwrap();
+        }
 
-    #[test]
-    fn in_windows_or_refused(seed in any::<u64>().no_shrink(), steps in steps()) {
-        let outcome = check(windowed(), seed, &steps);
-        prop_assert!(matches!(outcome, Ok(()) | Err(Error::Limit(_))), "{outcome:?}");
+        #[test]
+        fn with_default_limits_and_no_features(seed in any::<u64>().no_shrink(), steps in steps()) {
+            check(portable(), seed, &steps).unwrap();
+        }
+
+        #[test]
+        fn in_windows_or_refused(seed in any::<u64>().no_shrink(), steps in steps()) {
+            let outcome = check(windowed(), seed, &steps);
+            prop_assert!(matches!(outcome, Ok(()) | Err(Error::Limit(_))), "{outcome:?}");
+        }
     }
 }

@@ -4,7 +4,7 @@ use crate::common::host::product;
 use crate::common::*;
 use crate::scans::is_kernel;
 use lazuli::quant::Format;
-use lazuli::{Array, DType, Options, scan_n};
+use lazuli::{Array, DType, Error, Options, scan_n};
 
 const LANES: usize = 1_000_000;
 
@@ -97,4 +97,34 @@ fn more_workgroups_than_a_dispatch_can_have() {
     let bytes = (portable().arange(70_000_001) % 251).astype(DType::U8);
     let bytes = bytes.to_vec::<u8>().unwrap();
     assert!(bytes.iter().enumerate().all(|(i, &byte)| usize::from(byte) == i % 251));
+}
+
+#[test]
+fn a_product_of_over_four_gibibytes_is_right_or_refused() {
+    let (gpu, columns) = (fresh(), 10_342_400);
+    let left = (gpu.arange(104) + 1).expand_dims(1) * gpu.ones([21], DType::F32);
+    let product = left.matmul((gpu.arange(columns) % 101).astype(DType::F32).broadcast_to([21, columns]));
+    match product.eval() {
+        Ok(()) => {
+            let want = Vec::from_iter((columns - 5..columns).map(|column| (104 * 21 * (column % 101)) as f64));
+            assert_eq!(values(&product.at(0, -1).slice(0, columns - 5..)), want);
+        }
+        Err(error) => assert!(matches!(error, Error::Limit(_)) && gpu.adapter().max_array_bytes < product.bytes()),
+    }
+}
+
+/// About ten seconds of work for lavapipe, and for a large GPU.
+#[test]
+fn a_long_job_comes_in_short_submissions_and_is_right() {
+    let gpu = fresh();
+    let (lanes, steps) = if gpu.adapter().software { (1 << 14, 1 << 21) } else { (1 << 22, 1 << 24) };
+    let step = |x: u32| (x ^ x >> 7).wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
+    let start = gpu.arange(lanes).astype(DType::U32);
+    let (last, ()) = scan_n(start, steps, |x| ((&x ^ &x >> 7) * 1_664_525 + 1_013_904_223, ()));
+    let last = last.to_vec::<u32>().unwrap();
+    for lane in [0, lanes / 3, lanes - 1] {
+        assert_eq!(last[lane], (0..steps).fold(lane as u32, |x, _| step(x)));
+    }
+    let each = 4 * (lanes * steps) as u64 / gpu.counters().submissions;
+    assert!(each <= 1 << 35, "a submission has {each} operations");
 }

@@ -4,9 +4,15 @@
 mod common;
 
 mod elementwise;
+mod embedding;
 mod errors;
 mod evaluation;
+mod families;
+mod faults;
+mod gradients;
 mod graphs;
+mod inspection;
+mod kernels;
 mod large;
 mod loops;
 mod memory;
@@ -16,3 +22,6 @@ mod random;
 mod scans;
 mod shaders;
 mod sorting;
+mod sweep;
+mod training;
+mod translate;

@@ -2,9 +2,9 @@
 
 use crate::common::*;
 use lazuli::quant::Format;
-use lazuli::{Array, DType, Device, Error, Options, concatenate};
+use lazuli::{Array, DType, Device, Error, Options, Restriction, concatenate};
 
-fn held(gpu: &Device) -> (usize, usize, u64) {
+pub fn held(gpu: &Device) -> (usize, usize, u64) {
     let memory = gpu.memory();
     (memory.nodes, memory.live_buffers, memory.live_bytes)
 }
@@ -72,7 +72,7 @@ fn a_chain_that_nobody_reads_stays_bounded() {
 
 #[test]
 fn repeated_work_creates_nothing() {
-    for gpu in [fresh(), with(Options { portable: true, ..Options::default() })] {
+    for gpu in [fresh(), like(Restriction::WebGpu)] {
         let w = Rng(1).array(&gpu, &[96, 128]).quantize(Format::Q4_0).unwrap();
         let work = |round: u64| {
             let (mut rng, pick) = (Rng(round), gpu.array(&[round as i32 % 96], [1]));
@@ -87,6 +87,37 @@ fn repeated_work_creates_nothing() {
         assert_eq!((gpu.counters() - before).created(), 0);
         assert_eq!(gpu.memory(), memory);
     }
+}
+
+#[test]
+fn a_gpu_that_falls_behind_needs_no_more_buffers() {
+    let gpu = fresh();
+    let (table, index) = (gpu.arange(1 << 20) + 0, gpu.arange(1 << 20).flip(0) + 0);
+    gpu.eval([&table, &index]).unwrap();
+    let work = || table.take(&index, 0).sin().sum(..);
+    (0..3).for_each(|_| work().eval().unwrap());
+    let before = gpu.counters();
+    (0..50).for_each(|_| work().eval_async().unwrap());
+    assert_eq!((gpu.counters() - before).created(), 0);
+}
+
+#[test]
+fn the_budget_and_the_cap_can_change() {
+    let gpu = fresh();
+    let [kept, dropped] = [1, 2].map(|factor| gpu.arange(100_000) * factor);
+    gpu.eval([&kept, &dropped]).unwrap();
+    drop(dropped);
+    gpu.arange(1).eval().unwrap();
+    assert!(gpu.memory().pooled_bytes >= 400_000);
+    gpu.set_pool_cap(1000);
+    assert!(gpu.memory().pooled_bytes <= 1000);
+
+    gpu.set_memory_budget(Some(1000));
+    let more = &kept + 1;
+    assert!(matches!(more.eval(), Err(Error::OutOfMemory { .. })));
+    assert_eq!(kept.to_vec::<i32>().unwrap()[99_999], 99_999);
+    gpu.set_memory_budget(None);
+    assert_eq!(more.to_vec::<i32>().unwrap()[99_999], 100_000);
 }
 
 #[test]
@@ -145,8 +176,8 @@ fn recycled_buffers_change_no_result() {
         [x.sum(0), x.pad(1, 2, 3, 0).astype(DType::BF16), x.greater(0), x.astype(DType::F16).max(1), sparse, rows]
             .map(|y| values(&y))
     };
-    for portable in [false, true] {
-        let [clean, dirty] = [(); 2].map(|()| with(Options { portable, ..Options::default() }));
+    for restriction in [None, Some(Restriction::WebGpu)] {
+        let [clean, dirty] = [(); 2].map(|()| with(Options { restriction, ..Options::default() }));
         let filth: Vec<Array> = (0..160).map(|i| dirty.full([(1 + i / 8) * 64], u32::MAX, DType::U32)).collect();
         filth.iter().for_each(|x| x.eval().unwrap());
         drop(filth);

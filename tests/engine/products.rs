@@ -96,94 +96,98 @@ fn dtypes() -> impl Strategy<Value = [DType; 2]> {
     prop::array::uniform2(select(&FLOATS[..]))
 }
 
-proptest! {
-    #![proptest_config(cases(32))]
+mod properties {
+    use super::*;
 
-    #[test]
-    fn the_gpu_quantizes_as_the_cpu_does(
-        device in devices(), format in select(makeable()), dtype in select(&FLOATS[..]),
-        rows in 0..40usize, groups in 1..6usize, exponent in -20..10i32, seed: u64,
-    ) {
-        let w = (Rng(seed).array(device, &[groups * format.group_size(), rows]) * 2f32.powi(exponent)).astype(dtype).t();
-        let (packed, want) = (w.quantize(format).unwrap(), encode(format, &w.astype(DType::F32).to_vec().unwrap()).unwrap());
-        prop_assert_eq!(packed.codes().to_vec::<u32>().unwrap(), want.codes);
-        let stored = |numbers: &[f32]| Vec::from_iter(numbers.iter().map(|&x| rounded(x.into(), packed.scales().dtype())));
-        prop_assert_eq!(values(packed.scales()), stored(&want.scales));
-        prop_assert_eq!(packed.biases().map(values).unwrap_or_default(), stored(&want.biases));
+    proptest! {
+        #![proptest_config(cases(32))]
 
-        let (restored, (exact, terms)) = (packed.dequantize(), unpack(&packed));
-        assert_within("dequantized", &values(&restored), &exact, |i| 5e-7 * terms[i] + last_place(exact[i], restored.dtype()));
-        // No value moves by more than a step between codes, as long as its scale is not too small for its dtype.
-        let (original, step) = (values(&w), if format == Format::Mxfp4 { 0.34 } else { 2.0 / f64::from((1 << format.bits()) - 1) });
-        assert_within("restored", &exact, &original, |_| (step + 0.02) * 2f64.powi(exponent) + 2e-5);
-    }
+        #[test]
+        fn the_gpu_quantizes_as_the_cpu_does(
+            device in devices(), format in select(makeable()), dtype in select(&FLOATS[..]),
+            rows in 0..40usize, groups in 1..6usize, exponent in -20..10i32, seed: u64,
+        ) {
+            let w = (Rng(seed).array(device, &[groups * format.group_size(), rows]) * 2f32.powi(exponent)).astype(dtype).t();
+            let (packed, want) = (w.quantize(format).unwrap(), encode(format, &w.astype(DType::F32).to_vec().unwrap()).unwrap());
+            prop_assert_eq!(packed.codes().to_vec::<u32>().unwrap(), want.codes);
+            let stored = |numbers: &[f32]| Vec::from_iter(numbers.iter().map(|&x| rounded(x.into(), packed.scales().dtype())));
+            prop_assert_eq!(values(packed.scales()), stored(&want.scales));
+            prop_assert_eq!(packed.biases().map(values).unwrap_or_default(), stored(&want.biases));
 
-    #[test]
-    fn products_in_every_format(
-        device in devices(), format in select(formats()), dtypes in dtypes(), m in select(vec![1, 1, 2, 3, 7, 70]),
-        n in 1..150usize, k in select(vec![32, 96, 300, 1024, 1400, 5000]), seed: u64,
-    ) {
-        let (mut rng, k) = (Rng(seed), fitted(format, k));
-        let weight = random_weight(&mut rng, device, format, dtypes[0], &[n, k]);
-        assert_product(&rng.array(device, &[k, m]).astype(dtypes[1]).t(), &weight);
-        let x = rng.array(device, &[m, n]).astype(dtypes[1]);
-        assert_defined(&x.matmul(&weight), &x, &weight, |x, w| product(x, &transposed(w, k), n));
-    }
-
-    #[test]
-    fn dense_products(
-        device in devices(), dtypes in dtypes(), stored_by_rows: bool, m in select(vec![1, 1, 2, 5, 33, 130]),
-        n in select(vec![1, 6, 65, 257]), k in select(vec![1, 7, 128, 333, 1000, 4104]), seed: u64,
-    ) {
-        let mut rng = Rng(seed);
-        let x = rng.array(device, &[m + 1, k]).astype(dtypes[0]).slice(0, 1..);
-        let w = if stored_by_rows { rng.array(device, &[n, k]).astype(dtypes[1]) } else { rng.array(device, &[k, n]).astype(dtypes[1]).t() };
-        assert_product(&x, &w.into());
-    }
-
-    #[test]
-    fn both_halves_of_a_sparse_layer(
-        device in devices(), format in prop_oneof![select(formats()), select(vec![None, Some(Format::Q4_0)])], mapped: bool,
-        dtype in select(&FLOATS[..]), tokens in select(vec![1, 1, 3, 21]), rows in select(vec![1, 5, 64, 301]),
-        width in select(vec![32, 99, 160, 2048]), threshold in select(vec![0.0f32, 0.8, -2.0, 2.0]), seed: u64,
-    ) {
-        let (mut rng, neurons, width) = (Rng(seed), if mapped { rows + 11 } else { rows }, fitted(format, width));
-        let weight = random_weight(&mut rng, device, format, DType::F16, &[rows, width]);
-        let mut scores = rng.floats(tokens * neurons);
-        (scores[rng.below(tokens * neurons)], scores[0]) = (f32::NAN, threshold);
-        let map = if mapped { rng.permutation(neurons)[..rows].to_vec() } else { (0..rows).collect() };
-        let mut sparsity = Sparsity::new(device.array(&scores, [tokens, neurons])).threshold(threshold);
-        if mapped {
-            sparsity = sparsity.row_map(device.from_vec(map.iter().map(|&row| row as i32).collect(), [rows]));
+            let (restored, (exact, terms)) = (packed.dequantize(), unpack(&packed));
+            assert_within("dequantized", &values(&restored), &exact, |i| 5e-7 * terms[i] + last_place(exact[i], restored.dtype()));
+            // No value moves by more than a step between codes, as long as its scale is not too small for its dtype.
+            let (original, step) = (values(&w), if format == Format::Mxfp4 { 0.34 } else { 2.0 / f64::from((1 << format.bits()) - 1) });
+            assert_within("restored", &exact, &original, |_| (step + 0.02) * 2f64.powi(exponent) + 2e-5);
         }
-        // For each token and stored row, its place among the neurons if it is kept.
-        let places: Vec<_> = (0..tokens * rows).map(|i| i / rows * neurons + map[i % rows]).map(|at| if scores[at] < threshold { None } else { Some(at) }).collect();
 
-        // Where a neuron is skipped or unmapped, the bound is 0 as well as the value.
-        let x = rng.array(device, &[tokens, width]).astype(dtype);
-        assert_defined(&x.sparse_matmul(&weight, &sparsity), &x, &weight, |x, w| {
-            let mut placed = vec![0.0; tokens * neurons];
-            product(x, w, width).into_iter().zip(&places).for_each(|(y, at)| at.iter().for_each(|&at| placed[at] = y));
-            placed
-        });
-        let h = rng.array(device, &[tokens, neurons]).astype(dtype);
-        assert_defined(&h.sparse_matmul_down(&weight, &sparsity), &h, &weight, |h, w| {
-            product(&Vec::from_iter(places.iter().map(|at| at.map_or(0.0, |at| h[at]))), &transposed(w, width), rows)
-        });
-    }
+        #[test]
+        fn products_in_every_format(
+            device in devices(), format in select(formats()), dtypes in dtypes(), m in select(vec![1, 1, 2, 3, 7, 70]),
+            n in 1..150usize, k in select(vec![32, 96, 300, 1024, 1400, 5000]), seed: u64,
+        ) {
+            let (mut rng, k) = (Rng(seed), fitted(format, k));
+            let weight = random_weight(&mut rng, device, format, dtypes[0], &[n, k]);
+            assert_product(&rng.array(device, &[k, m]).astype(dtypes[1]).t(), &weight);
+            let x = rng.array(device, &[m, n]).astype(dtypes[1]);
+            assert_defined(&x.matmul(&weight), &x, &weight, |x, w| product(x, &transposed(w, k), n));
+        }
 
-    #[test]
-    fn routed_products(
-        device in devices(), format in select(formats()), dtypes in dtypes(), experts in select(vec![1, 4, 9]),
-        tokens in select(vec![1, 3, 20, 150]), m in select(vec![1, 1, 1, 3]), n in select(vec![5, 64, 70]),
-        k in select(vec![32, 75, 96, 512]), favoured in 0..9usize, seed: u64,
-    ) {
-        let (mut rng, k) = (Rng(seed), fitted(format, k));
-        let weight = random_weight(&mut rng, device, format, dtypes[0], &[experts, n, k]);
-        let chosen = Vec::from_iter((0..2 * tokens).map(|_| (rng.below(2 * experts).min(experts + favoured) % experts) as u32));
-        let x = rng.array(device, &[m, tokens, k]).astype(dtypes[1]).swap_axes(0, 1).expand_dims(1);
-        let got = x.gather_matmul(weight.t(), None, Some(&device.array(&chosen, [tokens, 2])));
-        assert_defined(&got, &x, &weight, |x, w| routed(x, w, &chosen, 2, [m, n, k]));
+        #[test]
+        fn dense_products(
+            device in devices(), dtypes in dtypes(), stored_by_rows: bool, m in select(vec![1, 1, 2, 5, 33, 130]),
+            n in select(vec![1, 6, 65, 257]), k in select(vec![1, 7, 128, 333, 1000, 4104]), seed: u64,
+        ) {
+            let mut rng = Rng(seed);
+            let x = rng.array(device, &[m + 1, k]).astype(dtypes[0]).slice(0, 1..);
+            let w = if stored_by_rows { rng.array(device, &[n, k]).astype(dtypes[1]) } else { rng.array(device, &[k, n]).astype(dtypes[1]).t() };
+            assert_product(&x, &w.into());
+        }
+
+        #[test]
+        fn both_halves_of_a_sparse_layer(
+            device in devices(), format in prop_oneof![select(formats()), select(vec![None, Some(Format::Q4_0)])], mapped: bool,
+            dtype in select(&FLOATS[..]), tokens in select(vec![1, 1, 3, 21]), rows in select(vec![1, 5, 64, 301]),
+            width in select(vec![32, 99, 160, 2048]), threshold in select(vec![0.0f32, 0.8, -2.0, 2.0]), seed: u64,
+        ) {
+            let (mut rng, neurons, width) = (Rng(seed), if mapped { rows + 11 } else { rows }, fitted(format, width));
+            let weight = random_weight(&mut rng, device, format, DType::F16, &[rows, width]);
+            let mut scores = rng.floats(tokens * neurons);
+            (scores[rng.below(tokens * neurons)], scores[0]) = (f32::NAN, threshold);
+            let map = if mapped { rng.permutation(neurons)[..rows].to_vec() } else { (0..rows).collect() };
+            let mut sparsity = Sparsity::new(device.array(&scores, [tokens, neurons])).threshold(threshold);
+            if mapped {
+                sparsity = sparsity.row_map(device.from_vec(map.iter().map(|&row| row as i32).collect(), [rows]));
+            }
+            // For each token and stored row, its place among the neurons if it is kept.
+            let places: Vec<_> = (0..tokens * rows).map(|i| i / rows * neurons + map[i % rows]).map(|at| if scores[at] < threshold { None } else { Some(at) }).collect();
+
+            // Where a neuron is skipped or unmapped, the bound is 0 as well as the value.
+            let x = rng.array(device, &[tokens, width]).astype(dtype);
+            assert_defined(&x.sparse_matmul(&weight, &sparsity), &x, &weight, |x, w| {
+                let mut placed = vec![0.0; tokens * neurons];
+                product(x, w, width).into_iter().zip(&places).for_each(|(y, at)| at.iter().for_each(|&at| placed[at] = y));
+                placed
+            });
+            let h = rng.array(device, &[tokens, neurons]).astype(dtype);
+            assert_defined(&h.sparse_matmul_down(&weight, &sparsity), &h, &weight, |h, w| {
+                product(&Vec::from_iter(places.iter().map(|at| at.map_or(0.0, |at| h[at]))), &transposed(w, width), rows)
+            });
+        }
+
+        #[test]
+        fn routed_products(
+            device in devices(), format in select(formats()), dtypes in dtypes(), experts in select(vec![1, 4, 9]),
+            tokens in select(vec![1, 3, 20, 150]), m in select(vec![1, 1, 1, 3]), n in select(vec![5, 64, 70]),
+            k in select(vec![32, 75, 96, 512]), favoured in 0..9usize, seed: u64,
+        ) {
+            let (mut rng, k) = (Rng(seed), fitted(format, k));
+            let weight = random_weight(&mut rng, device, format, dtypes[0], &[experts, n, k]);
+            let chosen = Vec::from_iter((0..2 * tokens).map(|_| (rng.below(2 * experts).min(experts + favoured) % experts) as u32));
+            let x = rng.array(device, &[m, tokens, k]).astype(dtypes[1]).swap_axes(0, 1).expand_dims(1);
+            let got = x.gather_matmul(weight.t(), None, Some(&device.array(&chosen, [tokens, 2])));
+            assert_defined(&got, &x, &weight, |x, w| routed(x, w, &chosen, 2, [m, n, k]));
+        }
     }
 }
 
@@ -198,6 +202,20 @@ fn routed(x: &[f64], w: &[f64], chosen: &[u32], per_token: usize, [m, n, k]: [us
         product(&x[i / per_token * m * k..][..m * k], &w[expert as usize * n * k..][..n * k], k)
     };
     chosen.iter().enumerate().flat_map(each).collect()
+}
+
+#[test]
+fn every_format_in_each_kernel_and_in_a_gradient() {
+    for (number, format) in formats().into_iter().enumerate() {
+        let (mut rng, dtype) = (Rng(1), FLOATS[number % 3]);
+        let weight = random_weight(&mut rng, gpu(), format, dtype, &[24, 256]);
+        let [x, many, g] = [[1, 256], [17, 256], [1, 24]].map(|shape| rng.array(gpu(), &shape).astype(dtype));
+        assert_product(&x, &weight);
+        assert_product(&many, &weight);
+        let gradient = lazuli::vjp(x, |x| x.matmul(weight.t())).1.call(g.clone());
+        assert_eq!(gradient.dtype(), dtype);
+        assert_defined(&gradient, &g, &weight, |g, w| product(g, &transposed(w, 256), 24));
+    }
 }
 
 #[test]

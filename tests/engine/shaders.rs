@@ -2,10 +2,11 @@
 
 use crate::common::*;
 use crate::products::{formats, makeable, random_weight};
-use lazuli::{Array, Attention, DType, Device, Sparsity, scan};
-use naga::back::{hlsl, msl, spv};
-use naga::valid::{Capabilities, ValidationFlags, Validator};
+use crate::translate::translate;
+use lazuli::{Array, Attention, DType, Device, Restriction, Sparsity, scan};
 use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 /// Arrays whose plans take every branch of every template.
 fn variants(gpu: &Device) -> Vec<Array> {
@@ -75,40 +76,9 @@ impl lazuli::Source for Never {
     }
 }
 
-fn translate(source: &str) {
-    let module =
-        naga::front::wgsl::parse_str(source).unwrap_or_else(|error| panic!("{}", error.emit_to_string(source)));
-    // DX12 has no matrix units, so it is never given a kernel for them.
-    let for_direct3d = !source.contains("wgpu_cooperative_matrix");
-    let direct3d_has = if for_direct3d { hlsl::supported_capabilities() } else { Capabilities::all() };
-    let everywhere = msl::supported_capabilities() & spv::supported_capabilities() & direct3d_has;
-    let info = Validator::new(ValidationFlags::all(), everywhere).validate(&module);
-    let info = info.unwrap_or_else(|error| panic!("{}", error.emit_to_string(source)));
-
-    let metal = msl::Options { lang_version: (3, 0), ..Default::default() };
-    // Metal's matrix units have only the small fragments.
-    if !source.contains("coop_mat16x16") {
-        let (text, translated) = msl::write_string(&module, &info, &metal, &Default::default()).unwrap();
-        assert!(translated.entry_point_names.iter().all(Result::is_ok) && text.contains("kernel void"));
-    }
-
-    let vulkan = spv::Options { lang_version: (1, 3), ..Default::default() };
-    assert_eq!(spv::write_vec(&module, &info, &vulkan, None).unwrap()[0], 0x0723_0203);
-
-    if for_direct3d {
-        let immediates_target = Some(hlsl::BindTarget { space: 1, ..Default::default() });
-        let direct3d = hlsl::Options { shader_model: hlsl::ShaderModel::V6_2, immediates_target, ..Default::default() };
-        let mut text = String::new();
-        let translated =
-            hlsl::Writer::new(&mut text, &direct3d, &Default::default()).write(&module, &info, None).unwrap();
-        assert!(translated.entry_point_names.iter().all(Result::is_ok) && text.contains("numthreads"));
-    }
-}
-
-#[test]
-fn every_variant_translates_to_msl_hlsl_and_spirv() {
+fn planned() -> BTreeSet<String> {
     let mut sources = BTreeSet::new();
-    for device in [gpu(), portable()] {
+    for device in [gpu(), portable(), &like(Restriction::Metal)] {
         for array in variants(device) {
             sources.extend(device.plan([&array]).unwrap().shaders());
         }
@@ -116,14 +86,81 @@ fn every_variant_translates_to_msl_hlsl_and_spirv() {
     let mut large = windowed().from_source(Never, [3000], DType::U8).astype(DType::F32);
     large.update(0, windowed().scalar(1), &large.take(&windowed().arange(9), 0));
     sources.extend(windowed().plan([&large]).unwrap().shaders());
+    sources
+}
 
-    for entry in std::fs::read_dir("shaders").unwrap() {
-        let template = std::fs::read_to_string(entry.unwrap().path()).unwrap();
-        let header = template.lines().next().filter(|line| line.starts_with("//"));
-        assert!(
-            header.is_none_or(|header| sources.iter().any(|source| source.contains(header))),
-            "no variant of: {header:?}"
-        );
+/// Those of `sources` that have a line which no earlier one has, leaving numbers aside.
+fn distinct(sources: &BTreeSet<String>) -> Vec<&String> {
+    let mut lines = BTreeSet::new();
+    let mut is_new = |line: &str| lines.insert(line.replace(|c: char| c.is_ascii_digit(), ""));
+    sources.iter().filter(|source| source.lines().filter(|line| is_new(line)).count() > 0).collect()
+}
+
+#[test]
+fn every_variant_translates_to_msl_hlsl_and_spirv() {
+    let sources = planned();
+    assert!(sources.len() > 500, "{}", sources.len());
+    distinct(&sources).into_iter().for_each(|source| drop(translate(source)));
+}
+
+fn files(folder: &Path) -> impl Iterator<Item = (PathBuf, String)> {
+    let paths = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    paths.map(|path| (path.clone(), std::fs::read_to_string(path).unwrap()))
+}
+
+/// The shaders that other tests ran.
+fn recorded() -> BTreeSet<String> {
+    let folder = std::env::var_os("LAZULI_TEST_SHADERS").expect("`cargo xtask test-adapters` names the folder");
+    files(folder.as_ref()).map(|file| file.1).collect()
+}
+
+/// The pieces of each line of a template that it puts out as they are: none that is inside a tag or a condition.
+fn fixed_pieces(template: &str) -> Vec<Vec<String>> {
+    let (mut kept, mut rest, mut depth) = (String::new(), template, 0);
+    while let Some(start) = ["{{", "{%", "{#"].iter().filter_map(|open| rest.find(open)).min() {
+        let close = [("{{", "}}"), ("{%", "%}"), ("{#", "#}")].into_iter().find(|it| rest[start..].starts_with(it.0));
+        let end = start + rest[start..].find(close.unwrap().1).unwrap() + 2;
+        let (before, tag) = (&rest[..start], &rest[start..end]);
+        depth = if before.contains('\n') { 0 } else { depth };
+        kept.extend([if depth == 0 { before } else { "" }, "\0"]);
+        kept.extend(tag.matches('\n'));
+        depth +=
+            i32::from(tag.starts_with("{% if") || tag.starts_with("{% for")) - i32::from(tag.starts_with("{% end"));
+        rest = &rest[end..];
     }
-    sources.iter().for_each(|source| translate(source));
+    let pieces = |line: &str| line.split('\0').map(str::trim).filter(|it| !it.is_empty()).map(String::from).collect();
+    (kept + rest).lines().map(pieces).collect()
+}
+
+#[test]
+#[ignore = "`cargo xtask test-adapters` runs it last"]
+fn every_line_of_every_template_was_in_a_shader_that_ran() {
+    let sources = recorded();
+    let lines: BTreeSet<&str> = sources.iter().flat_map(|source| source.lines()).collect();
+    let mut missed = Vec::new();
+    for (path, template) in files("shaders".as_ref()) {
+        for ((pieces, text), number) in fixed_pieces(&template).iter().zip(template.lines()).zip(1..) {
+            let has =
+                |line: &&str| pieces.iter().try_fold(*line, |rest, piece| Some(rest.split_once(piece)?.1)).is_some();
+            if !lines.iter().any(has) {
+                missed.push(format!("{}:{number}: {}", path.display(), text.trim()));
+            }
+        }
+    }
+    assert!(missed.is_empty(), "no test ran:\n{}", missed.join("\n"));
+}
+
+#[test]
+#[ignore = "`cargo xtask test-adapters` runs it last"]
+fn shaders_that_ran_translate_and_pass_spirv_val() {
+    let (sources, file) = (&planned() | &recorded(), tempfile::NamedTempFile::new().unwrap());
+    let chosen =
+        if std::env::var_os("LAZULI_TEST_ALL").is_some() { sources.iter().collect() } else { distinct(&sources) };
+    for source in &chosen {
+        std::fs::write(&file, bytemuck::cast_slice(&translate(source))).unwrap();
+        let output = Command::new("spirv-val").args(["--target-env", "vulkan1.3"]).arg(file.path()).output();
+        let output = output.expect("spirv-val should be installed");
+        assert!(output.status.success(), "{}\n{source}", String::from_utf8_lossy(&output.stderr));
+    }
+    println!("{} of {} shaders were checked", chosen.len(), sources.len());
 }

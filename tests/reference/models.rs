@@ -87,6 +87,20 @@ fn decoding_copies_nothing_and_creates_nothing_until_the_cache_doubles() {
 }
 
 #[test]
+fn a_dense_layer_takes_at_most_ten_dispatches_a_token() {
+    let model = Model::load(&lazuli::Device::new().unwrap(), folder().join("tiny_llama_4bit"), &LoadOptions::default())
+        .unwrap();
+    let layers =
+        read_json::<Value>(&folder().join("tiny_llama_4bit/config.json")).unwrap()["num_hidden_layers"].as_u64();
+    let mut cache = model.cache();
+    model.prefill(&mut cache, &[1, 2, 3]).unwrap().eval().unwrap();
+    let logits = model.prefill(&mut cache, &[4]).unwrap();
+    let plan = logits.device().plan([&logits]).unwrap();
+    // The others are the embedding's, the last norm's and the output layer's.
+    assert!(plan.dispatches() <= 10 * layers.unwrap() + 3, "{plan}");
+}
+
+#[test]
 fn a_similar_prompt_length_compiles_nothing_and_long_prompts_are_read_in_chunks() {
     let gpu = fresh();
     let (model, ids) = (load(&gpu, "tiny_llama_4bit", None), Vec::from_iter((0..700).map(|i| i * 7 % 300)));

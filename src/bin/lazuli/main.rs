@@ -1,6 +1,7 @@
 //! The `lazuli` command. Results go to standard output, progress and errors to standard error.
 
 mod bench;
+mod check;
 mod convert;
 mod devices;
 mod generate;
@@ -25,7 +26,11 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// List the GPUs, best first
-    Devices,
+    Devices {
+        /// Test each kind of kernel on the first against the CPU, and print a report
+        #[arg(long)]
+        check: bool,
+    },
     /// Continue a prompt
     Generate(generate::Arguments),
     /// Hold a conversation, one line of standard input for each turn
@@ -43,7 +48,8 @@ enum Command {
 fn main() -> ExitCode {
     let Arguments { command, json } = Arguments::parse();
     let outcome = match command {
-        Command::Devices => devices::run(json),
+        Command::Devices { check: false } => devices::run(json),
+        Command::Devices { check: true } => devices::check(json),
         Command::Generate(arguments) => generate::run(&arguments, json),
         Command::Chat(arguments) => generate::chat(&arguments, json),
         Command::Perplexity(arguments) => perplexity::run(&arguments, json),

@@ -31,3 +31,9 @@ pub fn live() -> usize {
 pub fn peak() -> usize {
     PEAK.load(Relaxed)
 }
+
+/// Starts the peak again from what is live now.
+#[allow(dead_code, reason = "one test binary uses it")]
+pub fn reset_peak() {
+    PEAK.store(live(), Relaxed);
+}

@@ -1,0 +1,201 @@
+//! A short test of each kind of kernel against plain arithmetic on the CPU.
+
+use anyhow::{Result, ensure};
+use lazuli::quant::{Format, encode};
+use lazuli::random::Key;
+use lazuli::{Array, Attention, DType, Device, Error, Kernel, Sparsity, Weight, bf16, f16, scan_n};
+
+type Check = (&'static str, fn(&Device) -> Result<()>);
+
+const FOUR_BITS: Option<Format> = Some(Format::Affine { bits: 4, group_size: 64 });
+
+pub const CHECKS: &[Check] = &[
+    ("maths", maths),
+    ("half types", half_types),
+    ("reductions", reductions),
+    ("sorting and scattering", sorting),
+    ("random numbers", random),
+    ("loop of lanes", |gpu| recurrence(gpu, 4)),
+    ("loop of teams", |gpu| recurrence(gpu, 64)),
+    ("replayed loop", |gpu| recurrence(gpu, 300)),
+    ("quantizing", quantizing),
+    ("matvec, f16", |gpu| product(gpu, 1, DType::F16, None, 1.0)),
+    ("matvec, 4 bits", |gpu| product(gpu, 3, DType::F32, FOUR_BITS, 1.0)),
+    ("matvec, mxfp4", |gpu| product(gpu, 1, DType::F32, Some(Format::Mxfp4), 1.0)),
+    ("matvec, subnormal scales", |gpu| product(gpu, 1, DType::F32, Some(Format::Q8_0), 1e-3)),
+    ("tiled product, f32", |gpu| product(gpu, 150, DType::F32, None, 1.0)),
+    ("tiled product, f16", |gpu| product(gpu, 150, DType::F16, None, 1.0)),
+    ("tiled product, large bf16", |gpu| product(gpu, 150, DType::BF16, FOUR_BITS, 1e6)),
+    ("sparse products", sparse),
+    ("experts, few tokens", |gpu| experts(gpu, 2)),
+    ("experts, many tokens", |gpu| experts(gpu, 50)),
+    ("attention, decoding", |gpu| attention(gpu, 1)),
+    ("attention, prefill", |gpu| attention(gpu, 70)),
+    ("a user's kernel", own_kernel),
+    ("a bad index", bad_index),
+];
+
+/// Values from -1 to 1 with no simple pattern.
+fn noise(gpu: &Device, shape: &[usize]) -> Array {
+    let count = shape.iter().product::<usize>();
+    gpu.from_vec((count..2 * count).map(|i| (i as f64).powi(2).sin() as f32).collect(), shape)
+}
+
+fn read(array: &Array) -> Result<Vec<f64>> {
+    Ok(array.astype(DType::F32).to_vec::<f32>()?.into_iter().map(f64::from).collect())
+}
+
+/// Fails unless each element is within `tolerance` times the largest that is wanted.
+fn compare(what: &str, got: &Array, want: impl IntoIterator<Item = f64>, tolerance: f64) -> Result<()> {
+    let (got, want) = (read(got)?, Vec::from_iter(want));
+    let bound = tolerance * want.iter().filter(|x| x.is_finite()).fold(0.0, |most: f64, x| most.max(x.abs()));
+    ensure!(got.len() == want.len(), "{what}: {} elements, not {}", got.len(), want.len());
+    for (i, (got, want)) in got.into_iter().zip(want).enumerate() {
+        let is_close = got == want || (got - want).abs() <= bound || got.is_nan() && want.is_nan();
+        ensure!(is_close, "{what}: element {i} is {got:e}, not {want:e}");
+    }
+    Ok(())
+}
+
+fn dot(a: &[f64], b: &[f64]) -> f64 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+/// The arguments on which a compiler's fast maths goes wrong.
+fn maths(gpu: &Device) -> Result<()> {
+    let x = gpu.array(&[0.0, 1e-5, -0.7, -3.0, 44.0, 45.0, 1000.0, 1e9, f32::INFINITY, f32::NAN], [10]);
+    let host = read(&x)?;
+    let want = |f: fn(f64) -> f64| host.iter().copied().map(f);
+    compare("tanh", &x.tanh(), want(f64::tanh), 1e-6)?;
+    compare("sin", &x.sin(), want(f64::sin), 1e-6)?;
+    compare("log", &x.log(), want(f64::ln), 1e-6)?;
+    compare("exp", &(-&x).exp(), want(|x| (-x).exp()), 2e-6)?;
+    compare("pow", &x.minimum(5).pow(3), want(|x| if x > 5.0 { 125.0 } else { x.powi(3) }), 1e-6)?;
+    compare("division", &(1 / &x), want(|x| f64::from(1.0 / x as f32)), 0.0)?;
+    compare("comparison", &x.less(1), want(|x| f64::from(x < 1.0)), 0.0)
+}
+
+fn half_types(gpu: &Device) -> Result<()> {
+    let x = noise(gpu, &[1001]) * gpu.linspace(-18.0, 12.0, 1001).exp();
+    let host = x.to_vec::<f32>()?;
+    ensure!(
+        x.astype(DType::F16).to_vec::<f16>()?.into_iter().eq(host.iter().map(|&x| f16::from_f32(x))),
+        "f16 rounds wrongly"
+    );
+    compare("bf16", &x.astype(DType::BF16), host.iter().map(|&x| bf16::from_f32(x).into()), 0.0)
+}
+
+fn reductions(gpu: &Device) -> Result<()> {
+    let x = noise(gpu, &[3, 10_001]);
+    let host = read(&x)?;
+    let totals = Vec::from_iter(host.chunks(10_001).map(|row| row.iter().map(|x| x.exp()).sum::<f64>()));
+    compare("softmax", &x.softmax(1), host.iter().enumerate().map(|(i, x)| x.exp() / totals[i / 10_001]), 1e-5)?;
+    compare("max", &x.max(0), (0..10_001).map(|i| host[i].max(host[i + 10_001]).max(host[i + 20_002])), 0.0)?;
+    compare("cumsum", &gpu.arange(3000).cumsum(0), (0..3000).map(|i| f64::from(i * (i + 1) / 2)), 0.0)
+}
+
+fn sorting(gpu: &Device) -> Result<()> {
+    let (x, mut counts) = (noise(gpu, &[2500]), gpu.zeros([3], DType::I32));
+    let mut sorted = read(&x)?;
+    sorted.sort_by(f64::total_cmp);
+    compare("sort", &x.sort(0), sorted, 0.0)?;
+    counts.scatter_add(&(gpu.arange(8) % 3), &gpu.scalar(1), 0);
+    compare("scatter_add", &counts, [3.0, 3.0, 2.0], 0.0)
+}
+
+/// A key from a seed is split on the CPU, and an array of keys on the GPU.
+fn random(gpu: &Device) -> Result<()> {
+    let key = Key::new(gpu, 7);
+    let on_cpu = key.split::<2>().map(|key| key.data().to_vec::<u32>());
+    ensure!(key.split_n(2).data().to_vec::<u32>()? == [on_cpu[0].clone()?, on_cpu[1].clone()?].concat(), "keys differ");
+    compare("variance", &key.normal([50_000]).var(.., 0), [1.0], 0.03)
+}
+
+fn recurrence(gpu: &Device, width: usize) -> Result<()> {
+    let (start, w) = (noise(gpu, &[3, width]), noise(gpu, &[width, width]) / (width as f32).sqrt());
+    let (mut state, columns, mut want) = (read(&start)?, read(&w.t())?, Vec::new());
+    for _ in 0..5 {
+        want.extend(&state);
+        state =
+            state.chunks(width).flat_map(|h| columns.chunks(width).map(move |column| dot(h, column).tanh())).collect();
+    }
+    compare("rows", &scan_n(start, 5, |h| (h.matmul(&w).tanh(), h)).1, want, 2e-5)
+}
+
+fn quantizing(gpu: &Device) -> Result<()> {
+    let w = noise(gpu, &[9, 128]);
+    for format in [Format::Affine { bits: 3, group_size: 32 }, Format::Q4_0, Format::Mxfp4] {
+        let is_same = w.quantize(format)?.codes().to_vec::<u32>()? == encode(format, &w.to_vec()?)?.codes;
+        ensure!(is_same, "the codes of {format} differ");
+    }
+    Ok(())
+}
+
+/// Weights, and their values as the CPU works them out.
+fn weights(
+    gpu: &Device,
+    shape: &[usize],
+    dtype: DType,
+    format: Option<Format>,
+    gain: f32,
+) -> Result<(Weight, Vec<f64>)> {
+    let w = (noise(gpu, shape) * gain).astype(dtype);
+    let Some(format) = format else { return Ok((w.clone().into(), read(&w)?)) };
+    let w = w.astype(DType::F32);
+    let values = lazuli::quant::decode(format, &encode(format, &w.to_vec()?)?)?;
+    Ok((w.quantize(format)?.into(), values.into_iter().map(f64::from).collect()))
+}
+
+fn product(gpu: &Device, rows: usize, dtype: DType, format: Option<Format>, gain: f32) -> Result<()> {
+    let (x, (weight, w)) = (noise(gpu, &[rows, 448]).astype(dtype), weights(gpu, &[70, 448], dtype, format, gain)?);
+    let host = read(&x)?;
+    let want = host.chunks(448).flat_map(|x| w.chunks(448).map(move |w| dot(x, w)));
+    compare("product", &x.matmul(weight.t()), want, if dtype == DType::F32 { 1e-5 } else { 6e-3 })
+}
+
+fn sparse(gpu: &Device) -> Result<()> {
+    let (x, scores) = (noise(gpu, &[256]), noise(gpu, &[300]));
+    let (weight, w) = weights(gpu, &[300, 256], DType::F32, Some(Format::Q4_0), 1.0)?;
+    let (host, kept, sparsity) = (read(&x)?, read(&scores.greater_equal(0))?, Sparsity::new(scores));
+    let hidden = Vec::from_iter(w.chunks(256).zip(kept).map(|(w, kept)| kept * dot(&host, w)));
+    let up = x.sparse_matmul(&weight, &sparsity);
+    compare("up", &up, hidden.clone(), 1e-5)?;
+    let down = (0..256).map(|column| hidden.iter().zip(w.chunks(256)).map(|(h, w)| h * w[column]).sum());
+    compare("down", &up.sparse_matmul_down(&weight, &sparsity), down, 1e-5)
+}
+
+fn experts(gpu: &Device, tokens: usize) -> Result<()> {
+    let x = noise(gpu, &[tokens, 1, 128]).astype(DType::F16);
+    let ((weight, w), host) = (weights(gpu, &[3, 20, 128], DType::F16, FOUR_BITS, 1.0)?, read(&x)?);
+    let want = (0..tokens * 20).map(|i| dot(&host[i / 20 * 128..][..128], &w[(i / 20 % 3 * 20 + i % 20) * 128..]));
+    compare("product", &x.gather_matmul(weight.t(), None, Some(&(gpu.arange(tokens) % 3))), want, 2e-3)
+}
+
+fn attention(gpu: &Device, queries: usize) -> Result<()> {
+    let (q, cache) = (noise(gpu, &[1, 2, queries, 64]), noise(gpu, &[1, 1, 200, 64]));
+    let (host, keys, mut want) = (read(&q)?, read(&cache)?, Vec::new());
+    for (row, query) in host.chunks(64).enumerate() {
+        let seen = keys.chunks(64).take(150 - queries + row % queries + 1);
+        let weights = Vec::from_iter(seen.map(|key| (dot(query, key) / 8.0).exp()));
+        let sum =
+            |feature: usize| weights.iter().zip(keys.chunks(64)).map(|(w, value)| w * value[feature]).sum::<f64>();
+        want.extend((0..64).map(|feature| sum(feature) / weights.iter().sum::<f64>()));
+    }
+    compare("attention", &q.attention(&cache, &cache, &Attention::new().causal().length(150)), want, 2e-5)
+}
+
+fn own_kernel(gpu: &Device) -> Result<()> {
+    let source = "@group(0) @binding(0) var<storage> x: array<i32>;
+        @group(0) @binding(1) var<storage, read_write> sum: atomic<i32>;
+        @compute @workgroup_size(64) fn main(@builtin(global_invocation_id) id: vec3u) {
+            if id.x < arrayLength(&x) { atomicAdd(&sum, x[id.x]); }
+        }";
+    let [sum] = Kernel::new("sum", source)?.call(&[&gpu.arange(101)], [(&[], DType::I32)], [101, 1, 1]);
+    compare("sum", &sum, [5050.0], 0.0)
+}
+
+fn bad_index(gpu: &Device) -> Result<()> {
+    let outcome = gpu.arange(3).take(&gpu.scalar(3), 0).eval();
+    ensure!(matches!(outcome, Err(Error::Index(_))), "it gave {outcome:?}");
+    Ok(())
+}

@@ -1,0 +1,124 @@
+//! What a device can do.
+
+use crate::plan::Caps;
+use crate::{Error, Result};
+use std::ops::RangeInclusive;
+use wgpu::{Features, Limits};
+
+/// Less than the adapter offers, to try out what a program does on another kind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Restriction {
+    /// What every WebGPU adapter has: the default limits, and no features.
+    WebGpu,
+    /// What Metal gives: 29 buffers, 32 KiB of workgroup memory, subgroups reported as 4 to 64 wide, matrix units
+    /// only for 8 by 8, and no word of work that was killed.
+    Metal,
+}
+
+/// The stable features that kernels are faster with, or that profiles need.
+pub const USEFUL: Features = Features::IMMEDIATES
+    .union(Features::SUBGROUP)
+    .union(Features::SHADER_F16)
+    .union(Features::SHADER_I16)
+    .union(Features::TIMESTAMP_QUERY)
+    .union(Features::COMPUTE_PIPELINE_SUBGROUP_SIZE);
+
+pub const MATRICES: Features =
+    Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(Features::SHADER_F16).union(Features::SUBGROUP);
+
+pub fn restricted(features: Features, limits: Limits, restriction: Option<Restriction>) -> (Features, Limits) {
+    match restriction {
+        None => (features, limits),
+        Some(Restriction::WebGpu) => (Features::empty(), limits.or_worse_values_from(&Limits::default())),
+        Some(Restriction::Metal) => {
+            let metal = Limits {
+                max_storage_buffers_per_shader_stage: 29,
+                max_compute_workgroup_storage_size: 32 << 10,
+                max_compute_workgroups_per_dimension: 65_535,
+                ..limits.clone()
+            };
+            (features, limits.or_worse_values_from(&metal))
+        }
+    }
+}
+
+/// The first of `sides` for which the adapter multiplies square f16 matrices into f32.
+fn matrix_side(adapter: &wgpu::Adapter, sides: &[u32]) -> Option<usize> {
+    use wgpu::CooperativeScalarType::{F16, F32};
+    let listed = adapter.cooperative_matrix_properties();
+    let has = |side| {
+        listed.iter().any(|m| (m.m_size, m.n_size, m.k_size, m.ab_type, m.cr_type) == (side, side, side, F16, F32))
+    };
+    sides.iter().find(|&&side| has(side)).map(|&side| side as usize)
+}
+
+/// Metal reports 4 to 64 for every GPU, but tells the real size once there is a pipeline.
+fn subgroup_sizes(device: &wgpu::Device, info: &wgpu::AdapterInfo) -> RangeInclusive<usize> {
+    let probe = || {
+        let source = wgpu::ShaderSource::Wgsl("@compute @workgroup_size(128) fn main() {}".into());
+        let module = &device.create_shader_module(wgpu::ShaderModuleDescriptor { label: None, source });
+        let (label, layout, entry_point, compilation_options, cache) = Default::default();
+        let descriptor =
+            wgpu::ComputePipelineDescriptor { label, layout, module, entry_point, compilation_options, cache };
+        device.create_compute_pipeline(&descriptor).get_subgroup_size()
+    };
+    // Only Apple's own GPUs, the ones with matrix units, keep one size for all pipelines.
+    let is_fixed = device.features().contains(MATRICES | Features::COMPUTE_PIPELINE_SUBGROUP_SIZE)
+        && info.backend == wgpu::Backend::Metal;
+    let (least, most) =
+        is_fixed.then(probe).flatten().map_or((info.subgroup_min_size, info.subgroup_max_size), |size| (size, size));
+    least as usize..=most as usize
+}
+
+/// Kernels take WebGPU's default limits on computing for granted.
+fn check_least(limits: &Limits) -> Result<()> {
+    macro_rules! check {
+        ($($limit:ident),*) => {$(
+            let (given, least) = (limits.$limit, Limits::default().$limit);
+            if given < least {
+                return Err(Error::Limit(format!("{} is {given}, and lazuli needs {least}", stringify!($limit))));
+            }
+        )*};
+    }
+    check!(
+        max_storage_buffers_per_shader_stage,
+        max_storage_buffer_binding_size,
+        max_compute_invocations_per_workgroup,
+        max_compute_workgroup_size_x,
+        max_compute_workgroup_storage_size,
+        max_compute_workgroups_per_dimension
+    );
+    Ok(())
+}
+
+pub fn capabilities(adapter: &wgpu::Adapter, device: &wgpu::Device, restriction: Option<Restriction>) -> Result<Caps> {
+    let (features, limits) = restricted(device.features(), device.limits(), restriction);
+    check_least(&limits)?;
+    let (info, like_metal) = (device.adapter_info(), restriction == Some(Restriction::Metal));
+    let aligned = |bytes: u64| bytes / Caps::WINDOW_ALIGNMENT * Caps::WINDOW_ALIGNMENT;
+    // WGSL can spell only square fragments of 8 or 16.
+    let sides = &[16, 8][usize::from(like_metal)..];
+    Ok(Caps {
+        max_buffer_bytes: aligned(limits.max_buffer_size),
+        max_binding_bytes: aligned(limits.max_storage_buffer_binding_size.min(1 << 31)),
+        // Metal has 29 places, and parameters may need one.
+        max_bindings: limits.max_storage_buffers_per_shader_stage.min(28) as usize,
+        max_workgroups: limits.max_compute_workgroups_per_dimension.into(),
+        max_threads: limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x) as usize,
+        // Older lavapipe silently ends all of a thread's loops after 65,535 iterations. The rest is left for the short
+        // loops inside maths functions.
+        max_iterations: if info.device_type == wgpu::DeviceType::Cpu { 1 << 15 } else { 1 << 22 },
+        immediate_bytes: if features.contains(Features::IMMEDIATES) { limits.max_immediate_size } else { 0 },
+        workgroup_bytes: limits.max_compute_workgroup_storage_size as usize,
+        subgroups: features
+            .contains(Features::SUBGROUP)
+            .then(|| if like_metal { 4..=64 } else { subgroup_sizes(device, &info) }),
+        matrix_side: features.contains(MATRICES).then(|| matrix_side(adapter, sides)).flatten(),
+        int16: features.contains(Features::SHADER_I16),
+        fails_silently: like_metal || info.backend == wgpu::Backend::Metal,
+        guarded: false,
+        fuse: true,
+        tuning: Default::default(),
+    })
+}

@@ -1,0 +1,155 @@
+//! What a device does, one thing at a time.
+
+use super::marker::Marker;
+use super::pipelines::{Pipeline, Pipelines};
+use super::pool::Usage;
+use super::profile::Profiler;
+use super::run::Run;
+use super::status::Reports;
+use super::stream::Stream;
+use super::upload::Ring;
+use super::{Fault, Fence, Gpu, Lease, Profile, Readback, Source, Status};
+use crate::plan::{Caps, Plan, Step};
+use crate::{Error, Result};
+use std::ops::Range;
+use std::sync::Arc;
+
+/// A plan and its compiled kernels.
+pub struct Executable {
+    pub plan: Plan,
+    pub(super) pipelines: Vec<Arc<Pipeline>>,
+    pub(super) is_guarded: bool,
+    overwrites: bool,
+    /// The bytes of its largest buffer.
+    largest: u64,
+}
+
+pub enum Input {
+    Scalar(u32),
+    Host(Arc<dyn Source>),
+    /// Nothing else needs a `donated` buffer, so the plan may update it in place.
+    Buffer {
+        lease: Arc<Lease>,
+        donated: bool,
+    },
+}
+
+pub struct Outputs {
+    pub buffers: Vec<Arc<Lease>>,
+    /// None if the plan checks nothing.
+    pub status: Option<Arc<Status>>,
+}
+
+pub struct Failure {
+    pub error: Error,
+    /// The inputs that had been overwritten by then.
+    pub spent: Vec<usize>,
+}
+
+/// Runs plans on one device, one at a time.
+pub struct Runner {
+    pub(super) stream: Stream,
+    pipelines: Pipelines,
+    reports: Option<Reports>,
+}
+
+impl Runner {
+    pub fn new(gpu: Arc<Gpu>, caps: &Caps) -> Result<Self> {
+        let mut stream = Stream::new(gpu);
+        stream.marker = caps.fails_silently.then(|| Marker::new(&stream.gpu)).transpose()?;
+        Ok(Self { stream, pipelines: Pipelines::new(), reports: None })
+    }
+
+    pub fn prepare(&mut self, plan: Plan, caps: &Caps) -> Result<Executable> {
+        let pipelines = self.pipelines.get(&self.stream.gpu, &plan.kernels)?;
+        let (mut overwrites, mut largest) = (false, 0);
+        Step::visit(&plan.steps, &mut |step| match *step {
+            Step::Own { .. } => overwrites = true,
+            Step::Acquire { bytes, .. } | Step::Upload { bytes, .. } => largest = bytes.max(largest),
+            _ => {}
+        });
+        Ok(Executable { plan, pipelines, is_guarded: caps.guarded, overwrites, largest })
+    }
+
+    /// Submits the plan. If it fails, so that it can be tried again, its inputs are as they were: one that overwrites
+    /// any is first rehearsed, to get all its memory before it writes.
+    pub fn run(&mut self, executable: &Executable, inputs: &[Input]) -> Result<Outputs, Failure> {
+        let gpu = self.stream.gpu.clone();
+        let _running = gpu.start_evaluation();
+        let mut spent = Vec::new();
+        let outputs = self.try_run(executable, inputs, &mut spent);
+        let submitted = self.stream.submit();
+        outputs.and_then(|outputs| submitted.map(|()| outputs)).map_err(|error| Failure { error, spent })
+    }
+
+    fn try_run(&mut self, executable: &Executable, inputs: &[Input], spent: &mut Vec<usize>) -> Result<Outputs> {
+        let (plan, Self { stream, reports, .. }) = (&executable.plan, self);
+        stream.gpu.healthy()?;
+        stream.gpu.check_budget(executable.largest)?;
+        if !plan.checks.is_empty() && reports.is_none() {
+            *reports = Some(Reports::new(stream)?);
+        }
+        let mut reports = reports.as_mut().filter(|_| !plan.checks.is_empty());
+        if executable.overwrites && inputs.iter().any(|input| matches!(input, Input::Buffer { donated: true, .. })) {
+            Run::new(executable, inputs, stream, None, true).all()?;
+        }
+        if let Some(reports) = &reports {
+            stream.encoder().clear_buffer(&reports.buffer, 0, None);
+        }
+        let mut run = Run::new(executable, inputs, stream, reports.as_deref_mut(), false);
+        let buffers = run.all();
+        *spent = run.spent;
+        Ok(Outputs {
+            buffers: buffers?,
+            status: reports.map(|reports| reports.read(stream, &plan.checks)).transpose()?,
+        })
+    }
+
+    pub fn fence(&mut self) -> Result<Fence> {
+        self.stream.fence()
+    }
+
+    pub fn inject(&mut self, fault: Option<(Fault, u64)>) -> Result<()> {
+        if matches!(fault, Some((Fault::Killed, _))) && self.stream.marker.is_none() {
+            // Their staging buffers have no room for the marker.
+            self.reports.take().into_iter().for_each(Reports::settle);
+            self.stream.marker = Some(Marker::new(&self.stream.gpu)?);
+        }
+        self.stream.gpu.injected.set(fault);
+        Ok(())
+    }
+
+    pub fn read(&mut self, from: &Lease, bytes: Range<u64>) -> Result<Readback> {
+        self.stream.read(&from.buffer, bytes)
+    }
+
+    pub fn reserve(&mut self, sizes: &[u64]) -> Result<()> {
+        let gpu = &self.stream.gpu;
+        gpu.check_budget(sizes.iter().sum())?;
+        let running = gpu.start_evaluation();
+        let taken = sizes.iter().map(|&bytes| gpu.acquire(Usage::Storage, bytes)).collect::<Result<Vec<_>>>().map(drop);
+        drop(running);
+        taken.inspect_err(|_| gpu.evict(0))
+    }
+
+    /// Frees the staging buffers and everything in the pool.
+    pub fn trim(&mut self) -> Result<()> {
+        self.stream.gpu.wait_idle()?;
+        self.reports.take().into_iter().for_each(Reports::settle);
+        self.stream.rings = Ring::pair();
+        self.stream.gpu.evict(0);
+        self.stream.gpu.wait_idle()
+    }
+
+    pub fn start_profile(&mut self) -> Result<()> {
+        if self.stream.profiler.is_some() {
+            return Err(Error::Invalid("this device is already being profiled".into()));
+        }
+        self.stream.profiler = Some(Profiler::new(&self.stream.gpu)?);
+        Ok(())
+    }
+
+    pub fn finish_profile(&mut self) -> Profile {
+        self.stream.profiler.take().map(Profiler::finish).unwrap_or_default()
+    }
+}

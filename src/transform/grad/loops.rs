@@ -1,0 +1,92 @@
+//! The gradient of a loop: another that runs the other way, and computes each step again from its stacked carries.
+
+use super::activity::settle;
+use super::tape::{Entry, Pass, Tape, no_gradient};
+use crate::Array;
+use crate::graph::{Function, Loop, Node, Op, Trips};
+use crate::transform::repeat::Repeat;
+
+impl Loop {
+    /// The same loop, which also stacks the carries that each step finds.
+    pub(super) fn with_history(&self) -> Self {
+        let results = self.body.results.iter().copied().chain(1..=self.carries).collect();
+        Self { body: Function::new(self.body.params, self.body.nodes.clone(), results), ..*self }
+    }
+
+    /// The capture whose row for this step `node` reads, if it does, as a scan reads its inputs.
+    fn row_source(&self, node: &Node, steps: usize) -> Option<usize> {
+        let (Op::Gather(place), &[source, index]) = (&node.op, &node.inputs[..]) else { return None };
+        let index_node = &self.body.nodes[index];
+        let is_step = index == 0 || matches!(index_node.op, Op::View(_)) && index_node.inputs == [0];
+        let is_row = place.base.is_identity(place.stride) && place.stride * steps == self.body.nodes[source].ty.len;
+        (is_step && is_row && (1 + self.carries..self.body.params).contains(&source)).then_some(source)
+    }
+
+    /// The body with each such row as a further parameter, and the capture that each comes from.
+    ///
+    /// Their cotangents can then be stacked, which a loop kernel can do.
+    fn with_rows_as_params(&self, steps: usize) -> (Function, Vec<usize>) {
+        let Function { params, nodes, results, .. } = &self.body;
+        let source = |index: usize| self.row_source(&nodes[index], steps);
+        let mut order = Vec::from_iter(0..nodes.len());
+        order[*params..].sort_by_key(|&index| source(index).is_none());
+        let mut moved = vec![0; nodes.len()];
+        order.iter().enumerate().for_each(|(new, &old)| moved[old] = new);
+        let renumbered = |old: &[usize]| Vec::from_iter(old.iter().map(|&old| moved[old]));
+        let new = order.iter().map(|&index| match source(index) {
+            Some(_) => Node::input(nodes[index].ty),
+            None => Node { inputs: renumbered(&nodes[index].inputs), ..nodes[index].clone() },
+        });
+        let sources = Vec::from_iter(order.iter().filter_map(|&index| source(index)));
+        (Function::new(params + sources.len(), new.collect(), renumbered(results)), sources)
+    }
+}
+
+impl Pass<'_> {
+    pub(super) fn repeat(&mut self, repeated: &Loop, entry: &Entry, cotangents: &[Option<Array>]) {
+        let Trips::Counted { steps, reverse } = repeated.trips else { no_gradient("`while_loop`") };
+        let (outer, inputs, carries) = (self.tape, &entry.inputs, repeated.carries);
+        let (body, sources) = repeated.with_rows_as_params(steps);
+        let (active, _) = settle(repeated, &outer.activity(inputs));
+        let is_used = body.needs(&vec![true; body.results.len()]).nodes;
+        let is_wanted = |param: &usize| active[*param] && body.nodes[*param].ty.dtype.is_float();
+
+        // The way back carries the cotangent of each carry, and the sum so far for each capture. Those sums start from
+        // what the captures already have, so a loop inside another adds to the same one, in place.
+        let carried =
+            Vec::from_iter((1..=inputs.len()).filter(is_wanted).filter(|&param| param <= carries || is_used[param]));
+        let start = |&param: &usize| match cotangents[..carries].get(param - 1) {
+            Some(last) => {
+                last.clone().unwrap_or_else(|| outer.device.zeros([body.nodes[param].ty.len], crate::DType::F32))
+            }
+            None => self.take(inputs[param - 1]),
+        };
+        let repeat = Repeat::new(&outer.device, carried.iter().map(start).collect());
+        let row = |stack: &Array| stack.shaped(&[steps, stack.size() / steps]).take_trusted(&repeat.step, 0);
+
+        let mut tape = Tape::new(&outer.device);
+        let arguments = [repeat.step.clone()].into_iter().chain(entry.history.iter().map(row));
+        let arguments = arguments.chain(inputs[carries..].iter().map(|&capture| outer.value(capture).clone()));
+        let rows = sources.iter().map(|&source| (row(outer.value(inputs[source - 1])), active[source]));
+        let params =
+            Vec::from_iter(arguments.zip(active.clone()).chain(rows).map(|(array, active)| tape.input(&array, active)));
+        let results = tape.record(&body, &params);
+
+        let mut pass = Pass::new(&tape);
+        for (&param, cotangent) in carried.iter().zip(&repeat.carries) {
+            pass.add(if param <= carries { results[param - 1] } else { param }, || cotangent.clone());
+        }
+        for (&result, stack) in results.iter().zip(cotangents).skip(carries) {
+            stack.iter().for_each(|stack| pass.add(result, || row(stack)));
+        }
+        pass.run();
+        let next = carried.iter().map(|&param| pass.take(param)).collect();
+        let stacked =
+            Vec::from_iter(sources.into_iter().zip(1 + inputs.len()..).filter(|(source, _)| is_wanted(source)));
+        let rows = stacked.iter().map(|&(_, param)| pass.take(param)).collect();
+
+        let (lasts, stacks) = repeat.finish(Trips::Counted { steps, reverse: !reverse }, next, rows);
+        let params = carried.into_iter().chain(stacked.into_iter().map(|(source, _)| source));
+        params.zip(lasts.into_iter().chain(stacks)).for_each(|(param, term)| self.add(inputs[param - 1], || term));
+    }
+}

@@ -1,0 +1,124 @@
+//! The gradients of operations that only move elements.
+
+use super::tape::{Pass, Slot};
+use crate::graph::{Indexed, Layout, Op};
+use crate::ops::operand::fixed;
+use crate::{Array, DType, KeepDims};
+use std::cmp::Reverse;
+
+impl Pass<'_> {
+    /// Sums what the view repeated, undoes its flips and its order of axes, and puts zeros where it skipped.
+    pub(super) fn view(&mut self, layout: &Layout, input: Slot, g: &Array) {
+        let Layout { mut offset, mut axes } = layout.clone();
+        let mut g = g.shaped(&layout.shape()).sum(KeepDims(&numbers(&axes, |axis| axis.1 == 0)[..]));
+        for (number, (size, stride)) in (0..).zip(&mut axes) {
+            *size = g.dim(number);
+            if *stride < 0 {
+                *stride = -*stride;
+                offset -= (*size - 1) * *stride as usize;
+                g = g.flip(number);
+            }
+        }
+        let mut order = Vec::from_iter(0..axes.len());
+        order.sort_by_key(|&axis| Reverse(axes[axis].1));
+        let axes = Vec::from_iter(order.iter().map(|&axis| axes[axis]).filter(|axis| axis.0 > 1));
+        let len = self.tape.value(input).size();
+        self.add(input, || spread(&g.permuted(&order), 1, &axes, offset, len));
+    }
+
+    pub(super) fn concat(&mut self, widths: &[usize], pieces: &[Slot], g: &Array) {
+        let (rows, mut start) = (g.reshape([crate::INFER, widths.iter().sum()]), 0);
+        for (&piece, width) in pieces.iter().zip(widths) {
+            self.add(piece, || rows.slice(1, start..start + width));
+            start += width;
+        }
+    }
+
+    pub(super) fn gather(&mut self, place: &Indexed, inputs: &[Slot], g: &Array) {
+        let index = self.tape.value(inputs[1]);
+        self.update(inputs[0], |sum| add_at(&sum, place, index, g));
+    }
+
+    pub(super) fn scatter(&mut self, place: &Indexed, inputs: &[Slot], g: &Array) {
+        let (device, index) = (g.device(), self.tape.value(inputs[2]));
+        self.add(inputs[1], || {
+            let gathered = gather(g, place, index);
+            if !can_collide(&place.base) {
+                return gathered;
+            }
+            // The writers of one place all wrote the same, so any one of them can answer for it.
+            let (writers, unclaimed) = (device.iota(index.size()), device.node(Op::Empty, &[], DType::U32, g.shape()));
+            let claims = scatter(&unclaimed, place, index, &writers);
+            gather(&claims, place, index).equal(writers).select(gathered, fixed(0))
+        });
+        self.add(inputs[0], || scatter(g, place, index, &device.zeros(index.shape(), DType::F32)));
+    }
+}
+
+fn numbers<T>(axes: &[T], chosen: impl Fn(&T) -> bool) -> Vec<isize> {
+    (0..).zip(axes).filter(|(_, axis)| chosen(axis)).map(|(number, _)| number).collect()
+}
+
+/// `[rows, len]`, with the elements of each row of `x` placed from `offset` on by `axes`, whose strides fall.
+///
+/// Each axis is padded by itself, so an element stays in its row, as a loop kernel needs.
+fn spread(x: &Array, rows: usize, axes: &[(usize, isize)], offset: usize, len: usize) -> Array {
+    let (before, placed) = match *axes {
+        [] => (offset, x.shaped(&[rows, 1])),
+        [(size, stride), ..] => {
+            let stride = stride as usize;
+            let inner = spread(x, rows * size, &axes[1..], offset % stride, stride);
+            (offset / stride * stride, inner.shaped(&[rows, size * stride]))
+        }
+    };
+    let kept = placed.dim(1).min(len - before);
+    placed.slice(1, ..kept).pad(1, before, len - before - kept, fixed(0))
+}
+
+fn can_collide(base: &Layout) -> bool {
+    base.axes.iter().any(|&(size, stride)| size > 1 && stride == 0)
+}
+
+fn gather(source: &Array, place: &Indexed, index: &Array) -> Array {
+    source.device().node(Op::Gather(place.clone()), &[source, index], source.dtype(), index.shape())
+}
+
+fn scatter(target: &Array, place: &Indexed, index: &Array, values: &Array) -> Array {
+    target.device().node(Op::Scatter(place.clone()), &[target, values, index], target.dtype(), target.shape())
+}
+
+/// `sum`, with each of `values` added where a gather would read it.
+fn add_at(sum: &Array, place: &Indexed, index: &Array, values: &Array) -> Array {
+    let (shape, mut place) = (place.base.shape(), place.clone());
+    let axes = Vec::from_iter(place.base.axes.iter().zip(&place.varies).map(|(axis, &varies)| (axis.1, varies)));
+    let values = values.shaped(&shape).sum(KeepDims(&numbers(&axes, |axis| *axis == (0, false))[..]));
+    let index = numbers(&axes, |axis| !axis.1).iter().fold(index.shaped(&shape), |index, &axis| index.slice(axis, ..1));
+    place.base.axes.iter_mut().zip(values.shape()).for_each(|(axis, &size)| axis.0 = size);
+    if !can_collide(&place.base) {
+        let index = index.broadcast_to(values.shape());
+        return scatter(sum, &place, &index, &(gather(sum, &place, &index) + values));
+    }
+
+    // Only the axes along which the index varies, and those between them, need sorting.
+    let axes = values.shape().iter().zip(axes).map(|(&size, (stride, varies))| (size, stride as usize, varies));
+    let axes = Vec::from_iter(axes.filter(|axis| axis.0 > 1));
+    let (mut middle, mut span, mut inner) = (&axes[..], sum.size(), 1);
+    while let &[ref rest @ .., (size, stride, false)] = middle
+        && stride == inner
+        && size * stride <= place.stride
+    {
+        (middle, inner) = (rest, size * stride);
+    }
+    while let &[(size, stride, false), ref rest @ ..] = middle
+        && size * stride == span
+        && stride >= place.limit * place.stride
+    {
+        (middle, span) = (rest, stride);
+    }
+    let base = Layout::strided(&Vec::from_iter(middle.iter().map(|&(size, stride, _)| (size, stride / inner))));
+    let index = index.shaped(&Vec::from_iter(middle.iter().map(|&(size, _, varies)| if varies { size } else { 1 })));
+    let positions = sum.device().iota(span / inner).view(base) + index * fixed(place.stride / inner);
+    let outer = sum.size() / span;
+    let values = values.shaped(&[outer, positions.size(), inner]);
+    sum.shaped(&[outer, span / inner, inner]).add_trusted(&positions, &values, 1)
+}

@@ -1,0 +1,39 @@
+//! The gradients of reductions and running sums.
+
+use super::tape::{Entry, Pass, Slot};
+use crate::graph::{Reduce, Reduction, Rows};
+use crate::ops::operand::fixed;
+use crate::{Array, KeepDims};
+
+impl Pass<'_> {
+    pub(super) fn reduce(&mut self, Reduce { kind, rows }: &Reduce, entry: &Entry, g: &Array) {
+        let (input, whole, reduced) =
+            (entry.inputs[0], [rows.outer, rows.len, rows.inner], [rows.outer, 1, rows.inner]);
+        match kind {
+            Reduction::Sum => self.add(input, || g.shaped(&reduced).broadcast_to(whole)),
+            // Equal extremes share it.
+            Reduction::Max | Reduction::Min => {
+                let x = self.tape.value(input).shaped(&whole);
+                let is_it = x.equal(entry.value.shaped(&reduced)) | x.isnan();
+                self.add(input, || is_it.select(g.shaped(&reduced) / is_it.sum(KeepDims(1)), fixed(0)));
+            }
+            // Dividing the product by each factor would fail at a zero.
+            Reduction::Product => self.through(&[input], g, |x| product_by_halves(x[0].shaped(&whole))),
+        }
+    }
+
+    pub(super) fn running_sums(&mut self, rows: &Rows, input: Slot, g: &Array) {
+        let (outer, padded) = (rows.outer, rows.runs() * rows.run);
+        let runs = g.shaped(&[outer, rows.len]).pad(1, 0, padded - rows.len, fixed(0));
+        let sums = runs.shaped(&[outer * rows.runs(), rows.run]).flip(1).cumsum(1).flip(1);
+        self.add(input, || sums.shaped(&[outer, padded]).slice(1, ..rows.len));
+    }
+}
+
+fn product_by_halves(mut x: Array) -> Array {
+    while x.dim(1) > 1 {
+        let half = x.dim(1).div_ceil(2);
+        x = x.slice(1, ..half) * x.slice(1, half..).pad(1, 0, 2 * half - x.dim(1), fixed(1));
+    }
+    x
+}

@@ -1,0 +1,100 @@
+//! Each kind of failure, at every point at which it can strike.
+
+use crate::common::*;
+use crate::embedding::Application;
+use crate::memory::held;
+use lazuli::{Array, Device, Error, Fault, Restriction, grad, scan, while_loop};
+
+/// An update in place, then an upload, a scan and its gradient, a checked index and a loop that reads its condition.
+fn work(gpu: &Device) -> Array {
+    let mut start = gpu.linspace(-1.0, 1.0, 300) * 1;
+    start.eval().unwrap();
+    start.update(0, 0, &(start.slice(0, ..10) + 1));
+    let gradient = grad(start, |start| {
+        scan(start.clone(), Rng(1).array(gpu, &[3, 300]), |c, x| (c.flip(0) * x, c)).1.square().sum(..)
+    });
+    while_loop(gradient.take(&(gpu.arange(300) >> 1), 0), |x| x.max(..).less(20), |x| x * 3)
+}
+
+/// Calls `attempt` with 0, 1, 2, ... until the fault comes too late to strike.
+fn sweep(least: u64, attempt: impl Fn(u64) -> bool) {
+    let points = (0..).take_while(|&spared| attempt(spared)).count() as u64;
+    assert!(points >= least, "it could strike at only {points} points");
+}
+
+#[test]
+fn after_any_failed_allocation_a_retry_gives_the_same_bits() {
+    for gpu in [fresh(), like(Restriction::WebGpu), like(Restriction::Metal)] {
+        let want = values(&work(&gpu));
+        sweep(40, |spared| {
+            let y = work(&gpu);
+            gpu.trim().unwrap();
+            let before = held(&gpu);
+            gpu.inject(Some((Fault::OutOfMemory, spared))).unwrap();
+            let outcome = y.eval_async();
+            assert!(outcome.is_ok() || held(&gpu) == before, "{spared}: {before:?} became {:?}", held(&gpu));
+            let outcome = outcome.and_then(|()| try_values(&y));
+            gpu.inject(None).unwrap();
+            assert!(matches!(outcome, Ok(_) | Err(Error::OutOfMemory { .. })), "{spared}: {outcome:?}");
+            assert_eq!(try_values(&y).as_ref(), Ok(&want), "{spared}");
+            outcome.is_err()
+        });
+        assert_eq!(held(&gpu), (0, 0, 0));
+    }
+}
+
+#[test]
+fn past_any_budget_a_retry_gives_the_same_bits() {
+    let (gpu, want) = (fresh(), values(&work(gpu())));
+    sweep(20, |room| {
+        let y = work(&gpu);
+        let before = held(&gpu);
+        gpu.set_memory_budget(Some(256 * room));
+        let outcome = y.eval();
+        assert!(outcome.is_ok() || matches!(outcome, Err(Error::OutOfMemory { .. })) && held(&gpu) == before);
+        gpu.set_memory_budget(None);
+        assert_eq!(try_values(&y).as_ref(), Ok(&want), "{room}");
+        outcome.is_err()
+    });
+}
+
+/// Whether the fault struck. If it did, everything fails from then on, and otherwise the result is right.
+fn is_fatal(gpu: &Device, fault: Fault, spared: u64, want: &[f64]) -> bool {
+    let (y, earlier) = (work(gpu), gpu.arange(3) + 1);
+    earlier.eval().unwrap();
+    gpu.inject(Some((fault, spared))).unwrap();
+    let outcome = try_values(&y);
+    if let Ok(got) = outcome {
+        assert_eq!(got, want, "{fault:?} after {spared}");
+        return false;
+    }
+    let later = [y.eval(), earlier.to_vec::<i32>().map(drop), (&earlier * 2).eval(), gpu.trim()];
+    for outcome in later.into_iter().chain([outcome.map(drop)]) {
+        assert!(matches!(outcome, Err(Error::Device(_))), "{fault:?} after {spared}: {outcome:?}");
+    }
+    drop((y, earlier));
+    assert_eq!(held(gpu), (0, 0, 0));
+    true
+}
+
+#[test]
+fn a_device_lost_at_any_submission_is_an_error() {
+    let want = values(&work(gpu()));
+    sweep(5, |spared| is_fatal(&fresh(), Fault::Lost, spared, &want));
+    sweep(5, |spared| {
+        let application = Application::new(|_| Default::default());
+        let struck = is_fatal(&application.lend().unwrap(), Fault::Lost, spared, &values(&work(portable())));
+        assert_eq!(application.calls()[0], 0);
+        struck
+    });
+}
+
+#[test]
+fn work_killed_at_any_dispatch_is_an_error() {
+    let want = values(&work(gpu()));
+    sweep(10, |spared| is_fatal(&like(Restriction::Metal), Fault::Killed, spared, &want));
+    // Waiting finds it out too, without a read.
+    let gpu = fresh();
+    gpu.inject(Some((Fault::Killed, 0))).unwrap();
+    assert!((gpu.arange(9) * 2).eval().is_err_and(|error| error.to_string().contains("watchdog")));
+}

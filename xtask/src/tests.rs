@@ -1,0 +1,93 @@
+//! The tests that need more than `cargo test`: other adapters, fresh seeds, long runs and real models.
+
+use crate::tools::{conda, path_with};
+use anyhow::{Context, Result};
+use std::hash::{BuildHasher, RandomState};
+use std::time::{Duration, Instant};
+use xshell::{Cmd, Shell, cmd};
+
+/// Where test binaries save the shaders that they compile.
+const SHADERS: &str = "target/shaders";
+
+/// A subgroup of lavapipe has one thread for each 32 of these bits.
+const VECTOR_BITS: &str = "LP_NATIVE_VECTOR_WIDTH";
+
+fn cargo_test(sh: &Shell) -> Cmd<'_> {
+    cmd!(sh, "cargo test --all-features")
+}
+
+pub fn all(sh: &Shell, filters: &[String]) -> Result<()> {
+    if filters.is_empty() {
+        sh.remove_path(SHADERS)?;
+    }
+    Ok(cargo_test(sh).args(filters).env("LAZULI_TEST_SHADERS", sh.create_dir(SHADERS)?).run()?)
+}
+
+/// The tests of kernels, or with `whole` all those of the engine, as other kinds of adapter would run them.
+pub fn adapters(sh: &Shell, whole: bool) -> Result<()> {
+    let tools = conda(sh, "adapters", &["mesa-lavapipe=26", "spirv-tools"])?;
+    let mesa26 = tools.join(format!("share/vulkan/icd.d/lvp_icd.{}.json", std::env::consts::ARCH));
+    let mesa26 = ("VK_DRIVER_FILES", mesa26.to_str().context("the path is not Unicode")?);
+    let (metal, guarded) = (("LAZULI_TEST_LIKE", "metal"), ("LAZULI_TEST_GUARDED", "1"));
+    let adapters: [&[(&str, &str)]; 5] = [
+        &[("LAZULI_TEST_LIKE", "webgpu"), guarded],
+        &[metal, (VECTOR_BITS, "128")],
+        &[(VECTOR_BITS, "512")],
+        &[mesa26, (VECTOR_BITS, "256"), guarded],
+        &[mesa26, (VECTOR_BITS, "512"), metal],
+    ];
+    let _shaders = sh.push_env("LAZULI_TEST_SHADERS", sh.create_dir(SHADERS)?);
+    for adapter in adapters {
+        eprintln!("with {adapter:?}");
+        let filters = if whole { &[][..] } else { &["--", "families::"] };
+        cargo_test(sh).args(["--test", "engine"]).args(filters).envs(adapter.iter().copied()).run()?;
+    }
+    let checks = cargo_test(sh).args(["--test", "engine", "--", "shaders::", "--ignored", "--nocapture"]);
+    Ok(checks
+        .env("PATH", path_with(&tools)?)
+        .env(mesa26.0, mesa26.1)
+        .envs(whole.then_some(("LAZULI_TEST_ALL", "1")))
+        .run()?)
+}
+
+pub fn models(sh: &Shell, whole: bool) -> Result<()> {
+    let skipped = if whole { &[][..] } else { &["--skip", "slow_"] };
+    Ok(cargo_test(sh).args(["--test", "cli", "--", "--ignored", "--nocapture"]).args(skipped).run()?)
+}
+
+pub fn soak(sh: &Shell, seconds: Option<u64>) -> Result<()> {
+    let soak = cargo_test(sh).args(["--test", "soak", "--", "--ignored", "--nocapture", "--test-threads=1"]);
+    Ok(soak.envs(seconds.map(|seconds| ("LAZULI_TEST_SECONDS", seconds.to_string()))).run()?)
+}
+
+/// Rounds of the property tests until the time is up. Each has a new seed, and every other one is guarded.
+pub fn fuzz(sh: &Shell, seconds: u64) -> Result<()> {
+    cargo_test(sh).args(["--no-run", "--test", "engine", "--test", "checkpoint"]).run()?;
+    let end = Instant::now() + Duration::from_secs(seconds);
+    for round in 0.. {
+        let seed = RandomState::new().hash_one(round);
+        // Kernels take a moment to compile, and files none.
+        for (binary, cases) in [("engine", if seconds < 60 { 3 } else { 30 }), ("checkpoint", 200)] {
+            let mut settings = vec![("PROPTEST_RNG_SEED", seed.to_string()), ("PROPTEST_CASES", cases.to_string())];
+            settings.extend((round % 2 == 1).then(|| ("LAZULI_TEST_GUARDED", "1".into())));
+            eprintln!("{}", settings.iter().map(|(name, value)| format!("{name}={value} ")).collect::<String>());
+            cargo_test(sh).args(["--quiet", "--test", binary, "properties::"]).envs(settings).run()?;
+        }
+        if Instant::now() >= end {
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// Checks that mlx-lm and transformers read converted models, installing them unless `python` has them.
+pub fn interop(sh: &Shell, python: Option<&String>) -> Result<()> {
+    if python.is_none() {
+        let mlx = if cfg!(target_os = "macos") { "mlx" } else { "mlx[cpu]" };
+        cmd!(sh, "python3 -m venv target/interop").run()?;
+        cmd!(sh, "target/interop/bin/pip install --quiet {mlx} mlx-lm transformers torch").run()?;
+    }
+    let python = python.map_or("target/interop/bin/python", String::as_str);
+    cmd!(sh, "cargo build --release --all-features --bin lazuli --target-dir target").run()?;
+    Ok(cmd!(sh, "{python} tests/interop.py target/release/lazuli").run()?)
+}
