@@ -10,29 +10,31 @@ defines, for an operand `o` called NAME:
     NAME_add(sum, chunk, x)    adds `x` times the chunk to a NAME_sum, of which NAME_total gives the values
 
 Contiguous operands are read through `o.words(i)`, which gives `o.width` words. Others have `NAME_element(row, k)`.
+
+naga gives an alias of an array a type of its own in MSL and SPIR-V, so a value of one is always made by that name.
 #}
 
-{% macro fetch_words(o) %}
+{% macro fetch_words(o, type) %}
 {% set loads = o.quads * o.bits // 8 // o.width %}
     let at = row * {{ o.chunks }} + c;
 {% for i in range(loads) %}
     let raw{{ i }} = {{ o.words }}({{ o.start }} + at * {{ loads }}u + {{ i }}u);
 {% endfor %}
-    let words = array({% for i in range(loads * o.width) %}raw{{ i // o.width }}{{ "[" ~ i % o.width ~ "]" if o.width > 1 else "" }}, {% endfor %});
+    let words = {{ type }}({% for i in range(loads * o.width) %}raw{{ i // o.width }}{{ "[" ~ i % o.width ~ "]" if o.width > 1 else "" }}, {% endfor %});
 {% endmacro %}
 
 {% macro floats(name, o) %}
 {% if o.words %}
 alias {{ name }}_chunk = array<u32, {{ o.quads * o.bits // 8 }}>;
 fn {{ name }}_fetch(row: u32, c: u32) -> {{ name }}_chunk {
-{{ fetch_words(o) }}
+{{ fetch_words(o, name ~ "_chunk") }}
     return words;
 }
 {% else %}
 alias {{ name }}_chunk = array<f32, {{ 4 * o.quads }}>;
 fn {{ name }}_fetch(row: u32, c: u32) -> {{ name }}_chunk {
     let k = c * {{ 4 * o.quads }}u;
-    return array(
+    return {{ name }}_chunk(
 {% for i in range(4 * o.quads) %}
         select(0.0, {{ name }}_element(row, min(k + {{ i }}u, {{ o.len }} - 1u)), k + {{ i }}u < {{ o.len }}),
 {% endfor %}
@@ -64,11 +66,11 @@ fn {{ name }}_peak(w: {{ name }}_chunk) -> f32 {
 }
 
 alias {{ name }}_sum = array<vec4f, {{ o.quads }}>;
-fn {{ name }}_total(sum: {{ name }}_sum) -> array<vec4f, {{ o.quads }}> { return sum; }
+fn {{ name }}_total(sum: {{ name }}_sum) -> {{ name }}_sum { return sum; }
 
 fn {{ name }}_add(sum: {{ name }}_sum, w: {{ name }}_chunk, x: f32) -> {{ name }}_sum {
     let terms = {{ name }}_values(w, x);
-    return array({% for q in range(o.quads) %}sum[{{ q }}] + terms[{{ q }}], {% endfor %});
+    return {{ name }}_sum({% for q in range(o.quads) %}sum[{{ q }}] + terms[{{ q }}], {% endfor %});
 }
 
 fn {{ name }}_prepare(x: array<vec4f, {{ o.quads }}>) -> array<vec4f, {{ o.quads }}> { return x; }
@@ -105,7 +107,7 @@ struct {{ name }}_chunk { codes: array<u32, {{ o.quads * o.bits // 8 }}>, scale_
 struct {{ name }}_prepared { scaled: array<vec4f, {{ o.quads }}>, sum: f32 }
 
 fn {{ name }}_fetch(row: u32, c: u32) -> {{ name }}_chunk {
-{{ fetch_words(o) }}
+{{ fetch_words(o, "array") }}
     return {{ name }}_chunk(words, {{ name }}_group(at / {{ o.group_size // (4 * o.quads) }}u));
 }
 

@@ -15,7 +15,8 @@ fn byte_at(packed: u32, i: u32) -> u32 { return (packed >> ((i & 3u) * 8u)) & 0x
 fn f16_bits(x: f32) -> u32 {
     let size = magnitude(x);
     let normal = (size - 0x38000000u + 0xfffu + ((size >> 13u) & 1u)) >> 13u;
-    let subnormal = u32(round(from_bits(min(size, 0x38800000u)) * 16777216.0));
+    // The last place of 0.5 is that of a subnormal f16, so the sum rounds to it.
+    let subnormal = bitcast<u32>(from_bits(min(size, 0x38800000u)) + 0.5) - 0x3f000000u;
     let finite = select(min(normal, 0x7c00u), subnormal, size < 0x38800000u);
     return select(finite, 0x7e00u, is_nan(x)) | ((bitcast<u32>(x) >> 16u) & 0x8000u);
 }

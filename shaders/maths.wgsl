@@ -23,6 +23,9 @@ fn copy_sign(size: f32, like: f32) -> f32 { return from_bits(magnitude(size) | (
 fn maximum(a: f32, b: f32) -> f32 { return select(nan(), max(a, b), ordered(a, b)); }
 fn minimum(a: f32, b: f32) -> f32 { return select(nan(), min(a, b), ordered(a, b)); }
 
+// Some drivers' `round` takes ties away from zero. Half of a tie is none.
+fn round_even(x: f32) -> f32 { return select(round(x), 2.0 * round(0.5 * x), abs(x - trunc(x)) == 0.5); }
+
 // Orders floats as unsigned integers: -0 equals 0, and NaN comes last.
 fn sort_key(x: f32) -> u32 {
     return select(select(SIGN_BIT + magnitude(x), SIGN_BIT - magnitude(x), is_negative(x)), 0xffffffffu, is_nan(x));

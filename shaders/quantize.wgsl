@@ -18,7 +18,7 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
     let edge = select(high, low, from_low);
     let spacing = maximum(ieee_divide(high - low, {{ top }}.0), 1e-7);
     var scale = select(-spacing, spacing, from_low);
-    let steps = round(ieee_divide(edge, scale));
+    let steps = round_even(ieee_divide(edge, scale));
     var bias = 0.0;
     if magnitude(steps) != 0u {
         scale = ieee_divide(edge, steps);
@@ -44,7 +44,7 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
     for (var i = 0u; i < {{ group_size }}u; i++) {
         let x = load(group, i);
 {% if rule == "Affine" %}
-        let rounded = round(ieee_divide(x - bias, scale));
+        let rounded = round_even(ieee_divide(x - bias, scale));
 {% else %}
         // The compiler cannot know that this parameter is 0, so it cannot fuse the product with a sum.
         let y = from_bits(bitcast<u32>(x * inverse) ^ {{ opaque_zero }});
@@ -55,7 +55,7 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
 {% else %}
         // The codes are 0.5 apart up to 2, then 1 apart up to 4, then 2 apart.
         let size = abs(y);
-        let steps = select(select(4.0 + round(0.5 * size), 2.0 + round(size), size < 4.0), round(2.0 * size), size < 2.0);
+        let steps = select(select(4.0 + round_even(0.5 * size), 2.0 + round_even(size), size < 4.0), round_even(2.0 * size), size < 2.0);
         let rounded = min(steps, 7.0) + f32(bitcast<u32>(x) >> 31u) * 8.0;
 {% endif %}
 {% endif %}

@@ -29,7 +29,7 @@ prims! {
     Sign 4: "select(sign($a), $a, is_nan($a))", "sign($a)", "min($a, 1u)";
     Floor 1: "floor($a)", "$a", "$a";
     Ceil 1: "ceil($a)", "$a", "$a";
-    Round 1: "round($a)", "$a", "$a";
+    Round 5: "round_even($a)", "$a", "$a";
     Sqrt 4: "ieee_sqrt($a)";
     Rsqrt 4: "ieee_rsqrt($a)";
     Exp 8: "ieee_exp($a)";

@@ -12,8 +12,8 @@ const CLAMPED: BoundsCheckPolicies = BoundsCheckPolicies {
     binding_array: BoundsCheckPolicy::Unchecked,
 };
 
-/// Checks that `source` translates for every back end that could be given it, and gives its SPIR-V.
-pub fn translate(source: &str) -> Vec<u32> {
+/// Checks that `source` translates for every back end that could be given it, and gives its SPIR-V and MSL.
+pub fn translate(source: &str) -> (Vec<u32>, Option<String>) {
     let module =
         naga::front::wgsl::parse_str(source).unwrap_or_else(|error| panic!("{}", error.emit_to_string(source)));
     // DX12 has no matrix units, so it is never given a kernel for them.
@@ -24,9 +24,7 @@ pub fn translate(source: &str) -> Vec<u32> {
     let info = info.unwrap_or_else(|error| panic!("{}", error.emit_to_string(source)));
 
     // Metal's matrix units have only the small fragments.
-    if !source.contains("coop_mat16x16") {
-        metal(&module, &info);
-    }
+    let msl = (!source.contains("coop_mat16x16")).then(|| metal(&module, &info));
     if for_direct3d {
         direct3d(&module, &info);
     }
@@ -37,11 +35,11 @@ pub fn translate(source: &str) -> Vec<u32> {
         zero_initialize_workgroup_memory: spv::ZeroInitializeWorkgroupMemoryMode::None,
         ..Default::default()
     };
-    spv::write_vec(&module, &info, &vulkan, None).unwrap()
+    (spv::write_vec(&module, &info, &vulkan, None).unwrap(), msl)
 }
 
 /// As on macOS 13, the oldest with Metal 3.
-fn metal(module: &Module, info: &ModuleInfo) {
+fn metal(module: &Module, info: &ModuleInfo) -> String {
     let mut resources = msl::EntryPointResources::default();
     for (_, global) in module.global_variables.iter() {
         let mutable = matches!(global.space, AddressSpace::Storage { access } if access.contains(StorageAccess::STORE));
@@ -63,9 +61,7 @@ fn metal(module: &Module, info: &ModuleInfo) {
     };
     let (text, translated) = msl::write_string(module, info, &options, &Default::default()).unwrap();
     assert!(translated.entry_point_names.iter().all(Result::is_ok) && text.contains("kernel void"));
-    if let Some(folder) = std::env::var_os("LZ_MSL") {
-        std::fs::write(std::path::Path::new(&folder).join(format!("{}.metal", text.len())), text).unwrap();
-    }
+    text
 }
 
 fn direct3d(module: &Module, info: &ModuleInfo) {

@@ -34,12 +34,14 @@ pub fn adapters(sh: &Shell, whole: bool) -> Result<()> {
         &[metal, (VECTOR_BITS, "128")],
         &[(VECTOR_BITS, "512")],
         &[mesa26, (VECTOR_BITS, "256"), guarded],
-        &[mesa26, (VECTOR_BITS, "512"), metal],
+        &[mesa26, (VECTOR_BITS, "256"), metal],
     ];
     let _shaders = sh.push_env("LAZULI_TEST_SHADERS", sh.create_dir(SHADERS)?);
+    // Mesa's cache would give one size of subgroup the code that was compiled for another.
+    let _uncached = sh.push_env("MESA_SHADER_CACHE_DISABLE", "true");
     for adapter in adapters {
         eprintln!("with {adapter:?}");
-        let filters = if whole { &[][..] } else { &["--", "families::"] };
+        let filters = if whole { &[][..] } else { &["--", "families::", "elementwise::"] };
         cargo_test(sh).args(["--test", "engine"]).args(filters).envs(adapter.iter().copied()).run()?;
     }
     let checks = cargo_test(sh).args(["--test", "engine", "--", "shaders::", "--ignored", "--nocapture"]);

@@ -71,6 +71,7 @@ fn maths(gpu: &Device) -> Result<()> {
     compare("log", &x.log(), want(f64::ln), 1e-6)?;
     compare("exp", &(-&x).exp(), want(|x| (-x).exp()), 2e-6)?;
     compare("pow", &x.minimum(5).pow(3), want(|x| if x > 5.0 { 125.0 } else { x.powi(3) }), 1e-6)?;
+    compare("round", &(gpu.arange(4) - 1.5).round(), [-2.0, 0.0, 0.0, 2.0], 0.0)?;
     compare("division", &(1 / &x), want(|x| f64::from(1.0 / x as f32)), 0.0)?;
     compare("comparison", &x.less(1), want(|x| f64::from(x < 1.0)), 0.0)
 }
@@ -142,7 +143,11 @@ fn weights(
     let w = (noise(gpu, shape) * gain).astype(dtype);
     let Some(format) = format else { return Ok((w.clone().into(), read(&w)?)) };
     let w = w.astype(DType::F32);
-    let values = lazuli::quant::decode(format, &encode(format, &w.to_vec()?)?)?;
+    let mut encoded = encode(format, &w.to_vec()?)?;
+    if matches!(format, Format::Q4_0 | Format::Q8_0) {
+        encoded.scales.iter_mut().for_each(|scale| *scale = f16::from_f32(*scale).into());
+    }
+    let values = lazuli::quant::decode(format, &encoded)?;
     Ok((w.quantize(format)?.into(), values.into_iter().map(f64::from).collect()))
 }
 
