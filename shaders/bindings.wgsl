@@ -27,7 +27,7 @@ fn buffer{{ loop.index0 }}(at: u32, value: {{ access.element }}) {
 fn buffer{{ loop.index0 }}(at: u32, mask: u32, value: u32) {
 {% endif %}
 {% if access.guard %}
-    checked(u32(at < {{ access.guard[0] }} || at >= {{ access.guard[1] }}), at, 1u, 0u);
+    inside(at, {{ access.guard[0] }}, {{ access.guard[1] }});
 {% endif %}
     let start = {{ access.start }};
 {% for binding in access.bindings %}
@@ -58,4 +58,17 @@ fn checked(index: u32, given: u32, limit: u32, check: u32) -> u32 {
     atomicStore(&status[check % {{ status_sites }}u * 2u + 1u], given);
     return 0u;
 }
+{% endif %}
+
+{% if guarded %}
+var<private> strayed: bool;
+var<private> stray: u32;
+
+fn inside(index: u32, start: u32, end: u32) -> u32 {
+    stray = select(index, stray, strayed);
+    strayed |= index - start >= end - start;
+    return index;
+}
+
+fn report() { checked(u32(strayed), stray, 1u, 0u); }
 {% endif %}

@@ -24,7 +24,7 @@
 //! ```
 //!
 //! Each stage is a folder of `src`. `array`, `ops`, [`random`] and `transform` are the public face that joins them;
-//! [`checkpoint`] and `lm` are written on that alone.
+//! [`checkpoint`], [`nn`] and `lm` are written on that alone.
 
 #![warn(missing_docs)]
 #![deny(unsafe_code)]
@@ -69,6 +69,9 @@ pub use wgpu;
 #[doc = include_str!("../docs/arrays.md")]
 #[doc = include_str!("../docs/memory.md")]
 #[doc = include_str!("../docs/loops.md")]
+#[doc = include_str!("../docs/gradients.md")]
+#[doc = include_str!("../docs/kernels.md")]
+#[doc = include_str!("../docs/embedding.md")]
 #[doc = include_str!("../docs/products.md")]
 #[doc = include_str!("../docs/checkpoints.md")]
 #[cfg_attr(feature = "lm", doc = include_str!("../docs/models.md"))]

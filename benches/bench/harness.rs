@@ -42,7 +42,7 @@ impl Bench {
             Ok(start.elapsed().as_secs_f64() * 1e6)
         };
         self.warm_up(&mut run)?;
-        let times = (0..9).map(|_| run()).collect::<Outcome<_>>()?;
+        let times = (0..self.sized(9, 5)).map(|_| run()).collect::<Outcome<_>>()?;
         if self.profile {
             let arrays = work();
             let device = arrays[0].device();

@@ -4,6 +4,7 @@
 //! `benches/peers/cuda_peers.py`, and each result is checked before it is timed. A software adapter gets smaller sizes.
 
 mod experts;
+mod fusion;
 mod gemm;
 mod gradients;
 mod harness;
@@ -24,6 +25,7 @@ const GROUPS: &[Group] = &[
     ("scan", scan::run, true),
     ("sequential", simulation::run, true),
     ("gradients", gradients::run, true),
+    ("fusion", fusion::run, true),
     ("matvec", matvec::shapes, true),
     ("formats", matvec::formats, true),
     ("sparse", matvec::sparse, true),

@@ -5,7 +5,7 @@ use super::lower::{Lowering, MAX_ELEMENTS};
 use super::release::with_releases;
 use crate::graph::{Node, Op, Trips};
 use crate::kernels::{self, Body, Built, Chunks, Context, Job, Program, Role, Splittable, Value};
-use crate::plan::{Binding, Caps, Dispatch, Kernel, LoopPath, Output, Plan, Repeat, Slot, Step};
+use crate::plan::{Binding, Caps, Checks, Dispatch, Kernel, LoopPath, Output, Plan, Repeat, Slot, Step};
 use crate::{Error, Result};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
@@ -129,7 +129,7 @@ impl Emitter<'_> {
         }
         let (source, writes) = (custom.source.to_string(), custom.writes.clone());
         let kernel =
-            self.number(Kernel { source, library: "", writes, param_bytes: 0, uniform: false, is_users: true });
+            self.number(Kernel { source, library: "", writes, param_bytes: 0, uniform: false, checks: Checks::All });
         // What it does is unknown, so this guesses at some work for each byte.
         let (workgroups, work) = (custom.workgroups.map(|count| count as u32), 64 * sizes.iter().sum::<u64>());
         let label = custom.name.as_str().into();

@@ -29,7 +29,7 @@ pub fn lower<'a>(function: &Function, roles: &[Role], caps: &'a Caps) -> Result<
     let (program, sites, messages, counters, seen) = Default::default();
     let mut lowering = Lowering { caps, program, sites, messages, region: 0, regions: 1, counters, seen };
     if caps.guarded {
-        lowering.messages.push("a kernel reached element {index} of a buffer, outside its part of the array".into());
+        lowering.messages.push("a kernel reached element {index}, outside its part of an array".into());
     }
     let params = function.nodes.iter().zip(roles).map(|(node, &role)| Some(lowering.input(node.ty, role)));
     let params: Vec<_> = params.collect();

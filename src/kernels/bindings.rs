@@ -90,6 +90,7 @@ impl Builder<'_> {
             bindings => bindings.len(),
             param_vectors => self.params.len() / 4,
             status => self.reports_status,
+            guarded => self.caps.guarded,
             status_sites => STATUS_SITES,
         };
         let declarations = templates::render("bindings.wgsl", variables);

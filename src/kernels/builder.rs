@@ -1,11 +1,12 @@
 //! The state of one shader while it is being generated.
 
 use super::bindings::Access;
+use super::guard::guarded;
 use super::index::{Atom, Index, flatten};
 use super::lanes::Lanes;
 use super::{Program, Value, templates};
 use crate::graph::DType;
-use crate::plan::{Binding, Caps, Kernel, Param};
+use crate::plan::{Binding, Caps, Checks, Kernel, Param};
 use rustc_hash::FxHashMap;
 use std::ops::Range;
 
@@ -57,6 +58,7 @@ pub struct Builder<'a> {
     pub(super) lanes: Option<Lanes>,
     pub(super) accesses: Vec<Access>,
     pub(super) reports_status: bool,
+    pub(super) checks: Checks,
     pub(super) params: Vec<Param>,
     pub(super) atoms: Vec<Atom>,
     pub(super) scope: Scope,
@@ -89,6 +91,7 @@ impl<'a> Builder<'a> {
             lanes: None,
             accesses: Vec::new(),
             reports_status: caps.guarded,
+            checks: Checks::Usual,
             params: Vec::new(),
             atoms: Vec::new(),
             scope: Scope::default(),
@@ -196,6 +199,7 @@ impl<'a> Builder<'a> {
         let bound = self.bind();
         let source =
             [self.directives, bound.declarations, self.functions, templates::render(template, variables)].concat();
+        let source = if self.caps.guarded { guarded(&source) } else { source };
         let param_bytes = 4 * self.params.len() as u32;
         let kernel = Kernel {
             source,
@@ -203,7 +207,7 @@ impl<'a> Builder<'a> {
             writes: bound.writes,
             param_bytes,
             uniform: bound.uniform,
-            is_users: false,
+            checks: self.checks,
         };
         Built { kernel, bindings: bound.bindings, params: self.params, launch, extra_windows: bound.extra_windows }
     }

@@ -4,7 +4,7 @@ use super::builder::{Launch, span, wrapped};
 use super::operand::Operand;
 use super::{Builder, Built, Context, Job, Splittable, Value, tuning};
 use crate::graph::{DType, Product, Routing};
-use crate::plan::TileShape;
+use crate::plan::{Checks, TileShape};
 use minijinja::context;
 use std::ops::Range;
 
@@ -91,6 +91,8 @@ impl Splittable for Gemm<'_> {
         let right = b.operand("right", weights, &weight_rows, weights.chunk((columns * depth / threads).min(depth)));
         b.epilogue(self.job, &[outputs, own_columns], &[n]);
 
+        // wgpu's checks cost this kernel 15 to 20% of its speed on an H200.
+        b.checks = if b.caps.guarded { Checks::Usual } else { Checks::Fewest };
         if self.fragment.is_some() {
             b.directives += "enable f16;\nenable wgpu_cooperative_matrix;\ndiagnostic(off, derivative_uniformity);\n";
         }

@@ -87,14 +87,14 @@ pub fn find_lanes(context: Context, body: &Body) -> Result<(Division, usize), St
         }
         let bindings = b.accesses.len() + usize::from(b.reports_status) + 2 * body.carries.len() + body.rows.len();
         let most_steps = (context.caps.max_iterations / (iterations + 1)).min(MAX_SERIAL_WORK / b.cost) as usize;
-        let misfit = misfit
-            .or_else(|| {
-                (bindings > context.caps.max_bindings).then(|| "it uses more arrays than a kernel can bind".into())
-            })
-            .or_else(|| (most_steps == 0).then(|| "one step is too long for one thread".into()));
         match misfit {
-            None => return Ok((division, most_steps.min((Caps::MAX_WORK / 2 / lanes as u64 / cost) as usize).max(1))),
+            // The first width that was tried gives the plainest account, unless a later one got further.
             Some(misfit) => reason = reason.or(Some(misfit)),
+            None if bindings > context.caps.max_bindings => {
+                reason = Some("it uses more arrays than a kernel can bind".into())
+            }
+            None if most_steps == 0 => reason = Some("one step is too long for one thread".into()),
+            None => return Ok((division, most_steps.min((Caps::MAX_WORK / 2 / lanes as u64 / cost) as usize).max(1))),
         }
     }
     Err(reason.expect("a width of 1 was tried"))

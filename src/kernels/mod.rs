@@ -9,6 +9,7 @@ mod bindings;
 mod builder;
 mod expression;
 mod gemm;
+mod guard;
 mod index;
 mod lanes;
 mod map;

@@ -1,7 +1,7 @@
 //! The kernels of sorting and of running sums.
 
 use super::builder::{Launch, register, span, wrapped};
-use super::{Builder, Built, Job, Splittable, Value};
+use super::{Builder, Built, Job, Splittable, Value, tuning};
 use crate::graph::Rows;
 use minijinja::context;
 use std::ops::Range;
@@ -27,10 +27,11 @@ impl Splittable for Tiles<'_> {
         let axes = [span(&units, runs, 1, outer), span(&wrapped(&units, runs), 1, run, len), 0..words];
         b.loader("load", self.input, &axes[..2], &[len]);
         b.epilogue(self.job, &axes, &[len, words]);
+        let ranks = self.sorts && run <= THREADS && self.rows.count() * run <= tuning::RANKED_ELEMENTS;
+        let size = if ranks { THREADS } else { Rows::TILE };
         let variables = context! {
-            run,
+            run, ranks, size,
             threads => THREADS,
-            size => Rows::TILE,
             sorts => self.sorts,
             register => register(b.program.ty(self.input).dtype),
             first => b.size(units.start),
@@ -40,9 +41,9 @@ impl Splittable for Tiles<'_> {
         };
         let launch = Launch {
             label: format!("{} {outer}x{len}", if self.sorts { "sort" } else { "cumsum" }),
-            workgroups: units.len().div_ceil(Rows::TILE / run),
+            workgroups: units.len().div_ceil(size / run),
             work: (units.len() * run) as u64 * (300 + b.cost),
-            iterations: 256,
+            iterations: 512,
         };
         b.finish("tiles.wgsl", variables, launch)
     }

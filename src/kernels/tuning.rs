@@ -102,3 +102,6 @@ pub const REDUCE_RUN: usize = 4096;
 
 /// Instructions that are cheaper to repeat than to save with another dispatch.
 pub const FREE_WORK: u64 = 1 << 22;
+
+/// Up to this many elements, short rows are sorted by counting ranks: the time is then all barriers. Not measured.
+pub const RANKED_ELEMENTS: usize = 1 << 16;

@@ -2,7 +2,7 @@
 
 use super::linear::initial;
 use crate::random::Key;
-use crate::{Array, Weight, module};
+use crate::{Array, DType, KeepDims, Weight, module};
 
 /// The `k` experts with the largest `logits` for each token: their weights and their i32 numbers, both `[..., k]`.
 ///
@@ -10,7 +10,12 @@ use crate::{Array, Weight, module};
 #[track_caller]
 pub fn top_k_router(logits: &Array, k: usize, renormalized: bool) -> (Array, Array) {
     let (best, experts) = logits.top_k(k, -1);
-    (if renormalized { best.softmax(-1) } else { logits.softmax(-1).take_along_axis(&experts, -1) }, experts)
+    // The first is the largest, which saves the reduction that a softmax would start with.
+    let largest = best.slice(-1, ..k.min(1)).stop_gradient();
+    let exp = |x: &Array| (x.astype(DType::F32) - &largest).exp();
+    let total = exp(if renormalized || k == 0 { &best } else { logits }).sum(KeepDims(-1));
+    let weights = exp(&best) / total;
+    (if logits.dtype().is_float() { weights.astype(logits.dtype()) } else { weights }, experts)
 }
 
 /// One linear map for each expert.

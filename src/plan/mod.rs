@@ -129,8 +129,18 @@ pub struct Kernel {
     pub(crate) param_bytes: u32,
     /// Parameters come in a uniform buffer after the last binding, not as immediates.
     pub(crate) uniform: bool,
-    /// A user's shader needs zeroed workgroup memory, and bindings as short as its arrays.
-    pub(crate) is_users: bool,
+    pub(crate) checks: Checks,
+}
+
+/// What wgpu adds to a shader.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Checks {
+    /// Only integer division by zero is guarded.
+    Fewest,
+    /// Indices and loops are bounded too.
+    Usual,
+    /// For a user's shader: workgroup memory is zeroed too, and bindings may be as short as its arrays.
+    All,
 }
 
 impl Kernel {

@@ -7,7 +7,7 @@ use super::Gpu;
 use super::pipelines::{Pipeline, compile};
 use super::stream::Stream;
 use crate::Result;
-use crate::plan::Kernel;
+use crate::plan::{Checks, Kernel};
 use std::sync::Arc;
 
 pub const MARKER_BYTES: u64 = 4;
@@ -23,7 +23,7 @@ impl Marker {
     pub fn new(gpu: &Gpu) -> Result<Self> {
         let source = include_str!("../../shaders/marker.wgsl").to_owned();
         let kernel =
-            Kernel { source, library: "", writes: vec![true], param_bytes: 0, uniform: false, is_users: false };
+            Kernel { source, library: "", writes: vec![true], param_bytes: 0, uniform: false, checks: Checks::Usual };
         let pipeline = compile(gpu, &kernel)?;
         let buffer = gpu.create_buffer(16, wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC)?;
         let entries = &[wgpu::BindGroupEntry { binding: 0, resource: buffer.as_entire_binding() }];

@@ -1,7 +1,7 @@
 //! Compiled shaders, cached by their text.
 
 use super::Gpu;
-use crate::plan::Kernel;
+use crate::plan::{Checks, Kernel};
 use crate::{Error, Result, parallel};
 use lru::LruCache;
 use rayon::prelude::*;
@@ -38,7 +38,7 @@ impl Pipelines {
 }
 
 pub fn compile(gpu: &Gpu, kernel: &Kernel) -> Result<Arc<Pipeline>> {
-    let wgsl = kernel.wgsl();
+    let (wgsl, is_users) = (kernel.wgsl(), kernel.checks == Checks::All);
     let _span = tracing::debug_span!("compile_shader", %wgsl).entered();
     let buffer = |ty, has_dynamic_offset, min_binding_size| wgpu::BindingType::Buffer {
         ty,
@@ -46,7 +46,7 @@ pub fn compile(gpu: &Gpu, kernel: &Kernel) -> Result<Arc<Pipeline>> {
         min_binding_size,
     };
     // With a minimum size in the layout, wgpu checks sizes once for each bind group, not at each dispatch.
-    let least = NonZeroU64::new(16).filter(|_| !kernel.is_users);
+    let least = NonZeroU64::new(16).filter(|_| !is_users);
     let storage = |&writes: &bool| buffer(wgpu::BufferBindingType::Storage { read_only: !writes }, false, least);
     let uniform = buffer(wgpu::BufferBindingType::Uniform, true, NonZeroU64::new(kernel.param_bytes.into()));
     let types = kernel.writes.iter().map(storage).chain(kernel.uniform.then_some(uniform));
@@ -57,14 +57,13 @@ pub fn compile(gpu: &Gpu, kernel: &Kernel) -> Result<Arc<Pipeline>> {
         count: None,
     };
     let entries: Vec<_> = types.zip(0..).map(entry).collect();
-    let flags = [kernel.uniform, kernel.is_users].into_iter().chain(kernel.writes.iter().copied());
+    let flags = [kernel.uniform, is_users].into_iter().chain(kernel.writes.iter().copied());
     let layout_id = flags.fold(1, |id, flag| id << 1 | u64::from(flag));
 
     let device = &gpu.device;
     let create = || {
         let layout =
             device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label: None, entries: &entries });
-        let source = wgpu::ShaderSource::Wgsl(wgsl.as_str().into());
         let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
             label: None,
             layout: Some(&device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
@@ -72,11 +71,11 @@ pub fn compile(gpu: &Gpu, kernel: &Kernel) -> Result<Arc<Pipeline>> {
                 bind_group_layouts: &[Some(&layout)],
                 immediate_size: if kernel.uniform { 0 } else { kernel.param_bytes },
             })),
-            module: &device.create_shader_module(wgpu::ShaderModuleDescriptor { label: None, source }),
+            module: &module(device, &wgsl, kernel.checks),
             entry_point: None,
             // Our own kernels write their workgroup memory before reading it.
             compilation_options: wgpu::PipelineCompilationOptions {
-                zero_initialize_workgroup_memory: kernel.is_users,
+                zero_initialize_workgroup_memory: is_users,
                 ..Default::default()
             },
             cache: None,
@@ -88,4 +87,18 @@ pub fn compile(gpu: &Gpu, kernel: &Kernel) -> Result<Arc<Pipeline>> {
     gpu.healthy()?;
     gpu.count(|counters| counters.pipelines_created += 1);
     compiled.flatten().map_err(|error| Error::Device(format!("a kernel did not compile: {error}")))
+}
+
+fn module(device: &wgpu::Device, wgsl: &str, checks: Checks) -> wgpu::ShaderModule {
+    let descriptor = wgpu::ShaderModuleDescriptor { label: None, source: wgpu::ShaderSource::Wgsl(wgsl.into()) };
+    if checks != Checks::Fewest {
+        return device.create_shader_module(descriptor);
+    }
+    let checks = wgpu::ShaderRuntimeChecks { bounds_checks: false, force_loop_bounding: false, ..Default::default() };
+    // SAFETY: only the tiled product asks for this. Its loops are counted, an index from data has passed its own check
+    // before it gets there, and the tests run it on a guarded device, where every other index is checked.
+    #[allow(unsafe_code)]
+    unsafe {
+        device.create_shader_module_trusted(descriptor, checks)
+    }
 }

@@ -57,6 +57,8 @@ impl Runner {
     pub fn new(gpu: Arc<Gpu>, caps: &Caps) -> Result<Self> {
         let mut stream = Stream::new(gpu);
         stream.marker = caps.fails_silently.then(|| Marker::new(&stream.gpu)).transpose()?;
+        // Counts start once the device is open, so that they are the same on every back end.
+        stream.gpu.count(|counters| *counters = Default::default());
         Ok(Self { stream, pipelines: Pipelines::new(), reports: None })
     }
 

@@ -19,15 +19,19 @@ pub fn fresh() -> Device {
 
 /// `LAZULI_TEST_LIKE` (`webgpu` or `metal`) restricts every device, and `LAZULI_TEST_GUARDED` guards it.
 pub fn with(options: Options) -> Device {
-    record::start();
     let like = std::env::var("LAZULI_TEST_LIKE").ok().map(|kind| match &*kind {
         "webgpu" => Restriction::WebGpu,
         "metal" => Restriction::Metal,
         other => panic!("LAZULI_TEST_LIKE is {other}, not webgpu or metal"),
     });
     let guarded = options.guarded || std::env::var_os("LAZULI_TEST_GUARDED").is_some();
-    Device::with_options(Options { restriction: options.restriction.or(like), guarded, ..options })
-        .unwrap_or_else(|error| panic!("{error}"))
+    unrestricted(Options { restriction: options.restriction.or(like), guarded, ..options })
+}
+
+/// A device of its own with all that the adapter has, for a test of what needs large buffers or many bindings.
+pub fn unrestricted(options: Options) -> Device {
+    record::start();
+    Device::with_options(options).unwrap_or_else(|error| panic!("{error}"))
 }
 
 /// The device that tests share, so that they share its compiled shaders.

@@ -41,7 +41,7 @@ fn a_graph_shows_its_loops_and_evaluates_nothing() {
 
 #[test]
 fn a_profile_times_each_kernel_and_each_dispatch() {
-    let gpu = lazuli::Device::with_options(Options::default()).unwrap();
+    let gpu = unrestricted(Options::default());
     let x = Rng(1).array(&gpu, &[100_000]);
     let profile = gpu.profile(|| scan_n(x.clone(), 150, |c| (&c - c.mean(..), ())).0.eval()).unwrap();
     let dispatches = gpu.counters().dispatches;

@@ -10,7 +10,7 @@ const LANES: usize = 1_000_000;
 
 /// Runs a stacked scan at each length, counts what it used, and checks every element against `step` on the host.
 fn check_stacked(one_kernel: bool, body: fn(&Array) -> Array, step: fn(&mut [f64])) {
-    let gpu = fresh();
+    let gpu = unrestricted(Options::default());
     let x = gpu.linspace(-1.0, 1.0, LANES);
     let mut carry = values(&x);
     let want: Vec<Vec<f32>> = (0..200)
@@ -71,7 +71,7 @@ fn a_table_of_265_megabytes() {
 #[test]
 fn products_are_split_by_rows() {
     let mut rng = Rng(1);
-    let gpu = with(Options { max_binding_bytes: Some(1 << 15), ..Options::default() });
+    let gpu = unrestricted(Options { max_binding_bytes: Some(1 << 15), ..Options::default() });
     let packed = rng.array(&gpu, &[700, 128]).quantize(Format::Q4_0).unwrap();
     let dense = packed.dequantize();
     dense.eval().unwrap();

@@ -8,9 +8,9 @@ use lazuli::{Array, DType, Device, Error, KeepDims, LoopPath, Scan, fori_loop, s
 /// Checks that `run` is one kernel, with the results of replaying it unfused.
 #[track_caller]
 fn assert_one_kernel(lanes: usize, run: impl Fn(&Device) -> Array) {
-    let fused = run(gpu());
-    assert_eq!(gpu().plan([&fused]).unwrap().loops(), [LoopPath::Kernel { lanes }]);
-    assert_relative("fused", &values(&fused), &values(&run(unfused())), 2e-5);
+    let planned = run(&unrestricted(Default::default()));
+    assert_eq!(planned.device().plan([&planned]).unwrap().loops(), [LoopPath::Kernel { lanes }]);
+    assert_relative("fused", &values(&run(gpu())), &values(&run(unfused())), 2e-5);
 }
 
 #[test]
@@ -196,7 +196,7 @@ fn thinning_and_chunks_give_the_rows_of_one_scan() {
 
 #[test]
 fn chunks_stream_more_than_the_gpu_holds_and_can_be_cancelled() {
-    let gpu = with(lazuli::Options { memory_budget: Some(1 << 20), ..lazuli::Options::default() });
+    let gpu = unrestricted(lazuli::Options { memory_budget: Some(1 << 20), ..lazuli::Options::default() });
     let (settings, body) = (Scan::new().length(100_000), |c: Array, ()| (&c + 1, c));
     assert!(matches!(settings.run(gpu.arange(1000), (), body).1.eval(), Err(Error::OutOfMemory { .. })));
     assert_eq!((gpu.counters().buffers_created, gpu.counters().dispatches), (0, 0));

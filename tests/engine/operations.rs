@@ -57,6 +57,16 @@ fn reductions_of_special_values_and_other_dtypes() {
 }
 
 #[test]
+fn a_router_weighs_its_choices_by_either_softmax() {
+    let logits = gpu().array(&[1.0f32, 4.0, 2.0, 3.0], [4]).log() + 200;
+    for (renormalized, total) in [(true, 7.0), (false, 10.0)] {
+        let (weights, experts) = lazuli::nn::top_k_router(&logits, 2, renormalized);
+        assert_relative("weights", &values(&weights), &[4.0 / total, 3.0 / total], 2e-5);
+        assert_eq!(values(&experts), [1.0, 3.0]);
+    }
+}
+
+#[test]
 fn a_reversed_view_fuses_rightly() {
     assert_eq!((gpu().arange(8).flip(0) * 2).to_vec::<i32>().unwrap(), [14, 12, 10, 8, 6, 4, 2, 0]);
 }

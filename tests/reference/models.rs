@@ -88,8 +88,9 @@ fn decoding_copies_nothing_and_creates_nothing_until_the_cache_doubles() {
 
 #[test]
 fn a_dense_layer_takes_at_most_ten_dispatches_a_token() {
-    let model = Model::load(&lazuli::Device::new().unwrap(), folder().join("tiny_llama_4bit"), &LoadOptions::default())
-        .unwrap();
+    let model =
+        Model::load(&unrestricted(Default::default()), folder().join("tiny_llama_4bit"), &LoadOptions::default())
+            .unwrap();
     let layers =
         read_json::<Value>(&folder().join("tiny_llama_4bit/config.json")).unwrap()["num_hidden_layers"].as_u64();
     let mut cache = model.cache();

@@ -2,6 +2,7 @@
 
 mod driver;
 mod release;
+mod report;
 mod tests;
 mod tools;
 
@@ -38,6 +39,7 @@ fn main() -> Result<ExitCode> {
         "cross" => &release::cross,
         "package" => &release::package,
         "bench" => &|sh| Ok(cmd!(sh, "cargo bench --features lm --bench bench -- {rest...}").run()?),
+        "report" => &|sh| report::run(sh, rest.first().map_or("python3", String::as_str)),
         _ => {
             eprintln!("{USAGE}");
             return Ok(ExitCode::from(2));

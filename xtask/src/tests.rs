@@ -42,7 +42,9 @@ pub fn adapters(sh: &Shell, whole: bool) -> Result<()> {
     for adapter in adapters {
         eprintln!("with {adapter:?}");
         let filters = if whole { &[][..] } else { &["--", "families::", "elementwise::"] };
-        cargo_test(sh).args(["--test", "engine"]).args(filters).envs(adapter.iter().copied()).run()?;
+        // Guards take a binding, which changes what some tests count.
+        let settings = adapter.iter().copied().filter(|&setting| !whole || setting != guarded);
+        cargo_test(sh).args(["--test", "engine"]).args(filters).envs(settings).run()?;
     }
     let checks = cargo_test(sh).args(["--test", "engine", "--", "shaders::", "--ignored", "--nocapture"]);
     Ok(checks
