@@ -27,7 +27,7 @@ fn buffer{{ loop.index0 }}(at: u32, value: {{ access.element }}) {
 fn buffer{{ loop.index0 }}(at: u32, mask: u32, value: u32) {
 {% endif %}
 {% if access.guard %}
-    inside(at, {{ access.guard[0] }}, {{ access.guard[1] }});
+    guarded(at, {{ access.guard[0] }}, {{ access.guard[1] }});
 {% endif %}
     let start = {{ access.start }};
 {% for binding in access.bindings %}
@@ -64,7 +64,7 @@ fn checked(index: u32, given: u32, limit: u32, check: u32) -> u32 {
 var<private> strayed: bool;
 var<private> stray: u32;
 
-fn inside(index: u32, start: u32, end: u32) -> u32 {
+fn guarded(index: u32, start: u32, end: u32) -> u32 {
     stray = select(index, stray, strayed);
     strayed |= index - start >= end - start;
     return index;

@@ -6,7 +6,9 @@ use crate::plan::Caps;
 use crate::runtime::{self, Gpu, Runner, lock};
 use crate::{Adapter, Array, Counters, Error, Fault, Memory, Profile, Restriction, Result, Tuning};
 use std::fmt;
+use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread::{self, ThreadId};
 
 /// A GPU, with its graph, its pool of buffers and its caches. Clones share them, and can go to other threads.
 ///
@@ -28,7 +30,32 @@ pub(super) struct Shared {
     /// Never held across user code, I/O, wgpu or the drop of a payload, so building arrays never waits long.
     arena: Mutex<Arena<Data>>,
     /// Held for the whole of an evaluation, and taken before the arena.
-    pub engine: Mutex<Engine>,
+    engine: Mutex<Engine>,
+    /// The thread that holds the engine.
+    driver: Mutex<Option<ThreadId>>,
+}
+
+/// The engine, locked.
+pub(super) struct Driving<'a>(MutexGuard<'a, Engine>, &'a Shared);
+
+impl Deref for Driving<'_> {
+    type Target = Engine;
+
+    fn deref(&self) -> &Engine {
+        &self.0
+    }
+}
+
+impl DerefMut for Driving<'_> {
+    fn deref_mut(&mut self) -> &mut Engine {
+        &mut self.0
+    }
+}
+
+impl Drop for Driving<'_> {
+    fn drop(&mut self) {
+        *lock(&self.1.driver) = None;
+    }
 }
 
 /// Choices for [`Device::with_options`]. Fill in the rest with `..Options::default()`.
@@ -102,7 +129,20 @@ impl Device {
         gpu.set_cap(options.pool_cap);
         gpu.set_budget(options.memory_budget);
         let engine = Mutex::new(Engine::new(Runner::new(gpu.clone(), &caps)?));
-        Ok(Self(Arc::new(Shared { engine, gpu, caps, adapter, arena: Mutex::default() })))
+        Ok(Self(Arc::new(Shared { engine, gpu, caps, adapter, arena: Mutex::default(), driver: Mutex::default() })))
+    }
+
+    /// Waits for other threads' evaluations. One inside this thread's own would wait for ever, and is refused.
+    pub(super) fn engine(&self) -> Result<Driving<'_>> {
+        let this_thread = Some(thread::current().id());
+        if *lock(&self.0.driver) == this_thread {
+            return Err(Error::Invalid(
+                "a wgpu callback or a `Source` cannot evaluate on the device that is running it: use `eval_in_background`".into(),
+            ));
+        }
+        let driving = Driving(lock(&self.0.engine), &self.0);
+        *lock(&self.0.driver) = this_thread;
+        Ok(driving)
     }
 
     pub(crate) fn arena(&self) -> MutexGuard<'_, Arena<Data>> {
@@ -144,7 +184,7 @@ impl Device {
     /// # Ok::<(), lazuli::Error>(())
     /// ```
     pub fn inject(&self, fault: Option<(Fault, u64)>) -> Result<()> {
-        lock(&self.0.engine).runner.inject(fault)
+        self.engine()?.runner.inject(fault)
     }
 
     /// Starts [`Memory::peak_bytes`] again from what is live now.
@@ -168,12 +208,12 @@ impl Device {
                 self.0.caps.max_buffer_bytes
             )));
         }
-        lock(&self.0.engine).runner.reserve(&sizes)
+        self.engine()?.runner.reserve(&sizes)
     }
 
     /// Waits for the GPU, then gives every idle buffer back to the driver.
     pub fn trim(&self) -> Result<()> {
-        lock(&self.0.engine).runner.trim()
+        self.engine()?.runner.trim()
     }
 
     /// Runs `work`, and times each kernel that the device dispatches meanwhile.
@@ -190,10 +230,10 @@ impl Device {
         struct Stop<'a>(&'a Device, &'a mut Profile);
         impl Drop for Stop<'_> {
             fn drop(&mut self) {
-                *self.1 = lock(&self.0.0.engine).runner.finish_profile();
+                *self.1 = self.0.engine().map(|mut engine| engine.runner.finish_profile()).unwrap_or_default();
             }
         }
-        lock(&self.0.engine).runner.start_profile()?;
+        self.engine()?.runner.start_profile()?;
         let mut profile = Profile::default();
         let stop = Stop(self, &mut profile);
         work()?;

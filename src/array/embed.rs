@@ -2,7 +2,7 @@
 
 use super::evaluate::{Data, Stored};
 use super::{Array, Device, Options, count};
-use crate::runtime::{USEFUL, lock};
+use crate::runtime::{USEFUL, useful_limits};
 use crate::{DType, Error, Result};
 use std::sync::Arc;
 
@@ -45,18 +45,7 @@ impl Device {
 
     /// WebGPU's default limits, with those that lazuli gains from raised as far as `adapter` allows.
     pub fn wanted_limits(adapter: &wgpu::Adapter) -> wgpu::Limits {
-        let most = adapter.limits();
-        wgpu::Limits {
-            max_buffer_size: most.max_buffer_size,
-            max_storage_buffer_binding_size: most.max_storage_buffer_binding_size,
-            max_storage_buffers_per_shader_stage: most.max_storage_buffers_per_shader_stage,
-            max_compute_workgroup_storage_size: most.max_compute_workgroup_storage_size,
-            max_compute_invocations_per_workgroup: most.max_compute_invocations_per_workgroup,
-            max_compute_workgroup_size_x: most.max_compute_workgroup_size_x,
-            max_compute_workgroups_per_dimension: most.max_compute_workgroups_per_dimension,
-            max_immediate_size: most.max_immediate_size,
-            ..Default::default()
-        }
+        useful_limits(adapter)
     }
 
     /// An array of what `buffer` holds from `offset` on, once the work already submitted to the queue has run.
@@ -73,7 +62,7 @@ impl Device {
     ) -> Result<Array> {
         let bytes = (count(shape.as_ref()) * dtype.size()) as u64;
         check_fits(bytes.next_multiple_of(4), buffer, offset)?;
-        let buffer = Arc::new(lock(&self.0.engine).runner.import(buffer, offset, bytes)?);
+        let buffer = Arc::new(self.engine()?.runner.import(buffer, offset, bytes)?);
         Ok(self.leaf(Data::Stored(Stored { buffer, suspicion: Default::default() }), dtype, shape.as_ref()))
     }
 }
@@ -97,14 +86,14 @@ impl Array {
         }
         check_fits(self.bytes(), buffer, offset)?;
         let stored = self.checked_value()?;
-        lock(&self.device().0.engine).runner.export(&stored.buffer, self.bytes(), buffer, offset)
+        self.device().engine()?.runner.export(&stored.buffer, self.bytes(), buffer, offset)
     }
 
     /// Like [`Array::copy_to_buffer`], into a new buffer with `usage` and `COPY_DST` that is yours to keep. Its size is
     /// rounded up to whole words.
     pub fn to_buffer(&self, usage: wgpu::BufferUsages) -> Result<wgpu::Buffer> {
         let (stored, bytes) = (self.checked_value()?, self.bytes().next_multiple_of(4));
-        let runner = &mut lock(&self.device().0.engine).runner;
+        let runner = &mut self.device().engine()?.runner;
         let buffer = runner.create_buffer(bytes, usage | wgpu::BufferUsages::COPY_DST)?;
         runner.export(&stored.buffer, bytes, &buffer, 0).map(|()| buffer)
     }

@@ -5,7 +5,7 @@ use super::{Array, Device, Handle};
 use crate::compile::{self, Role};
 use crate::graph::{Function, Id, Snapshot};
 use crate::plan::Plan;
-use crate::runtime::{Executable, Input, Lease, Runner, lock};
+use crate::runtime::{Executable, Input, Lease, Runner};
 use crate::{Error, Result, Source};
 use lru::LruCache;
 use rustc_hash::FxBuildHasher;
@@ -150,7 +150,7 @@ impl Device {
         next: impl FnOnce(&mut Runner, Vec<Stored>) -> Result<T>,
     ) -> Result<T> {
         let _span = tracing::debug_span!("evaluate", arrays = roots.len()).entered();
-        let mut engine = lock(&self.0.engine);
+        let mut engine = self.engine()?;
         self.submit(&mut engine, roots)?;
         let arena = self.arena();
         let stored = roots.iter().filter_map(|&root| arena.data(root)?.stored().cloned()).collect();

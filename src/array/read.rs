@@ -2,7 +2,7 @@
 
 use super::{Array, Device, Element, Pending};
 use crate::Result;
-use crate::runtime::{Readback, lock};
+use crate::runtime::Readback;
 use std::ops::Range;
 
 /// Large arrays come back in pieces, so that a blocking read needs only two staging buffers of this size.
@@ -31,8 +31,7 @@ impl Array {
         stored.suspicion.verdict()?;
         let mut values = Vec::with_capacity(self.size());
         while let Some(readback) = current {
-            current =
-                pieces.next().map(|piece| lock(&device.0.engine).runner.read(&stored.buffer, piece)).transpose()?;
+            current = pieces.next().map(|piece| device.engine()?.runner.read(&stored.buffer, piece)).transpose()?;
             readback.wait(|bytes| T::extend(&mut values, bytes))?;
         }
         Ok(values)

@@ -72,7 +72,7 @@ impl Function {
 }
 
 impl Node {
-    pub(super) fn callee(&self) -> Option<&Function> {
+    pub fn callee(&self) -> Option<&Function> {
         match &self.op {
             Op::Call(function, _) => Some(function),
             Op::Loop(repeated) => Some(&repeated.body),

@@ -27,6 +27,21 @@ pub const USEFUL: Features = Features::IMMEDIATES
 pub const MATRICES: Features =
     Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(Features::SHADER_F16).union(Features::SUBGROUP);
 
+pub fn useful_limits(adapter: &wgpu::Adapter) -> Limits {
+    let most = adapter.limits();
+    Limits {
+        max_buffer_size: most.max_buffer_size,
+        max_storage_buffer_binding_size: most.max_storage_buffer_binding_size,
+        max_storage_buffers_per_shader_stage: most.max_storage_buffers_per_shader_stage,
+        max_compute_workgroup_storage_size: most.max_compute_workgroup_storage_size,
+        max_compute_invocations_per_workgroup: most.max_compute_invocations_per_workgroup,
+        max_compute_workgroup_size_x: most.max_compute_workgroup_size_x,
+        max_compute_workgroups_per_dimension: most.max_compute_workgroups_per_dimension,
+        max_immediate_size: most.max_immediate_size,
+        ..Default::default()
+    }
+}
+
 pub fn restricted(features: Features, limits: Limits, restriction: Option<Restriction>) -> (Features, Limits) {
     match restriction {
         None => (features, limits),

@@ -18,7 +18,7 @@ mod stream;
 mod upload;
 
 pub use adapter::{Adapter, adapters, open};
-pub use capabilities::{Restriction, USEFUL, capabilities};
+pub use capabilities::{Restriction, USEFUL, capabilities, useful_limits};
 pub use counters::{Counters, Memory};
 pub use faults::Fault;
 pub use gpu::Gpu;

@@ -61,6 +61,7 @@ pub fn compile(gpu: &Gpu, kernel: &Kernel) -> Result<Arc<Pipeline>> {
     let layout_id = flags.fold(1, |id, flag| id << 1 | u64::from(flag));
 
     let device = &gpu.device;
+    let mut shader = None;
     let create = || {
         let layout =
             device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label: None, entries: &entries });
@@ -71,7 +72,7 @@ pub fn compile(gpu: &Gpu, kernel: &Kernel) -> Result<Arc<Pipeline>> {
                 bind_group_layouts: &[Some(&layout)],
                 immediate_size: if kernel.uniform { 0 } else { kernel.param_bytes },
             })),
-            module: &module(device, &wgsl, kernel.checks),
+            module: shader.insert(module(device, &wgsl, kernel.checks)),
             entry_point: None,
             // Our own kernels write their workgroup memory before reading it.
             compilation_options: wgpu::PipelineCompilationOptions {
@@ -86,7 +87,11 @@ pub fn compile(gpu: &Gpu, kernel: &Kernel) -> Result<Arc<Pipeline>> {
         gpu.watched(|| gpu.scoped(wgpu::ErrorFilter::Internal, || gpu.scoped(wgpu::ErrorFilter::Validation, create)));
     gpu.healthy()?;
     gpu.count(|counters| counters.pipelines_created += 1);
-    compiled.flatten().map_err(|error| Error::Device(format!("a kernel did not compile: {error}")))
+    compiled.flatten().map_err(|error| {
+        let messages = shader.into_iter().flat_map(|shader| pollster::block_on(shader.get_compilation_info()).messages);
+        let details: String = messages.map(|message| message.message).collect();
+        Error::Device(format!("a kernel did not compile: {error}{details}"))
+    })
 }
 
 fn module(device: &wgpu::Device, wgsl: &str, checks: Checks) -> wgpu::ShaderModule {

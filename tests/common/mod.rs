@@ -7,7 +7,7 @@ mod record;
 use lazuli::{Array, DType, Device, Options, Restriction};
 use proptest::test_runner::{Config, RngSeed};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex};
 
 pub const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 pub const DTYPES: [DType; 7] = [DType::F32, DType::F16, DType::BF16, DType::I32, DType::U32, DType::U8, DType::Bool];
@@ -34,10 +34,23 @@ pub fn unrestricted(options: Options) -> Device {
     Device::with_options(options).unwrap_or_else(|error| panic!("{error}"))
 }
 
-/// The device that tests share, so that they share its compiled shaders.
+/// A device that earlier tests have used, so that it has their compiled shaders. Tests that run at once get one each,
+/// since a device does one thing at a time.
 pub fn gpu() -> &'static Device {
-    static DEVICE: LazyLock<Device> = LazyLock::new(fresh);
-    &DEVICE
+    static IDLE: Mutex<Vec<&Device>> = Mutex::new(Vec::new());
+    struct Loan(&'static Device);
+    impl Drop for Loan {
+        fn drop(&mut self) {
+            IDLE.lock().unwrap().push(self.0);
+        }
+    }
+    thread_local! {
+        static LOAN: Loan = {
+            let idle = IDLE.lock().unwrap().pop();
+            Loan(idle.unwrap_or_else(|| Box::leak(Box::new(fresh()))))
+        };
+    }
+    LOAN.with(|loan| loan.0)
 }
 
 /// WebGPU's default limits and no features.

@@ -75,6 +75,25 @@ fn a_plain_device_gives_right_results_then_errors_once_destroyed_and_keeps_its_c
 }
 
 #[test]
+fn a_callback_that_evaluates_inside_an_evaluation_gets_an_error_and_can_use_the_background() {
+    struct Polls(wgpu::Device);
+    impl lazuli::Source for Polls {
+        fn read(&self, _: u64, into: &mut [u8]) -> lazuli::Result<()> {
+            into.fill(1);
+            self.0.poll(wgpu::PollType::wait_indefinitely()).map(drop).map_err(|error| Error::Device(error.to_string()))
+        }
+    }
+    let (application, (sender, receiver)) = (Application::new(|_| Default::default()), std::sync::mpsc::channel());
+    let gpu = application.lend().unwrap();
+    let x = gpu.arange(3) + 1;
+    application.queue.on_submitted_work_done(move || sender.send((x.eval_async(), x.to_vec_in_background())).unwrap());
+    gpu.from_source(Polls(application.device.clone()), [4], DType::U8).eval().unwrap();
+    let (inside, pending) = receiver.recv().unwrap();
+    assert!(inside.is_err_and(|error| error.to_string().contains("eval_in_background")));
+    assert_eq!(pending.wait(), Ok(vec![1, 2, 3]));
+}
+
+#[test]
 fn the_wanted_features_and_limits_can_be_requested_and_too_few_are_refused() {
     let generous = Application::new(|adapter| wgpu::DeviceDescriptor {
         required_features: Device::wanted_features(adapter),

@@ -121,6 +121,7 @@ const LOOPS: &[Case] = cases! {
     x[3], w[3, 3] => fori_loop(0..3, x.clone(), |i, x| (x.matmul(w) + w.take(&i, 0)).tanh());
     table[2, 3, 2] => joined(scan(table.at(0, 0).at(0, 0), table.clone(), |c, rows| scan(c, rows, |c, row| (c.sin() * &row, c + row))));
     x[3] => scan_n(x.clone(), 3, |x| (&x - 0.3 * grad(x.clone(), |x| x.cos().sum(..).square()), x)).1;
+    x[3] => custom_vjp(x.clone(), |x| (x.sin(), x.cos()), |_, (s, c), (gs, gc)| gs * c - gc * s).0;
     x[3] => compile(|(a, b): (Array, Array)| (a.sin() * &b, b)).call((x.clone(), x.exp())).0;
     x[3], y[3] => custom_vjp((x.clone(), y.clone()), |(x, y)| x.exp() * y, |(x, _), result, g| (&g * result, g * x.exp()));
 };
@@ -209,6 +210,23 @@ fn zeros_ties_and_long_sums() {
     assert_eq!(slope(&[f32::NEG_INFINITY, 0.0], |x| x.logsumexp(..)), [0.0, 1.0]);
     assert_eq!(slope(&[3.0], |x| &x * stop_gradient((x.clone(), ())).0), [3.0]);
     assert_eq!(slope(&[0.0; 2500], |x| x.cumsum(0).sum(..)), Vec::from_iter((1..=2500).rev().map(f64::from)));
+}
+
+#[test]
+fn a_loop_carries_back_all_that_the_result_depends_on_and_no_more() {
+    let zero = gpu().scalar(0f32);
+    let surrogate = |c: Array, w: &Array| custom_vjp((c, w.clone()), |(c, _)| c, |_, _, g| (g.clone(), g));
+    assert_eq!(values(&grad(zero.clone(), |w| fori_loop(0..3, zero.clone(), |_, c| surrogate(c, &w)))), [3.0]);
+    let watched = |x: &Array| x.sqrt() + while_loop(x.clone(), |x| x.less(1), |x| x + 1);
+    let doubled = |x: Array| fori_loop(0..2, (x, zero.clone()), |_, (x, _)| (&x * 2, watched(&x))).0;
+    assert_eq!(values(&grad(zero.clone(), doubled)), [4.0]);
+}
+
+#[test]
+fn a_cotangent_too_small_for_f16_survives_a_product() {
+    let (x, w) = (gpu().ones([4096, 8], DType::F16), gpu().ones([8, 2], DType::F16));
+    let gradient = grad(w, |w| x.matmul(w).astype(DType::F32).sum(..) * 0.5f32.powi(26));
+    assert_eq!(values(&gradient), [0.5f64.powi(14); 16]);
 }
 
 #[test]

@@ -4,8 +4,9 @@
 
 use crate::common::host::Host;
 use crate::common::{Rng, *};
-use lazuli::{Array, DType, Device, Error, KeepDims, concatenate};
+use lazuli::{Array, DType, Device, Error, KeepDims, Options, concatenate};
 use proptest::prelude::*;
+use std::sync::LazyLock;
 
 /// The same value on the GPU and on the CPU.
 type Pair = (Array, Host);
@@ -209,7 +210,9 @@ mod properties {
 
         #[test]
         fn in_windows_or_refused(seed in any::<u64>().no_shrink(), steps in steps()) {
-            let outcome = check(windowed(), seed, &steps);
+            static UNFUSED: LazyLock<Device> =
+                LazyLock::new(|| with(Options { max_binding_bytes: Some(4096), fuse: false, ..Options::default() }));
+            let outcome = check(if seed % 3 == 0 { &UNFUSED } else { windowed() }, seed, &steps);
             prop_assert!(matches!(outcome, Ok(()) | Err(Error::Limit(_))), "{outcome:?}");
         }
     }

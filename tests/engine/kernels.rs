@@ -115,6 +115,8 @@ fn mistakes_and_limits_are_named_and_leave_the_device_usable() {
     assert!(matches!(histogram(&windowed().arange(2000), 2000)[0].eval(), Err(Error::Limit(_))));
     let wide = Kernel::new("wide", &HISTOGRAM.replace("size(32)", "size(512)")).unwrap();
     assert!(matches!(wide.call(&[&x], outputs, [4, 1, 1])[0].eval(), Err(Error::Device(_))));
+    let lacking = Kernel::new("lacking", &format!("enable f16;{HISTOGRAM}")).unwrap().call(&[&x], outputs, [4, 1, 1]);
+    assert!(lacking[0].eval().is_err_and(|error| error.to_string().contains("enable f16")));
     assert_eq!(histogram(&x, 4)[1].item::<i32>(), Ok(6));
 }
 
@@ -124,6 +126,8 @@ fn they_have_only_the_gradient_that_they_are_given() {
     assert!(
         panic_message(|| grad(x.clone(), |x| outer(&x, &x).sum(..))).contains("the kernel `outer` has no gradient")
     );
+    let bits = |x: Array| histogram(&x.bitcast(DType::I32), 1)[1].bitcast(DType::F32);
+    assert!(panic_message(|| grad(x.clone(), bits)).contains("`bitcast` has no gradient"));
     let square = |x: Array| custom_vjp(x, |x| outer(&x, &x), |x, _, g| (&g + g.t()).matmul(x));
     assert_eq!(values(&grad(x, |x| square(x).sum(..))), [6.0, 6.0]);
 }

@@ -41,7 +41,9 @@ pub fn adapters(sh: &Shell, whole: bool) -> Result<()> {
     let _uncached = sh.push_env("MESA_SHADER_CACHE_DISABLE", "true");
     for adapter in adapters {
         eprintln!("with {adapter:?}");
-        let filters = if whole { &[][..] } else { &["--", "families::", "elementwise::"] };
+        // Guards have nothing to say about arithmetic.
+        let subset = ["--", "families::", "elementwise::"];
+        let filters = &subset[..if whole { 0 } else { 3 - usize::from(adapter.contains(&guarded)) }];
         // Guards take a binding, which changes what some tests count.
         let settings = adapter.iter().copied().filter(|&setting| !whole || setting != guarded);
         cargo_test(sh).args(["--test", "engine"]).args(filters).envs(settings).run()?;

@@ -1,9 +1,10 @@
-//! Which values vary smoothly with the inputs of a gradient.
+//! Which values vary smoothly with the inputs of a gradient, and which its result varies with.
 //!
 //! Comparisons, rounding and casts to integers end that, since their derivative is truly 0. The bits of a float do not:
 //! they stay active, so that a gradient which would have to go through them is refused.
 
 use crate::graph::{DType, Function, Loop, Op, Prim};
+use rustc_hash::FxHashMap;
 
 /// For each node of `function`, whether its value is active, or each of its parts.
 pub fn nodes(function: &Function, params: &[bool]) -> Vec<Vec<bool>> {
@@ -13,8 +14,7 @@ pub fn nodes(function: &Function, params: &[bool]) -> Vec<Vec<bool>> {
         all.push(match &node.op {
             Op::Part(part) => {
                 let whole = &all[node.inputs[0]];
-                let is_kernels = matches!(function.nodes[node.inputs[0]].op, Op::Custom(_));
-                vec![whole[*part.min(&(whole.len() - 1))] && (node.ty.dtype.is_float() || !is_kernels)]
+                vec![whole[*part.min(&(whole.len() - 1))]]
             }
             Op::Stop => vec![inputs().get(1) == Some(&true)],
             Op::Call(callee, None) => results(callee, &inputs()),
@@ -52,14 +52,61 @@ fn results(function: &Function, params: &[bool]) -> Vec<bool> {
 pub fn settle(repeated: &Loop, inputs: &[bool]) -> (Vec<bool>, Vec<bool>) {
     let mut params = [&[false], inputs].concat();
     loop {
-        let (mut outputs, mut grew) = (results(&repeated.body, &params), false);
-        for (carry, next) in params[1..].iter_mut().zip(&mut outputs).take(repeated.carries) {
-            grew |= *next && !*carry;
-            *carry |= *next;
-            *next = *carry;
-        }
-        if !grew {
+        let mut outputs = results(&repeated.body, &params);
+        if !join(&mut params[1..=repeated.carries], &mut outputs) {
             return (params, outputs);
         }
     }
+}
+
+/// Which parameters of `function` a cotangent can get to from the `seeded` results.
+pub fn reached(function: &Function, seeded: &[bool]) -> Vec<bool> {
+    let mut reached = vec![false; function.nodes.len()];
+    let mut parts: FxHashMap<usize, Vec<bool>> = FxHashMap::default();
+    function.results.iter().zip(seeded).for_each(|(&result, &seeded)| reached[result] |= seeded);
+    for (index, node) in function.nodes.iter().enumerate().rev() {
+        if !reached[index] {
+            continue;
+        }
+        if let Op::Part(part) = node.op {
+            let whole = node.inputs[0];
+            let count = function.nodes[whole].callee().map_or(part + 1, |callee| callee.results.len());
+            let seeded = parts.entry(whole).or_default();
+            seeded.resize(count.max(seeded.len()), false);
+            (seeded[part], reached[whole]) = (true, true);
+            continue;
+        }
+        let inputs = match &node.op {
+            Op::Stop => vec![false, true],
+            Op::Call(callee, None) => self::reached(callee, &parts[&index]),
+            Op::Loop(repeated) => reached_in_loop(&repeated.body, repeated.carries, &parts[&index]).split_off(1),
+            op => vec![op.has_parts() || passes(op, DType::F32, node.ty.dtype); node.inputs.len()],
+        };
+        for (&input, is_reached) in node.inputs.iter().zip(inputs) {
+            reached[input] |= is_reached && function.nodes[input].ty.dtype.is_float();
+        }
+    }
+    reached.truncate(function.params);
+    reached
+}
+
+/// [`reached`] for a loop's body, over all its steps.
+pub fn reached_in_loop(body: &Function, carries: usize, seeded: &[bool]) -> Vec<bool> {
+    let mut seeded = seeded.to_vec();
+    loop {
+        let mut params = reached(body, &seeded);
+        if !join(&mut seeded[..carries], &mut params[1..]) {
+            return params;
+        }
+    }
+}
+
+/// Sets each of `known` and its partner in `found` if either is set, and says whether `known` gained any.
+fn join(known: &mut [bool], found: &mut [bool]) -> bool {
+    known.iter_mut().zip(found).fold(false, |grew, (known, found)| {
+        let is_new = *found && !*known;
+        *known |= *found;
+        *found = *known;
+        grew || is_new
+    })
 }

@@ -82,7 +82,7 @@ impl Pass<'_> {
         let (ys, captures) = rest.split_at(cotangents.len());
         let mut arguments = Vec::from_iter(xs.iter().map(|&x| tape.value(x).clone()));
         // The call's own outputs, so that a second derivative goes through the rule again.
-        arguments.extend(outputs.iter().zip(ys).map(|(output, &y)| tape.value(output.unwrap_or(y)).clone()));
+        arguments.extend(outputs.iter().flatten().map(|&output| tape.value(output).clone()));
         for (&y, cotangent) in ys.iter().zip(cotangents) {
             let like = tape.value(y);
             arguments.push(cotangent.as_ref().map_or_else(|| like.zeros_like(), |given| given.astype(like.dtype())));

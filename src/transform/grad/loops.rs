@@ -1,10 +1,10 @@
 //! The gradient of a loop: another that runs the other way, and computes each step again from its stacked carries.
 
-use super::activity::settle;
+use super::activity::{reached_in_loop, settle};
 use super::tape::{Entry, Pass, Tape, no_gradient};
-use crate::Array;
 use crate::graph::{Function, Loop, Node, Op, Trips};
 use crate::transform::repeat::Repeat;
+use crate::{Array, DType};
 
 impl Loop {
     /// The same loop, which also stacks the carries that each step finds.
@@ -48,17 +48,14 @@ impl Pass<'_> {
         let (outer, inputs, carries) = (self.tape, &entry.inputs, repeated.carries);
         let (body, sources) = repeated.with_rows_as_params(steps);
         let (active, _) = settle(repeated, &outer.activity(inputs));
-        let is_used = body.needs(&vec![true; body.results.len()]).nodes;
-        let is_wanted = |param: &usize| active[*param] && body.nodes[*param].ty.dtype.is_float();
+        // A carry that the result does not depend on gets no cotangent: even a zero could become NaN on its way back.
+        let reached = reached_in_loop(&body, carries, &Vec::from_iter(cotangents.iter().map(Option::is_some)));
 
         // The way back carries the cotangent of each carry, and the sum so far for each capture. Those sums start from
         // what the captures already have, so a loop inside another adds to the same one, in place.
-        let carried =
-            Vec::from_iter((1..=inputs.len()).filter(is_wanted).filter(|&param| param <= carries || is_used[param]));
+        let carried = Vec::from_iter((1..=inputs.len()).filter(|&param| active[param] && reached[param]));
         let start = |&param: &usize| match cotangents[..carries].get(param - 1) {
-            Some(last) => {
-                last.clone().unwrap_or_else(|| outer.device.zeros([body.nodes[param].ty.len], crate::DType::F32))
-            }
+            Some(last) => last.clone().unwrap_or_else(|| outer.device.zeros([body.nodes[param].ty.len], DType::F32)),
             None => self.take(inputs[param - 1]),
         };
         let repeat = Repeat::new(&outer.device, carried.iter().map(start).collect());
@@ -81,8 +78,9 @@ impl Pass<'_> {
         }
         pass.run();
         let next = carried.iter().map(|&param| pass.take(param)).collect();
-        let stacked =
-            Vec::from_iter(sources.into_iter().zip(1 + inputs.len()..).filter(|(source, _)| is_wanted(source)));
+        let stacked = Vec::from_iter(
+            sources.into_iter().zip(1 + inputs.len()..).filter(|&(source, row)| active[source] && reached[row]),
+        );
         let rows = stacked.iter().map(|&(_, param)| pass.take(param)).collect();
 
         let (lasts, stacks) = repeat.finish(Trips::Counted { steps, reverse: !reverse }, next, rows);

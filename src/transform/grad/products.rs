@@ -8,8 +8,9 @@ use crate::{Array, DType, INFER, Quantized, Weight};
 impl Pass<'_> {
     pub(super) fn product(&mut self, product: &Product, entry: &Entry, g: &Array) {
         let (Product { batch, m, n, k, format, turned, masked, routing }, tape) = (*product, self.tape);
-        // The dtype of the result decides whether matrix units are used, on the way back too.
-        let (inputs, g) = (&entry.inputs, g.astype(entry.value.dtype()).shaped(&[batch, m, n]));
+        // bf16 can use matrix units on the way back too. A cotangent is often too small for f16.
+        let dtype = if entry.value.dtype() == DType::BF16 { DType::BF16 } else { DType::F32 };
+        let (inputs, g) = (&entry.inputs, g.astype(dtype).shaped(&[batch, m, n]));
         if format.is_some() && tape.activity(&inputs[product.weights()]).contains(&true) {
             no_gradient("a quantized array");
         }

@@ -62,6 +62,11 @@ impl Tape {
     }
 
     fn apply(&mut self, Node { op, ty, .. }: &Node, inputs: Vec<Slot>, activity: &[bool]) -> Slot {
+        if let Op::Part(part) = *op
+            && let Some(&Some(known)) = self.entries[inputs[0]].parts.get(part)
+        {
+            return known;
+        }
         let (slot, active) = (self.entries.len(), activity.contains(&true));
         let node = |op, inputs: &[&Array], ty: Type| self.device.node(op, inputs, ty.dtype, &[ty.len]);
         let arguments = Vec::from_iter(inputs.iter().map(|&input| self.value(input)));
@@ -83,6 +88,12 @@ impl Tape {
             parts[part] = Some(slot);
         }
         self.entries.push(Entry { op: op.clone(), inputs, value, active, parts: vec![None; activity.len()], history });
+        // A rule is given all of the outputs, even those that nothing else uses.
+        if let Op::Call(callee, Some(_)) = op {
+            for (part, ty) in callee.result_types().enumerate() {
+                self.apply(&Node { op: Op::Part(part), inputs: Vec::new(), ty }, vec![slot], &activity[part..=part]);
+            }
+        }
         slot
     }
 }
