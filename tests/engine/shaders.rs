@@ -166,7 +166,11 @@ fn shaders_pass_spirv_val_and_their_msl_is_well_typed() {
     chosen.par_chunks(100).for_each(|batch| {
         let (name, mut cpp) = (format!("{:p}", batch[0]), include_str!("metal.hpp").to_owned());
         for (number, source) in batch.iter().enumerate() {
-            let (spirv, msl) = translate(source);
+            let (mut spirv, msl) = translate(source);
+            if source.contains("wgpu_cooperative_matrix") {
+                // `OpCapability VulkanMemoryModelDeviceScope`. wgpu enables that feature, and naga omits to declare it.
+                spirv.splice(5..5, [2 << 16 | 17, 5346]);
+            }
             // Not Vulkan's further rules: naga breaks one for every workgroup array (wgpu's issue 7696).
             accepts("spirv-val", &["--target-env", "spv1.6"], &name, bytemuck::cast_slice(&spirv))
                 .unwrap_or_else(|error| panic!("{error}\n{source}"));
