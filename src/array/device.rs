@@ -103,7 +103,7 @@ impl Device {
 
     /// Like [`Device::new`], with other [`Options`].
     pub fn with_options(options: Options) -> Result<Self> {
-        let (adapter, device, queue) = runtime::open(options.restriction)?;
+        let (adapter, device, queue) = runtime::open(options.restriction, options.guarded)?;
         Self::on(&adapter, device, queue, options, false)
     }
 
@@ -117,8 +117,8 @@ impl Device {
         if !options.tuning.is_valid() {
             return Err(Error::Invalid(format!("{:?} is outside the documented ranges", options.tuning)));
         }
-        let mut caps = runtime::capabilities(adapter, &device, options.restriction)?;
-        (caps.fuse, caps.guarded, caps.tuning) = (options.fuse, options.guarded, options.tuning);
+        let mut caps = runtime::capabilities(adapter, &device, options.restriction, options.guarded)?;
+        (caps.fuse, caps.tuning) = (options.fuse, options.tuning);
         if let Some(bytes) = options.max_binding_bytes {
             caps.max_binding_bytes =
                 caps.max_binding_bytes.min(bytes.max(1024) / Caps::WINDOW_ALIGNMENT * Caps::WINDOW_ALIGNMENT);

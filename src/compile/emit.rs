@@ -235,7 +235,8 @@ impl Emitter<'_> {
         let context = Context { program: self.program, caps, counters: &self.counters };
         let Built { kernel: shader, bindings, params, launch, extra_windows } =
             kernels::build(context, kernel, computed, units.clone());
-        let too_large = bindings.len() > caps.max_bindings
+        let binds_too_many = bindings.len() > caps.max_bindings + usize::from(caps.guarded);
+        let too_large = binds_too_many
             || launch.workgroups as u64 > caps.max_workgroups
             || launch.work > Caps::MAX_WORK && launch.workgroups > 1;
         let middle = units.start + units.len() / 2;
@@ -247,7 +248,7 @@ impl Emitter<'_> {
         }
 
         let label = launch.label;
-        if bindings.len() > caps.max_bindings {
+        if binds_too_many {
             let (most, bytes) = (caps.max_bindings, caps.max_binding_bytes);
             return Err(Error::Limit(format!(
                 "`{label}` reads more at once than {most} bindings of {bytes} bytes can hold"

@@ -32,7 +32,7 @@ pub fn merge_matvecs(program: &Program, caps: &Caps, jobs: Vec<Open>, first_use:
                 .chain([&open.job])
                 .map(|job| product(program, job).map(|it| it.0.format))
                 .collect();
-            let bindings = host.reads.union(&open.reads).count() + outputs + widths.len() + usize::from(caps.guarded);
+            let bindings = host.reads.union(&open.reads).count() + outputs + widths.len();
             let can_wait = open.job.outputs.iter().all(|&output| first_use[output] > host.position);
             if can_wait && bindings <= caps.max_bindings && host.job.companions.len() + 1 < MAX_PRODUCTS {
                 host.reads.extend(open.reads);

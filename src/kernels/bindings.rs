@@ -79,6 +79,7 @@ impl Builder<'_> {
             self.directives.insert_str(0, "enable wgpu_int16;\n");
         }
         let extra_windows = bindings.len() - accesses.len();
+        self.reports_status |= self.caps.guarded;
         if self.reports_status {
             bindings.push(Binding::Status);
             writes.push(true);

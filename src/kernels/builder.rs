@@ -90,7 +90,7 @@ impl<'a> Builder<'a> {
             provided: FxHashMap::default(),
             lanes: None,
             accesses: Vec::new(),
-            reports_status: caps.guarded,
+            reports_status: false,
             checks: Checks::Usual,
             params: Vec::new(),
             atoms: Vec::new(),

@@ -8,7 +8,7 @@ pub struct Caps {
     pub max_buffer_bytes: u64,
     /// A multiple of [`Caps::WINDOW_ALIGNMENT`].
     pub max_binding_bytes: u64,
-    /// Storage bindings in one kernel.
+    /// Storage bindings in one kernel. A guarded one may have one more, for its reports.
     pub max_bindings: usize,
     pub max_workgroups: u64,
     /// Threads in a workgroup: at least 256.

@@ -89,9 +89,15 @@ pub fn adapters() -> Result<Vec<Adapter>> {
 }
 
 /// The best adapter, and a device of it with all that lazuli can use under `restriction`.
-pub fn open(restriction: Option<Restriction>) -> Result<(wgpu::Adapter, wgpu::Device, wgpu::Queue)> {
+pub fn open(restriction: Option<Restriction>, guarded: bool) -> Result<(wgpu::Adapter, wgpu::Device, wgpu::Queue)> {
     let adapter = ranked()?.swap_remove(0);
-    let (features, limits) = restricted(adapter.features() & (USEFUL | MATRICES), adapter.limits(), restriction);
+    let (features, mut limits) = restricted(adapter.features() & (USEFUL | MATRICES), adapter.limits(), restriction);
+    if guarded {
+        // So that guards take no binding from what the restriction allows.
+        limits.max_storage_buffers_per_shader_stage = adapter.limits().max_storage_buffers_per_shader_stage;
+        limits.max_buffers_and_acceleration_structures_per_shader_stage =
+            adapter.limits().max_buffers_and_acceleration_structures_per_shader_stage;
+    }
     let descriptor = wgpu::DeviceDescriptor {
         label: Some("lazuli"),
         required_features: features,

@@ -107,18 +107,24 @@ fn check_least(limits: &Limits) -> Result<()> {
     Ok(())
 }
 
-pub fn capabilities(adapter: &wgpu::Adapter, device: &wgpu::Device, restriction: Option<Restriction>) -> Result<Caps> {
+pub fn capabilities(
+    adapter: &wgpu::Adapter,
+    device: &wgpu::Device,
+    restriction: Option<Restriction>,
+    guarded: bool,
+) -> Result<Caps> {
     let (features, limits) = restricted(device.features(), device.limits(), restriction);
     check_least(&limits)?;
     let (info, like_metal) = (device.adapter_info(), restriction == Some(Restriction::Metal));
     let aligned = |bytes: u64| bytes / Caps::WINDOW_ALIGNMENT * Caps::WINDOW_ALIGNMENT;
     // WGSL can spell only square fragments of 8 or 16.
     let sides = &[16, 8][usize::from(like_metal)..];
+    // Metal has 29, and parameters may need one.
+    let places = device.limits().max_storage_buffers_per_shader_stage.min(28);
     Ok(Caps {
         max_buffer_bytes: aligned(limits.max_buffer_size),
         max_binding_bytes: aligned(limits.max_storage_buffer_binding_size.min(1 << 31)),
-        // Metal has 29 places, and parameters may need one.
-        max_bindings: limits.max_storage_buffers_per_shader_stage.min(28) as usize,
+        max_bindings: limits.max_storage_buffers_per_shader_stage.min(places - u32::from(guarded)) as usize,
         max_workgroups: limits.max_compute_workgroups_per_dimension.into(),
         max_threads: limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x) as usize,
         // Older lavapipe silently ends all of a thread's loops after 65,535 iterations. The rest is left for the short
@@ -132,7 +138,7 @@ pub fn capabilities(adapter: &wgpu::Adapter, device: &wgpu::Device, restriction:
         matrix_side: features.contains(MATRICES).then(|| matrix_side(adapter, sides)).flatten(),
         int16: features.contains(Features::SHADER_I16),
         fails_silently: like_metal || info.backend == wgpu::Backend::Metal,
-        guarded: false,
+        guarded,
         fuse: true,
         tuning: Default::default(),
     })

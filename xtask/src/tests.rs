@@ -44,7 +44,7 @@ pub fn adapters(sh: &Shell, whole: bool) -> Result<()> {
         // Guards have nothing to say about arithmetic.
         let subset = ["--", "families::", "elementwise::"];
         let filters = &subset[..if whole { 0 } else { 3 - usize::from(adapter.contains(&guarded)) }];
-        // Guards take a binding, which changes what some tests count.
+        // Guards add to the plans and the buffers that some tests count.
         let settings = adapter.iter().copied().filter(|&setting| !whole || setting != guarded);
         cargo_test(sh).args(["--test", "engine"]).args(filters).envs(settings).run()?;
     }
