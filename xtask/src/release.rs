@@ -8,7 +8,8 @@ const MAX_CRATE_BYTES: u64 = 2_000_000;
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const TARGETS: [&str; 3] = ["x86_64-unknown-linux-gnu", "aarch64-apple-darwin", "x86_64-pc-windows-msvc"];
 
-/// `cargo check` for each system, with the oldest Rust that is supported. `cli` is left out, since it compiles C.
+/// `cargo check` for each system, with the oldest Rust that is supported. `npy` and `cli` are left out, since
+/// they compile C.
 pub fn cross(sh: &Shell) -> Result<()> {
     let version = env!("CARGO_PKG_RUST_VERSION");
     let libraries = TARGETS.map(|target| format!("rust-std-{target}={version}"));
@@ -16,7 +17,7 @@ pub fn cross(sh: &Shell) -> Result<()> {
     let packages = Vec::from_iter(["--no-deps", &compiler].into_iter().chain(libraries.iter().map(String::as_str)));
     let (rust, targets) = (conda(sh, "rust", &packages)?, TARGETS.map(|target| format!("--target={target}")));
     let check =
-        cmd!(sh, "{rust}/bin/cargo check --locked --features lm,npy,ndarray --target-dir target/cross {targets...}");
+        cmd!(sh, "{rust}/bin/cargo check --locked --features lm,ndarray --target-dir target/cross {targets...}");
     Ok(check.env("PATH", path_with(&rust)?).env("RUSTFLAGS", "-D warnings").run()?)
 }
 
