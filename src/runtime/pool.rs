@@ -7,7 +7,7 @@ use crate::{Error, Result};
 use lru::LruCache;
 use rustc_hash::{FxBuildHasher, FxHashSet};
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use wgpu::BufferUsages;
 
 const MAX_BIND_GROUPS: usize = 1 << 15;
@@ -32,6 +32,7 @@ struct Idle {
     returned_at: u64,
     /// The last evaluation that took it.
     evaluation: u64,
+    abandoned: Option<wgpu::SubmissionIndex>,
 }
 
 /// A layout's number, then the id, offset and size of each buffer.
@@ -119,7 +120,7 @@ impl Pool {
             self.memory.live_buffers += 1;
             self.memory.peak_bytes = self.memory.peak_bytes.max(self.memory.live_bytes);
         }
-        Lease { gpu: gpu.clone(), key, buffer, evaluation: self.evaluation }
+        Lease { gpu: gpu.clone(), key, buffer, evaluation: self.evaluation, abandoned: Mutex::default() }
     }
 }
 
@@ -129,6 +130,8 @@ pub struct Lease {
     key: Key,
     pub(super) buffer: wgpu::Buffer,
     evaluation: u64,
+    /// The submission of a read through it that was given up before it arrived.
+    pub(super) abandoned: Mutex<Option<wgpu::SubmissionIndex>>,
 }
 
 impl Lease {
@@ -147,7 +150,7 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let buffer = self.buffer.clone();
+        let (buffer, abandoned) = (self.buffer.clone(), lock(&self.abandoned).take());
         let mut pool = lock(&self.gpu.pool);
         if self.key.usage == Usage::Storage {
             pool.memory.live_bytes -= self.key.bytes;
@@ -156,7 +159,7 @@ impl Drop for Lease {
         pool.memory.pooled_bytes += self.key.bytes;
         pool.clock += 1;
         let returned_at = pool.clock;
-        pool.idle.insert(self.key, Idle { buffer, returned_at, evaluation: self.evaluation });
+        pool.idle.insert(self.key, Idle { buffer, returned_at, evaluation: self.evaluation, abandoned });
         pool.by_age.insert(returned_at, self.key);
         let evicted = pool.shrink();
         drop((pool, evicted));
@@ -233,7 +236,9 @@ impl Gpu {
         let first = Key { usage, bytes, id: 0 };
         if let Some((&key, _)) = pool.idle.range(first..=Key { id: u64::MAX, ..first }).next() {
             let idle = pool.remove(key);
-            return Ok(pool.lend(self, key, idle.buffer, Some(idle.evaluation)));
+            let mut lease = pool.lend(self, key, idle.buffer, Some(idle.evaluation));
+            lease.abandoned = idle.abandoned.into();
+            return Ok(lease);
         }
         pool.clock += 1;
         let key = Key { id: pool.clock, ..first };

@@ -4,7 +4,7 @@ use super::gpu::Mapped;
 use super::marker::{MARKER_BYTES, check_passes};
 use super::pool::Usage;
 use super::stream::Stream;
-use super::{Gpu, Lease};
+use super::{Gpu, Lease, lock};
 use crate::{Error, Result};
 use std::ops::Range;
 use std::sync::Arc;
@@ -54,6 +54,10 @@ impl Stream {
     }
 
     pub fn read_through(&mut self, staging: Arc<Lease>, from: &wgpu::Buffer, bytes: Range<u64>) -> Result<Readback> {
+        // wgpu remembers a mapping that was cancelled. When its submission ends, it would map the buffer for this read,
+        // with the other's bytes.
+        let abandoned = lock(&staging.abandoned).clone();
+        abandoned.into_iter().try_for_each(|submission| self.gpu.wait(Some(submission)))?;
         let size = bytes.end - bytes.start;
         let padded = size.next_multiple_of(4);
         let passes = self.copy_marker(&staging.buffer, padded);
@@ -97,6 +101,7 @@ impl Readback {
 
 impl Drop for Readback {
     fn drop(&mut self) {
+        *lock(&self.staging.abandoned) = self.submission.clone().filter(|_| !self.has_arrived());
         // This also cancels a mapping that is still to come. A buffer whose mapping failed is not mapped.
         let _ = self.staging.gpu().scoped(wgpu::ErrorFilter::Validation, || self.staging.buffer.unmap());
     }

@@ -92,6 +92,7 @@ impl Runner {
             *reports = Some(Reports::new(stream)?);
         }
         let mut reports = reports.as_mut().filter(|_| !plan.checks.is_empty());
+        reports.iter_mut().try_for_each(|reports| reports.prepare(stream))?;
         if executable.overwrites && inputs.iter().any(|input| matches!(input, Input::Buffer { donated: true, .. })) {
             Run::new(executable, inputs, stream, None, true).all()?;
         }
@@ -114,7 +115,7 @@ impl Runner {
     pub fn inject(&mut self, fault: Option<(Fault, u64)>) -> Result<()> {
         if matches!(fault, Some((Fault::Killed, _))) && self.stream.marker.is_none() {
             // Their staging buffers have no room for the marker.
-            self.reports.take().into_iter().for_each(Reports::settle);
+            self.reports.iter_mut().for_each(Reports::trim);
             self.stream.marker = Some(Marker::new(&self.stream.gpu)?);
         }
         self.stream.gpu.injected.set(fault);
@@ -137,7 +138,7 @@ impl Runner {
     /// Frees the staging buffers and everything in the pool.
     pub fn trim(&mut self) -> Result<()> {
         self.stream.gpu.wait_idle()?;
-        self.reports.take().into_iter().for_each(Reports::settle);
+        self.reports.iter_mut().for_each(Reports::trim);
         self.stream.rings = Ring::pair();
         self.stream.gpu.evict(0);
         self.stream.gpu.wait_idle()

@@ -13,6 +13,7 @@ pub const STATUS_BYTES: u64 = 8 * STATUS_SITES as u64;
 ///
 /// There is one for each submission that can be in flight, so how far the GPU lags behind never makes another.
 pub struct Reports {
+    /// Cached bind groups name it, so it lasts as long as the device.
     pub buffer: wgpu::Buffer,
     turns: VecDeque<(Arc<Lease>, Option<Arc<Status>>)>,
 }
@@ -20,8 +21,14 @@ pub struct Reports {
 impl Reports {
     pub fn new(stream: &Stream) -> Result<Self> {
         let usage = wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC | wgpu::BufferUsages::COPY_DST;
-        let turns = (0..MAX_IN_FLIGHT).map(|_| Ok((stream.staging(STATUS_BYTES)?, None))).collect::<Result<_>>()?;
-        Ok(Self { buffer: stream.gpu.create_buffer(STATUS_BYTES, usage)?, turns })
+        Ok(Self { buffer: stream.gpu.create_buffer(STATUS_BYTES, usage)?, turns: VecDeque::new() })
+    }
+
+    pub fn prepare(&mut self, stream: &Stream) -> Result<()> {
+        while self.turns.len() < MAX_IN_FLIGHT {
+            self.turns.push_back((stream.staging(STATUS_BYTES)?, None));
+        }
+        Ok(())
     }
 
     /// Starts reading what has been reported so far.
@@ -33,9 +40,9 @@ impl Reports {
         Ok(status.insert(Arc::new(Status::new(readback, messages.clone()))).clone())
     }
 
-    /// Waits for every status, so that none holds a staging buffer any more.
-    pub fn settle(self) {
-        self.turns.iter().flat_map(|turn| &turn.1).for_each(|status| status.settle());
+    /// Waits for every status, and gives the staging buffers back.
+    pub fn trim(&mut self) {
+        self.turns.drain(..).flat_map(|turn| turn.1).for_each(|status| status.settle());
     }
 }
 

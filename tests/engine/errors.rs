@@ -71,6 +71,19 @@ fn a_bad_index_fails_its_dependants_on_every_read_and_nothing_else() {
 }
 
 #[test]
+fn a_bad_index_is_still_found_after_a_trim() {
+    let gpu = fresh();
+    let table = gpu.arange(3) + 0;
+    table.eval().unwrap();
+    // Its buffers outlive the trim, and so does the bind group that names them.
+    let good = table.take(&gpu.scalar(1), 0);
+    good.eval().unwrap();
+    gpu.trim().unwrap();
+    drop(good);
+    assert!(matches!(table.take(&gpu.scalar(3), 0).eval(), Err(Error::Index(_))));
+}
+
+#[test]
 fn positions_from_data_are_checked() {
     let (mut x, start) = (gpu().zeros([1, 1, 4, 8], DType::F32), gpu().array(&[5], [1]));
     let attended = x.attention(&x, &x, &lazuli::Attention::new().length(&start));

@@ -144,6 +144,20 @@ fn reads_can_be_awaited_polled_or_abandoned() {
 }
 
 #[test]
+fn a_read_never_gets_the_bytes_of_one_that_was_abandoned() {
+    let gpu = fresh();
+    let work = |start: i32| gpu.arange(1 << 22).sin().sum(..).isfinite().astype(DType::I32) + start;
+    for round in 0..3 {
+        drop(work(-9).to_vec_async::<i32>().unwrap());
+        let reading = work(round).to_vec_async::<i32>().unwrap();
+        while !reading.is_ready() {
+            std::thread::yield_now();
+        }
+        assert_eq!(reading.wait(), Ok(vec![round + 1]));
+    }
+}
+
+#[test]
 fn threads_share_graphs_and_survive_a_panic_in_a_trace() {
     let gpu = fresh();
     let shared = (0..50).fold(gpu.arange(1000), |x, _| x + 1);
