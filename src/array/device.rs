@@ -3,7 +3,7 @@
 use super::evaluate::{Data, Engine};
 use crate::graph::Arena;
 use crate::plan::Caps;
-use crate::runtime::{self, Gpu, Runner, lock};
+use crate::runtime::{self, Connection, Gpu, Runner, lock};
 use crate::{Adapter, Array, Counters, Error, Fault, Memory, Profile, Restriction, Result, Tuning};
 use std::fmt;
 use std::ops::{Deref, DerefMut};
@@ -103,29 +103,22 @@ impl Device {
 
     /// Like [`Device::new`], with other [`Options`].
     pub fn with_options(options: Options) -> Result<Self> {
-        let (adapter, device, queue) = runtime::open(options.restriction, options.guarded)?;
-        Self::on(&adapter, device, queue, options, false)
+        Self::on(runtime::open(options.restriction, options.guarded)?, options)
     }
 
-    pub(super) fn on(
-        adapter: &wgpu::Adapter,
-        device: wgpu::Device,
-        queue: wgpu::Queue,
-        options: Options,
-        is_borrowed: bool,
-    ) -> Result<Self> {
+    pub(super) fn on(connection: Connection, options: Options) -> Result<Self> {
         if !options.tuning.is_valid() {
             return Err(Error::Invalid(format!("{:?} is outside the documented ranges", options.tuning)));
         }
-        let mut caps = runtime::capabilities(adapter, &device, options.restriction, options.guarded)?;
+        let mut caps = runtime::capabilities(&connection, options.restriction, options.guarded)?;
         (caps.fuse, caps.tuning) = (options.fuse, options.tuning);
         if let Some(bytes) = options.max_binding_bytes {
             caps.max_binding_bytes =
                 caps.max_binding_bytes.min(bytes.max(1024) / Caps::WINDOW_ALIGNMENT * Caps::WINDOW_ALIGNMENT);
         }
         caps.max_workgroups = caps.max_workgroups.min(options.max_workgroups.unwrap_or(u32::MAX).max(1).into());
-        let adapter = Adapter::describe(device.adapter_info(), caps.max_buffer_bytes);
-        let gpu = Arc::new(Gpu::new(device, queue, &caps, is_borrowed));
+        let adapter = connection.describe(caps.max_buffer_bytes);
+        let gpu = Arc::new(Gpu::new(connection, &caps));
         gpu.set_cap(options.pool_cap);
         gpu.set_budget(options.memory_budget);
         let engine = Mutex::new(Engine::new(Runner::new(gpu.clone(), &caps)?));

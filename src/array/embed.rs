@@ -2,7 +2,7 @@
 
 use super::evaluate::{Data, Stored};
 use super::{Array, Device, Options, count};
-use crate::runtime::{USEFUL, useful_limits};
+use crate::runtime::{Connection, USEFUL, check_fits, useful_limits};
 use crate::{DType, Error, Result};
 use std::sync::Arc;
 
@@ -32,7 +32,8 @@ impl Device {
         queue: &wgpu::Queue,
         options: Options,
     ) -> Result<Self> {
-        Self::on(adapter, device.clone(), queue.clone(), options, true)
+        let (adapter, device, queue) = (adapter.clone(), device.clone(), queue.clone());
+        Self::on(Connection { adapter, device, queue, is_borrowed: true }, options)
     }
 
     /// The features of `adapter` that lazuli can use.
@@ -65,13 +66,6 @@ impl Device {
         let buffer = Arc::new(self.engine()?.runner.import(buffer, offset, bytes)?);
         Ok(self.leaf(Data::Stored(Stored { buffer, suspicion: Default::default() }), dtype, shape.as_ref()))
     }
-}
-
-fn check_fits(bytes: u64, buffer: &wgpu::Buffer, offset: u64) -> Result<()> {
-    if offset.saturating_add(bytes) <= buffer.size() {
-        return Ok(());
-    }
-    Err(Error::Invalid(format!("{bytes} bytes from {offset} on pass the end of a buffer of {}", buffer.size())))
 }
 
 impl Array {

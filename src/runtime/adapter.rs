@@ -21,7 +21,7 @@ pub struct Adapter {
 }
 
 impl Adapter {
-    pub(crate) fn describe(info: wgpu::AdapterInfo, max_array_bytes: u64) -> Self {
+    fn describe(info: wgpu::AdapterInfo, max_array_bytes: u64) -> Self {
         Self {
             name: info.name,
             backend: info.backend.to_str().to_owned(),
@@ -88,8 +88,22 @@ pub fn adapters() -> Result<Vec<Adapter>> {
         .collect())
 }
 
+/// An open device, lazuli's own or borrowed from an application.
+pub struct Connection {
+    pub adapter: wgpu::Adapter,
+    pub device: wgpu::Device,
+    pub queue: wgpu::Queue,
+    pub is_borrowed: bool,
+}
+
+impl Connection {
+    pub fn describe(&self, max_array_bytes: u64) -> Adapter {
+        Adapter::describe(self.device.adapter_info(), max_array_bytes)
+    }
+}
+
 /// The best adapter, and a device of it with all that lazuli can use under `restriction`.
-pub fn open(restriction: Option<Restriction>, guarded: bool) -> Result<(wgpu::Adapter, wgpu::Device, wgpu::Queue)> {
+pub fn open(restriction: Option<Restriction>, guarded: bool) -> Result<Connection> {
     let adapter = ranked()?.swap_remove(0);
     let (features, mut limits) = restricted(adapter.features() & (USEFUL | MATRICES), adapter.limits(), restriction);
     if guarded {
@@ -109,5 +123,5 @@ pub fn open(restriction: Option<Restriction>, guarded: bool) -> Result<(wgpu::Ad
     };
     let (device, queue) =
         pollster::block_on(adapter.request_device(&descriptor)).map_err(|error| Error::Device(error.to_string()))?;
-    Ok((adapter, device, queue))
+    Ok(Connection { adapter, device, queue, is_borrowed: false })
 }

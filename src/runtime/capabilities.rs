@@ -1,5 +1,6 @@
 //! What a device can do.
 
+use super::Connection;
 use crate::plan::Caps;
 use crate::{Error, Result};
 use std::ops::RangeInclusive;
@@ -108,8 +109,7 @@ fn check_least(limits: &Limits) -> Result<()> {
 }
 
 pub fn capabilities(
-    adapter: &wgpu::Adapter,
-    device: &wgpu::Device,
+    Connection { adapter, device, .. }: &Connection,
     restriction: Option<Restriction>,
     guarded: bool,
 ) -> Result<Caps> {

@@ -6,6 +6,13 @@ use super::{Lease, Runner};
 use crate::{Error, Result};
 use wgpu::{Buffer, BufferUsages};
 
+pub fn check_fits(bytes: u64, buffer: &Buffer, offset: u64) -> Result<()> {
+    if offset.saturating_add(bytes) <= buffer.size() {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!("{bytes} bytes from {offset} on pass the end of a buffer of {}", buffer.size())))
+}
+
 impl Runner {
     /// Submits a copy by itself, so that a buffer which is mapped, destroyed or another device's spoils nothing else.
     fn copy(&mut self, from: (&Buffer, u64), to: (&Buffer, u64), bytes: u64) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use super::faults::{Fault, Injected};
 use super::pool::Pool;
-use super::{Counters, lock};
+use super::{Connection, Counters, lock};
 use crate::plan::Caps;
 use crate::{Error, Result};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -30,7 +30,7 @@ pub struct Gpu {
 pub(super) type Mapped = Arc<OnceLock<Result<(), wgpu::BufferAsyncError>>>;
 
 impl Gpu {
-    pub fn new(device: wgpu::Device, queue: wgpu::Queue, caps: &Caps, is_borrowed: bool) -> Self {
+    pub fn new(Connection { device, queue, is_borrowed, .. }: Connection, caps: &Caps) -> Self {
         let fault = Arc::new(OnceLock::new());
         if !is_borrowed {
             let (on_error, on_loss) = (fault.clone(), fault.clone());

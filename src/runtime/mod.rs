@@ -17,9 +17,10 @@ mod status;
 mod stream;
 mod upload;
 
-pub use adapter::{Adapter, adapters, open};
+pub use adapter::{Adapter, Connection, adapters, open};
 pub use capabilities::{Restriction, USEFUL, capabilities, useful_limits};
 pub use counters::{Counters, Memory};
+pub use exchange::check_fits;
 pub use faults::Fault;
 pub use gpu::Gpu;
 pub use pool::Lease;
