@@ -180,3 +180,10 @@ pub fn panic_message<T>(work: impl FnOnce() -> T) -> String {
     let payload = catch_unwind(AssertUnwindSafe(work)).err().expect("it should have panicked");
     payload.downcast_ref::<String>().cloned().unwrap_or_else(|| payload.downcast_ref::<&str>().unwrap().to_string())
 }
+
+/// A copy of `x` after an update in place.
+pub fn changed(x: &Array, change: impl FnOnce(&mut Array)) -> Array {
+    let mut x = x.clone();
+    change(&mut x);
+    x
+}

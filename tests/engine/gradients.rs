@@ -27,12 +27,6 @@ fn constant(shape: &[usize]) -> Array {
     Rng(9).array(gpu(), shape)
 }
 
-fn changed(x: &Array, change: impl FnOnce(&mut Array)) -> Array {
-    let mut x = x.clone();
-    change(&mut x);
-    x
-}
-
 fn joined((last, rows): (Array, Array)) -> Array {
     concatenate(&[last.flatten(), rows.flatten()], 0)
 }

@@ -27,12 +27,6 @@ fn indices(x: &Array, limit: usize) -> Array {
     (x.abs() * 1000).astype(DType::I32) % limit
 }
 
-fn changed(x: &Array, change: impl FnOnce(&mut Array)) -> Array {
-    let mut x = x.clone();
-    change(&mut x);
-    x
-}
-
 fn packed(like: &Array, shape: &[usize]) -> Quantized {
     other(like, shape).quantize(Format::Affine { bits: 3, group_size: 32 }).unwrap()
 }
