@@ -49,16 +49,13 @@ pub fn open(path: impl AsRef<Path>) -> Result<Files> {
         false => (path.parent().unwrap_or(path), whole(path)?),
     };
     let config = folder.join("config.json");
-    if let Some(Value::String(text)) = files.metadata.remove(QUANTIZATION) {
-        files.quantization = serde_json::from_str(&text).unwrap_or_else(|_| {
-            // Someone else's note under the same name.
-            files.metadata.insert(QUANTIZATION.into(), text.into());
-            Value::Null
-        });
-    }
-    if !files.quantization.is_object() && config.exists() && files.tensors.keys().any(|name| name.ends_with(".scales"))
-    {
-        files.quantization = read_json::<Value>(&config)?[QUANTIZATION].clone();
+    // Anything but an object is someone else's note under the same name.
+    let note = files.metadata.get(QUANTIZATION).and_then(Value::as_str);
+    if let Some(Ok(settings @ Value::Object(_))) = note.map(serde_json::from_str) {
+        files.metadata.remove(QUANTIZATION);
+        files.quantization = settings;
+    } else if config.exists() && files.tensors.keys().any(|name| name.ends_with(".scales")) {
+        files.quantization = read_json::<Value>(&config)?[QUANTIZATION].as_object().cloned().into();
     }
     Ok(files)
 }

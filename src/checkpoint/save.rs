@@ -111,7 +111,9 @@ fn header_metadata(files: &Files) -> HashMap<String, String> {
 /// The number of values, counting those of quantized weights as unpacked and leaving out their scales.
 fn parameters(files: &Files) -> usize {
     let weights = files.weight_names().map(|name| match files.weight(name) {
-        Ok((Some(format), tensors)) => tensors[1].shape().iter().product::<usize>() * format.group_size(),
+        Ok((Some(format), tensors)) if format.check(0).is_ok() => {
+            tensors[1].shape().iter().product::<usize>() * format.group_size()
+        }
         _ => files.tensors[name].shape().iter().product(),
     });
     weights.sum()

@@ -6,7 +6,7 @@ use super::{Files, Tensor, TensorType};
 use crate::quant::Format;
 use crate::{Array, DType, Device, Error, Quantized, Result, Weight};
 use serde_json::{Value, json};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
 /// The names of a quantized module's arrays after its codes. Only Q4_K and Q5_K have a third.
@@ -53,19 +53,21 @@ impl Files {
 
     /// The names of the weights: those of the tensors, without the scales and biases of quantized ones.
     pub fn weight_names(&self) -> impl Iterator<Item = &str> {
-        let is_codes =
-            |name: &str| self.tensors.get(name).is_some_and(|codes| *codes.dtype() == TensorType::Dense(DType::U32));
-        let is_part = move |(module, part): (&str, &str)| {
-            PARTS.contains(&part) && (is_codes(&format!("{module}.weight")) || is_codes(module))
-        };
-        self.tensors.keys().map(String::as_str).filter(move |name| !name.rsplit_once('.').is_some_and(is_part))
+        let parts: HashSet<_> = self.tensors.keys().flat_map(|name| self.parts_of(name)).map(|part| part.0).collect();
+        self.tensors.keys().filter(move |name| !parts.contains(name)).map(String::as_str)
+    }
+
+    /// The tensors that go with `name`, if it is the codes of a quantized weight.
+    fn parts_of(&self, name: &str) -> impl Iterator<Item = (&String, &Tensor)> {
+        let is_codes = self.tensors.get(name).is_some_and(|codes| *codes.dtype() == TensorType::Dense(DType::U32));
+        let parts = if is_codes { &PARTS[..] } else { &[] };
+        parts.iter().map_while(move |part| self.tensors.get_key_value(&format!("{}.{part}", module_of(name))))
     }
 
     /// The tensors of the weight `name`, and their format if they are the arrays of a quantized one.
     pub fn weight(&self, name: &str) -> Result<(Option<Format>, Vec<Tensor>)> {
         let first = self.tensors.get(name).ok_or_else(|| Error::Invalid(format!("there is no tensor `{name}`")))?;
-        let parts = PARTS.iter().map_while(|part| self.tensors.get(&format!("{}.{part}", module_of(name))));
-        let parts = parts.filter(|_| *first.dtype() == TensorType::Dense(DType::U32));
+        let parts = self.parts_of(name).map(|part| part.1);
         let tensors: Vec<Tensor> = [first].into_iter().chain(parts).cloned().collect();
         Ok(((tensors.len() > 1).then(|| self.format_of(module_of(name))).transpose()?, tensors))
     }

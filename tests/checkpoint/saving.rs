@@ -3,6 +3,7 @@
 use crate::common::{Rng, *};
 use crate::*;
 use lazuli::checkpoint::{read_json, shard_ranges};
+use lazuli::quant::Format;
 use proptest::prelude::*;
 use serde_json::{Value, json};
 use std::fs;
@@ -155,4 +156,33 @@ fn a_file_that_changes_gives_the_original_values_or_an_error() {
         let changed = lazuli::Error::file(&path, "it has changed since it was opened");
         assert_eq!(array.to_vec::<u32>(), if survives { Ok(Vec::from_iter(10_000..10_100)) } else { Err(changed) });
     }
+}
+
+#[test]
+fn someone_elses_note_on_quantization_is_kept() {
+    for note in ["4", "true", "awq"] {
+        let (folder, mut files) = (tempfile::tempdir().unwrap(), numbered(1, 0));
+        files.metadata.insert("quantization".into(), note.into());
+        save(&folder, &files, 400);
+        let mut opened = checkpoint::open(&folder).unwrap();
+        assert_eq!((opened.metadata.get("quantization"), &opened.quantization), (Some(&json!(note)), &Value::Null));
+        let parts = Tensor::new(Rng(1).floats(32), [1, 32], DType::F32).quantize(Format::Mxfp4).unwrap();
+        opened.insert("packed", Some(Format::Mxfp4), parts).unwrap();
+    }
+}
+
+#[test]
+fn a_tensor_that_is_only_named_like_a_part_of_a_quantized_weight_is_a_weight() {
+    let mut files = numbered(1, 0);
+    files.tensors.insert("tensor0.units".into(), Tensor::new(vec![2.5f32], [1], DType::F32));
+    assert_eq!(Vec::from_iter(files.weight_names()), ["tensor0", "tensor0.units"]);
+}
+
+#[test]
+fn an_absurd_group_size_is_copied_without_a_panic() {
+    let (folder, mut files) = (tempfile::tempdir().unwrap(), numbered(1, 0));
+    files.tensors.insert("tensor0.scales".into(), Tensor::new(vec![2.5f32; 4], [4], DType::F32));
+    files.quantization = json!({ "bits": 4, "group_size": 1u64 << 63 });
+    save(&folder, &files, 800);
+    assert_eq!(contents(&checkpoint::open(&folder).unwrap()), contents(&files));
 }
