@@ -28,7 +28,7 @@ pub struct ConvertOptions<'a> {
     pub format: Option<Format>,
     /// Turns quantized weights back into floats.
     pub dequantize: bool,
-    /// Converts all floats, before any quantizing.
+    /// Converts all floats, before any quantizing. The scales of GGML's formats stay f16.
     pub dtype: Option<DType>,
     /// The size of shards, and progress.
     pub save: SaveOptions<'a>,
@@ -63,6 +63,8 @@ pub fn convert(from: impl AsRef<Path>, to: impl AsRef<Path>, options: ConvertOpt
             let float = dtype.or(tensors[1].float_dtype()).unwrap_or(DType::BF16);
             (stored, tensors) = (None, vec![Tensor::dequantize(old, &tensors, float)?]);
         }
+        // Only affine formats can have their scales in any dtype.
+        let dtype = dtype.filter(|_| matches!(stored, None | Some(Format::Affine { .. })));
         for tensor in &mut tensors {
             if let Some(dtype) = dtype.filter(|_| tensor.float_dtype().is_some()) {
                 *tensor = tensor.astype(dtype)?;

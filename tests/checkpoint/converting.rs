@@ -83,6 +83,17 @@ fn resharding_casting_and_dequantizing_keep_the_model() {
 }
 
 #[test]
+fn casting_leaves_the_scales_of_ggml_formats_in_f16() {
+    let root = tempfile::tempdir().unwrap();
+    let [from, to] = ["from", "to"].map(|name| root.path().join(name));
+    let packed = Rng(1).array(gpu(), &[3, 64]).quantize(Format::Q4_0).unwrap();
+    save(&from, &Files::from_weights([("up.weight".into(), (&packed).into())]).unwrap(), 9000);
+    convert(&from, &to, ConvertOptions { dtype: Some(DType::F32), ..ConvertOptions::default() }).unwrap();
+    let loaded = checkpoint::load(gpu(), &to).unwrap().weight("up.weight").unwrap();
+    assert_eq!(values(&loaded.to_dense()), values(&packed.dequantize()));
+}
+
+#[test]
 fn tensors_are_converted_across_pieces() {
     let (values, format) = (Rng(1).floats(5 * 500_032), Format::Affine { bits: 5, group_size: 64 });
     let (encoded, parts) = (
