@@ -49,7 +49,14 @@ impl Key {
     /// Bools that are true with probability `p`, which broadcasts to `shape`.
     #[track_caller]
     pub fn bernoulli(&self, shape: impl AsRef<[usize]>, p: impl Into<Operand>) -> Array {
-        self.uniform(shape).less(p)
+        let draws = self.uniform(&shape);
+        let outcomes = draws.less(p);
+        assert!(
+            outcomes.shape() == draws.shape(),
+            "bernoulli: the probabilities do not broadcast to {:?}",
+            shape.as_ref()
+        );
+        outcomes
     }
 
     /// One i32 position along the last axis of `logits` for each of its rows, with probabilities `softmax(logits)`.

@@ -109,3 +109,10 @@ fn resampling_a_million_weights() {
         assert!(key.categorical(&gpu.full([3], f32::NAN, DType::F32)).eval().is_err());
     }
 }
+
+#[test]
+fn probabilities_cannot_share_a_draw() {
+    let (key, p) = (Key::new(gpu(), 0), gpu().linspace(0.1, 0.9, 3));
+    assert_eq!(key.split_n(2).bernoulli([3], &p).shape(), [2, 3]);
+    assert_eq!(panic_message(|| key.bernoulli([], &p)), "bernoulli: the probabilities do not broadcast to []");
+}
