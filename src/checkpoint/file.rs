@@ -1,7 +1,7 @@
 //! Positioned reads on an open file. Nothing is mapped, so a file that changes is an error and never a signal.
 
 use crate::{Error, Result, Source};
-use positioned_io::ReadAt;
+use positioned_io::{Cursor, ReadAt};
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -21,6 +21,11 @@ impl OpenFile {
         Ok(Arc::new(Self { path: path.to_owned(), len: metadata.len(), modified: metadata.modified().ok(), file }))
     }
 
+    /// The file from its start, for parsers.
+    pub fn cursor(&self) -> Cursor<&File> {
+        Cursor::new(&self.file)
+    }
+
     pub fn error(&self, cause: impl ToString) -> Error {
         Error::file(&self.path, cause)
     }
@@ -35,14 +40,5 @@ impl Source for OpenFile {
             return Err(self.error("it has changed since it was opened"));
         }
         read.map_err(|error| self.error(error))
-    }
-}
-
-/// A file from its start, for parsers.
-pub struct Cursor<'a>(pub &'a OpenFile, pub u64);
-
-impl std::io::Read for Cursor<'_> {
-    fn read(&mut self, into: &mut [u8]) -> std::io::Result<usize> {
-        self.0.file.read_at(self.1, into).inspect(|&count| self.1 += count as u64)
     }
 }

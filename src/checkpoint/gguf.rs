@@ -2,12 +2,14 @@
 //!
 //! Every count is checked against a limit before anything is made of it, so a damaged file costs little time or memory.
 
-use super::file::{Cursor, OpenFile};
+use super::file::OpenFile;
 use super::tensor::elements;
 use super::{Files, Tensor, TensorType};
 use crate::quant::Format;
 use crate::{DType, Result};
+use positioned_io::Cursor;
 use serde_json::Value;
+use std::fs::File;
 use std::io::{BufReader, Read};
 use std::sync::Arc;
 
@@ -17,7 +19,7 @@ const MAX_TENSORS: u64 = 1 << 20;
 const MAX_VALUES: u64 = 1 << 22;
 
 struct Parser<'a> {
-    reader: BufReader<Cursor<'a>>,
+    reader: BufReader<Cursor<&'a File>>,
     position: u64,
     end: u64,
     values_left: u64,
@@ -167,7 +169,7 @@ impl Parser<'_> {
 }
 
 pub fn open(file: &Arc<OpenFile>) -> Result<Files> {
-    let reader = BufReader::with_capacity(1 << 16, Cursor(file, 0));
+    let reader = BufReader::with_capacity(1 << 16, file.cursor());
     Parser { reader, position: 0, end: file.len, values_left: MAX_VALUES }
         .files(file)
         .map_err(|cause| file.error(cause))
