@@ -111,15 +111,19 @@ impl Loop {
         wanted[0] |= self.trips == Trips::While;
         loop {
             let mut used = self.body.needs(wanted).nodes[1..self.body.params].to_vec();
-            let mut grew = false;
-            for (wanted, used) in wanted.iter_mut().zip(&mut used).take(self.carries) {
-                grew |= *used && !*wanted;
-                *wanted |= *used;
-                *used = *wanted;
-            }
-            if !grew {
+            if !join(&mut wanted[..self.carries], &mut used) {
                 return used;
             }
         }
     }
+}
+
+/// Sets each of `known` and its partner in `found` if either is set, and says whether `known` gained any.
+pub fn join(known: &mut [bool], found: &mut [bool]) -> bool {
+    known.iter_mut().zip(found).fold(false, |grew, (known, found)| {
+        let is_new = *found && !*known;
+        *known |= *found;
+        *found = *known;
+        grew || is_new
+    })
 }

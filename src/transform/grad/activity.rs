@@ -3,7 +3,7 @@
 //! Comparisons, rounding and casts to integers end that, since their derivative is truly 0. The bits of a float do not:
 //! they stay active, so that a gradient which would have to go through them is refused.
 
-use crate::graph::{DType, Function, Loop, Op, Prim};
+use crate::graph::{DType, Function, Loop, Op, Prim, join};
 use rustc_hash::FxHashMap;
 
 /// For each node of `function`, whether its value is active, or each of its parts.
@@ -99,14 +99,4 @@ pub fn reached_in_loop(body: &Function, carries: usize, seeded: &[bool]) -> Vec<
             return params;
         }
     }
-}
-
-/// Sets each of `known` and its partner in `found` if either is set, and says whether `known` gained any.
-fn join(known: &mut [bool], found: &mut [bool]) -> bool {
-    known.iter_mut().zip(found).fold(false, |grew, (known, found)| {
-        let is_new = *found && !*known;
-        *known |= *found;
-        *found = *known;
-        grew || is_new
-    })
 }
