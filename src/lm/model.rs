@@ -4,7 +4,7 @@ use super::config::Config;
 use super::network::Network;
 use super::{Cache, names};
 use crate::checkpoint::{self, Checkpoint};
-use crate::nn::{KvCache, Module};
+use crate::nn::{KvCache, Module, loss};
 use crate::quant::Format;
 use crate::{Array, Compiled, DType, Device, Error, Result, Rope, Weight, compile};
 use std::collections::BTreeMap;
@@ -162,8 +162,8 @@ impl Model {
         let (mut cache, mut all) = (self.cache(), Vec::new());
         self.check(&cache, tokens)?;
         for (given, next) in tokens[..tokens.len() - 1].chunks(PREFILL_CHUNK).zip(tokens[1..].chunks(PREFILL_CHUNK)) {
-            let (logits, next) = (self.logits(&mut cache, given)?, self.device.array(next, [next.len(), 1]));
-            all.extend((logits.logsumexp(-1) - logits.take_along_axis(&next, -1).squeeze(-1)).to_vec::<f32>()?);
+            let (logits, next) = (self.logits(&mut cache, given)?, self.device.array(next, [next.len()]));
+            all.extend(loss::cross_entropy(&logits, &next).to_vec::<f32>()?);
         }
         Ok(all)
     }

@@ -23,22 +23,22 @@ struct Writing {
     #[arg(long)]
     ignore_eos: bool,
     /// 0 always takes the likeliest token
-    #[arg(long, default_value_t = 0.0)]
+    #[arg(long, default_value_t = Sampling::default().temperature)]
     temperature: f32,
     /// Choose among this many of the likeliest tokens; 0 for all
-    #[arg(long, default_value_t = 0)]
+    #[arg(long, default_value_t = Sampling::default().top_k)]
     top_k: usize,
     /// Choose among the likeliest tokens whose probabilities reach this
-    #[arg(long, default_value_t = 1.0)]
+    #[arg(long, default_value_t = Sampling::default().top_p)]
     top_p: f32,
     /// Choose among the tokens at least this fraction as likely as the likeliest
-    #[arg(long, default_value_t = 0.0)]
+    #[arg(long, default_value_t = Sampling::default().min_p)]
     min_p: f32,
     /// Above 1, makes the last 20 tokens less likely
-    #[arg(long, default_value_t = 1.0)]
+    #[arg(long, default_value_t = Sampling::default().repetition_penalty)]
     repetition_penalty: f32,
     /// The same seed gives the same text
-    #[arg(long, default_value_t = 0)]
+    #[arg(long, default_value_t = Sampling::default().seed)]
     seed: u64,
 }
 
