@@ -7,13 +7,15 @@ mod embed;
 mod evaluate;
 #[cfg(feature = "ndarray")]
 mod ndarray;
+mod options;
 mod pending;
 mod read;
 mod suspicion;
 
-pub use device::{Device, Options};
+pub use device::Device;
 pub use element::Element;
 pub(crate) use evaluate::Data;
+pub use options::Options;
 pub use pending::Pending;
 
 use crate::graph::{DType, Escaped, Id, Node, Op, Type};

@@ -19,11 +19,11 @@ mod scatter;
 mod sort;
 mod sparse;
 mod view;
+mod weight;
 
 pub use attention::Attention;
 pub use join::{concatenate, stack};
 pub use kernel::Kernel;
-pub use matmul::Weight;
 pub use operand::Operand;
 pub use quantized::Quantized;
 pub use reduce::{Axes, KeepDims};
@@ -31,3 +31,4 @@ pub use rope::Rope;
 pub use sort::Side;
 pub use sparse::{RowMap, Sparsity};
 pub use view::INFER;
+pub use weight::Weight;
