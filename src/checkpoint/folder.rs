@@ -1,40 +1,20 @@
 //! Which files make up a checkpoint.
 
 use super::file::OpenFile;
-use super::{Files, gguf, safetensors};
+use super::{Files, gguf, read_json, safetensors};
 use crate::{Error, Result, Source};
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use serde_json::Value;
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 pub(super) const INDEX: &str = "model.safetensors.index.json";
 /// The key of a safetensors header under which `save` puts [`Files::quantization`].
 pub(super) const QUANTIZATION: &str = "quantization";
-const MAX_TEXT_BYTES: u64 = 100_000_000;
 
 #[derive(Deserialize)]
 struct Index {
     weight_map: BTreeMap<String, PathBuf>,
-}
-
-/// Reads a text file of at most 100 MB: UTF-8, or UTF-16 with a byte order mark. Errors name the file.
-pub fn read_text(path: &Path) -> Result<String> {
-    let (file, mut text) = (std::fs::File::open(path).map_err(|error| Error::file(path, error))?, String::new());
-    let decoded = encoding_rs_io::DecodeReaderBytesBuilder::new().strip_bom(true).utf8_passthru(true).build(file);
-    match decoded.take(MAX_TEXT_BYTES + 1).read_to_string(&mut text) {
-        Ok(bytes) if bytes as u64 > MAX_TEXT_BYTES => {
-            Err(Error::file(path, format!("it is longer than {MAX_TEXT_BYTES} bytes")))
-        }
-        read => read.map(|_| text).map_err(|error| Error::file(path, error)),
-    }
-}
-
-/// Reads one of the JSON files that come with a checkpoint, as [`read_text`] does.
-pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    serde_json::from_str(&read_text(path)?).map_err(|error| Error::file(path, error))
 }
 
 /// Opens a checkpoint and reads its headers.

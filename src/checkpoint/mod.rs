@@ -17,20 +17,23 @@ mod convert;
 mod file;
 mod folder;
 mod gguf;
+mod load;
 #[cfg(feature = "npy")]
 mod npy;
 mod replace;
 mod safetensors;
 mod save;
 mod tensor;
+mod text;
 mod weights;
 
-pub use folder::{open, read_json, read_text};
+pub use folder::open;
+pub use load::{Checkpoint, load};
 #[cfg(feature = "npy")]
 pub use npy::{load_npy, save_npy};
 pub use save::{SaveOptions, save, shard_ranges};
 pub use tensor::{Tensor, TensorType};
-pub use weights::{Checkpoint, load};
+pub use text::{read_json, read_text};
 
 use indexmap::IndexMap;
 use serde_json::{Map, Value};

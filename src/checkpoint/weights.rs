@@ -1,13 +1,12 @@
-//! Between tensors in files and weights on a device, including MLX's layout for quantized ones.
+//! Which tensors make up each weight, in MLX's layout.
 //!
 //! A quantized module `P` has its codes in `P.weight`, and its other arrays in `P.scales` and `P.biases`.
 
 use super::{Files, Tensor, TensorType};
 use crate::quant::Format;
-use crate::{Array, DType, Device, Error, Quantized, Result, Weight};
+use crate::{DType, Error, Result, Weight};
 use serde_json::{Value, json};
-use std::collections::{BTreeMap, HashSet};
-use std::path::{Path, PathBuf};
+use std::collections::HashSet;
 
 /// The names of a quantized module's arrays after its codes. Only Q4_K and Q5_K have a third.
 const PARTS: [&str; 3] = ["scales", "biases", "units"];
@@ -90,65 +89,5 @@ impl Files {
                 .find(|format| format.to_string() == mode)
                 .ok_or_else(|| fault(format!("its mode {mode} is not supported"))),
         }
-    }
-}
-
-/// The tensors of a checkpoint, as lazy arrays of one device. Each call gives new arrays.
-#[derive(Clone, Debug)]
-pub struct Checkpoint {
-    device: Device,
-    path: PathBuf,
-    files: Files,
-}
-
-/// [`open`](super::open)s a checkpoint for `device`.
-pub fn load(device: &Device, path: impl AsRef<Path>) -> Result<Checkpoint> {
-    Ok(Checkpoint::new(device, super::open(&path)?, path))
-}
-
-impl Checkpoint {
-    /// A checkpoint of `files`, whose errors name `path`.
-    pub fn new(device: &Device, files: Files, path: impl AsRef<Path>) -> Self {
-        Self { device: device.clone(), path: path.as_ref().to_owned(), files }
-    }
-
-    /// Its tensors and metadata.
-    pub fn files(&self) -> &Files {
-        &self.files
-    }
-
-    fn fault(&self, name: &str) -> impl Fn(Error) -> Error {
-        move |error| {
-            Error::file(
-                &self.path,
-                if error.to_string().contains('`') { error.to_string() } else { format!("`{name}`: {error}") },
-            )
-        }
-    }
-
-    /// One tensor as it is stored. GGML's blocks are dequantized.
-    pub fn array(&self, name: &str) -> Result<Array> {
-        let tensor = self
-            .files
-            .tensors
-            .get(name)
-            .ok_or_else(|| Error::file(&self.path, format!("there is no tensor `{name}`")))?;
-        Ok(tensor.to_weight(&self.device).map_err(self.fault(name))?.to_dense())
-    }
-
-    /// The weight `name`, such as `model.layers.0.mlp.up_proj.weight`, quantized if it is stored so.
-    pub fn weight(&self, name: &str) -> Result<Weight> {
-        let weight = self.files.weight(name).and_then(|(format, tensors)| {
-            let mut weights: Vec<Weight> =
-                tensors.iter().map(|tensor| tensor.to_weight(&self.device)).collect::<Result<_>>()?;
-            let Some(format) = format else { return Ok(weights.remove(0)) };
-            Quantized::from_arrays(format, weights.iter().map(Weight::to_dense).collect()).map(Weight::from)
-        });
-        weight.map_err(self.fault(name))
-    }
-
-    /// All its weights, by name.
-    pub fn weights(&self) -> Result<BTreeMap<String, Weight>> {
-        self.files.weight_names().map(|name| Ok((name.to_owned(), self.weight(name)?))).collect()
     }
 }
