@@ -1,5 +1,6 @@
 //! A model's settings, from `config.json` or from GGUF's keys.
 
+use super::gguf;
 use crate::checkpoint::{Files, read_json};
 use crate::{Error, Result};
 use serde_json::{Map, Value, json};
@@ -19,7 +20,7 @@ pub enum Architecture {
 }
 
 /// Each architecture's name in `config.json` and in GGUF.
-const ARCHITECTURES: [(Architecture, &str, &str); 5] = [
+pub const ARCHITECTURES: [(Architecture, &str, &str); 5] = [
     (Architecture::Llama, "llama", "llama"),
     (Architecture::Qwen2, "qwen2", "qwen2"),
     (Architecture::Qwen3, "qwen3", "qwen3"),
@@ -148,9 +149,10 @@ fn check_supported(json: &Value, context: usize) -> Parsed<()> {
 impl Config {
     /// The settings of the model at `path`, whose tensors are `files`.
     pub fn read(path: &Path, files: &Files) -> Result<Self> {
-        if let Some(name) = files.metadata.get("general.architecture").and_then(Value::as_str) {
-            let config =
-                from_gguf(name, files).and_then(|json| Self::parse(&json)).map_err(|cause| Error::file(path, cause))?;
+        if let Some(name) = gguf::architecture(files) {
+            let config = gguf::config_json(name, files)
+                .and_then(|json| Self::parse(&json))
+                .map_err(|cause| Error::file(path, cause))?;
             return Ok(Self {
                 rope_pairs: matches!(config.architecture, Architecture::Llama | Architecture::GraniteMoe),
                 ..config
@@ -244,49 +246,4 @@ impl Config {
             experts,
         })
     }
-}
-
-/// GGUF's keys, under the names that `config.json` gives them.
-fn from_gguf(name: &str, files: &Files) -> Parsed<Value> {
-    const KEYS: [(&str, &str); 19] = [
-        ("num_hidden_layers", "block_count"),
-        ("hidden_size", "embedding_length"),
-        ("intermediate_size", "feed_forward_length"),
-        ("moe_intermediate_size", "expert_feed_forward_length"),
-        ("num_attention_heads", "attention.head_count"),
-        ("num_key_value_heads", "attention.head_count_kv"),
-        ("head_dim", "attention.key_length"),
-        ("max_position_embeddings", "context_length"),
-        ("rms_norm_eps", "attention.layer_norm_rms_epsilon"),
-        ("rope_theta", "rope.freq_base"),
-        ("sliding_window", "attention.sliding_window"),
-        ("num_experts", "expert_count"),
-        ("num_experts_per_tok", "expert_used_count"),
-        ("embedding_multiplier", "embedding_scale"),
-        ("attention_multiplier", "attention.scale"),
-        ("residual_multiplier", "residual_scale"),
-        ("logits_scaling", "logit_scale"),
-        ("rope_type", "rope.scaling.type"),
-        ("factor", "rope.scaling.factor"),
-    ];
-    let key = |key: &str| files.metadata.get(&format!("{name}.{key}")).cloned().unwrap_or_default();
-    let mut json: Value = KEYS.iter().map(|&(ours, theirs)| (ours, key(theirs))).collect();
-    let has = |tensor: &str| files.tensors.contains_key(tensor);
-    let embedding = files.tensors.get("token_embd.weight").ok_or("it has no token_embd.weight")?;
-    let ends =
-        ["eos", "eot", "eom"].iter().filter_map(|end| files.metadata.get(&format!("tokenizer.ggml.{end}_token_id")));
-    json["model_type"] = ARCHITECTURES.iter().find(|known| known.2 == name).map_or(name, |known| known.1).into();
-    json["rope_parameters"] = json!({ "rope_type": json["rope_type"], "factor": json["factor"] });
-    json["vocab_size"] = embedding.shape().first().copied().into();
-    json["tie_word_embeddings"] = (!has("output.weight")).into();
-    json["attention_bias"] = has("blk.0.attn_output.bias").into();
-    json["mlp_bias"] = has("blk.0.ffn_up.bias").into();
-    json["norm_topk_prob"] = true.into();
-    json["eos_token_id"] = ends.cloned().collect();
-    let head_dim = json["head_dim"]
-        .as_f64()
-        .or_else(|| Some(json["hidden_size"].as_f64()? / json["num_attention_heads"].as_f64()?));
-    json["partial_rotary_factor"] =
-        key("rope.dimension_count").as_f64().zip(head_dim).map(|(turned, all)| turned / all).into();
-    Ok(json)
 }

@@ -1,6 +1,6 @@
 //! Quantizing, casting and resharding a model's folder, without a GPU.
 
-use super::names;
+use super::{gguf, names};
 use crate::checkpoint::{self, Files, SaveOptions, Tensor, read_json};
 use crate::quant::Format;
 use crate::{DType, Error, Result};
@@ -44,7 +44,7 @@ pub fn convert(from: impl AsRef<Path>, to: impl AsRef<Path>, options: ConvertOpt
     }
     format.map_or(Ok(()), |format| format.check(0))?;
     let (mut source, folder) = (checkpoint::open(from)?, super::folder(from));
-    if source.metadata.contains_key("general.architecture") {
+    if gguf::architecture(&source).is_some() {
         return Err(Error::file(from, "GGUF cannot be converted. It can be run as it is"));
     }
     let config = folder.join("config.json");

@@ -15,12 +15,12 @@ mod cache;
 mod config;
 mod convert;
 mod generate;
+mod gguf;
 mod model;
 mod names;
 mod network;
 mod sampling;
 mod tokenizer;
-mod vocabulary;
 
 pub use cache::Cache;
 pub use convert::{ConvertOptions, convert};

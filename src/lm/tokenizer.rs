@@ -1,6 +1,6 @@
 //! Text to tokens and back, and chat templates.
 
-use super::vocabulary;
+use super::gguf;
 use crate::checkpoint::{self, read_json, read_text};
 use crate::{Error, Result};
 use minijinja::syntax::SyntaxConfig;
@@ -46,17 +46,17 @@ impl Tokenizer {
         let is_gguf = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gguf"));
         let folder = super::folder(path);
         if is_gguf || !folder.join("tokenizer.json").exists() {
-            let metadata = checkpoint::open(path)?.metadata;
-            if metadata.contains_key("general.architecture") {
-                return Self::from_gguf(&metadata).map_err(|cause| Error::file(path, cause));
+            let files = checkpoint::open(path)?;
+            if gguf::architecture(&files).is_some() {
+                return Self::from_gguf(&files.metadata).map_err(|cause| Error::file(path, cause));
             }
         }
         Self::from_folder(folder)
     }
 
     fn from_gguf(metadata: &Map<String, Value>) -> Result<Self, String> {
-        let inner = tokenizers::from_str(&vocabulary::tokenizer_json(metadata)?.to_string())
-            .map_err(|error| error.to_string())?;
+        let inner =
+            tokenizers::from_str(&gguf::tokenizer_json(metadata)?.to_string()).map_err(|error| error.to_string())?;
         let id = |marker: &str| metadata.get(&format!("tokenizer.ggml.{marker}_token_id"))?.as_u64()?.try_into().ok();
         Ok(Self {
             template: metadata.get("tokenizer.chat_template").and_then(Value::as_str).map(str::to_owned),
