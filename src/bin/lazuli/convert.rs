@@ -1,6 +1,8 @@
 //! `lazuli convert`
 
-use crate::model::{Precision, Quantization, Source, byte_bar, show};
+use crate::model::{Precision, Quantization};
+use crate::progress::{byte_bar, show};
+use crate::source::Source;
 use bytesize::ByteSize;
 use lazuli::checkpoint::SaveOptions;
 use lazuli::lm::{ConvertOptions, convert};

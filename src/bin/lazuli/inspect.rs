@@ -1,6 +1,6 @@
 //! `lazuli inspect`
 
-use crate::model::Source;
+use crate::source::Source;
 use indicatif::HumanBytes;
 use lazuli::checkpoint::{self, Tensor};
 use serde_json::{Value, json};

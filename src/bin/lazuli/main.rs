@@ -8,6 +8,8 @@ mod generate;
 mod inspect;
 mod model;
 mod perplexity;
+mod progress;
+mod source;
 
 use clap::{Parser, Subcommand};
 use std::process::ExitCode;
@@ -42,7 +44,7 @@ enum Command {
     /// Quantize, cast or reshard a model, without a GPU
     Convert(convert::Arguments),
     /// List a checkpoint's tensors
-    Inspect(model::Source),
+    Inspect(source::Source),
 }
 
 fn main() -> ExitCode {
