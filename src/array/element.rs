@@ -8,8 +8,9 @@ pub trait Element: sealed::Bytes + Send + Sync {
     const DTYPE: DType;
 }
 
-pub(crate) mod sealed {
+mod sealed {
     pub trait Bytes: bytemuck::NoUninit {
+        #[doc(hidden)]
         fn extend(values: &mut Vec<Self>, bytes: &[u8]);
     }
 }

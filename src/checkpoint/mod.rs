@@ -31,7 +31,7 @@ pub use folder::open;
 pub use load::{Checkpoint, load};
 #[cfg(feature = "npy")]
 pub use npy::{load_npy, save_npy};
-pub use save::{SaveOptions, save, shard_ranges};
+pub use save::{SaveOptions, save};
 pub use tensor::{Tensor, TensorType};
 pub use text::{read_json, read_text};
 

@@ -31,11 +31,7 @@ impl Default for SaveOptions<'_> {
 }
 
 /// Which of some tensors of these `sizes` go in each shard. The order is kept, and no shard is empty.
-///
-/// ```
-/// assert_eq!(lazuli::checkpoint::shard_ranges([11, 4, 6, 1], 10), [0..1, 1..3, 3..4]);
-/// ```
-pub fn shard_ranges(sizes: impl IntoIterator<Item = u64>, limit: u64) -> Vec<Range<usize>> {
+fn shard_ranges(sizes: impl IntoIterator<Item = u64>, limit: u64) -> Vec<Range<usize>> {
     let (mut shards, mut filled): (Vec<Range<usize>>, u64) = (Vec::new(), 0);
     for (number, size) in sizes.into_iter().enumerate() {
         filled = filled.saturating_add(size);
@@ -117,4 +113,22 @@ fn parameters(files: &Files) -> usize {
         _ => files.tensors[name].shape().iter().product(),
     });
     weights.sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::checkpoint::read_json;
+
+    #[test]
+    fn shard_boundaries_are_those_of_mlx_lm() {
+        assert_eq!(shard_ranges([11, 4, 6, 1], 10), [0..1, 1..3, 3..4]);
+        let reference: Value = read_json(Path::new("tests/reference/data/make_shards.json")).unwrap();
+        for case in reference["cases"].as_array().unwrap() {
+            let sizes = case["sizes"].as_array().unwrap().iter().map(|size| size.as_u64().unwrap());
+            let shards: Vec<Vec<usize>> =
+                shard_ranges(sizes, case["limit"].as_u64().unwrap()).into_iter().map(Vec::from_iter).collect();
+            assert_eq!(json!(shards), case["shards"], "{}", case["name"]);
+        }
+    }
 }

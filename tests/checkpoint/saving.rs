@@ -2,22 +2,12 @@
 
 use crate::common::{Rng, *};
 use crate::*;
-use lazuli::checkpoint::{read_json, shard_ranges};
+use lazuli::checkpoint::read_json;
 use lazuli::quant::Format;
 use proptest::prelude::*;
 use serde_json::{Value, json};
 use std::fs;
 use std::io::Write;
-
-#[test]
-fn shard_boundaries_are_those_of_mlx_lm() {
-    for case in read_json::<Value>(&Path::new(DATA).join("make_shards.json")).unwrap()["cases"].as_array().unwrap() {
-        let sizes = case["sizes"].as_array().unwrap().iter().map(|size| size.as_u64().unwrap());
-        let shards: Vec<Vec<usize>> =
-            shard_ranges(sizes, case["limit"].as_u64().unwrap()).into_iter().map(Vec::from_iter).collect();
-        assert_eq!(json!(shards), case["shards"], "{}", case["name"]);
-    }
-}
 
 mod properties {
     use super::*;
