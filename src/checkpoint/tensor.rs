@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 /// How a [`Tensor`]'s values are stored.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum TensorType {
     /// As an array holds them.
     Dense(DType),

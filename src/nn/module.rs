@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 /// One parameter of a [`Module`].
+#[non_exhaustive]
 pub enum Parameter<'a> {
     /// One that is always dense, such as a bias.
     Array(&'a mut Array),

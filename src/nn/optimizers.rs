@@ -4,6 +4,7 @@ use crate::{Array, DType, Operand, Structure, Tree, tree};
 
 /// What an [`Optimizer`] remembers between steps, in f32. It is a [`Tree`], so a loop can carry it.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct OptimizerState {
     /// How many steps have been taken, as an i32 with no axes.
     pub steps: Array,

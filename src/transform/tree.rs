@@ -17,6 +17,7 @@ pub trait Tree: Sized {
 
 /// A [`Tree`] without its arrays.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Structure {
     /// One array.
     Leaf,

@@ -20,6 +20,7 @@ pub fn rounded(x: f64, dtype: DType) -> f64 {
         DType::U32 => f64::from(x as i64 as u32),
         DType::U8 => f64::from(x as i64 as u8),
         DType::Bool => f64::from(x != 0.0),
+        other => unimplemented!("{other}"),
     }
 }
 
@@ -66,6 +67,7 @@ impl Host {
             DType::U32 => device.from_vec(data.map(|x| x as u32).collect(), shape),
             DType::U8 => device.from_vec(data.map(|x| x as u8).collect(), shape),
             DType::Bool => device.from_vec(data.map(|x| x != 0.0).collect(), shape),
+            other => unimplemented!("{other}"),
         }
     }
 }

@@ -135,6 +135,7 @@ pub fn try_values(array: &Array) -> lazuli::Result<Vec<f64>> {
         DType::U32 => read::<u32>(array),
         DType::U8 => read::<u8>(array),
         DType::Bool => read::<bool>(array),
+        other => unimplemented!("{other}"),
     }
 }
 

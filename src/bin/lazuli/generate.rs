@@ -84,15 +84,14 @@ impl<'a> Session<'a> {
             (tokenizer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), model)
         });
         let (model, tokenizer) = (model?, tokenizer?);
-        let messages =
-            writing.system.iter().map(|content| Message { role: "system".into(), content: content.clone() }).collect();
+        let messages = writing.system.iter().map(|content| Message::new("system", content)).collect();
         Ok(Self { cache: model.cache(), seen: Vec::new(), writing, sampling, device, tokenizer, model, messages, json })
     }
 
     fn answer(&mut self, question: &str) -> Result<()> {
-        self.messages.push(Message { role: "user".into(), content: question.into() });
+        self.messages.push(Message::new("user", question));
         let content = self.write(self.tokenizer.encode_chat(&self.messages)?)?;
-        self.messages.push(Message { role: "assistant".into(), content });
+        self.messages.push(Message::new("assistant", content));
         Ok(())
     }
 
