@@ -38,7 +38,7 @@ pub use text::{read_json, read_text};
 use indexmap::IndexMap;
 use serde_json::{Map, Value};
 
-/// The contents of a checkpoint, on no device.
+/// The contents of a checkpoint, on no device. To make one, fill in the rest with `..Files::default()`.
 ///
 /// Files stay open for as long as a tensor, or an array that has yet to be read, needs them. Deleting or replacing one
 /// meanwhile does no harm, and changing one in place makes the read an error.
@@ -48,6 +48,6 @@ pub struct Files {
     pub tensors: IndexMap<String, Tensor>,
     /// The texts in safetensors headers, or GGUF's typed keys.
     pub metadata: Map<String, Value>,
-    /// How modules are quantized, in the form of the `quantization` of MLX's `config.json`. It may be null.
+    /// How modules are quantized, in the form of the `quantization` of MLX's `config.json`. An object, or null.
     pub quantization: Value,
 }

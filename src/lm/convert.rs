@@ -21,7 +21,7 @@ const COMPANIONS: [&str; 9] = [
     "chat_template.jinja",
 ];
 
-/// What [`convert`] does. By default it only shards.
+/// What [`convert`] does. By default it only shards. Fill in the rest with `..ConvertOptions::default()`.
 #[derive(Default)]
 pub struct ConvertOptions<'a> {
     /// Quantizes each matrix whose width allows it, as mlx-lm does. It is an affine format or mxfp4.

@@ -3,7 +3,8 @@
 use crate::random::Key;
 use crate::{Array, DType, Error, Result};
 
-/// How the next token is chosen. The default always takes the likeliest.
+/// How the next token is chosen. The default always takes the likeliest. Fill in the rest with
+/// `..Sampling::default()`.
 ///
 /// The penalty comes first, then the three filters on the untempered probabilities, and the temperature last.
 #[derive(Clone, Debug)]
