@@ -69,10 +69,14 @@ impl Lowering<'_> {
         }
 
         let keep = masked.then(|| inputs.pop()).flatten();
-        let is_small = m.min(n) <= tuning::THIN_PRODUCT
-            || terms <= tuning::SMALL_PRODUCT && format.is_none()
-            || k > LONGEST_PRODUCT;
-        let untiled = is_small && terms <= MAX_ELEMENTS && routing.is_none() || masked && turned;
+        let is_small = m.min(n) <= tuning::THIN_PRODUCT || terms <= tuning::SMALL_PRODUCT && format.is_none();
+        // Half types stay whole: it is the dtype of a product's result that lets it use matrix units.
+        let is_plain = batch == 1 && format.is_none() && routing.is_none() && !masked && ty.dtype == DType::F32;
+        let parts = tuning::product_parts(m, n, k).max(k.div_ceil(LONGEST_PRODUCT));
+        if is_plain && !is_small && parts > 1 {
+            return self.product_in_parts(product, parts, [inputs[0], inputs[1]]);
+        }
+        let untiled = (is_small || k > LONGEST_PRODUCT) && terms <= MAX_ELEMENTS && routing.is_none() || masked && turned;
         let mut product = Product { turned: false, masked: false, ..product };
         if let Some(format) = format.filter(|_| untiled || turned) {
             // Not merged with its equals: a second user would have it stored, unpacked.
@@ -89,6 +93,22 @@ impl Lowering<'_> {
             self.push(Op::Product(product), inputs, ty)
         };
         keep.filter(|_| !turned).map_or(result, |keep| self.or_zero(result, keep))
+    }
+
+    /// Long sums with few results, as in the gradient of a weight, are cut into `parts` to fill the GPU.
+    fn product_in_parts(&mut self, product: Product, parts: usize, [x, w]: [Value; 2]) -> Value {
+        let (Product { m, n, k, .. }, ty) = (product, Type::new(DType::F32, product.m * product.n));
+        let mut terms = |offset: usize, batch: usize, len: usize| {
+            let layout = |rows| Layout { offset, ..Layout::strided(&[(batch, len), (rows, k), (len, 1)]) };
+            (Product { batch, k: len, ..product }, vec![self.view(x, layout(m)), self.view(w, layout(n))])
+        };
+        let ((most, operands), rest) = (terms(0, parts, k / parts), k % parts);
+        let rest = (rest > 0).then(|| terms(k - rest, 1, rest));
+        let partial = self.push(Op::Product(most), operands, Type { len: parts * ty.len, ..ty });
+        let sums = self.reduce(Reduce { kind: Reduction::Sum, rows: Rows::whole(1, parts, ty.len) }, partial);
+        let Some((rest, operands)) = rest else { return sums };
+        let rest = self.product(rest, operands, ty);
+        self.push(Op::Elementwise(Prim::Add), vec![sums, rest], ty)
     }
 
     fn contiguous(&mut self, value: Value) -> Value {

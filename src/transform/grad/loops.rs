@@ -1,10 +1,36 @@
 //! The gradient of a loop: another that runs the other way, and computes each step again from its stacked carries.
 
 use super::activity::{reached_in_loop, settle};
-use super::tape::{Entry, Pass, Tape, no_gradient};
+use super::tape::{Entry, Pass, Slot, Tape, no_gradient};
 use crate::graph::{Function, Loop, Node, Op, Trips};
 use crate::transform::repeat::Repeat;
-use crate::{Array, DType};
+use crate::{Array, DType, INFER};
+use std::ops::Range;
+
+/// The most elements that a loop stacks in order to postpone products.
+const MAX_POSTPONED: usize = 1 << 26;
+
+/// Terms `a.t() @ b` of the cotangents of a loop's captures. One product of the stacks of `a` and `b` sums such a term
+/// over all the steps, much faster than a small product at each.
+#[derive(Default)]
+pub struct Postponed {
+    captures: Range<Slot>,
+    /// The elements that each step may still stack.
+    room: usize,
+    terms: Vec<(Slot, [Array; 2])>,
+}
+
+impl Postponed {
+    pub fn takes(&mut self, slot: Slot, factors: [&Array; 2]) -> bool {
+        let size = factors[0].size() + factors[1].size();
+        let takes = self.captures.contains(&slot) && size <= self.room;
+        if takes {
+            self.room -= size;
+            self.terms.push((slot, factors.map(Array::clone)));
+        }
+        takes
+    }
+}
 
 impl Loop {
     /// The same loop, which also stacks the carries that each step finds.
@@ -58,7 +84,8 @@ impl Pass<'_> {
             Some(last) => last.clone().unwrap_or_else(|| outer.device.zeros([body.nodes[param].ty.len], DType::F32)),
             None => self.take(inputs[param - 1]),
         };
-        let repeat = Repeat::new(&outer.device, carried.iter().map(start).collect());
+        let starts = Vec::from_iter(carried.iter().map(start));
+        let repeat = Repeat::new(&outer.device, starts.clone());
         let row = |stack: &Array| stack.shaped(&[steps, stack.size() / steps]).take_trusted(&repeat.step, 0);
 
         let mut tape = Tape::new(&outer.device);
@@ -68,8 +95,15 @@ impl Pass<'_> {
         let params =
             Vec::from_iter(arguments.zip(active.clone()).chain(rows).map(|(array, active)| tape.input(&array, active)));
         let results = tape.record(&body, &params);
+        // What the loop gave as an output is read back, where computing it again would take a kernel of its own.
+        if body.nodes[body.params..].iter().any(|node| node.op.pointwise_cost().is_none()) {
+            for (&result, stack) in results.iter().zip(&entry.parts).skip(carries).filter(|it| *it.0 >= body.params) {
+                stack.iter().for_each(|&stack| tape.entries[result].value = row(outer.value(stack)));
+            }
+        }
 
         let mut pass = Pass::new(&tape);
+        pass.postponed = Postponed { captures: 1 + carries..1 + inputs.len(), room: MAX_POSTPONED / steps, terms: Vec::new() };
         for (&param, cotangent) in carried.iter().zip(&repeat.carries) {
             pass.add(if param <= carries { results[param - 1] } else { param }, || cotangent.clone());
         }
@@ -77,14 +111,31 @@ impl Pass<'_> {
             stack.iter().for_each(|stack| pass.add(result, || row(stack)));
         }
         pass.run();
-        let next = carried.iter().map(|&param| pass.take(param)).collect();
-        let stacked = Vec::from_iter(
-            sources.into_iter().zip(1 + inputs.len()..).filter(|&(source, row)| active[source] && reached[row]),
-        );
-        let rows = stacked.iter().map(|&(_, param)| pass.take(param)).collect();
+        let next = Vec::from_iter(carried.iter().map(|&param| pass.take(param)));
+        let is_changed = Vec::from_iter(next.iter().zip(&repeat.carries).map(|(next, carry)| next.id() != carry.id()));
 
-        let (lasts, stacks) = repeat.finish(Trips::Counted { steps, reverse: !reverse }, next, rows);
-        let params = carried.into_iter().chain(stacked.into_iter().map(|(source, _)| source));
-        params.zip(lasts.into_iter().chain(stacks)).for_each(|(param, term)| self.add(inputs[param - 1], || term));
+        // Each value is stacked once, and not at all if it is a row of a stack already.
+        let mut rows = Vec::from_iter((1..=carries).map(|param| tape.value(param).clone()));
+        let mut place = |row: Array| {
+            rows.iter().position(|known| known.id() == row.id()).unwrap_or_else(|| {
+                rows.push(row);
+                rows.len() - 1
+            })
+        };
+        let stacked = sources.into_iter().zip(1 + inputs.len()..).filter(|&(source, row)| active[source] && reached[row]);
+        let stacked = Vec::from_iter(stacked.map(|(source, param)| (source, place(pass.take(param)))));
+        let postponed = pass.postponed.terms.into_iter();
+        let postponed = Vec::from_iter(postponed.map(|(param, factors)| (param, factors.map(|x| (x.dim(-1), place(x))))));
+
+        let (lasts, stacks) = repeat.finish(Trips::Counted { steps, reverse: !reverse }, next, rows.split_off(carries));
+        let stacks = [&entry.history[..], &stacks].concat();
+        for (number, param) in carried.into_iter().enumerate() {
+            self.add(inputs[param - 1], || if is_changed[number] { &lasts[number] } else { &starts[number] }.clone());
+        }
+        stacked.into_iter().for_each(|(param, place)| self.add(inputs[param - 1], || stacks[place].clone()));
+        for (param, factors) in postponed {
+            let [a, b] = factors.map(|(width, place)| stacks[place].reshape([INFER, width]));
+            self.add(inputs[param - 1], || a.t().matmul(b));
+        }
     }
 }

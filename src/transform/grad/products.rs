@@ -26,12 +26,16 @@ impl Pass<'_> {
             let operands = [&g].into_iter().chain(inputs[1..].iter().map(|&input| tape.value(input)));
             tape.device.node(op, &Vec::from_iter(operands), g.dtype(), &[batch, m, k])
         });
-        self.add(inputs[1], || {
-            let x = tape.value(inputs[0]).shaped(&[batch, m, k]);
-            let (for_rows, for_columns) = if turned { (x, g.clone()) } else { (g.clone(), x) };
-            let keep = masked.then(|| tape.value(inputs[2]).shaped(for_rows.shape()));
-            keep.map_or(for_rows.clone(), |keep| keep.select(&for_rows, fixed(0))).t().matmul(for_columns)
-        });
+        if !self.wants(inputs[1]) {
+            return;
+        }
+        let x = tape.value(inputs[0]).shaped(&[batch, m, k]);
+        let (for_rows, for_columns) = if turned { (x, g) } else { (g, x) };
+        let keep = masked.then(|| tape.value(inputs[2]).shaped(for_rows.shape()));
+        let for_rows = keep.map_or(for_rows.clone(), |keep| keep.select(&for_rows, fixed(0)));
+        if batch > 1 || !self.postponed.takes(inputs[1], [&for_rows, &for_columns]) {
+            self.add(inputs[1], || for_rows.t().matmul(for_columns));
+        }
     }
 
     fn routed(

@@ -1,5 +1,6 @@
 //! A traced function run again on real arrays, and the way back through it.
 
+use super::loops::Postponed;
 use super::{activity, vjp};
 use crate::graph::{Function, Node, Op, Trips, Type};
 use crate::{Array, DType, Device};
@@ -106,11 +107,13 @@ pub fn no_gradient(name: &str) -> ! {
 pub struct Pass<'a> {
     pub tape: &'a Tape,
     cotangents: Vec<Option<Array>>,
+    /// In a loop's body, the terms of the captured matrices' cotangents that are left until after the loop.
+    pub postponed: Postponed,
 }
 
 impl<'a> Pass<'a> {
     pub fn new(tape: &'a Tape) -> Self {
-        Self { tape, cotangents: vec![None; tape.entries.len()] }
+        Self { tape, cotangents: vec![None; tape.entries.len()], postponed: Postponed::default() }
     }
 
     pub fn wants(&self, slot: Slot) -> bool {
