@@ -5,6 +5,7 @@ mod capabilities;
 mod counters;
 mod exchange;
 mod faults;
+mod finisher;
 mod gpu;
 mod marker;
 mod pipelines;

@@ -227,9 +227,13 @@ impl Gpu {
         lock(&self.pool).room_after(bytes)
     }
 
+    /// The size of the buffer for `bytes`. There are sixteen sizes to each doubling.
+    pub(super) fn size_class(&self, bytes: u64) -> u64 {
+        bytes.max(1).next_multiple_of((bytes.next_power_of_two() / 32).max(256)).min(self.max_buffer_bytes)
+    }
+
     pub(super) fn acquire(self: &Arc<Self>, usage: Usage, bytes: u64) -> Result<Lease> {
-        // Sixteen sizes to each doubling.
-        let bytes = bytes.max(1).next_multiple_of((bytes.next_power_of_two() / 32).max(256)).min(self.max_buffer_bytes);
+        let bytes = self.size_class(bytes);
         let mut pool = lock(&self.pool);
         // A budget that was lowered below what is live must not keep that from being read.
         let room = if usage == Usage::Storage { pool.room_after(bytes)? } else { pool.room_after(0).unwrap_or(0) };

@@ -6,11 +6,16 @@ use super::stream::{Bound, Stream};
 use super::{Executable, Input, Lease, Source};
 use crate::Result;
 use crate::plan::{Binding, Dispatch, Param, Repeat, Slot, Step};
+use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
 
 /// Enough trips for a loop to have taken all the buffers that it goes on to reuse.
 const REHEARSED_TRIPS: usize = 4;
+
+/// A run keeps this many released buffers of up to this size for its own later steps, which is quicker than the pool.
+const MAX_SPARES: usize = 16;
+const MAX_SPARE_BYTES: u64 = 1 << 16;
 
 /// NaN in every float dtype, and an index out of every range.
 struct Poison;
@@ -40,7 +45,10 @@ pub struct Run<'a> {
     /// The inputs that have been overwritten.
     pub spent: Vec<usize>,
     slots: Vec<Option<Rc<Held>>>,
+    spares: VecDeque<Rc<Held>>,
     counters: Vec<u32>,
+    /// Room for the parameters of one dispatch.
+    params: Vec<u32>,
 }
 
 impl<'a> Run<'a> {
@@ -58,7 +66,8 @@ impl<'a> Run<'a> {
             };
             slots[slot] = Some(Rc::new(Held { lease: lease.clone(), input: Some(input) }));
         }
-        Self { executable, inputs, stream, reports, is_rehearsal, spent: Vec::new(), slots, counters: Vec::new() }
+        let (spent, spares, counters, params) = Default::default();
+        Self { executable, inputs, stream, reports, is_rehearsal, spent, slots, spares, counters, params }
     }
 
     /// Records all the steps, and gives the outputs.
@@ -72,13 +81,34 @@ impl<'a> Run<'a> {
         self.slots[slot].clone().expect("plans are checked")
     }
 
-    fn fill(&mut self, slot: Slot, bytes: u64) -> Result<Arc<Lease>> {
-        let lease = Arc::new(self.stream.gpu.acquire(Usage::Storage, bytes)?);
+    fn fill(&mut self, slot: Slot, bytes: u64) -> Result<Rc<Held>> {
+        let (gpu, size) = (&self.stream.gpu, self.stream.gpu.size_class(bytes));
+        let spare = self.spares.iter().position(|spare| spare.lease.bytes() == size);
+        let held = match spare.and_then(|spare| self.spares.remove(spare)) {
+            Some(spare) => spare,
+            None => {
+                if !self.spares.is_empty() && gpu.check_budget(size).is_err() {
+                    self.spares.clear();
+                }
+                Rc::new(Held { lease: Arc::new(gpu.acquire(Usage::Storage, bytes)?), input: None })
+            }
+        };
         if self.executable.is_guarded {
-            self.upload(&Poison, lease.bytes(), &lease)?;
+            self.upload(&Poison, size, &held.lease)?;
         }
-        self.slots[slot] = Some(Rc::new(Held { lease: lease.clone(), input: None }));
-        Ok(lease)
+        Ok(self.slots[slot].insert(held).clone())
+    }
+
+    fn release(&mut self, slot: Slot) {
+        let is_spare = |held: &Rc<Held>| {
+            let is_temporary =
+                Rc::strong_count(held) == 1 && held.input.is_none() && Arc::strong_count(&held.lease) == 1;
+            is_temporary && held.lease.bytes() <= MAX_SPARE_BYTES
+        };
+        self.spares.extend(self.slots[slot].take().filter(is_spare));
+        if self.spares.len() > MAX_SPARES {
+            self.spares.pop_front();
+        }
     }
 
     fn upload(&mut self, source: &dyn Source, bytes: u64, to: &Lease) -> Result<()> {
@@ -97,14 +127,14 @@ impl<'a> Run<'a> {
                     let Input::Host(source) = &self.inputs[input] else {
                         unreachable!("the plan was made for these inputs")
                     };
-                    let (lease, _span) = (self.fill(slot, bytes)?, tracing::debug_span!("upload", bytes).entered());
-                    self.upload(&**source, bytes, &lease)?;
+                    let (held, _span) = (self.fill(slot, bytes)?, tracing::debug_span!("upload", bytes).entered());
+                    self.upload(&**source, bytes, &held.lease)?;
                     self.stream.gpu.count(|counters| counters.uploaded_bytes += bytes * u64::from(!self.is_rehearsal));
                 }
                 Step::Share { from, to } => self.slots[to] = Some(self.held(from)),
                 Step::Own { slot, bytes } => self.own(slot, bytes)?,
                 Step::Dispatch(ref dispatch) => self.dispatch(dispatch)?,
-                Step::Release { slot } => self.slots[slot] = None,
+                Step::Release { slot } => self.release(slot),
                 Step::Loop { ref repeat, ref body } => self.repeat(repeat, body)?,
             }
         }
@@ -124,7 +154,7 @@ impl<'a> Run<'a> {
             self.stream.encoder().copy_buffer_to_buffer(
                 &old.lease.buffer,
                 0,
-                &copy.buffer,
+                &copy.lease.buffer,
                 0,
                 bytes.next_multiple_of(4),
             );
@@ -192,7 +222,9 @@ impl<'a> Run<'a> {
                 _ => unreachable!("the plan was made for these inputs"),
             },
         });
-        let (buffers, params): (Vec<_>, Vec<u32>) = (buffers.collect(), params.collect());
-        self.stream.dispatch(dispatch, &pipelines[dispatch.kernel], &buffers, bytemuck::cast_slice(&params), uniform)
+        self.params.clear();
+        self.params.extend(params);
+        let (buffers, params) = (Vec::from_iter(buffers), bytemuck::cast_slice(&self.params));
+        self.stream.dispatch(dispatch, &pipelines[dispatch.kernel], &buffers, params, uniform)
     }
 }

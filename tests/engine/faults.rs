@@ -3,7 +3,7 @@
 use crate::common::*;
 use crate::embedding::Application;
 use crate::memory::held;
-use lazuli::{Array, Device, Error, Fault, Restriction, grad, scan, while_loop};
+use lazuli::{Array, Device, Error, Fault, Restriction, fori_loop, grad, scan, while_loop};
 
 /// An update in place, then an upload, a scan and its gradient, a checked index and a loop that reads its condition.
 fn work(gpu: &Device) -> Array {
@@ -86,6 +86,22 @@ fn a_device_lost_at_any_submission_is_an_error() {
         let struck = is_fatal(&application.lend().unwrap(), Fault::Lost, spared, &values(&work(portable())));
         assert_eq!(application.calls()[0], 0);
         struck
+    });
+}
+
+#[test]
+fn a_long_evaluation_keeps_its_batches_in_order_and_can_lose_its_device_at_any() {
+    // Batches after the first are finished on other threads.
+    sweep(8, |spared| {
+        let gpu = fresh();
+        let y = fori_loop(0..999, gpu.arange(300), |step, x| x.flip(0) * 3 + step);
+        let want = (0..999).fold(Vec::from_iter(0..300), |x: Vec<i32>, step| {
+            x.iter().rev().map(|x| x.wrapping_mul(3).wrapping_add(step)).collect()
+        });
+        gpu.inject(Some((Fault::Lost, spared))).unwrap();
+        let outcome = y.to_vec::<i32>();
+        assert!(outcome == Ok(want) || matches!(outcome, Err(Error::Device(_))), "{spared}: {outcome:?}");
+        outcome.is_err()
     });
 }
 
