@@ -1,12 +1,15 @@
 //! The one error type.
 
+use std::fmt;
 use std::path::{Path, PathBuf};
 
 /// The result of anything that touches a file, a device or its memory.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What can go wrong in a correct program. Shape and dtype mistakes panic instead.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+///
+/// `Debug` prints the message, as `Display` does, since that is what `unwrap` and `?` in `main` show.
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// No usable GPU was found. The text says what to install.
@@ -58,6 +61,12 @@ pub enum Error {
         /// What is wrong with it.
         cause: String,
     },
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
 }
 
 fn list(title: &str, items: &[String]) -> String {

@@ -3,6 +3,7 @@
 use crate::{DType, bf16, f16};
 
 /// A Rust type that an array can be made from and read into: `f32`, [`f16`](struct@f16), [`bf16`], `i32`, `u32`, `u8` or `bool`.
+#[diagnostic::on_unimplemented(note = "arrays hold f32, f16, bf16, i32, u32, u8 or bool. There are no 64-bit types")]
 pub trait Element: sealed::Bytes + Send + Sync {
     /// The dtype of an array of these.
     const DTYPE: DType;

@@ -279,6 +279,9 @@ impl Builder<'_> {
             op if *op == Op::Input || op.pointwise_cost().is_some() => self.compute(value, at),
             Op::Product(_) | Op::Matvec(_) | Op::Vecmat(_) => self.misfit("it has a large matrix product"),
             Op::Scatter(_) => self.misfit("it updates part of an array"),
+            Op::RunningSums(_) => self.misfit("it has a `cumsum`"),
+            Op::SortRuns(_) | Op::MergeRuns(_) => self.misfit("it sorts"),
+            Op::Attention(_) | Op::MergeAttention(_) => self.misfit("it has attention"),
             _ => self.misfit("it has an operation that needs a kernel of its own"),
         };
         self.state().depth -= 1;

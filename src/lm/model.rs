@@ -75,6 +75,11 @@ impl Model {
     pub fn load(device: &Device, path: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
         let path = path.as_ref();
         options.format.map_or(Ok(()), |format| format.check(0))?;
+        if !path.exists() && path.is_relative() && path.components().count() == 2 {
+            let advice =
+                "there is no such file or folder. For a Hugging Face id, use the folder that `hf download ID` prints";
+            return Err(Error::file(path, advice));
+        }
         let files = checkpoint::open(path)?;
         let config = Config::read(path, &files)?;
         let weights = Checkpoint::new(device, names::arrange(files, config.tied)?, path).weights()?;

@@ -54,7 +54,12 @@ impl Tokenizer {
         let is_gguf = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gguf"));
         let folder = super::folder(path);
         if is_gguf || !folder.join("tokenizer.json").exists() {
-            let files = checkpoint::open(path)?;
+            let files = checkpoint::open(path).map_err(|error| match error {
+                Error::File { path, cause } if path == folder && path.is_dir() => {
+                    Error::file(&path, format!("it has no tokenizer.json, and {cause}"))
+                }
+                other => other,
+            })?;
             if gguf::architecture(&files).is_some() {
                 return Self::from_gguf(&files.metadata).map_err(|cause| Error::file(path, cause));
             }

@@ -126,7 +126,8 @@ pub(crate) fn common_shape(operation: &str, shapes: &[&[usize]]) -> Vec<usize> {
         for (common, &size) in common.iter_mut().rev().zip(shape.iter().rev()) {
             assert!(
                 size == *common || size == 1 || *common == 1,
-                "{operation}: the shapes {shapes:?} do not broadcast"
+                "{operation}: the shapes {} do not broadcast",
+                Vec::from_iter(shapes.iter().map(|shape| format!("{shape:?}"))).join(" and ")
             );
             if size != 1 {
                 *common = size;

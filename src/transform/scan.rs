@@ -114,8 +114,13 @@ impl Scan {
         for (leaf, x) in xs.iter().enumerate() {
             assert!(
                 x.shape().first() == Some(&steps),
-                "scan: `{}` is {x:?}, not {steps} rows",
-                input.paths("xs")[leaf]
+                "scan: `{}` is {x:?}, not {steps} rows{}",
+                input.paths("xs")[leaf],
+                if x.ndim() == 0 && x.dtype() == DType::U32 {
+                    ". A key needs `split_n` to give one for each step"
+                } else {
+                    ""
+                }
             );
         }
         let Some(device) = inits.iter().chain(&xs).next().map(|array| array.device().clone()) else {

@@ -7,7 +7,7 @@ use lazuli::{Array, DType, Error, concatenate, scan, scan_n};
 fn shape_and_dtype_mistakes_name_the_operation_and_the_shapes() {
     let x = gpu().zeros([2, 3], DType::F32);
     let table: [(&dyn Fn() -> Array, &str); 13] = [
-        (&|| &x + x.t(), "+: the shapes [[2, 3], [3, 2]] do not broadcast"),
+        (&|| &x + x.t(), "+: the shapes [2, 3] and [3, 2] do not broadcast"),
         (&|| x.matmul(&x), "matmul: f32[2, 3] cannot be multiplied by [2, 3]"),
         (&|| x.reshape([4, 2]), "reshape: f32[2, 3] does not fit the shape [4, 2]"),
         (&|| x.sum(2), "sum: f32[2, 3] has no axis 2"),

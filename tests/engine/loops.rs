@@ -100,7 +100,7 @@ fn a_replayed_loop_says_why() {
     };
     assert_eq!(reason(|c| &c - c.mean(..)), "it reduces 1000 elements, more than 32");
     assert_eq!(reason(|c| c.flip(0)), "elements of its carry depend on distant ones");
-    assert_eq!(reason(|c| c.cumsum(0)), "it has an operation that needs a kernel of its own");
+    assert_eq!(reason(|c| c.cumsum(0)), "it has a `cumsum`");
 }
 
 #[test]
