@@ -27,7 +27,7 @@ impl Bench {
     pub fn warm_up(&self, mut run: impl FnMut() -> Outcome<f64>) -> Outcome {
         run().and_then(|_| run())?;
         let start = Instant::now();
-        while start.elapsed() < self.sized(Duration::from_millis(200), Duration::ZERO) {
+        while start.elapsed() < self.sized(Duration::from_millis(500), Duration::ZERO) {
             run()?;
         }
         Ok(())

@@ -16,9 +16,10 @@ struct Noise(u64);
 
 impl Source for Noise {
     fn read(&self, offset: u64, into: &mut [u8]) -> lazuli::Result<()> {
-        for (byte, at) in into.iter_mut().zip(offset..) {
+        for (bytes, at) in into.chunks_mut(8).zip((offset..).step_by(8)) {
             let mixed = (at ^ self.0 << 40).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-            *byte = ((mixed ^ mixed >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 56) as u8 & 0xaf;
+            let word = (mixed ^ mixed >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9) & 0xafaf_afaf_afaf_afaf;
+            bytes.copy_from_slice(&word.to_le_bytes()[..bytes.len()]);
         }
         Ok(())
     }

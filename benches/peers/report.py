@@ -5,7 +5,7 @@ It needs an NVIDIA GPU with JAX and PyTorch, numpy, gguf, matplotlib, and 25 GB 
 
 import argparse
 import json
-import statistics
+import os
 import subprocess
 import sys
 import tempfile
@@ -29,30 +29,54 @@ def lines(text: str) -> list[Result]:
     return [json.loads(line) for line in text.splitlines()]
 
 
-def model_results(lazuli: Path, llama_bench: Path, shape: str) -> Iterator[Result]:
-    """The time of a token in prefill, in decoding, and in decoding with a long cache."""
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder) / "model.gguf"
-        output(sys.executable, HERE / "synthetic_gguf.py", shape, file)
-        for depth, phases in [(0, ["prefill", "decode"]), (4096, ["decode"])]:
-            sizes = ["-p", 512, "-n", 128, "-d", depth, "-r", 3]
-            ours = json.loads(output(lazuli, "bench", file, "--json", *sizes))
-            theirs = json.loads(output(llama_bench, "-m", file, "-ngl", 99, "-fa", 1, "-o", "json", *sizes))
-            for phase in phases:
-                run = next(run for run in theirs if (run["n_gen"] > 0) == (phase == "decode"))
-                speeds = {"lazuli": ours[f"{phase}_tokens_per_s"], "llama.cpp": statistics.median(run["samples_ts"])}
-                workload = f"{shape} {phase}" + (f" depth={depth}" if depth else "")
-                for peer, speed in speeds.items():
-                    yield {"workload": workload, "peer": peer, "us": 1e6 / speed, "note": f"{speed:.0f} tokens/s"}
+def forget(file: Path) -> None:
+    """Drop a file from the page cache."""
+    with file.open("rb") as opened:
+        os.fsync(opened.fileno())
+        os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def model_results(lazuli: Path, llama_bench: Path, file: Path) -> Iterator[Result]:
+    """The time to the first token, and that of a token in prefill, in decoding, and in decoding with a long cache."""
+    forget(file)
+    with tempfile.TemporaryDirectory() as shaders:
+        # NVIDIA's driver keeps compiled shaders there, so the first run finds none.
+        command = ["env", f"__GL_SHADER_DISK_CACHE_PATH={shaders}", lazuli, "bench", file, "--json"]
+        cold = json.loads(output(*command, "-p", 512, "-n", 128, "-r", 5))
+        warm = json.loads(output(*command, "-p", 1, "-n", 128, "-d", 4096, "-r", 3))
+    for name, run in [("cold", cold), ("warm", warm)]:
+        note = f"loaded in {run['load_s']:.2f} s; the run's peak is {run['peak_bytes'] / 2**30:.2f} GiB"
+        workload = f"{file.stem} first token, {name}"
+        yield {"workload": workload, "peer": "lazuli", "us": 1e6 * run["first_token_s"], "note": note}
+
+    command = [llama_bench, "-m", file, "-ngl", 99, "-fa", 1, "-o", "json"]
+    prefill, decode = json.loads(output(*command, "-p", 512, "-n", 128, "-r", 9))
+    [deep] = json.loads(output(*command, "-p", 0, "-n", 128, "-d", 4096, "-r", 3))
+    for phase, ours, theirs in [
+        ("prefill", cold["prefill_tokens_per_s"], prefill["samples_ts"]),
+        ("decode", cold["decode_tokens_per_s"], decode["samples_ts"]),
+        ("decode depth=4096", warm["decode_tokens_per_s"], deep["samples_ts"]),
+    ]:
+        # llama.cpp's first repetitions can be several times slower, so it is credited with its best.
+        for peer, speed in [("lazuli", ours), ("llama.cpp", max(theirs))]:
+            yield {"workload": f"{file.stem} {phase}", "peer": peer, "us": 1e6 / speed, "note": f"{speed:.0f} tokens/s"}
 
 
 def measure(arguments: argparse.Namespace) -> Iterator[Result]:
-    yield from lines(output(arguments.bench, "--json"))
+    # A check that fails, such as a time that grew, should not lose the other groups' results.
+    bench = subprocess.run([arguments.bench, "--json"], check=False, stdout=subprocess.PIPE, text=True)
+    yield from lines(bench.stdout)
     yield from lines(output(sys.executable, HERE / "cuda_peers.py"))
     for peer in arguments.peer:
         yield from lines(output(peer))
     for shape in MODELS:
-        yield from model_results(arguments.lazuli, arguments.llama_bench, shape)
+        file = (arguments.models or arguments.folder) / f"{shape}.gguf"
+        if not arguments.models:
+            output(sys.executable, HERE / "synthetic_gguf.py", shape, file)
+        yield from model_results(arguments.lazuli, arguments.llama_bench, file)
+        if not arguments.models:
+            file.unlink()
+    bench.check_returncode()
 
 
 def pairs(results: list[Result]) -> Iterator[tuple[Result, Result | None]]:
@@ -93,6 +117,7 @@ def main() -> None:
     parser.add_argument("--lazuli", type=Path, default="lazuli")
     parser.add_argument("--llama-bench", type=Path, default="llama-bench")
     parser.add_argument("--peer", type=Path, action="append", default=[], help="another program that prints results")
+    parser.add_argument("--models", type=Path, help="a folder with SHAPE.gguf for each, to save writing them")
     parser.add_argument("--redraw", action="store_true", help="use the folder's results.jsonl, and run nothing")
     arguments = parser.parse_args()
 

@@ -17,7 +17,7 @@ fn report<T>(workload: &str, per: usize, run: impl Fn() -> T) {
         start.elapsed().as_secs_f64() * 1e6 / per as f64
     };
     once();
-    let warm_until = Instant::now() + Duration::from_millis(200);
+    let warm_until = Instant::now() + Duration::from_millis(500);
     while Instant::now() < warm_until {
         once();
     }
@@ -35,13 +35,12 @@ fn main() {
     let sized = |full: usize, small: usize| if is_small { small } else { full };
 
     // Burn has no loop of its own, so each step is a few operations from the host.
-    for (lanes, steps) in [(sized(1_000_000, 50_000), 200), (1024, sized(10_000, 1000))] {
-        let x = normal([lanes]);
-        report(&format!("scan stacked N={lanes} T={steps}"), 1, || {
-            let rows = std::iter::successors(Some(x.clone()), |c| Some((c.clone() * 0.99 + 0.01).tanh()));
-            Tensor::stack::<2>(rows.skip(1).take(steps).collect(), 0)
-        });
-    }
+    let (lanes, steps) = (sized(1_000_000, 50_000), 200);
+    let x = normal([lanes]);
+    report(&format!("scan stacked N={lanes} T={steps}"), 1, || {
+        let rows = std::iter::successors(Some(x.clone()), |c| Some((c.clone() * 0.99 + 0.01).tanh()));
+        Tensor::stack::<2>(rows.skip(1).take(steps).collect(), 0)
+    });
 
     let size = sized(4096, 192);
     let [a, b] = [(); 2].map(|()| normal([size, size]));
