@@ -1,8 +1,8 @@
 // The tiled matrix product: store(row, column, dot(left[row], right[column])), summed in f32.
 //
 // A workgroup computes a tile of `rows` x `columns`. Both operands pass through workgroup memory, `depth` values of
-// each row at a time, decoded on the way; the next step's are loaded while this one's are multiplied. Rows and columns
-// past the end repeat the last one, and are not stored.
+// each row at a time, decoded on the way; those of the next `ahead` steps are loaded while earlier ones are multiplied.
+// Rows and columns past the end repeat the last one, and are not stored.
 //
 // With matrix units, the operands are f16 and each of `across` x `down` subgroups takes a block of fragments. An
 // operand that was not f16 may not fit, so each of its rows is watched for its largest value. If one turns out too
@@ -74,8 +74,10 @@ fn output_row(band: u32, i: u32) -> u32 {
 
 {% macro fetch(step) %}
 {% call(name, o, slot, offset, per_row, exists, row, chunk) each_slot() %}
-{% set c = step ~ " * " ~ per_row ~ "u + " ~ chunk %}
-            if {{ exists }} { {{ slot }}_chunk = {{ name }}_fetch({{ slot }}_source, {{ "min(" ~ c ~ ", " ~ o.chunks ~ " - 1u)" if ragged else c }}); }
+{% for later in range(ahead) %}
+{% set c = "(" ~ step ~ " + " ~ later ~ "u) * " ~ per_row ~ "u + " ~ chunk %}
+            if {{ exists }} { {{ slot }}_next{{ later }} = {{ name }}_fetch({{ slot }}_source, {{ "min(" ~ c ~ ", " ~ o.chunks ~ " - 1u)" if ragged else c }}); }
+{% endfor %}
 {%- endcall %}
 {% endmacro %}
 
@@ -100,7 +102,9 @@ fn main(
 {% else %}
     let {{ slot }}_source = matrix * {{ n }} + min(first_column + {{ row }}, {{ n }} - 1u);
 {% endif %}
-    var {{ slot }}_chunk: {{ name }}_chunk;
+{% for later in range(ahead) %}
+    var {{ slot }}_next{{ later }}: {{ name }}_chunk;
+{% endfor %}
     var {{ slot }}_gain = 1.0;
     var {{ slot }}_peak = 0.0;
 {%- endcall %}
@@ -121,9 +125,18 @@ fn main(
 {% endfor %}
 {% endfor %}
 {{ fetch("0u") }}
-        for (var step = 0u; step < {{ steps }}; step++) {
+        for (var first_step = 0u; first_step < {{ steps }}; first_step += {{ ahead }}u) {
+{% call(name, o, slot, offset, per_row, exists, row, chunk) each_slot() %}
+{% for later in range(ahead) %}
+        let {{ slot }}_now{{ later }} = {{ slot }}_next{{ later }};
+{% endfor %}
+{%- endcall %}
+{% for later in range(ahead) %}
+        {
+            let step = first_step + {{ later }}u;
 {% call(name, o, slot, offset, per_row, exists, row, chunk) each_slot() %}
             if {{ exists }} {
+                let {{ slot }}_chunk = {{ slot }}_now{{ later }};
                 let at = ({{ offset }}u + {{ row }}) * {{ pitch }}u + {{ chunk }} * {{ o.quads }}u;
                 let inside = {{ "step * " ~ per_row ~ "u + " ~ chunk ~ " < " ~ o.chunks if ragged else "true" }};
                 let values = {{ name }}_values({{ slot }}_chunk, {{ slot }}_gain);
@@ -143,9 +156,11 @@ fn main(
             }
 {%- endcall %}
             workgroupBarrier();
-            if step + 1u < {{ steps }} {
-{{ fetch("(step + 1u)") }}
+{% if later == 0 %}
+            if step + {{ ahead }}u < {{ steps }} {
+{{ fetch("step + " ~ ahead ~ "u") }}
             }
+{% endif %}
 {% if fragment %}
             if {{ "subgroup < " ~ across * down ~ "u" if spare_subgroups else "true" }} {
                 let a = subgroup / {{ across }}u * {{ block_rows * fragment * pitch }}u;
@@ -180,6 +195,8 @@ fn main(
 {% endfor %}
 {% endif %}
             workgroupBarrier();
+        }
+{% endfor %}
         }
 {% if watched %}
         if attempt == 1u { break; }

@@ -3,21 +3,34 @@
 //
 // A team of threads shares a row, and a workgroup holds several teams. Neighbouring threads take neighbouring
 // elements: of one row if rows are contiguous, and of neighbouring rows if not. Teams past the last row repeat it
-// and store nothing, so that every thread reaches every barrier.
+// and store nothing, so that every thread reaches every barrier. If subgroups are known to have `lanes` threads, a
+// contiguous row's totals are exchanged within them first.
 
 {% set teams = threads // team %}
 {% set spacing = 1 if contiguous else teams %}
 {% set leaders = [team, 16 if team <= 256 else 32] | min %}
 {% for stage in stages %}
 var<private> total{{ loop.index0 }}: {{ stage.register }};
-{% if team > 1 %}
-var<workgroup> partial{{ loop.index0 }}: array<{{ stage.register }}, {{ threads }}>;
+{% if team > (lanes or 1) %}
+var<workgroup> partial{{ loop.index0 }}: array<{{ stage.register }}, {{ threads // (lanes or 1) }}>;
 {% endif %}
 fn combine{{ loop.index0 }}(a: {{ stage.register }}, b: {{ stage.register }}) -> {{ stage.register }} { return {{ stage.combine }}; }
 {% endfor %}
 
+{# Gives each of `count` neighbouring lanes the total of them all. #}
+{% macro exchange(s, count) %}
+{% for gap in [1, 2, 4, 8, 16, 32, 64] if gap < count %}
+        total = combine{{ s }}(total, subgroupShuffleXor(total, {{ gap }}u));
+{% endfor %}
+{% endmacro %}
+
 @compute @workgroup_size({{ threads }})
+{% if lanes %}
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(subgroup_id) subgroup: u32, @builtin(subgroup_invocation_id) lane: u32) {
+    let thread = subgroup * {{ lanes }}u + lane;
+{% else %}
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+{% endif %}
     let member = thread / {{ spacing }}u % {{ team }}u;
     let own_row = {{ first }} + group.x * {{ teams }}u + {{ "thread / " ~ team if contiguous else "thread % " ~ teams }}u;
     let row = min(own_row, {{ end }} - 1u);
@@ -38,7 +51,22 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         }
 {% endif %}
         for (; k < len; k += {{ team }}u) { total = combine{{ s }}(total, load{{ s }}(row, k)); }
-{% if team > 1 %}
+{% if lanes %}
+        // Threads that took different ways through the loads may not have met again without this.
+        workgroupBarrier();
+{{ exchange(s, [team, lanes] | min) }}
+{% if team > lanes %}
+{% set parts = team // lanes %}
+        if lane == 0u { partial{{ s }}[subgroup] = total; }
+        workgroupBarrier();
+        let own = subgroup / {{ parts }}u * {{ parts }}u + lane % {{ parts }}u;
+        total = partial{{ s }}[own];
+{% for other in range(lanes, parts, lanes) %}
+        total = combine{{ s }}(total, partial{{ s }}[own + {{ other }}u]);
+{% endfor %}
+{{ exchange(s, [parts, lanes] | min) }}
+{% endif %}
+{% elif team > 1 %}
         partial{{ s }}[thread] = total;
         workgroupBarrier();
 {% if team > leaders %}

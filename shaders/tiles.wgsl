@@ -21,19 +21,6 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     }
     workgroupBarrier();
 
-{% if ranks %}
-    // A thread counts the pairs of its run that come before its own. That is more work than merging, and fewer barriers.
-    let own = tile[thread];
-    let start = thread & ~{{ run - 1 }}u;
-    var rank = 0u;
-    for (var i = 0u; i < {{ run }}u; i++) {
-        let other = tile[start + i];
-        rank += u32((other.x < own.x) | ((other.x == own.x) & (start + i < thread)));
-    }
-    workgroupBarrier();
-    tile[start + rank] = own;
-    workgroupBarrier();
-{% else %}
     for (var half = 1u; half < {{ run }}u; half *= 2u) {
 {% if sorts %}
         // A bitonic merge. Positions break ties, so the sort is stable.
@@ -60,7 +47,6 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         workgroupBarrier();
 {% endif %}
     }
-{% endif %}
 
     for (var place = thread; place < {{ size }}u; place += {{ threads }}u) {
         let at = locate(group.x, place);

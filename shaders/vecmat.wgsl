@@ -1,18 +1,27 @@
 // Vectors times a matrix whose rows are the terms of the sum: out[v] is the sum over k of x[v, k] * w[k].
 //
-// A workgroup takes one vector, a band of columns and a part of the rows, and stores a partial sum for a later kernel
-// to add up. It lists the rows that it keeps, in order, so the sum is the same on every run and the other rows are not
-// read. Each thread then adds up one chunk of columns over its team's share of the list.
+// A workgroup takes one vector, a narrow band of columns and a part of the rows, usually all of them. In each round, a
+// thread tests a few rows, and those that are kept go into a list in a fixed order. So the sum is the same on every run,
+// and the other rows are not read. A team has one thread for each chunk of the band, and takes a share of the list.
 
 {% from "decode.wgsl" import operand %}
 {% set teams = threads // band %}
-{% set width = 4 * weights.quads %}
+{% set capacity = 4 * threads %}
+{% set groups = threads // 32 %}
+{% set eighth = threads // 8 %}
 {{ operand("weights", weights) }}
 
-var<workgroup> kept: array<atomic<u32>, {{ threads // 32 }}>;
-var<workgroup> listed_rows: array<u32, {{ threads }}>;
-var<workgroup> listed_factors: array<f32, {{ threads }}>;
-var<workgroup> partial: array<f32, {{ threads * (width + 1) }}>;
+// First the listed rows and then their factors. At the end, eight sums of each thread.
+var<workgroup> room: array<u32, {{ 8 * threads }}>;
+{% if masked %}
+// The rows kept by each thread, in padded groups of 32, and then those kept before it in its group.
+var<workgroup> counts: array<u32, {{ 33 * groups }}>;
+var<workgroup> group_counts: array<u32, {{ groups }}>;
+// The rows kept before each group, and by all.
+var<workgroup> starts: array<u32, {{ groups + 1 }}>;
+{% endif %}
+
+fn sum_at(at: u32) -> f32 { return from_bits(room[at]); }
 
 @compute @workgroup_size({{ threads }})
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
@@ -24,46 +33,76 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let c = min(first_chunk + thread % {{ band }}u, {{ weights.chunks }} - 1u);
 
     var sum = weights_sum();
-    for (var start = part * {{ part_rows }}; start < end; start += {{ threads }}u) {
-        let row = min(start + thread, end - 1u);
-        let keeps = start + thread < end{{ " && keep(vector, row)" if masked else "" }};
-        let own_factor = factor(vector, row);
-        if thread < {{ threads // 32 }}u { atomicStore(&kept[thread], 0u); }
-        workgroupBarrier();
-        if keeps { atomicOr(&kept[thread / 32u], 1u << (thread % 32u)); }
-        workgroupBarrier();
-        var count = 0u;
-        var place = countOneBits(atomicLoad(&kept[thread / 32u]) & ((1u << (thread % 32u)) - 1u));
-{% for word in range(threads // 32) %}
-        place += select(0u, count, thread / 32u == {{ word }}u);
-        count += countOneBits(atomicLoad(&kept[{{ word }}]));
+    for (var start = part * {{ part_rows }}; start < end; start += {{ tests * threads }}u) {
+{% for t in range(tests) %}
+        let row{{ t }} = start + {{ t * threads }}u + thread;
+        let factor{{ t }} = factor(vector, min(row{{ t }}, end - 1u));
+        let keeps{{ t }} = (row{{ t }} < end){{ " & keep(vector, min(row" ~ t ~ ", end - 1u))" if masked else "" }};
 {% endfor %}
-        if keeps {
-            listed_rows[place] = row;
-            listed_factors[place] = own_factor;
+{% if masked %}
+        counts[thread + thread / 32u] = {% for t in range(tests) %}{{ "" if loop.first else " + " }}u32(keeps{{ t }}){% endfor %};
+        workgroupBarrier();
+        if thread < {{ groups }}u {
+            var before = 0u;
+{% for i in range(32) %}
+            let count{{ i }} = counts[33u * thread + {{ i }}u];
+            counts[33u * thread + {{ i }}u] = before;
+            before += count{{ i }};
+{% endfor %}
+            group_counts[thread] = before;
         }
         workgroupBarrier();
+        if thread <= {{ groups }}u {
+            starts[thread] = {% for g in range(groups) %}{{ "" if loop.first else " + " }}select(0u, group_counts[{{ g }}], {{ g }}u < thread){% endfor %};
+        }
+        let count = workgroupUniformLoad(&starts[{{ groups }}]);
+        let first_place = starts[thread / 32u] + counts[thread + thread / 32u];
+{% else %}
+        let count = min(end - start, {{ tests * threads }}u);
+{% endif %}
 
-        // Several rows are in flight at once. Past the end of the list, the first of them is loaded again.
-        for (var i = thread / {{ band }}u; i < count; i += {{ unroll * teams }}u) {
+        for (var done = 0u; done < count; done += {{ capacity }}u) {
+            var place = {{ "first_place" if masked else "thread" }} - done;
+{% for t in range(tests) %}
+            if keeps{{ t }} & (place < {{ capacity }}u) {
+                room[place] = row{{ t }};
+                room[{{ capacity }}u + place] = bitcast<u32>(factor{{ t }});
+            }
+            place += {{ "u32(keeps" ~ t ~ ")" if masked else threads ~ "u" }};
+{% endfor %}
+            workgroupBarrier();
+
+            // Several rows are in flight at once. Past the end of the list, the first of them is loaded again.
+            let listed = min(count - done, {{ capacity }}u);
+            for (var i = thread / {{ band }}u; i < listed; i += {{ unroll * teams }}u) {
 {% for u in range(unroll) %}
-            let w{{ u }} = weights_fetch(listed_rows[select(i, i + {{ u * teams }}u, i + {{ u * teams }}u < count)], c);
+                let w{{ u }} = weights_fetch(room[select(i, i + {{ u * teams }}u, i + {{ u * teams }}u < listed)], c);
 {% endfor %}
 {% for u in range(unroll) %}
-            if i + {{ u * teams }}u < count { sum = weights_add(sum, w{{ u }}, listed_factors[i + {{ u * teams }}u]); }
+                if i + {{ u * teams }}u < listed { sum = weights_add(sum, w{{ u }}, sum_at({{ capacity + u * teams }}u + i)); }
 {% endfor %}
+            }
+            workgroupBarrier();
         }
     }
 
+    // The teams' sums are added up in two stages, eight columns of each chunk at a time.
     let sums = weights_total(sum);
-{% for i in range(width) %}
-    partial[thread * {{ width + 1 }}u + {{ i }}u] = sums[{{ i // 4 }}][{{ i % 4 }}];
+{% for pass in range(weights.quads // 2) %}
+    {
+{% for i in range(8) %}
+        room[{{ i * threads }}u + thread] = bitcast<u32>(sums[{{ 2 * pass + i // 4 }}][{{ i % 4 }}]);
 {% endfor %}
-    workgroupBarrier();
-    for (var i = thread; i < {{ band * width }}u; i += {{ threads }}u) {
-        let column = first_chunk * {{ width }}u + i;
-        let at = i + i / {{ width }}u;
-        let total = {% for team in range(teams) %}{{ "" if loop.first else " + " }}partial[at + {{ team * band * (width + 1) }}u]{% endfor %};
-        if column < {{ n }} { store(part, vector, column, total); }
+        workgroupBarrier();
+        let at = thread / {{ eighth }}u * {{ threads }}u + thread % {{ eighth }}u;
+        room[at] = bitcast<u32>({% for j in range(8) %}{{ "" if loop.first else " + " }}sum_at(at + {{ j * eighth }}u){% endfor %});
+        workgroupBarrier();
+        let column = (first_chunk + thread % {{ band }}u) * {{ 4 * weights.quads }}u + {{ 8 * pass }}u + thread / {{ band }}u;
+        if thread < {{ 8 * band }}u && column < {{ n }} {
+            let first = thread / {{ band }}u * {{ threads }}u + thread % {{ band }}u;
+            store(part, vector, column, {% for j in range(0, eighth, band) %}{{ "" if loop.first else " + " }}sum_at(first + {{ j }}u){% endfor %});
+        }
+        workgroupBarrier();
     }
+{% endfor %}
 }

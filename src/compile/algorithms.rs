@@ -23,7 +23,7 @@ impl Lowering<'_> {
     }
 
     pub(super) fn attention(&mut self, attention: Attention, inputs: Vec<Value>, ty: Type) -> Value {
-        let attention = Attention { splits: attention.best_splits(self.caps), ..attention };
+        let attention = Attention { splits: attention.best_splits(self.caps, inputs.len() > 4), ..attention };
         if attention.splits == 1 {
             return self.push(Op::Attention(attention), inputs, ty);
         }
@@ -76,7 +76,8 @@ impl Lowering<'_> {
         if is_plain && !is_small && parts > 1 {
             return self.product_in_parts(product, parts, [inputs[0], inputs[1]]);
         }
-        let untiled = (is_small || k > LONGEST_PRODUCT) && terms <= MAX_ELEMENTS && routing.is_none() || masked && turned;
+        let untiled =
+            (is_small || k > LONGEST_PRODUCT) && terms <= MAX_ELEMENTS && routing.is_none() || masked && turned;
         let mut product = Product { turned: false, masked: false, ..product };
         if let Some(format) = format.filter(|_| untiled || turned) {
             // Not merged with its equals: a second user would have it stored, unpacked.

@@ -89,7 +89,8 @@ impl Emitter<'_> {
     }
 
     fn job(&mut self, job: &Job, steps: &mut Vec<Step>) -> Result<()> {
-        let outputs: Vec<Value> = job.with_companions().flat_map(|job| job.outputs.iter().copied()).collect();
+        let outputs: Vec<Value> =
+            job.with_companions().chain(job.prologue.as_deref()).flat_map(|job| job.outputs.iter().copied()).collect();
         for &slot in &outputs {
             match &self.program.nodes[slot] {
                 Node { op: Op::Scatter(_), inputs, ty } => {

@@ -5,10 +5,12 @@
 //! new job.
 
 use super::merge::merge_matvecs;
+use super::prologue;
 use crate::graph::{Layout, Node, Op};
-use crate::kernels::{Core, Job, Program, Role, Value, tuning};
+use crate::kernels::{Core, Job, Program, Role, Value, tuning, vecmat};
 use crate::plan::Caps;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
+use std::collections::BTreeSet;
 use std::hash::BuildHasher;
 
 /// Bounds on one kernel, for the shader compiler's time and for our stack.
@@ -83,7 +85,7 @@ pub struct Open {
     pub position: Value,
     /// What it would bind if it grew no further.
     pub reads: FxHashSet<Value>,
-    cost: usize,
+    pub cost: usize,
     nodes: usize,
 }
 
@@ -122,7 +124,18 @@ pub fn fuse(program: &mut Program, caps: &Caps) -> FxHashMap<usize, Vec<Item>> {
 
     let mut items = fuser.others;
     let jobs = if caps.fuse { merge_matvecs(fuser.program, caps, fuser.jobs, &first_use) } else { fuser.jobs };
-    items.extend(jobs.into_iter().map(|open| (open.position, Item::Job(open.job))));
+    let (uses, others) = (prologue::count_uses(program), BTreeSet::from_iter(items.iter().map(|item| item.0)));
+    let mut jobs = jobs.into_iter().peekable();
+    while let Some(mut open) = jobs.next() {
+        let comes_just_before = |earlier: &Open| {
+            program.regions[earlier.position] == program.regions[open.position]
+                && others.range(earlier.position..open.position).next().is_none()
+        };
+        if let Some(norm) = jobs.next_if(|norm| comes_just_before(norm) && prologue::fits(program, caps, norm, &open)) {
+            prologue::join(program, &uses, norm, &mut open);
+        }
+        items.push((open.position, Item::Job(open.job)));
+    }
     items.sort_by_key(|item| item.0);
     let mut regions: FxHashMap<usize, Vec<Item>> = FxHashMap::default();
     for (position, item) in items {
@@ -300,6 +313,7 @@ impl Fuser<'_> {
             outputs: self.parts.remove(&value).unwrap_or(vec![value]),
             len,
             companions: Vec::new(),
+            prologue: None,
         };
         self.jobs.push(Open { job, position: value, reads: FxHashSet::default(), cost: 0, nodes: 0 });
         self.take_in(self.jobs.len() - 1, value);
@@ -347,12 +361,8 @@ impl Fuser<'_> {
                     }
                     (Op::Concat(_) | Op::Dequantize(_), _) | (Op::Gather(_), 0) => same.elsewhere(value, number),
                     (Op::Reduce(_), _) => Use { reads: len as u64, ..same },
-                    (Op::Matvec(product) | Op::Vecmat(product) | Op::Product(product), _)
-                        if number >= product.weights().end =>
-                    {
-                        other(1)
-                    }
-                    (Op::Vecmat(_), 0) => other(1),
+                    (Op::Vecmat(product), _) if !product.weights().contains(&number) => other(vecmat::bands(*product)),
+                    (Op::Matvec(product) | Op::Product(product), _) if number >= product.weights().end => other(1),
                     (Op::Attention(attention), 0) if attention.queries > 1 => Use::direct(used.position),
                     (Op::Product(_), 1)
                         if matches!(self.program.nodes[self.program.base(input)].op, Op::Dequantize(_)) =>

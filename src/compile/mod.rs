@@ -10,6 +10,7 @@ mod fuse;
 mod loops;
 mod lower;
 mod merge;
+mod prologue;
 mod release;
 
 use crate::Result;

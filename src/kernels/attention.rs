@@ -11,9 +11,32 @@ use std::ops::Range;
 
 const TILE: usize = 64;
 
+#[derive(Clone, Copy, PartialEq)]
+enum Method {
+    Tiled,
+    /// Split over the keys, by teams within subgroups of this size.
+    Teams(usize),
+    Split,
+}
+
 impl Attention {
-    fn is_tiled(self, caps: &Caps) -> bool {
-        self.queries >= tuning::ATTENTION_TILED_QUERIES && self.value_dim <= 128 && caps.workgroup_bytes >= 32 << 10
+    fn method(self, caps: &Caps, is_masked: bool) -> Method {
+        if self.queries >= tuning::ATTENTION_TILED_QUERIES && self.value_dim <= 128 && caps.workgroup_bytes >= 32 << 10
+        {
+            return Method::Tiled;
+        }
+        let fits = |&lanes: &usize| !is_masked && self.band() <= lanes && self.team_bytes() <= caps.workgroup_bytes;
+        caps.subgroup_size().filter(fits).map_or(Method::Split, Method::Teams)
+    }
+
+    /// The lanes of a team.
+    fn band(self) -> usize {
+        self.dim.max(self.value_dim).div_ceil(8).next_power_of_two()
+    }
+
+    /// The workgroup memory that teams need for each row.
+    fn team_bytes(self) -> usize {
+        (tuning::ATTENTION_SUBGROUPS + 1) * (32 * self.band() + 16)
     }
 
     /// The queries that share one key head.
@@ -21,54 +44,61 @@ impl Attention {
         self.heads / self.kv_heads * self.queries
     }
 
-    /// How many of those one workgroup of the split kernel takes.
-    fn rows(self) -> usize {
-        self.shared_rows().min(tuning::attention_rows(self.keys)).min((1024 / self.dim).max(1))
+    /// How many of those one workgroup takes, when it is split over the keys.
+    fn rows(self, caps: &Caps, method: Method) -> usize {
+        let room = if method == Method::Split { 1024 / self.dim } else { caps.workgroup_bytes / self.team_bytes() };
+        self.shared_rows().min(tuning::attention_rows(self.keys)).min(room.max(1))
     }
 
-    fn row_tiles(self) -> usize {
-        self.batch * self.kv_heads * self.shared_rows().div_ceil(self.rows())
+    fn row_tiles(self, caps: &Caps, method: Method) -> usize {
+        self.batch * self.kv_heads * self.shared_rows().div_ceil(self.rows(caps, method))
     }
 
     /// How many parts to cut the keys into, so that a few queries still fill the GPU.
-    pub fn best_splits(self, caps: &Caps) -> usize {
-        let wanted = (tuning::ATTENTION_WORKGROUPS / self.row_tiles()).min(self.keys / 32).clamp(1, 64);
-        if self.is_tiled(caps) { 1 } else { 1 << wanted.ilog2() }
+    pub fn best_splits(self, caps: &Caps, is_masked: bool) -> usize {
+        let method = self.method(caps, is_masked);
+        let wanted = tuning::attention_splits(self.keys, self.row_tiles(caps, method), method != Method::Split);
+        if method == Method::Tiled { 1 } else { 1 << wanted.clamp(1, 64).ilog2() }
     }
 }
 
 /// A unit is one workgroup.
 pub struct Attend<'a> {
+    caps: &'a Caps,
     job: &'a Job,
     attention: Attention,
     inputs: &'a [Value],
-    tiled: bool,
+    method: Method,
 }
 
 impl<'a> Attend<'a> {
-    pub fn new(caps: &Caps, job: &'a Job, attention: Attention, inputs: &'a [Value]) -> Self {
-        Self { job, attention, inputs, tiled: attention.is_tiled(caps) }
+    pub fn new(caps: &'a Caps, job: &'a Job, attention: Attention, inputs: &'a [Value]) -> Self {
+        Self { caps, job, attention, inputs, method: attention.method(caps, inputs.len() > 4) }
     }
 }
 
 impl Splittable for Attend<'_> {
     fn units(&self) -> usize {
         let Attention { batch, heads, queries, splits, .. } = self.attention;
-        if self.tiled { batch * heads * queries.div_ceil(TILE) } else { self.attention.row_tiles() * splits }
+        match self.method {
+            Method::Tiled => batch * heads * queries.div_ceil(TILE),
+            method => self.attention.row_tiles(self.caps, method) * splits,
+        }
     }
 
     fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
         let Attention { heads, kv_heads, queries, keys, dim, value_dim, scale, causal, splits, .. } = self.attention;
         let (inputs, group_size, shared_rows, rows) =
-            (self.inputs, heads / kv_heads, self.attention.shared_rows(), self.attention.rows());
-        let tiles = if self.tiled { queries.div_ceil(TILE) } else { shared_rows.div_ceil(rows) };
-        let per_key_head = tiles * if self.tiled { group_size } else { splits };
+            (self.inputs, heads / kv_heads, self.attention.shared_rows(), self.attention.rows(b.caps, self.method));
+        let tiled = self.method == Method::Tiled;
+        let tiles = if tiled { queries.div_ceil(TILE) } else { shared_rows.div_ceil(rows) };
+        let per_key_head = tiles * if tiled { group_size } else { splits };
         let (own_rows, own_keys) =
             (span(&units, per_key_head, shared_rows, usize::MAX), span(&units, per_key_head, keys, usize::MAX));
         let matrix = |input: usize, len| Operand { parts: &inputs[input..=input], format: None, len };
 
-        let query_rows = self.tiled.then(|| b.operand("queries", matrix(0, dim), &own_rows, 8));
-        if !self.tiled {
+        let query_rows = tiled.then(|| b.operand("queries", matrix(0, dim), &own_rows, 8));
+        if !tiled {
             b.loader("query", inputs[0], &[own_rows.clone(), 0..dim], &[dim]);
         }
         let operands = context!(keys => b.operand("keys", matrix(1, dim), &own_keys, 8), values => b.operand("values", matrix(2, value_dim), &own_keys, 8));
@@ -81,7 +111,6 @@ impl Splittable for Attend<'_> {
 
         let variables = context! {
             dim, value_dim, causal, rows, query_rows,
-            band => value_dim.div_ceil(8).next_power_of_two().max(4),
             masked => inputs.len() > 4,
             is_split => splits > 1,
             first => b.size(units.start),
@@ -94,9 +123,17 @@ impl Splittable for Attend<'_> {
             scale => b.size(scale as usize),
             ..operands
         };
-        let (template, own_queries, iterations) = match self.tiled {
-            true => ("attention_tiled.wgsl", TILE, keys.div_ceil(TILE) * (6 + dim.div_ceil(32))),
-            false => ("attention_split.wgsl", rows, keys.div_ceil(32 * splits) * 4),
+        let (template, own_queries, iterations, arrangement) = match self.method {
+            Method::Tiled => ("attention_tiled.wgsl", TILE, keys.div_ceil(TILE) * (6 + dim.div_ceil(32)), context!()),
+            Method::Teams(lanes) => {
+                let threads = (tuning::ATTENTION_SUBGROUPS * lanes).min(Caps::MAX_SUBGROUP_THREADS);
+                let teams = context!(lanes, threads, band => self.attention.band());
+                ("attention_teams.wgsl", rows, keys.div_ceil(8 * splits), teams)
+            }
+            Method::Split => {
+                let band = value_dim.div_ceil(8).next_power_of_two().max(4);
+                ("attention_split.wgsl", rows, keys.div_ceil(32 * splits) * 4, context!(band))
+            }
         };
         let launch = Launch {
             label: format!("attention {heads}x{queries}x{keys}x{dim}"),
@@ -104,7 +141,7 @@ impl Splittable for Attend<'_> {
             work: (units.len() * own_queries * keys.div_ceil(splits) * (dim + value_dim)) as u64,
             iterations: iterations as u64 + 256,
         };
-        b.finish(template, variables, launch)
+        b.finish(template, context!(..variables, ..arrangement), launch)
     }
 }
 

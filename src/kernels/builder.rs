@@ -57,8 +57,10 @@ pub struct Builder<'a> {
     pub(super) provided: FxHashMap<Value, String>,
     pub(super) lanes: Option<Lanes>,
     pub(super) accesses: Vec<Access>,
+    /// Whether neighbouring elements are about to be asked for, so that loads should take 16 bytes where they can.
+    pub(super) loads_wide: bool,
     pub(super) reports_status: bool,
-    pub(super) checks: Checks,
+    checks: Checks,
     pub(super) params: Vec<Param>,
     pub(super) atoms: Vec<Atom>,
     pub(super) scope: Scope,
@@ -90,6 +92,7 @@ impl<'a> Builder<'a> {
             provided: FxHashMap::default(),
             lanes: None,
             accesses: Vec::new(),
+            loads_wide: false,
             reports_status: false,
             checks: Checks::Usual,
             params: Vec::new(),
@@ -100,6 +103,11 @@ impl<'a> Builder<'a> {
             names: 0,
             cost: 1,
         }
+    }
+
+    /// Turns off wgpu's checks of indices and loops, for a kernel that the guarded tests show to need none.
+    pub(super) fn go_unchecked(&mut self) {
+        self.checks = if self.caps.guarded { Checks::Usual } else { Checks::Fewest };
     }
 
     fn spell(slot: usize) -> String {

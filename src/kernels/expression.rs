@@ -134,6 +134,13 @@ impl Builder<'_> {
 
     pub(super) fn load(&mut self, value: Value, at: &Index) -> String {
         let dtype = self.program.ty(value).dtype;
+        let per_load = 16 / dtype.size();
+        if let Some(place) = self.loads_wide.then(|| self.remainder(at, per_load).constant()).flatten() {
+            let (buffer, at) = (self.access(value, Mode::Read, 16, self.reach(value, at)), self.quotient(at, per_load));
+            let words = format!("{buffer}({})", self.render(&at));
+            let word = format!("{}[{}]", self.name(words), place as usize * dtype.size() / 4);
+            return self.name(from_memory(&word, &format!("{place}u"), dtype));
+        }
         let buffer = self.access(value, Mode::Read, 4, self.reach(value, at));
         let at = self.render(at);
         let word = match 4 / dtype.size() {

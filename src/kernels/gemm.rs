@@ -4,7 +4,7 @@ use super::builder::{Launch, span, wrapped};
 use super::operand::Operand;
 use super::{Builder, Built, Context, Job, Splittable, Value, tuning};
 use crate::graph::{DType, Product, Routing};
-use crate::plan::{Checks, TileShape};
+use crate::plan::TileShape;
 use minijinja::context;
 use std::ops::Range;
 
@@ -92,16 +92,17 @@ impl Splittable for Gemm<'_> {
         b.epilogue(self.job, &[outputs, own_columns], &[n]);
 
         // wgpu's checks cost this kernel 15 to 20% of its speed on an H200.
-        b.checks = if b.caps.guarded { Checks::Usual } else { Checks::Fewest };
+        b.go_unchecked();
         if self.fragment.is_some() {
             b.directives += "enable f16;\nenable wgpu_cooperative_matrix;\ndiagnostic(off, derivative_uniformity);\n";
         }
+        let ahead = tuning::steps_ahead(rows, format.is_some());
         let variables = context! {
-            left, right, threads, rows, columns, depth, down, across,
+            ahead, left, right, threads, rows, columns, depth, down, across,
             fragment => self.fragment,
             spare_subgroups => threads > down * across * subgroups.start(),
             routing => routing.map(|routing| if routing.tile_rows.is_some() { "tiled" } else { "direct" }),
-            ragged => !k.is_multiple_of(depth),
+            ragged => !k.is_multiple_of(depth * ahead),
             first => b.size(units.start),
             m => b.size(m),
             n => b.size(n),

@@ -2,11 +2,56 @@
 
 use super::builder::{Launch, span, wrapped};
 use super::operand::Operand;
-use super::{Builder, Built, Context, Job, Splittable, Value, tuning};
+use super::{Builder, Built, Context, Job, Program, Splittable, Value, tuning};
 use crate::graph::{Op, Product, Routing};
 use crate::plan::MatvecShape;
 use minijinja::context;
 use std::ops::Range;
+
+/// The products of one job: one matrix, or twins of the same shape.
+pub(super) struct Matrices<'a> {
+    job: &'a Job,
+    pub product: Product,
+    pub inputs: &'a [Value],
+    pub operands: Vec<Operand<'a>>,
+}
+
+impl<'a> Matrices<'a> {
+    pub fn new(program: &'a Program, job: &'a Job) -> Self {
+        let nodes: Vec<_> = job.anchors().map(|anchor| &program.nodes[anchor]).collect();
+        let Op::Matvec(product @ Product { k, format, .. }) = nodes[0].op else {
+            unreachable!("only matvecs are merged")
+        };
+        let operands = nodes.iter().map(|node| Operand { parts: &node.inputs[product.weights()], format, len: k });
+        Self { job, product, inputs: &nodes[0].inputs, operands: operands.collect() }
+    }
+
+    /// Writes the functions that read the weights for some vectors and rows of the result, and the one that stores it.
+    pub fn describe(&self, b: &mut Builder, id: usize, outputs: &[Range<usize>; 2], chunk: usize) -> minijinja::Value {
+        let Product { n, masked, routing, .. } = self.product;
+        let (extras, mut weight_rows) = (&self.inputs[self.product.weights().end..], outputs[1].clone());
+        if let Some(Routing { experts, .. }) = routing {
+            weight_rows.end += (experts - 1) * n;
+            b.loader("source_of", extras[0], &outputs[..1], &[]);
+            b.loader("expert_of", extras[1], &outputs[..1], &[]);
+        } else if masked {
+            b.loader("keep", extras[0], outputs, &[n]);
+        }
+        let matrices = Vec::from_iter(["a", "b"][..self.operands.len()].iter().map(|twin| format!("w{id}{twin}")));
+        let weights =
+            matrices.iter().zip(&self.operands).map(|(name, &operand)| b.operand(name, operand, &weight_rows, chunk));
+        let weights = Vec::from_iter(weights);
+        b.named_epilogue(&format!("store{id}"), self.job, outputs, &[n]);
+        context!(matrices, weights, n => b.size(n))
+    }
+
+    /// The name of a dispatch that does `all`.
+    pub fn label(program: &Program, mut all: impl Iterator<Item = &'a Self> + Clone) -> String {
+        let n = all.clone().map(|matrices| matrices.product.n * matrices.operands.len()).sum();
+        let first = all.next().expect("a job has a product");
+        Product { n, ..first.product }.label("matvec", &first.operands[0].name(program))
+    }
+}
 
 /// A unit is one workgroup's rows and vectors. The units of each segment follow those of the one before.
 pub struct Matvec<'a> {
@@ -15,12 +60,8 @@ pub struct Matvec<'a> {
     vectors: usize,
 }
 
-/// The products of one job: one matrix, or twins of the same shape.
 struct Segment<'a> {
-    job: &'a Job,
-    product: Product,
-    inputs: &'a [Value],
-    matrices: Vec<Operand<'a>>,
+    matrices: Matrices<'a>,
     shape: MatvecShape,
     units: Range<usize>,
 }
@@ -28,33 +69,28 @@ struct Segment<'a> {
 impl<'a> Matvec<'a> {
     pub fn new(Context { program, caps, .. }: Context<'a>, job: &'a Job) -> Self {
         let (mut segments, mut vectors, mut end) = (Vec::new(), 1, 0);
-        for job in job.with_companions() {
-            let nodes: Vec<_> = job.anchors().map(|anchor| &program.nodes[anchor]).collect();
-            let Op::Matvec(product @ Product { m, n, k, format, routing, .. }) = nodes[0].op else {
-                unreachable!("only matvecs are merged")
-            };
-            let matrices: Vec<_> =
-                nodes.iter().map(|node| Operand { parts: &node.inputs[product.weights()], format, len: k }).collect();
+        for matrices in job.with_companions().map(|job| Matrices::new(program, job)) {
+            let (Product { m, n, k, routing, .. }, operands) = (matrices.product, &matrices.operands);
             vectors = if routing.is_some() { 1 } else { m.div_ceil(m.div_ceil(4)) };
 
             let wanted = caps
                 .tuning
                 .matvec
-                .unwrap_or_else(|| tuning::matvec(matrices[0].bits(program), n * m * matrices.len(), k));
-            let chunk = matrices[0].chunk(wanted.chunk);
+                .unwrap_or_else(|| tuning::matvec(operands[0].bits(program), n * m * operands.len(), k));
+            let chunk = operands[0].chunk(wanted.chunk);
             let shape = MatvecShape {
                 // Without subgroups, every thread's sums pass through workgroup memory.
                 threads: wanted
                     .threads
                     .min((k / chunk).next_power_of_two())
                     .clamp(32, if caps.subgroups.is_some() { 256 } else { 64 }),
-                rows: wanted.rows.min(16 / vectors).div_ceil(matrices.len()),
+                rows: wanted.rows.min(16 / vectors).div_ceil(operands.len()),
                 unroll: (wanted.unroll * wanted.chunk).div_ceil(chunk * vectors),
                 chunk,
             };
             let units = end..end + n.div_ceil(shape.rows) * m.div_ceil(vectors);
             end = units.end;
-            segments.push(Segment { job, product, inputs: &nodes[0].inputs, matrices, shape, units });
+            segments.push(Segment { matrices, shape, units });
         }
         Self { threads: segments.iter().map(|segment| segment.shape.threads).max().unwrap_or(32), segments, vectors }
     }
@@ -63,28 +99,19 @@ impl<'a> Matvec<'a> {
 impl Segment<'_> {
     /// Writes the functions for some `units` of this segment, counted from its first, and describes it to the template.
     fn describe(&self, b: &mut Builder, id: usize, units: Range<usize>, vectors: usize) -> minijinja::Value {
-        let (Product { m, n, k, masked, routing, .. }, MatvecShape { rows, chunk, unroll, .. }) =
-            (self.product, self.shape);
-        let (extras, vector_tiles) = (&self.inputs[self.product.weights().end..], m.div_ceil(vectors));
+        let (Product { m, n, k, routing, .. }, MatvecShape { rows, chunk, unroll, .. }) =
+            (self.matrices.product, self.shape);
+        let vector_tiles = m.div_ceil(vectors);
         let outputs = [span(&wrapped(&units, vector_tiles), 1, vectors, m), span(&units, vector_tiles, rows, n)];
-        let [mut sources, mut weight_rows] = outputs.clone();
-        if let Some(Routing { sources: all, experts, .. }) = routing {
-            (sources, weight_rows) = (0..all, weight_rows.start..(experts - 1) * n + weight_rows.end);
-            b.loader("source_of", extras[0], &outputs[..1], &[]);
-            b.loader("expert_of", extras[1], &outputs[..1], &[]);
-        } else if masked {
-            b.loader("keep", extras[0], &outputs, &[n]);
+        let sources = routing.map_or(outputs[0].clone(), |routing| 0..routing.sources);
+        let x = Operand { parts: &self.matrices.inputs[..1], format: None, len: k };
+        context! {
+            id, rows, unroll,
+            activations => b.operand(&format!("x{id}"), x, &sources, chunk),
+            chunks => k / chunk,
+            start => b.size(self.units.start),
+            ..self.matrices.describe(b, id, &outputs, chunk)
         }
-        let activations =
-            b.operand(&format!("x{id}"), Operand { parts: &self.inputs[..1], format: None, len: k }, &sources, chunk);
-        let matrices: Vec<String> = (0..self.matrices.len()).map(|twin| format!("w{id}{}", ["a", "b"][twin])).collect();
-        let weights: Vec<_> = matrices
-            .iter()
-            .zip(&self.matrices)
-            .map(|(name, &matrix)| b.operand(name, matrix, &weight_rows, chunk))
-            .collect();
-        b.named_epilogue(&format!("store{id}"), self.job, &outputs, &[n]);
-        context!(id, rows, unroll, activations, matrices, weights, chunks => k / chunk, n => b.size(n), start => b.size(self.units.start))
     }
 }
 
@@ -94,24 +121,16 @@ impl Splittable for Matvec<'_> {
     }
 
     fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
-        let (first, vectors) = (&self.segments[0], self.vectors);
-        let Product { m, k, masked, routing, .. } = first.product;
-        let mut segments = Vec::new();
-        for (id, segment) in self.segments.iter().enumerate() {
-            let (start, end) = (units.start.max(segment.units.start), units.end.min(segment.units.end));
-            if start < end {
-                segments.push(segment.describe(
-                    &mut b,
-                    id,
-                    start - segment.units.start..end - segment.units.start,
-                    vectors,
-                ));
-            }
-        }
+        let (Product { m, k, masked, routing, .. }, vectors) = (self.segments[0].matrices.product, self.vectors);
+        let parts =
+            self.segments.iter().enumerate().filter_map(|(id, segment)| {
+                Some(segment.describe(&mut b, id, overlap(&units, &segment.units)?, vectors))
+            });
+        let segments = Vec::from_iter(parts);
         let most_sums = self
             .segments
             .iter()
-            .map(|segment| segment.shape.rows * segment.matrices.len() * vectors)
+            .map(|segment| segment.shape.rows * segment.matrices.operands.len() * vectors)
             .max()
             .unwrap_or(1);
         let variables = context! {
@@ -123,13 +142,18 @@ impl Splittable for Matvec<'_> {
             first => b.size(units.start),
             m => b.size(m),
         };
-        let n = self.segments.iter().map(|segment| segment.product.n * segment.matrices.len()).sum();
         let launch = Launch {
-            label: Product { n, ..first.product }.label("matvec", &first.matrices[0].name(b.program)),
+            label: Matrices::label(b.program, self.segments.iter().map(|segment| &segment.matrices)),
             workgroups: units.len(),
             work: (units.len() * most_sums) as u64 * (4 * k as u64 + b.cost),
             iterations: (k / 8 / self.threads) as u64,
         };
         b.finish("matvec.wgsl", variables, launch)
     }
+}
+
+/// Those of `units` that are in a `segment`, counted from its first.
+pub(super) fn overlap(units: &Range<usize>, segment: &Range<usize>) -> Option<Range<usize>> {
+    let (start, end) = (units.start.max(segment.start), units.end.min(segment.end));
+    (start < end).then(|| start - segment.start..end - segment.start)
 }

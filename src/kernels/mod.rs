@@ -14,6 +14,7 @@ mod index;
 mod lanes;
 mod map;
 mod matvec;
+mod matvec_one;
 mod operand;
 mod program;
 mod quantize;
@@ -48,7 +49,11 @@ pub fn for_job<'a>(context: Context<'a>, job: &'a Job) -> Box<dyn Splittable + '
         &Core::Anchor { anchor, .. } => {
             let inputs = &context.program.nodes[anchor].inputs[..];
             match context.program.nodes[anchor].op {
-                Op::Matvec(_) => Box::new(matvec::Matvec::new(context, job)),
+                Op::Matvec(_) => match matvec_one::MatvecOne::new(context, job).filter(|kernel| kernel.is_worthwhile())
+                {
+                    Some(kernel) => Box::new(kernel),
+                    None => Box::new(matvec::Matvec::new(context, job)),
+                },
                 Op::Vecmat(product) => Box::new(vecmat::Vecmat { job, product, inputs }),
                 Op::Product(product) => Box::new(gemm::Gemm::new(context, job, product, inputs)),
                 Op::Attention(attention) => Box::new(attention::Attend::new(context.caps, job, attention, inputs)),
@@ -61,6 +66,11 @@ pub fn for_job<'a>(context: Context<'a>, job: &'a Job) -> Box<dyn Splittable + '
             }
         }
     }
+}
+
+/// Whether the kernel of `job`, which is a matvec, can first make its own vector.
+pub fn takes_prologue(context: Context, job: &Job) -> bool {
+    matvec_one::MatvecOne::new(context, job).is_some()
 }
 
 /// The kernel that runs some steps of a loop.

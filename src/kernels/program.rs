@@ -62,6 +62,8 @@ pub struct Job {
     pub len: usize,
     /// Other jobs that are done by the same dispatch.
     pub companions: Vec<Job>,
+    /// The job that makes a matvec's vector, if the same dispatch does that first.
+    pub prologue: Option<Box<Job>>,
 }
 
 impl Job {

@@ -5,6 +5,7 @@ use super::expression::{apply, from_word};
 use super::index::Index;
 use super::{Builder, Built, Job, Splittable, Value, tuning};
 use crate::graph::{Op, Rows};
+use crate::plan::Caps;
 use minijinja::context;
 use std::ops::Range;
 
@@ -23,11 +24,13 @@ impl Reduce<'_> {
     fn team(&self, max_threads: usize) -> usize {
         let Rows { run, inner, .. } = self.rows;
         let fills = tuning::RESIDENT_THREADS / self.rows.count().next_power_of_two();
+        let across = THREADS / inner.next_power_of_two().min(8);
         let (wanted, most) = match inner {
             1 if run <= 8 => (1, 1),
             1 if self.rows.count() <= tuning::FEW_ROWS => (run / 2, max_threads.min(1024)),
             1 => ((run / 16).max(8).min(run / 2), THREADS),
-            _ => (fills.min(run / 16).max(run / 1024), THREADS / inner.next_power_of_two().min(8)),
+            _ if self.rows.count() * run <= tuning::FEW_ELEMENTS => (run, across),
+            _ => (fills.min(run / 16).max(run / 1024), across),
         };
         wanted.next_power_of_two().min(most)
     }
@@ -86,6 +89,7 @@ impl Splittable for Reduce<'_> {
             team, stages, per_element,
             threads,
             contiguous => rows.inner == 1,
+            lanes => b.caps.subgroup_size().filter(|_| rows.inner == 1 && (2..=Caps::MAX_SUBGROUP_THREADS).contains(&team)),
             unroll => 8.min((4 * tuning::UNROLL_MAX_COST / b.cost).min((rows.run / team) as u64).checked_ilog2().map_or(1, |bits| 1 << bits)),
             first => b.size(units.start),
             end => b.size(units.end),

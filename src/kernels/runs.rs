@@ -27,10 +27,11 @@ impl Splittable for Tiles<'_> {
         let axes = [span(&units, runs, 1, outer), span(&wrapped(&units, runs), 1, run, len), 0..words];
         b.loader("load", self.input, &axes[..2], &[len]);
         b.epilogue(self.job, &axes, &[len, words]);
-        let ranks = self.sorts && run <= THREADS && self.rows.count() * run <= tuning::RANKED_ELEMENTS;
-        let size = if ranks { THREADS } else { Rows::TILE };
+        let ranks = self.sorts && self.rows.count() * run * run.max(128) <= tuning::RANKED_PAIRS;
+        let (template, size) = if ranks { ("ranks.wgsl", 32) } else { ("tiles.wgsl", Rows::TILE) };
         let variables = context! {
-            run, ranks, size,
+            run, size,
+            step => (run / 8).clamp(1, 16),
             threads => THREADS,
             sorts => self.sorts,
             register => register(b.program.ty(self.input).dtype),
@@ -41,11 +42,11 @@ impl Splittable for Tiles<'_> {
         };
         let launch = Launch {
             label: format!("{} {outer}x{len}", if self.sorts { "sort" } else { "cumsum" }),
-            workgroups: units.len().div_ceil(size / run),
+            workgroups: (units.len() * run).div_ceil(size),
             work: (units.len() * run) as u64 * (300 + b.cost),
             iterations: 512,
         };
-        b.finish("tiles.wgsl", variables, launch)
+        b.finish(template, variables, launch)
     }
 }
 

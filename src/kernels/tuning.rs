@@ -27,20 +27,74 @@ pub fn matvec(bits: usize, rows: usize, width: usize) -> MatvecShape {
     MatvecShape { threads: 128, rows, chunk, unroll: 2 }
 }
 
-/// From this many queries, attention is done in tiles. Fewer are split over the keys, into about this many workgroups.
+/// Subgroups in a workgroup of a matvec of one vector.
+pub const ONE_VECTOR_SUBGROUPS: usize = 8;
+
+/// About how many such workgroups there are, if the vector takes these `bytes` of workgroup memory. Each has to make it
+/// ready, so there are no more than can run at once: the driver gives each of 132 cores 48 KiB.
+pub fn one_vector_workgroups(bytes: usize) -> usize {
+    132 * ((40 << 10) / bytes).clamp(1, 3)
+}
+
+/// The chunks of 32 weights, or of 8 dense ones, that each thread loads at a time.
+pub fn one_vector_chunks(bits: usize) -> usize {
+    if bits == 2 { 8 } else { 4 }
+}
+
+/// The rows that a subgroup takes at a time, out of `all`, if it could have `whole` ones in flight.
+pub fn one_vector_rows(all: usize, whole: usize, twins: usize) -> usize {
+    whole.max(2).div_ceil(twins).min(all / 2048).max(1)
+}
+
+/// From this many queries, attention is done in tiles.
 pub const ATTENTION_TILED_QUERIES: usize = 16;
-pub const ATTENTION_WORKGROUPS: usize = 512;
+/// Subgroups in a workgroup of attention by teams.
+pub const ATTENTION_SUBGROUPS: usize = 8;
 
 /// The most queries that share a workgroup. Sharing saves reading keys again, which costs little while they are few.
 pub fn attention_rows(keys: usize) -> usize {
-    if keys <= 1024 { 1 } else { 8 }
+    (keys / 1024).clamp(1, 2)
 }
 
-/// Rows of a transposed product in flight at once in each thread.
-pub const VECMAT_UNROLL: usize = 8;
+/// How many parts to cut `keys` into, so that `tiles` groups of queries fill the GPU.
+pub fn attention_splits(keys: usize, tiles: usize, by_teams: bool) -> usize {
+    match by_teams {
+        // Up to here, a second dispatch would take longer than it saves.
+        true if keys <= 512 => 1,
+        true => (256 / tiles).min(keys / 128),
+        false => (512 / tiles).min(keys / 32),
+    }
+}
+
+/// Rows of a transposed product in flight at once in each thread, and the quantized values that it takes of each.
+pub const VECMAT_UNROLL: usize = 4;
+pub const VECMAT_CHUNK: usize = 8;
+/// With this many workgroups, a transposed product is faster whole than in parts that another dispatch adds up.
+pub const VECMAT_WHOLE: usize = 48;
+
+/// The fewest columns for a workgroup of a transposed product. Narrower bands waste most of each memory access.
+pub fn vecmat_columns(is_quantized: bool) -> usize {
+    if is_quantized { 64 } else { 32 }
+}
+
+/// The steps of a tiled product whose operands are loaded at once. A tile with few rows does too little in one step to
+/// hide a load, and workgroup memory leaves room for too few other tiles to hide it.
+pub fn steps_ahead(rows: usize, is_quantized: bool) -> usize {
+    match rows {
+        ..=16 if is_quantized => 4,
+        ..=32 => 2,
+        _ => 1,
+    }
+}
 
 /// Workgroups that keep a large GPU busy on a tiled product.
 pub const BUSY_WORKGROUPS: usize = 120;
+
+/// How many parts to cut the sums of a tiled product into, if its results alone are too few to fill the GPU.
+pub fn product_parts(m: usize, n: usize, k: usize) -> usize {
+    let parts = (2 * BUSY_WORKGROUPS / (m.div_ceil(64) * n.div_ceil(64))).min(k / 256);
+    if parts >= 4 { 1 << parts.ilog2() } else { 1 }
+}
 
 /// The tiles for matrix units with fragments of `side`, or for none, best first. Those for 8 are not measured.
 pub fn tiles(side: Option<usize>) -> &'static [TileShape] {
@@ -96,6 +150,8 @@ pub const SMALL_PRODUCT: usize = 1 << 22;
 
 /// Up to this many rows, a reduction gives each as many threads as it can use.
 pub const FEW_ROWS: usize = 256;
+/// Up to this many elements in all, a reduction across rows gives each a thread.
+pub const FEW_ELEMENTS: usize = 1 << 16;
 /// Reductions longer than this are done in runs of `REDUCE_RUN` first, unless there are rows enough to fill the GPU.
 pub const REDUCE_ONE_STAGE: usize = 8192;
 pub const REDUCE_RUN: usize = 4096;
@@ -103,5 +159,5 @@ pub const REDUCE_RUN: usize = 4096;
 /// Instructions that are cheaper to repeat than to save with another dispatch.
 pub const FREE_WORK: u64 = 1 << 22;
 
-/// Up to this many elements, short rows are sorted by counting ranks: the time is then all barriers. Not measured.
-pub const RANKED_ELEMENTS: usize = 1 << 16;
+/// Up to this many comparisons, runs are sorted by counting ranks, since the time of merging would be all barriers.
+pub const RANKED_PAIRS: usize = 1 << 23;

@@ -7,18 +7,35 @@ use crate::graph::Product;
 use minijinja::context;
 use std::ops::Range;
 
-const THREADS: usize = 128;
-/// The chunks of a row that one workgroup takes.
-const BAND: usize = 32;
+/// The chunks of a row that one workgroup takes, at most: the template needs 8 threads for each.
+const MAX_BAND: usize = 32;
+const MIN_THREADS: usize = 8 * MAX_BAND;
+/// The rows that a thread tests in one round.
+const MAX_TESTS: usize = 16;
+/// Keeps a thread within every adapter's cap on loops.
+const MAX_PART_ROWS: usize = 1 << 15;
 
-/// How many partial sums a product is cut into: enough workgroups to fill the GPU, each with whole lists of rows.
-pub fn parts(product: Product) -> usize {
-    let wanted = (tuning::RESIDENT_THREADS / THREADS).div_ceil(product.m * product.n.div_ceil(8 * BAND));
-    product.k.div_ceil(part_rows(product, wanted.max(product.k >> 15)))
+fn chunk(product: Product) -> usize {
+    Operand { parts: &[], format: product.format, len: product.n }.chunk(tuning::VECMAT_CHUNK)
 }
 
-fn part_rows(product: Product, parts: usize) -> usize {
-    product.k.div_ceil(parts).next_multiple_of(THREADS)
+/// The chunks of a row that one workgroup takes: as many as still leave enough workgroups.
+fn band(product: Product) -> usize {
+    let columns =
+        (product.m * product.n / tuning::BUSY_WORKGROUPS).max(tuning::vecmat_columns(product.format.is_some()));
+    (1 << (columns / chunk(product)).ilog2()).min(MAX_BAND)
+}
+
+/// How many workgroups share the columns. Each reads all of its vector.
+pub fn bands(product: Product) -> usize {
+    product.n.div_ceil(band(product) * chunk(product))
+}
+
+/// How many partial sums a product is cut into.
+pub fn parts(product: Product) -> usize {
+    let workgroups = product.m * bands(product);
+    let wanted = if workgroups >= tuning::VECMAT_WHOLE { 1 } else { tuning::BUSY_WORKGROUPS / workgroups };
+    wanted.min(product.k / 1024).max(product.k.div_ceil(MAX_PART_ROWS))
 }
 
 /// A unit is one band of one vector's partial sum.
@@ -28,53 +45,44 @@ pub struct Vecmat<'a> {
     pub inputs: &'a [Value],
 }
 
-impl Vecmat<'_> {
-    fn weights(&self) -> Operand<'_> {
-        Operand { parts: &self.inputs[self.product.weights()], format: self.product.format, len: self.product.n }
-    }
-
-    fn chunk(&self) -> usize {
-        self.weights().chunk(8)
-    }
-
-    fn bands(&self) -> usize {
-        self.product.n.div_ceil(BAND * self.chunk())
-    }
-}
-
 impl Splittable for Vecmat<'_> {
     fn units(&self) -> usize {
-        parts(self.product) * self.product.m * self.bands()
+        parts(self.product) * self.product.m * bands(self.product)
     }
 
     fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
-        let Product { m, n, k, masked, .. } = self.product;
-        let (bands, part_rows) = (self.bands(), part_rows(self.product, parts(self.product)));
+        let product @ Product { m, n, k, masked, format, .. } = self.product;
+        let (chunk, band, bands, part_rows) =
+            (chunk(product), band(product), bands(product), k.div_ceil(parts(product)));
         let sums = span(&units, bands, 1, usize::MAX);
         let (own_parts, vectors) = (span(&sums, m, 1, usize::MAX), wrapped(&sums, m));
         let terms = [vectors.clone(), span(&own_parts, 1, part_rows, k)];
-        let weights = b.operand("weights", self.weights(), &terms[1], self.chunk());
+        let matrix = Operand { parts: &self.inputs[product.weights()], format, len: n };
+        let weights = b.operand("weights", matrix, &terms[1], chunk);
         b.loader("factor", self.inputs[0], &terms, &[k]);
         if masked {
-            b.loader("keep", self.inputs[self.product.weights().end], &terms, &[k]);
+            b.loader("keep", self.inputs[product.weights().end], &terms, &[k]);
         }
         b.epilogue(self.job, &[own_parts, vectors, 0..n], &[m, n]);
 
+        // A thread takes just over 9 words of workgroup memory. Wide chunks take many registers.
+        let most = b.caps.max_threads.min(b.caps.workgroup_bytes / 40).min(if chunk > 16 { 512 } else { 1024 });
+        let threads = (part_rows * band / 8).next_power_of_two().min(1 << most.ilog2()).max(MIN_THREADS);
         let variables = context! {
-            weights, masked, bands => b.size(bands), part_rows => b.size(part_rows),
-            // The widest chunks would not fit in the least workgroup memory.
-            threads => if self.chunk() > 16 { THREADS / 2 } else { THREADS },
-            band => BAND,
+            weights, masked, threads, band,
+            tests => part_rows.div_ceil(threads).min(MAX_TESTS),
             unroll => tuning::VECMAT_UNROLL,
+            bands => b.size(bands),
+            part_rows => b.size(part_rows),
             first => b.size(units.start),
             m => b.size(m),
             n => b.size(n),
             k => b.size(k),
         };
         let launch = Launch {
-            label: self.product.label("vecmat", &self.weights().name(b.program)),
+            label: product.label("vecmat", &matrix.name(b.program)),
             workgroups: units.len(),
-            work: (units.len() * part_rows * BAND * self.chunk()) as u64 * 5,
+            work: (units.len() * part_rows * band * chunk) as u64 * 5,
             iterations: part_rows as u64 / 2,
         };
         b.finish("vecmat.wgsl", variables, launch)

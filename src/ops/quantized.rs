@@ -84,16 +84,11 @@ impl Source for Split {
 }
 
 impl Quantized {
-    /// Puts together arrays that are already packed, such as those of an MLX checkpoint.
+    /// Puts together arrays that are already packed, such as those of an MLX checkpoint. It undoes [`Quantized::arrays`].
     ///
-    /// For values of `[..., width]`, `codes` is u32 `[..., width * bits / 32]` with the first value in the lowest bits,
-    /// and `scales` and `biases` are `[..., width / group_size]`. Affine formats have floats for both, and mxfp4 has
-    /// u8 scales alone.
-    pub fn from_parts(format: Format, codes: Array, scales: Array, biases: Option<Array>) -> Result<Self> {
-        Self::from_arrays(format, [codes, scales].into_iter().chain(biases).collect())
-    }
-
-    /// Undoes [`Quantized::arrays`], for any format.
+    /// For values of `[..., width]`, the codes come first: u32 `[..., width * bits / 32]`, with the first value in the
+    /// lowest bits. Scales and biases follow, each `[..., width / group_size]`. Affine formats have floats for both, and
+    /// mxfp4 has u8 scales alone.
     pub fn from_arrays(format: Format, arrays: Vec<Array>) -> Result<Self> {
         format.check(0)?;
         let packed = Self { format, parts: arrays, transposed: false };

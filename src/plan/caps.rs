@@ -22,6 +22,8 @@ pub struct Caps {
     pub subgroups: Option<RangeInclusive<usize>>,
     /// The side of the square f16 matrices that its matrix units multiply into f32.
     pub matrix_side: Option<usize>,
+    /// Whether a dot product of four bytes is one instruction.
+    pub byte_dots: bool,
     /// Whether shaders can store a u16.
     pub int16: bool,
     /// Whether work that the system killed is reported as done, as on Metal.
@@ -39,9 +41,20 @@ impl Caps {
     /// Instructions in one dispatch and in one submission: a fraction of a second on an integrated GPU, well inside
     /// the watchdogs of Windows and macOS.
     pub const MAX_WORK: u64 = 1 << 35;
+
+    /// The most threads in a workgroup that uses subgroups. In one of 1,024 threads that was short of registers,
+    /// NVIDIA's driver 580 gave wrong sums and no error. Up to this size, a thread has all the registers it can use.
+    pub const MAX_SUBGROUP_THREADS: usize = 256;
+
+    /// The size of every subgroup, if it is always the same.
+    pub fn subgroup_size(&self) -> Option<usize> {
+        self.subgroups.as_ref().filter(|sizes| sizes.start() == sizes.end()).map(|sizes| *sizes.start())
+    }
 }
 
 /// Replacements for the built-in tuning of products, to try on another GPU. They change only speed.
+///
+/// The shapes describe today's kernels, and may change with any minor version.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tuning {
     /// For all matrix-vector products.

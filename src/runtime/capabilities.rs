@@ -119,6 +119,7 @@ pub fn capabilities(
     let aligned = |bytes: u64| bytes / Caps::WINDOW_ALIGNMENT * Caps::WINDOW_ALIGNMENT;
     // WGSL can spell only square fragments of 8 or 16.
     let sides = &[16, 8][usize::from(like_metal)..];
+    let matrix_side = features.contains(MATRICES).then(|| matrix_side(adapter, sides)).flatten();
     // Metal has 29, and parameters may need one.
     let places = device.limits().max_storage_buffers_per_shader_stage.min(28);
     Ok(Caps {
@@ -135,7 +136,9 @@ pub fn capabilities(
         subgroups: features
             .contains(Features::SUBGROUP)
             .then(|| if like_metal { 4..=64 } else { subgroup_sizes(device, &info) }),
-        matrix_side: features.contains(MATRICES).then(|| matrix_side(adapter, sides)).flatten(),
+        matrix_side,
+        // wgpu does not say. Metal has no such instruction, and elsewhere GPUs gained it before their matrix units.
+        byte_dots: matrix_side.is_some() && !like_metal && info.backend != wgpu::Backend::Metal,
         int16: features.contains(Features::SHADER_I16),
         fails_silently: like_metal || info.backend == wgpu::Backend::Metal,
         guarded,

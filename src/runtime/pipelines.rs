@@ -100,8 +100,8 @@ fn module(device: &wgpu::Device, wgsl: &str, checks: Checks) -> wgpu::ShaderModu
         return device.create_shader_module(descriptor);
     }
     let checks = wgpu::ShaderRuntimeChecks { bounds_checks: false, force_loop_bounding: false, ..Default::default() };
-    // SAFETY: only the tiled product asks for this. Its loops are counted, an index from data has passed its own check
-    // before it gets there, and the tests run it on a guarded device, where every other index is checked.
+    // SAFETY: only two product kernels ask for this. Their loops are counted, an index from data has passed its own check
+    // before it gets there, and the tests run them on a guarded device, where every other index is checked.
     #[allow(unsafe_code)]
     unsafe {
         device.create_shader_module_trusted(descriptor, checks)

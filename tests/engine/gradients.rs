@@ -113,6 +113,7 @@ const LOOPS: &[Case] = cases! {
     a[2], b[2] => scan_n((a.clone(), b.clone(), gpu().scalar(1)), 3, |(a, b, n)| ((b * &n * 0.5, a.sin(), n + 1), a)).1;
     x[2] => scan_n((constant(&[2]), constant(&[2])), 4, |(a, b)| (((&a * x).cos(), a * b), ())).0.1;
     x[3], w[3, 3] => fori_loop(0..3, x.clone(), |i, x| (x.matmul(w) + w.take(&i, 0)).tanh());
+    xs[4, 2, 3], w[3, 3] => joined(scan(xs.at(0, 0), xs.clone(), |h, x| ((h.matmul(w) + x.matmul(w.t())).tanh(), h.matmul(w).exp())));
     table[2, 3, 2] => joined(scan(table.at(0, 0).at(0, 0), table.clone(), |c, rows| scan(c, rows, |c, row| (c.sin() * &row, c + row))));
     x[3] => scan_n(x.clone(), 3, |x| (&x - 0.3 * grad(x.clone(), |x| x.cos().sum(..).square()), x)).1;
     x[3] => custom_vjp(x.clone(), |x| (x.sin(), x.cos()), |_, (s, c), (gs, gc)| gs * c - gc * s).0;
@@ -271,6 +272,20 @@ fn the_gradient_of_a_scan_is_linear_in_its_steps() {
         });
         assert!(long <= 4 * short, "{short} and {long} dispatches");
     }
+}
+
+#[test]
+fn the_way_back_through_a_recurrent_layer_has_one_product_for_each_step() {
+    let inputs = (constant(&[256, 256]), constant(&[50, 8, 256]));
+    let (w, xs) = grad(inputs, |(w, xs)| {
+        let step = |h: Array, x: Array| {
+            let h = (h.matmul(&w) + x).tanh();
+            (h.clone(), h)
+        };
+        scan(gpu().zeros([8, 256], DType::F32), xs, step).1.square().sum(..)
+    });
+    let plan = gpu().plan([&w, &xs]).unwrap();
+    assert!(plan.dispatches() < 3 * 50 + 10, "{plan}");
 }
 
 #[test]

@@ -65,7 +65,8 @@ float4x4 transpose(float4x4);
 #define UNARY(name) template <class T> T name(T);
 #define BINARY(name) template <class T> T name(T, T);
 UNARY(abs) UNARY(sign) UNARY(floor) UNARY(ceil) UNARY(rint) UNARY(trunc) UNARY(fract) UNARY(sqrt) UNARY(rsqrt)
-UNARY(exp) UNARY(exp2) UNARY(popcount) UNARY(simd_sum) UNARY(simd_max) BINARY(min) BINARY(max)
+UNARY(ctz) UNARY(exp) UNARY(exp2) UNARY(popcount) UNARY(simd_sum) UNARY(simd_max) BINARY(min) BINARY(max)
+template <class T> T simd_shuffle_xor(T, uint);
 template <class T> T clamp(T, T, T);
 template <class T> T fma(T, T, T);
 template <class T> T select(T, T, bool);

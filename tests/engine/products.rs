@@ -219,6 +219,65 @@ fn every_format_in_each_kernel_and_in_a_gradient() {
 }
 
 #[test]
+fn one_half_vector_by_every_format_over_several_passes() {
+    for (number, format) in formats().into_iter().enumerate() {
+        let (mut rng, dtype) = (Rng(2), FLOATS[1 + number % 2]);
+        let [n, k] = [[9001, 256], [70, 4352], [2100, 768]][number % 3];
+        let weight = random_weight(&mut rng, gpu(), format, dtype, &[n, k]);
+        let mut x = rng.array(gpu(), &[1, k]).astype(dtype);
+        assert_product(&(&x * (gpu().arange(k) / 32 % 5 - 2).floor().exp()).astype(dtype), &weight);
+        for bad in [f32::NAN, f32::INFINITY] {
+            x.update(1, k - 3, &gpu().full([1, 1], bad, dtype));
+            assert!(values(&x.matmul(weight.t())).iter().all(|y| !y.is_finite()), "{bad} by {format:?}");
+        }
+    }
+}
+
+#[test]
+fn a_matvec_does_the_norm_before_it_and_keeps_what_else_is_needed() {
+    /// The sum of two vectors, its norm, and two matrices.
+    type Case = fn(Array, Array, &[Weight; 2]) -> Vec<Array>;
+    let cases: [(Case, u64); 7] = [
+        (|_, y, [a, _]| vec![y.astype(DType::BF16).matmul(a.t())], 1),
+        (|_, y, [a, b]| vec![y.matmul(a.t()), y.matmul(b.t())], 1),
+        (|x, _, [a, _]| vec![x.layer_norm(None, None, 1e-5).matmul(a.t())], 1),
+        (|x, y, [a, _]| vec![y.matmul(a.t()) + &x, x], 1),
+        (|_, y, [a, _]| vec![y.matmul(a.t()) * &y], 1),
+        (|_, y, _| vec![y.matmul(y.t())], 2),
+        (|_, y, [a, _]| vec![changed(&y, |y| y.update(0, 0, &y.matmul(a.t())))], 2),
+    ];
+    let device = unrestricted(Options::default());
+    for (number, (case, dispatches)) in cases.into_iter().enumerate() {
+        let [got, want] = [&device, unfused()].map(|device| {
+            let mut rng = Rng(3);
+            let [x, gain] = [&[1, 1280][..], &[1280]].map(|shape| rng.array(device, shape));
+            let weights =
+                [Some(Format::Q4_0), None].map(|it| random_weight(&mut rng, device, it, DType::F16, &[1280; 2]));
+            device.eval(weights.iter().flat_map(Weight::arrays)).unwrap();
+            let sum = x + &gain;
+            case(sum.clone(), sum.rms_norm(Some(&gain), 1e-5), &weights)
+        });
+        let plan = device.plan(&got).unwrap();
+        assert_eq!(plan.dispatches(), dispatches, "case {number}: {plan}");
+        device.eval(&got).unwrap();
+        for (got, want) in got.iter().zip(want) {
+            let tolerance = if got.dtype() == DType::F32 { 2e-6 } else { 0.5f64.powi(7) };
+            assert_relative(&format!("case {number}"), &values(got), &values(&want), tolerance);
+        }
+    }
+}
+
+#[test]
+fn long_sums_with_few_results_are_cut_into_parts() {
+    let mut rng = Rng(7);
+    for k in [4096, 70_001] {
+        let (x, w) = (rng.array(gpu(), &[k, 40]).t(), rng.array(gpu(), &[33, k]));
+        assert!(gpu().plan([&x.matmul(w.t())]).unwrap().to_string().contains("gemm"));
+        assert_product(&x, &w.into());
+    }
+}
+
+#[test]
 fn routed_rows_in_any_number_and_with_a_short_last_step() {
     let four_bits = Some(Format::Affine { bits: 4, group_size: 32 });
     for (rows, n, k, format) in [
@@ -241,6 +300,24 @@ fn routed_rows_in_any_number_and_with_a_short_last_step() {
     let with = |experts: [i32; 2]| x.gather_matmul(&w, None, Some(&gpu().array(&experts, [2]))).to_vec::<f32>();
     assert_eq!(with([2, 0]), Ok(vec![8.0; 8]));
     assert_eq!(with([2, 3]), Err(Error::Index("gather_matmul: the right index is 3, and there are 3 matrices".into())));
+}
+
+#[test]
+fn a_down_projection_with_more_rows_than_one_list_or_one_round_holds() {
+    // The narrower is cut into parts.
+    for (format, [rows, width]) in [(None, [17_000, 1536]), (Some(Format::Q4_0), [20_000, 64])] {
+        let mut rng = Rng(6);
+        let weight = random_weight(&mut rng, gpu(), format, DType::F16, &[rows, width]);
+        let (h, scores) = (rng.array(gpu(), &[rows]), rng.array(gpu(), &[rows]));
+        for threshold in [0.8, -0.9] {
+            let kept = values(&scores.greater_equal(threshold));
+            let got = h.sparse_matmul_down(&weight, &Sparsity::new(scores.clone()).threshold(threshold));
+            assert_defined(&got, &h, &weight, |h, w| {
+                let terms = || w.chunks(width).zip(h).zip(&kept).filter(|term| *term.1 == 1.0).map(|term| term.0);
+                terms().fold(vec![0.0; width], |sum, (w, h)| sum.iter().zip(w).map(|(sum, w)| sum + h * w).collect())
+            });
+        }
+    }
 }
 
 #[test]
@@ -374,7 +451,7 @@ fn bad_formats_are_errors() {
     );
     assert!(Quantized::from_ggml(gpu(), Format::Q4_0, vec![0u8; 17], [32]).unwrap().dequantize().eval().is_err());
     let (codes, scales) = (gpu().zeros([4, 12], DType::U32), gpu().ones([4, 3], DType::F16));
-    let parts = |format| lazuli::Quantized::from_parts(format, codes.clone(), scales.clone(), None);
+    let parts = |format| lazuli::Quantized::from_arrays(format, vec![codes.clone(), scales.clone()]);
     assert!(error(parts(Format::Affine { bits: 0, group_size: 0 })).contains("0 bits"));
     assert!(error(parts(Format::Affine { bits: 4, group_size: 32 })).contains("[u32[4, 12], f16[4, 3]] are not"));
     assert!(parts(Format::Q4_0).is_ok());

@@ -10,7 +10,7 @@ fn weight(file: &Reference, case: &str, prefix: &str, codes: &str) -> Weight {
     let part = |part: &str| file.get(&format!("{prefix}.{part}"));
     let Some((bits, group)) = case[1..].split_once("_g") else { return part(codes).into() };
     let format = Format::Affine { bits: bits.parse().unwrap(), group_size: group.parse().unwrap() };
-    Quantized::from_parts(format, part(codes), part("scales"), Some(part("biases"))).unwrap().into()
+    Quantized::from_arrays(format, [codes, "scales", "biases"].map(part).into()).unwrap().into()
 }
 
 #[test]

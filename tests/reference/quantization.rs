@@ -64,7 +64,7 @@ fn mxfp4() {
     let tiny = file.params["edge_rows"].as_array().unwrap().iter().position(|name| name == "tiny").unwrap();
     for label in ["f32", "f16", "bf16"] {
         let [w, x, codes, scales] = ["w", "x", "wq", "scales"].map(|part| file.get(&format!("{label}.{part}")));
-        let theirs = Quantized::from_parts(Format::Mxfp4, codes, scales, None).unwrap();
+        let theirs = Quantized::from_arrays(Format::Mxfp4, vec![codes, scales]).unwrap();
         file.exact(&format!("{label}.dequant"), &theirs.dequantize());
         check_product(&file, &format!("{label}.y"), &x, &theirs.t(), &unpack(&theirs).1);
 

@@ -23,6 +23,8 @@ pub const CHECKS: &[Check] = &[
     ("matvec, 4 bits", |gpu| product(gpu, 3, DType::F32, FOUR_BITS, 1.0)),
     ("matvec, mxfp4", |gpu| product(gpu, 1, DType::F32, Some(Format::Mxfp4), 1.0)),
     ("matvec, subnormal scales", |gpu| product(gpu, 1, DType::F32, Some(Format::Q8_0), 1e-3)),
+    ("matvec of one half vector", one_vector),
+    ("matvec after a norm", normed),
     ("tiled product, f32", |gpu| product(gpu, 150, DType::F32, None, 1.0)),
     ("tiled product, f16", |gpu| product(gpu, 150, DType::F16, None, 1.0)),
     ("tiled product, large bf16", |gpu| product(gpu, 150, DType::BF16, FOUR_BITS, 1e6)),
@@ -99,7 +101,8 @@ fn sorting(gpu: &Device) -> Result<()> {
     let (x, mut counts) = (noise(gpu, &[2500]), gpu.zeros([3], DType::I32));
     let mut sorted = read(&x)?;
     sorted.sort_by(f64::total_cmp);
-    compare("sort", &x.sort(0), sorted, 0.0)?;
+    compare("sort", &x.sort(0), sorted.clone(), 0.0)?;
+    compare("long sort", &x.repeat(5, 0).sort(0), sorted.iter().flat_map(|&x| [x; 5]), 0.0)?;
     counts.scatter_add(&(gpu.arange(8) % 3), &gpu.scalar(1), 0);
     compare("scatter_add", &counts, [3.0, 3.0, 2.0], 0.0)
 }
@@ -158,6 +161,20 @@ fn product(gpu: &Device, rows: usize, dtype: DType, format: Option<Format>, gain
     compare("product", &x.matmul(weight.t()), want, if dtype == DType::F32 { 1e-5 } else { 6e-3 })
 }
 
+/// Each width of code is unpacked in its own way.
+fn one_vector(gpu: &Device) -> Result<()> {
+    let formats = [2, 3, 4, 6].map(|bits| Some(Format::Affine { bits, group_size: 64 }));
+    formats.into_iter().try_for_each(|format| product(gpu, 1, DType::BF16, format, 1.0))
+}
+
+fn normed(gpu: &Device) -> Result<()> {
+    let (x, (weight, w)) = (noise(gpu, &[448]), weights(gpu, &[448, 448], DType::F32, FOUR_BITS, 1.0)?);
+    let host = read(&x)?;
+    let (gain, y) = ((448.0 / dot(&host, &host)).sqrt(), x.rms_norm(None, 0.0));
+    compare("product", &y.matmul(weight.t()), w.chunks(448).map(|w| gain * dot(&host, w)), 1e-5)?;
+    compare("norm", &y, host.iter().map(|x| gain * x), 1e-6)
+}
+
 fn sparse(gpu: &Device) -> Result<()> {
     let (x, scores) = (noise(gpu, &[256]), noise(gpu, &[300]));
     let (weight, w) = weights(gpu, &[300, 256], DType::F32, Some(Format::Q4_0), 1.0)?;
@@ -165,6 +182,7 @@ fn sparse(gpu: &Device) -> Result<()> {
     let hidden = Vec::from_iter(w.chunks(256).zip(kept).map(|(w, kept)| kept * dot(&host, w)));
     let up = x.sparse_matmul(&weight, &sparsity);
     compare("up", &up, hidden.clone(), 1e-5)?;
+    compare("up, in f16", &x.astype(DType::F16).sparse_matmul(&weight, &sparsity), hidden.clone(), 2e-3)?;
     let down = (0..256).map(|column| hidden.iter().zip(w.chunks(256)).map(|(h, w)| h * w[column]).sum());
     compare("down", &up.sparse_matmul_down(&weight, &sparsity), down, 1e-5)
 }

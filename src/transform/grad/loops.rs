@@ -103,7 +103,8 @@ impl Pass<'_> {
         }
 
         let mut pass = Pass::new(&tape);
-        pass.postponed = Postponed { captures: 1 + carries..1 + inputs.len(), room: MAX_POSTPONED / steps, terms: Vec::new() };
+        pass.postponed =
+            Postponed { captures: 1 + carries..1 + inputs.len(), room: MAX_POSTPONED / steps, terms: Vec::new() };
         for (&param, cotangent) in carried.iter().zip(&repeat.carries) {
             pass.add(if param <= carries { results[param - 1] } else { param }, || cotangent.clone());
         }
@@ -122,10 +123,12 @@ impl Pass<'_> {
                 rows.len() - 1
             })
         };
-        let stacked = sources.into_iter().zip(1 + inputs.len()..).filter(|&(source, row)| active[source] && reached[row]);
+        let stacked =
+            sources.into_iter().zip(1 + inputs.len()..).filter(|&(source, row)| active[source] && reached[row]);
         let stacked = Vec::from_iter(stacked.map(|(source, param)| (source, place(pass.take(param)))));
         let postponed = pass.postponed.terms.into_iter();
-        let postponed = Vec::from_iter(postponed.map(|(param, factors)| (param, factors.map(|x| (x.dim(-1), place(x))))));
+        let postponed =
+            Vec::from_iter(postponed.map(|(param, factors)| (param, factors.map(|x| (x.dim(-1), place(x))))));
 
         let (lasts, stacks) = repeat.finish(Trips::Counted { steps, reverse: !reverse }, next, rows.split_off(carries));
         let stacks = [&entry.history[..], &stacks].concat();

@@ -1,0 +1,180 @@
+// One vector times the rows of a matrix: store(v, row, dot(x[v], w[row])), in f32.
+//
+// A workgroup first makes the vector ready in workgroup memory, while its first weights are on their way. If the vector
+// is the result of a norm, every workgroup works that out for itself, in `stages`, which saves a dispatch. Then each
+// subgroup works through its `share` of whole rows, `rows` at a time, with `unroll` chunks of each in flight in a lane.
+//
+// The host guarantees that subgroups have exactly `lanes` threads, that a share is at most that or 32, and that a row is
+// a whole number of chunks. Segments, twins, masks and routing are as in `matvec.wgsl`.
+
+{% from "decode.wgsl" import operand %}
+{% from "staging.wgsl" import integer_functions, staging %}
+{% set subgroups = threads // lanes %}
+var<workgroup> staged: array<vec4u, {{ most_staged }}>;
+var<workgroup> staged_terms: array<vec2f, {{ most_chunks }}>;
+var<workgroup> results: array<f32, {{ 2 * threads }}>;
+{% for stage in range(stages) %}
+var<private> total{{ stage }}: f32;
+{% endfor %}
+
+{{ integer_functions() if integers else "" }}
+
+{# Takes the next rows from those that are left. A masked product takes one at a time. #}
+{% macro take_rows(s) %}
+{% for r in range(s.rows) %}
+        row{{ r }} = firstTrailingBit(left);
+        left &= left - 1u;
+{% endfor %}
+{% endmacro %}
+
+{% macro fetch(s) %}
+{% for r in range(s.rows) %}
+{% for u in range(s.unroll) %}
+{% for w in s.matrices %}
+        {{ w }}_{{ u }}_{{ r }} = {{ w }}_fetch(base + min(own_rows + row{{ r }}, {{ s.n }} - 1u), min(c + {{ u * lanes }}u, {{ s.chunks - 1 }}u));
+{% endfor %}
+{% endfor %}
+{% endfor %}
+{% endmacro %}
+
+{% for s in segments %}
+{% set x = "x" ~ s.id %}
+{% set blocks = (s.chunks + s.unroll * lanes - 1) // (s.unroll * lanes) %}
+{% set pieces = k // s.piece %}
+{% for w in s.matrices %}
+{{ operand(w, s.weights[loop.index0]) }}
+{% endfor %}
+{{ staging(x, s) }}
+
+fn segment{{ s.id }}(tile: u32, subgroup: u32, lane: u32) {
+    let thread = subgroup * {{ lanes }}u + lane;
+    let vector = {{ "tile / " ~ s.tiles if routed else "0u" }};
+    let first_row = (tile - vector * {{ s.tiles }}) * {{ s.share }} * {{ subgroups }}u;
+    let own_rows = first_row + subgroup * {{ s.share }};
+    let source = {{ "source_of(vector)" if routed else "0u" }};
+    let base = {{ "expert_of(vector) * " ~ s.n if routed else "0u" }};
+    // One bit for each row of the share that is still to do.
+    var left = 0xffffffffu >> (32u - {{ s.share }});
+{% if masked %}
+    let is_kept = keep(vector, min(own_rows + min(lane, {{ s.share }} - 1u), {{ s.n }} - 1u));
+    workgroupBarrier();
+    left &= subgroupBallot(is_kept).x;
+{% endif %}
+    var goes_on = left != 0u;
+    var c = lane;
+{% for w in s.matrices %}
+    var {{ w }}_result = 0.0;
+{% endfor %}
+{% for r in range(s.rows) %}
+    var row{{ r }}: u32;
+{% for w in s.matrices %}
+    var {{ w }}_sum{{ r }} = 0.0;
+{% for u in range(s.unroll) %}
+    var {{ w }}_{{ u }}_{{ r }}: {{ w }}_chunk;
+{% endfor %}
+{% endfor %}
+{% endfor %}
+{{ take_rows(s) }}
+    if goes_on {
+{{ fetch(s) }}
+    }
+
+{% for stage in range(stages) %}
+    {
+        var sum = vec4f();
+{% for round in range(0, k // 8, threads) %}
+        let terms{{ round }} = terms{{ stage }}_of(min({{ round }}u + thread, {{ k // 8 - 1 }}u));
+        if {{ round }}u + thread < {{ k // 8 }}u { sum += terms{{ round }}[0] + terms{{ round }}[1]; }
+{% endfor %}
+        workgroupBarrier();
+        let in_subgroup = subgroupAdd((sum.x + sum.y) + (sum.z + sum.w));
+        if lane == 0u { results[subgroup] = in_subgroup; }
+        workgroupBarrier();
+        var own = 0.0;
+{% for other in range(0, subgroups, lanes) %}
+        own += select(0.0, results[{{ other }}u + lane], {{ other }}u + lane < {{ subgroups }}u);
+{% endfor %}
+        total{{ stage }} = subgroupAdd(own);
+    }
+{% endfor %}
+    {
+{% for round in range(0, pieces, threads) %}
+        let piece{{ round }} = min({{ round }}u + thread, {{ pieces - 1 }}u);
+{% for eight in range(s.piece // 8) %}
+        let values{{ round }}_{{ eight }} = vector_at(source, piece{{ round }} * {{ s.piece // 8 }}u + {{ eight }}u);
+{% endfor %}
+{% endfor %}
+        workgroupBarrier();
+{% for round in range(0, pieces, threads) %}
+        {{ x }}_stage({{ round }}u + thread, array({% for q in range(s.piece // 4) %}values{{ round }}_{{ q // 2 }}[{{ q % 2 }}], {% endfor %}));
+{% endfor %}
+    }
+    workgroupBarrier();
+
+    // The lanes of a subgroup never part here. Each keeps the result of the row that has its number.
+    for (var trip = 1u; goes_on; trip++) {
+        let now = c;
+{% for r in range(s.rows) %}
+        let keeps{{ r }} = lane == row{{ r }};
+{% for u in range(s.unroll) %}
+{% for w in s.matrices %}
+        let {{ w }}_now{{ u }}_{{ r }} = {{ w }}_{{ u }}_{{ r }};
+{% endfor %}
+{% endfor %}
+{% endfor %}
+        let ends_rows = trip % {{ blocks }}u == 0u;
+        c += {{ s.unroll * lanes }}u;
+        if ends_rows {
+            goes_on = left != 0u;
+            c = lane;
+{{ take_rows(s) }}
+        }
+        if goes_on {
+{{ fetch(s) }}
+        }
+{% for u in range(s.unroll) %}
+{% set is_ragged = ((blocks - 1) * s.unroll + u + 1) * lanes > s.chunks %}
+        let x{{ u }} = {{ x }}_load(min(now + {{ u * lanes }}u, {{ s.chunks - 1 }}u));
+{% for r in range(s.rows) %}
+{% for w in s.matrices %}
+        {{ w }}_sum{{ r }} += select(0.0, {{ w }}_staged_dot({{ w }}_now{{ u }}_{{ r }}, x{{ u }}), {{ "now + " ~ u * lanes ~ "u < " ~ s.chunks ~ "u" if is_ragged else "true" }});
+{% endfor %}
+{% endfor %}
+{% endfor %}
+        if ends_rows {
+{% for w in s.matrices %}
+{% for r in range(s.rows) %}
+            {{ w }}_result = select({{ w }}_result, subgroupAdd({{ w }}_sum{{ r }}), keeps{{ r }});
+            {{ w }}_sum{{ r }} = 0.0;
+{% endfor %}
+{% endfor %}
+        }
+    }
+
+    // Neighbouring threads store neighbouring rows.
+{% for w in s.matrices %}
+    if lane < {{ s.share }} { results[{{ loop.index0 * threads }}u + subgroup * {{ s.share }} + lane] = {{ w }}_result; }
+{% endfor %}
+    workgroupBarrier();
+    if thread < {{ s.share }} * {{ subgroups }}u && first_row + thread < {{ s.n }} {
+        store{{ s.id }}(vector, first_row + thread{% for w in s.matrices %}, results[{{ loop.index0 * threads }}u + thread]{% endfor %});
+    }
+}
+{% endfor %}
+
+@compute @workgroup_size({{ threads }})
+fn main(
+    @builtin(workgroup_id) group: vec3u,
+    @builtin(subgroup_id) subgroup: u32,
+    @builtin(subgroup_invocation_id) lane: u32,
+) {
+    let unit = {{ first }} + group.x;
+{% for s in segments | reverse %}
+    {{ "" if loop.first else "else " }}{{ "" if loop.last else "if unit >= " ~ s.start ~ " " }}{ segment{{ s.id }}(unit - {{ s.start }}, subgroup, lane); }
+{% endfor %}
+{% if kept %}
+    // What later kernels need of the norm's work. The last subgroups take it, since they seldom have a row to store.
+    let thread = {{ threads - 1 }}u - subgroup * {{ lanes }}u - lane;
+    for (var i = group.x * {{ threads }}u + thread; i < {{ kept }}; i += {{ workgroups }} * {{ threads }}u) { store_kept(i); }
+{% endif %}
+}

@@ -1,0 +1,200 @@
+//! One vector times dense or quantized matrices, with the vector in workgroup memory. This is decoding's kernel.
+
+use super::builder::{Launch, span, wrapped};
+use super::index::Index;
+use super::matvec::{Matrices, overlap};
+use super::{Builder, Built, Context, Core, Job, Splittable, Value, tuning};
+use crate::graph::{DType, Product, Routing};
+use crate::plan::Caps;
+use minijinja::context;
+use std::ops::Range;
+
+/// A unit is one workgroup's rows. The units of each segment follow those of the one before.
+pub struct MatvecOne<'a> {
+    prologue: Option<&'a Job>,
+    segments: Vec<Segment<'a>>,
+    threads: usize,
+    lanes: usize,
+}
+
+struct Segment<'a> {
+    matrices: Matrices<'a>,
+    /// The values of a row that a lane takes at a time, and those of the vector that a thread makes ready.
+    chunk: usize,
+    piece: usize,
+    integers: bool,
+    /// The rows of a subgroup, how many it takes at a time, and the chunks of each in flight.
+    share: usize,
+    rows: usize,
+    unroll: usize,
+    units: Range<usize>,
+}
+
+impl<'a> MatvecOne<'a> {
+    /// None if the job has several vectors for each matrix, or the adapter lacks what the kernel needs.
+    pub fn new(Context { program, caps, .. }: Context<'a>, job: &'a Job) -> Option<Self> {
+        let all = Vec::from_iter(job.with_companions().map(|job| Matrices::new(program, job)));
+        let Product { m, k, masked, routing, .. } = all[0].product;
+        let lanes = caps.subgroup_size().filter(|_| (m == 1 || routing.is_some()) && caps.tuning.matvec.is_none())?;
+        let all_rows: usize = all.iter().map(|matrices| m * matrices.product.n).sum();
+        let threads = (tuning::ONE_VECTOR_SUBGROUPS * lanes).min(Caps::MAX_SUBGROUP_THREADS);
+        let (subgroups, mut end) = (threads / lanes, 0);
+        let is_half = program.ty(all[0].inputs[0]).dtype != DType::F32;
+        let takes_integers = |matrices: &Matrices| {
+            let spec = matrices.product.format.map(|format| format.spec());
+            caps.byte_dots && is_half && spec.is_some_and(|spec| spec.bits < 8 && !spec.float_codes)
+        };
+        let workgroups = tuning::one_vector_workgroups(k * if all.iter().all(takes_integers) { 2 } else { 4 });
+        let segment = |matrices: Matrices<'a>| {
+            let (spec, twins) = (matrices.product.format.map(|format| format.spec()), matrices.operands.len());
+            let chunk = matrices.operands[0].chunk(32);
+            let steps = (k / chunk).div_ceil(lanes);
+            let in_flight = tuning::one_vector_chunks(matrices.operands[0].bits(program));
+            let rows = if masked { 1 } else { tuning::one_vector_rows(all_rows, in_flight / steps, twins).min(lanes) };
+            let passes = all_rows.div_ceil(workgroups * subgroups * rows);
+            let share = rows * passes.min(lanes.min(32) / rows);
+            let units = end..end + m * matrices.product.n.div_ceil(subgroups * share);
+            end = units.end;
+            Segment {
+                piece: spec.as_ref().map_or(8, |spec| spec.aligned_values().max(8)),
+                integers: takes_integers(&matrices),
+                unroll: steps.div_ceil(steps.div_ceil(in_flight.div_ceil(rows * twins))),
+                matrices,
+                chunk,
+                rows,
+                share,
+                units,
+            }
+        };
+        let kernel = Self {
+            prologue: job.prologue.as_deref(),
+            segments: all.into_iter().map(segment).collect(),
+            threads,
+            lanes,
+        };
+        let bytes = 16 * kernel.most(Segment::staged) + 8 * kernel.most(Segment::chunks) + 8 * threads;
+        (bytes.next_multiple_of(16) <= caps.workgroup_bytes).then_some(kernel)
+    }
+
+    /// In floats and without a norm to do, it gains nothing over the kernel for a few vectors.
+    pub fn is_worthwhile(&self) -> bool {
+        self.prologue.is_some() || self.has_integers()
+    }
+
+    fn has_integers(&self) -> bool {
+        self.segments.iter().any(|segment| segment.integers)
+    }
+
+    fn most(&self, count: fn(&Segment<'a>) -> usize) -> usize {
+        self.segments.iter().map(count).fold(1, usize::max)
+    }
+}
+
+impl Segment<'_> {
+    fn chunks(&self) -> usize {
+        self.matrices.product.k / self.chunk
+    }
+
+    /// The padding lets the threads that share a chunk store their words in different banks.
+    fn pitch(&self) -> usize {
+        self.chunks().next_multiple_of(8) + 2
+    }
+
+    /// The 16-byte words that the vector takes.
+    fn staged(&self) -> usize {
+        self.pitch() * self.chunk / if self.integers { 8 } else { 4 }
+    }
+
+    /// Writes the functions for some `units` of this segment, counted from its first, and describes it to the template.
+    fn describe(&self, b: &mut Builder, id: usize, units: Range<usize>, subgroups: usize) -> minijinja::Value {
+        let (Product { m, n, .. }, &Self { piece, integers, rows, unroll, .. }) = (self.matrices.product, self);
+        let tiles = self.units.len() / m;
+        let outputs = [span(&units, tiles, 1, m), span(&wrapped(&units, tiles), 1, subgroups * self.share, n)];
+        context! {
+            id, piece, integers, rows, unroll,
+            chunks => self.chunks(),
+            pitch => self.pitch(),
+            share => b.size(self.share),
+            tiles => b.size(tiles),
+            start => b.size(self.units.start),
+            ..self.matrices.describe(b, id, &outputs, self.chunk)
+        }
+    }
+}
+
+impl Builder<'_> {
+    /// Writes a function that gives eight consecutive elements of `value`, from where `locate` says.
+    fn loader_of_eight(
+        &mut self,
+        name: &str,
+        value: Value,
+        axes: &[Range<usize>],
+        locate: impl FnOnce(&[Index]) -> Index,
+    ) {
+        self.loads_wide = true;
+        self.function(name, axes, ") -> array<vec4f, 2>", |b, indices| {
+            let first = locate(indices);
+            let elements = Vec::from_iter((0..8).map(|i| b.element(value, &(first.clone() + i))));
+            b.statement(&format!(
+                "return array(vec4f({}), vec4f({}));",
+                elements[..4].join(", "),
+                elements[4..].join(", ")
+            ));
+        });
+        self.loads_wide = false;
+    }
+}
+
+impl Splittable for MatvecOne<'_> {
+    fn units(&self) -> usize {
+        self.segments.iter().map(|segment| segment.units.len()).sum()
+    }
+
+    fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
+        let (first, &Self { threads, lanes, .. }) = (&self.segments[0].matrices, self);
+        let Product { k, masked, routing, .. } = first.product;
+        let stages = match self.prologue {
+            Some(Job { core: Core::Rows { stages, .. }, .. }) => &stages[..],
+            _ => &[],
+        };
+        let axes = [0..routing.map_or(1, |Routing { sources, .. }| sources), 0..k / 8];
+        for (number, &stage) in stages.iter().enumerate() {
+            b.loader_of_eight(&format!("terms{number}_of"), b.program.nodes[stage].inputs[0], &axes[1..], |at| {
+                &at[0] * 8
+            });
+            b.provided.insert(stage, format!("total{number}"));
+        }
+        b.loader_of_eight("vector_at", first.inputs[0], &axes, |at| &at[0] * k as i64 + &(&at[1] * 8));
+        let kept = self.prologue.filter(|prologue| !prologue.outputs.is_empty()).map(|prologue| {
+            b.function("store_kept", std::slice::from_ref(&(0..k)), ")", |b, at| {
+                b.store_outputs(prologue, &at[0], false)
+            });
+            b.size(if units.start == 0 { k } else { 0 })
+        });
+
+        let parts = self.segments.iter().enumerate().filter_map(|(id, segment)| {
+            Some(segment.describe(&mut b, id, overlap(&units, &segment.units)?, threads / lanes))
+        });
+        let segments = Vec::from_iter(parts);
+        // wgpu's checks cost decoding 4% of its speed on an H200.
+        b.go_unchecked();
+        let variables = context! {
+            segments, threads, lanes, k, masked, kept,
+            stages => stages.len(),
+            routed => routing.is_some(),
+            integers => self.has_integers(),
+            most_staged => self.most(Segment::staged),
+            most_chunks => self.most(Segment::chunks),
+            first => b.size(units.start),
+            workgroups => b.size(units.len()),
+        };
+        let rows = self.most(|segment| segment.share * segment.matrices.operands.len()) * threads / lanes;
+        let launch = Launch {
+            label: Matrices::label(b.program, self.segments.iter().map(|segment| &segment.matrices)),
+            workgroups: units.len(),
+            work: (units.len() * k) as u64 * (4 * rows as u64 + b.cost / 8),
+            iterations: (self.most(|segment| segment.share * segment.chunks()) / lanes + 32 + k / threads) as u64,
+        };
+        b.finish("matvec_one.wgsl", variables, launch)
+    }
+}
