@@ -69,6 +69,10 @@ impl Device {
         Self::on(runtime::open(options.restriction, options.guarded)?, options)
     }
 
+    pub(crate) fn max_binding_bytes(&self) -> u64 {
+        self.0.caps.max_binding_bytes
+    }
+
     pub(super) fn on(connection: Connection, options: Options) -> Result<Self> {
         if !options.tuning.is_valid() {
             return Err(Error::Invalid(format!("{:?} is outside the documented ranges", options.tuning)));

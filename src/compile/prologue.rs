@@ -4,6 +4,7 @@ use super::fuse::Open;
 use crate::graph::{DType, Op, Reduction, Rows};
 use crate::kernels::{self, Context, Core, Program, Value};
 use crate::plan::Caps;
+use rustc_hash::FxHashSet;
 
 /// Every workgroup repeats the work, so it has to be light.
 const MAX_COST: usize = 64;
@@ -28,17 +29,17 @@ pub fn fits(program: &Program, caps: &Caps, norm: &Open, matvec: &Open) -> bool 
         matches!(program.nodes[stage].op, Op::Reduce(reduce) if reduce.kind == Reduction::Sum)
             && program.ty(stage).dtype == DType::F32
     };
-    let makes = |value: Value| norm.job.outputs.contains(&program.base(value));
     let is_norm = *rows == Rows::whole(1, product.k, 1)
         && norm.job.len == product.k
         && norm.job.outputs.contains(&program.nodes[anchor].inputs[0])
         && stages.iter().all(is_sum);
 
-    // Weights and what is updated in place have to be in memory before the dispatch starts.
+    // Weights, masks and choices of experts are read before the norm is known. What is updated in place must be in
+    // memory already, and cannot be read as well.
     let jobs = || matvec.job.with_companions();
     let outputs = || jobs().flat_map(|job| &job.outputs).map(|&output| &program.nodes[output]);
-    let weights = jobs().flat_map(|job| job.anchors()).flat_map(|anchor| &program.nodes[anchor].inputs[1..]);
-    let targets = outputs().filter(|node| matches!(node.op, Op::Scatter(_))).map(|node| &node.inputs[0]);
+    let early = jobs().flat_map(|job| job.anchors()).flat_map(|anchor| &program.nodes[anchor].inputs[1..]);
+    let targets = || outputs().filter(|node| matches!(node.op, Op::Scatter(_))).map(|node| &node.inputs[0]);
     let updates = norm.job.outputs.iter().any(|&output| matches!(program.nodes[output].op, Op::Scatter(_)));
 
     // The norm's arrays are read at two widths, and there may be a status buffer.
@@ -46,12 +47,24 @@ pub fn fits(program: &Program, caps: &Caps, norm: &Open, matvec: &Open) -> bool 
     let is_bound_whole = |&value: &Value| program.ty(program.base(value)).bytes() <= caps.max_binding_bytes;
     is_norm
         && !updates
-        && !weights.chain(targets).any(|&value| makes(value))
+        && !targets().any(|target| norm.reads.contains(target))
+        && !is_made_from(program, early.chain(targets()).copied().collect(), &norm.job.outputs)
         && norm.cost <= MAX_COST
         && norm.reads.len() <= MAX_READS
         && bindings <= caps.max_bindings
         && norm.reads.iter().chain(&norm.job.outputs).all(is_bound_whole)
         && kernels::takes_prologue(Context { program, caps, counters: &[] }, &matvec.job)
+}
+
+/// Whether a kernel that needs `values` would read any of `sources` for them.
+fn is_made_from(program: &Program, mut values: Vec<Value>, sources: &[Value]) -> bool {
+    let mut seen = FxHashSet::default();
+    while let Some(value) = values.pop() {
+        if seen.insert(value) && !program.stored[value] {
+            values.extend(&program.nodes[value].inputs);
+        }
+    }
+    sources.iter().any(|source| seen.contains(source))
 }
 
 /// Makes `norm` part of `matvec`. The vector is then stored only if something else uses it.

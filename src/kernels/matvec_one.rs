@@ -73,7 +73,9 @@ impl<'a> MatvecOne<'a> {
             lanes,
         };
         let bytes = 16 * kernel.most(Segment::staged) + 8 * kernel.most(Segment::chunks) + 8 * threads;
-        (bytes.next_multiple_of(16) <= caps.workgroup_bytes).then_some(kernel)
+        // A workgroup's rows cannot be split among dispatches, and it has many more than in the other kernel.
+        let is_bound = (subgroups * kernel.most(|segment| segment.share) * k * 4) as u64 <= caps.max_binding_bytes;
+        (is_bound && bytes.next_multiple_of(16) <= caps.workgroup_bytes).then_some(kernel)
     }
 
     /// In floats and without a norm to do, it gains nothing over the kernel for a few vectors.

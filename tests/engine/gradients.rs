@@ -286,6 +286,11 @@ fn the_way_back_through_a_recurrent_layer_has_one_product_for_each_step() {
     });
     let plan = gpu().plan([&w, &xs]).unwrap();
     assert!(plan.dispatches() < 3 * 50 + 10, "{plan}");
+
+    // Stacks that a kernel could not bind are not made.
+    let (h, w) = (Rng(1).array(windowed(), &[4, 16]), Rng(2).array(windowed(), &[16, 16]));
+    let gradient = grad(w, |w| fori_loop(0..600, h.clone(), |_, h| h.matmul(w.t()).tanh()).sum(..));
+    windowed().plan([&gradient]).unwrap();
 }
 
 #[test]

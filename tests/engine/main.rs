@@ -16,6 +16,7 @@ mod kernels;
 mod large;
 mod loops;
 mod memory;
+mod one_vector;
 mod operations;
 mod products;
 mod random;

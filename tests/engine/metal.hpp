@@ -10,6 +10,7 @@
 typedef unsigned uint;
 typedef unsigned short ushort;
 typedef unsigned long ulong;
+typedef unsigned long uint64_t;
 typedef _Float16 half;
 
 template <class To, class From> To as_type(From) { static_assert(sizeof(To) == sizeof(From)); return {}; }
@@ -67,6 +68,7 @@ float4x4 transpose(float4x4);
 UNARY(abs) UNARY(sign) UNARY(floor) UNARY(ceil) UNARY(rint) UNARY(trunc) UNARY(fract) UNARY(sqrt) UNARY(rsqrt)
 UNARY(ctz) UNARY(exp) UNARY(exp2) UNARY(popcount) UNARY(simd_sum) UNARY(simd_max) BINARY(min) BINARY(max)
 template <class T> T simd_shuffle_xor(T, uint);
+uint64_t simd_ballot(bool);
 template <class T> T clamp(T, T, T);
 template <class T> T fma(T, T, T);
 template <class T> T select(T, T, bool);
@@ -94,6 +96,9 @@ template <class R, class T>
 void simdgroup_multiply_accumulate(simdgroup_matrix<R>&, simdgroup_matrix<T>, simdgroup_matrix<T>, simdgroup_matrix<R>);
 
 }
+
+typedef metal::vec<signed char, 4> packed_char4;
+typedef metal::vec<unsigned char, 4> packed_uchar4;
 
 using metal::float2;
 using metal::half2;

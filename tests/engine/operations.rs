@@ -140,6 +140,7 @@ fn attention_matches_its_definition_and_ignores_the_unused_cache() {
         (1, 8, 2, 1, 2500, 128, 128),
         (1, 4, 4, 150, 150, 64, 64),
         (1, 2, 1, 20, 70, 64, 64),
+        (2, 3, 1, 3, 2100, 44, 20),
     ];
     for (i, (batch, heads, kv_heads, queries, keys, dim, value_dim)) in cases.into_iter().enumerate() {
         for (device, dtype, causal) in

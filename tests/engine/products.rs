@@ -84,7 +84,7 @@ fn assert_defined(got: &Array, x: &Array, weight: &Weight, define: impl Fn(&[f64
 
 /// Checks `x @ weight.t()`.
 #[track_caller]
-fn assert_product(x: &Array, weight: &Weight) {
+pub fn assert_product(x: &Array, weight: &Weight) {
     assert_defined(&x.matmul(weight.t()), x, weight, |values, w| product(values, w, x.dim(-1)));
 }
 
@@ -215,55 +215,6 @@ fn every_format_in_each_kernel_and_in_a_gradient() {
         let gradient = lazuli::vjp(x, |x| x.matmul(weight.t())).1.call(g.clone());
         assert_eq!(gradient.dtype(), dtype);
         assert_defined(&gradient, &g, &weight, |g, w| product(g, &transposed(w, 256), 24));
-    }
-}
-
-#[test]
-fn one_half_vector_by_every_format_over_several_passes() {
-    for (number, format) in formats().into_iter().enumerate() {
-        let (mut rng, dtype) = (Rng(2), FLOATS[1 + number % 2]);
-        let [n, k] = [[9001, 256], [70, 4352], [2100, 768]][number % 3];
-        let weight = random_weight(&mut rng, gpu(), format, dtype, &[n, k]);
-        let mut x = rng.array(gpu(), &[1, k]).astype(dtype);
-        assert_product(&(&x * (gpu().arange(k) / 32 % 5 - 2).floor().exp()).astype(dtype), &weight);
-        for bad in [f32::NAN, f32::INFINITY] {
-            x.update(1, k - 3, &gpu().full([1, 1], bad, dtype));
-            assert!(values(&x.matmul(weight.t())).iter().all(|y| !y.is_finite()), "{bad} by {format:?}");
-        }
-    }
-}
-
-#[test]
-fn a_matvec_does_the_norm_before_it_and_keeps_what_else_is_needed() {
-    /// The sum of two vectors, its norm, and two matrices.
-    type Case = fn(Array, Array, &[Weight; 2]) -> Vec<Array>;
-    let cases: [(Case, u64); 7] = [
-        (|_, y, [a, _]| vec![y.astype(DType::BF16).matmul(a.t())], 1),
-        (|_, y, [a, b]| vec![y.matmul(a.t()), y.matmul(b.t())], 1),
-        (|x, _, [a, _]| vec![x.layer_norm(None, None, 1e-5).matmul(a.t())], 1),
-        (|x, y, [a, _]| vec![y.matmul(a.t()) + &x, x], 1),
-        (|_, y, [a, _]| vec![y.matmul(a.t()) * &y], 1),
-        (|_, y, _| vec![y.matmul(y.t())], 2),
-        (|_, y, [a, _]| vec![changed(&y, |y| y.update(0, 0, &y.matmul(a.t())))], 2),
-    ];
-    let device = unrestricted(Options::default());
-    for (number, (case, dispatches)) in cases.into_iter().enumerate() {
-        let [got, want] = [&device, unfused()].map(|device| {
-            let mut rng = Rng(3);
-            let [x, gain] = [&[1, 1280][..], &[1280]].map(|shape| rng.array(device, shape));
-            let weights =
-                [Some(Format::Q4_0), None].map(|it| random_weight(&mut rng, device, it, DType::F16, &[1280; 2]));
-            device.eval(weights.iter().flat_map(Weight::arrays)).unwrap();
-            let sum = x + &gain;
-            case(sum.clone(), sum.rms_norm(Some(&gain), 1e-5), &weights)
-        });
-        let plan = device.plan(&got).unwrap();
-        assert_eq!(plan.dispatches(), dispatches, "case {number}: {plan}");
-        device.eval(&got).unwrap();
-        for (got, want) in got.iter().zip(want) {
-            let tolerance = if got.dtype() == DType::F32 { 2e-6 } else { 0.5f64.powi(7) };
-            assert_relative(&format!("case {number}"), &values(got), &values(&want), tolerance);
-        }
     }
 }
 

@@ -103,8 +103,9 @@ impl Pass<'_> {
         }
 
         let mut pass = Pass::new(&tape);
-        pass.postponed =
-            Postponed { captures: 1 + carries..1 + inputs.len(), room: MAX_POSTPONED / steps, terms: Vec::new() };
+        // The last product reads the stacks whole.
+        let room = MAX_POSTPONED.min(outer.device.max_binding_bytes() as usize / 4);
+        pass.postponed = Postponed { captures: 1 + carries..1 + inputs.len(), room: room / steps, terms: Vec::new() };
         for (&param, cotangent) in carried.iter().zip(&repeat.carries) {
             pass.add(if param <= carries { results[param - 1] } else { param }, || cotangent.clone());
         }

@@ -1,0 +1,83 @@
+//! The matvec of one vector: its integer arithmetic, and the norm that it absorbs.
+
+use crate::common::*;
+use crate::products::{assert_product, formats, random_weight};
+use lazuli::quant::Format;
+use lazuli::{Array, DType, Options, Sparsity, Weight, fori_loop};
+
+#[test]
+fn one_half_vector_by_every_format_over_several_passes() {
+    for (number, format) in formats().into_iter().enumerate() {
+        let (mut rng, dtype) = (Rng(2), FLOATS[1 + number % 2]);
+        let [n, k] = [[9001, 256], [70, 4352], [2100, 768]][number % 3];
+        let weight = random_weight(&mut rng, gpu(), format, dtype, &[n, k]);
+        let mut x = rng.array(gpu(), &[1, k]).astype(dtype);
+        assert_product(&(&x * (gpu().arange(k) / 32 % 5 - 2).floor().exp()).astype(dtype), &weight);
+        for bad in [f32::NAN, f32::INFINITY] {
+            x.update(1, k - 3, &gpu().full([1, 1], bad, dtype));
+            assert!(values(&x.matmul(weight.t())).iter().all(|y| !y.is_finite()), "{bad} by {format:?}");
+        }
+    }
+}
+
+#[test]
+fn a_matvec_does_the_norm_before_it_and_keeps_what_else_is_needed() {
+    /// The sum of two vectors, its norm, and two matrices.
+    type Case = fn(Array, Array, &[Weight; 2]) -> Vec<Array>;
+    let cases: [(Case, u64); 9] = [
+        (|_, y, [a, _]| vec![y.astype(DType::BF16).matmul(a.t())], 1),
+        (|_, y, [a, b]| vec![y.matmul(a.t()), y.matmul(b.t())], 1),
+        (|x, _, [a, _]| vec![x.layer_norm(None, None, 1e-5).matmul(a.t())], 1),
+        (|x, y, [a, _]| vec![y.matmul(a.t()) + &x, x], 1),
+        (|_, y, [a, _]| vec![y.matmul(a.t()) * &y], 1),
+        (|_, y, _| vec![y.matmul(y.t())], 2),
+        (|_, y, [a, _]| vec![y.sparse_matmul(a, &Sparsity::new(y.abs()).threshold(0.4))], 2),
+        (
+            |_, y, [_, b]| {
+                let chosen = y.flatten().slice(0, ..9).greater(0.1).astype(DType::I32);
+                vec![y.gather_matmul(b.to_dense().reshape([2, 640, 1280]).t(), None, Some(&chosen))]
+            },
+            2,
+        ),
+        (|_, y, [a, _]| vec![changed(&y, |y| y.update(0, 0, &y.matmul(a.t())))], 2),
+    ];
+    let device = unrestricted(Options::default());
+    for (number, (case, dispatches)) in cases.into_iter().enumerate() {
+        let [got, want] = [&device, unfused()].map(|device| {
+            let mut rng = Rng(3);
+            let [x, gain] = [&[1, 1280][..], &[1280]].map(|shape| rng.array(device, shape));
+            let weights =
+                [Some(Format::Q4_0), None].map(|it| random_weight(&mut rng, device, it, DType::F16, &[1280; 2]));
+            device.eval(weights.iter().flat_map(Weight::arrays)).unwrap();
+            let sum = x + &gain;
+            case(sum.clone(), sum.rms_norm(Some(&gain), 1e-5), &weights)
+        });
+        let plan = device.plan(&got).unwrap();
+        assert_eq!(plan.dispatches(), dispatches, "case {number}: {plan}");
+        device.eval(&got).unwrap();
+        for (got, want) in got.iter().zip(want) {
+            let tolerance = if got.dtype() == DType::F32 { 2e-6 } else { 0.5f64.powi(7) };
+            assert_relative(&format!("case {number}"), &values(got), &values(&want), tolerance);
+        }
+    }
+}
+
+#[test]
+fn a_loop_that_norms_one_row_and_writes_the_next_copies_nothing() {
+    let (gpu, mut rng) = (fresh(), Rng(2));
+    let w = rng.array(&gpu, &[256, 256]);
+    let step = |i: Array, mut states: Array| {
+        let next = states.take(&i, 0).reshape([1, 256]).rms_norm(None, 1e-5).matmul(w.t());
+        states.update(0, &i + 1, &next);
+        states
+    };
+    fori_loop(0..20, rng.array(&gpu, &[100, 256]), step).eval().unwrap();
+    assert_eq!(gpu.counters().copied_bytes, 0);
+}
+
+#[test]
+fn small_bindings_get_the_kernel_with_fewer_rows() {
+    let mut rng = Rng(4);
+    let (x, w) = (rng.array(windowed(), &[1, 1024]), rng.array(windowed(), &[4096, 1024]));
+    windowed().plan([&x.rms_norm(None, 1e-5).matmul(w.t())]).unwrap();
+}
