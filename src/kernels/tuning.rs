@@ -71,11 +71,8 @@ pub const VECMAT_UNROLL: usize = 4;
 pub const VECMAT_CHUNK: usize = 8;
 /// With this many workgroups, a transposed product is faster whole than in parts that another dispatch adds up.
 pub const VECMAT_WHOLE: usize = 48;
-
-/// The fewest columns for a workgroup of a transposed product. Narrower bands waste most of each memory access.
-pub fn vecmat_columns(is_quantized: bool) -> usize {
-    if is_quantized { 64 } else { 32 }
-}
+/// The fewest columns for one of its workgroups. Narrower bands waste most of each memory access.
+pub const VECMAT_COLUMNS: usize = 64;
 
 /// The steps of a tiled product whose operands are loaded at once. A tile with few rows does too little in one step to
 /// hide a load, and workgroup memory leaves room for too few other tiles to hide it.

@@ -21,8 +21,7 @@ fn chunk(product: Product) -> usize {
 
 /// The chunks of a row that one workgroup takes: as many as still leave enough workgroups.
 fn band(product: Product) -> usize {
-    let columns =
-        (product.m * product.n / tuning::BUSY_WORKGROUPS).max(tuning::vecmat_columns(product.format.is_some()));
+    let columns = (product.m * product.n / tuning::BUSY_WORKGROUPS).max(tuning::VECMAT_COLUMNS);
     (1 << (columns / chunk(product)).ilog2()).min(MAX_BAND)
 }
 
