@@ -5,7 +5,6 @@ mod capabilities;
 mod counters;
 mod exchange;
 mod faults;
-mod finisher;
 mod gpu;
 mod marker;
 mod pipelines;

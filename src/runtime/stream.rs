@@ -2,7 +2,6 @@
 
 use super::Gpu;
 use super::faults::Fault;
-use super::finisher::Finisher;
 use super::gpu::LOST;
 use super::marker::Marker;
 use super::pipelines::Pipeline;
@@ -41,7 +40,6 @@ pub struct Stream {
     pub marker: Option<Marker>,
     /// Whether an injected fault has killed the rest of this pass.
     is_killed: bool,
-    finisher: Finisher,
     in_flight: VecDeque<wgpu::SubmissionIndex>,
     /// The parameters of this submission's kernels that cannot have immediates.
     uniforms: Vec<u8>,
@@ -64,7 +62,6 @@ impl Stream {
             profiler,
             marker: None,
             is_killed: false,
-            finisher: Finisher::default(),
             in_flight,
             uniforms,
             uniform_buffer,
@@ -124,10 +121,9 @@ impl Stream {
         let is_full = self.dispatches >= self.batch || self.uniforms.len() + params.len() > UNIFORM_BYTES;
         if is_full || self.dispatches > 0 && self.work + dispatch.work > Caps::MAX_WORK {
             let batch = MAX_BATCH.min(2 * self.batch);
-            self.pass_on()?;
+            self.submit()?;
             self.batch = batch;
         }
-        self.submit_finished(false)?;
         if uniform {
             self.prepare_uniforms()?;
         }
@@ -174,75 +170,42 @@ impl Stream {
         Ok(())
     }
 
-    /// Ends a batch that more will follow. The first goes straight to the GPU, which may be idle, and so does one that
-    /// needs anything done at the moment of its submission.
-    fn pass_on(&mut self) -> Result<()> {
-        let is_plain = self.uniforms.is_empty() && self.profiler.is_none() && self.rings.iter().all(Ring::is_idle);
-        if !(is_plain && self.batch > FIRST_BATCH && self.finisher.start(&self.gpu)) {
-            return self.submit();
-        }
-        self.end_batch().into_iter().for_each(|encoder| self.finisher.give(encoder));
-        Ok(())
-    }
-
-    fn end_batch(&mut self) -> Option<wgpu::CommandEncoder> {
+    /// Hands everything so far to the GPU, without waiting for it.
+    pub fn submit(&mut self) -> Result<()> {
         self.end_pass();
-        let dispatches = std::mem::take(&mut self.dispatches) as u64;
-        (self.work, self.batch) = (0, FIRST_BATCH);
-        self.gpu.count(|counters| counters.dispatches += dispatches);
-        self.encoder.take()
-    }
-
-    /// Submits the batches that were passed on: all of them, or those that are ready.
-    fn submit_finished(&mut self, waits: bool) -> Result<()> {
-        let mut outcome = Ok(());
-        while let Some(batch) = self.finisher.take(&self.gpu, waits) {
-            self.send(batch);
-            outcome = self.keep_pace();
-        }
-        outcome
-    }
-
-    fn send(&mut self, batch: wgpu::CommandBuffer) -> Option<wgpu::SubmissionIndex> {
+        let Some(mut encoder) = self.encoder.take() else { return self.gpu.healthy() };
         if self.gpu.injected.strikes(Fault::Lost) {
             self.gpu.device.destroy();
         }
-        let submission = self.gpu.watched(|| self.gpu.queue.submit([batch]));
+        let times = self.profiler.as_mut().and_then(|profiler| profiler.resolve(&mut encoder));
+        let submission = self.gpu.watched(|| {
+            if let Some(buffer) = self.uniform_buffer.as_ref().filter(|_| !self.uniforms.is_empty()) {
+                // This write runs after earlier submissions and before this one, which is just what is needed.
+                self.gpu.queue.write_buffer(buffer, 0, &self.uniforms);
+                self.uniforms.clear();
+            }
+            self.rings.iter_mut().for_each(|ring| ring.before_submit(&encoder));
+            self.gpu.queue.submit([encoder.finish()])
+        });
         if submission.is_none() {
             self.gpu.fail(LOST);
         }
-        self.gpu.count(|counters| counters.submissions += 1);
-        self.in_flight.extend(submission.clone());
-        submission
-    }
+        self.rings.iter_mut().for_each(|ring| ring.after_submit(submission.as_ref()));
 
-    fn keep_pace(&mut self) -> Result<()> {
+        let dispatches = std::mem::take(&mut self.dispatches) as u64;
+        (self.work, self.batch) = (0, FIRST_BATCH);
+        self.gpu.count(|counters| {
+            counters.dispatches += dispatches;
+            counters.submissions += 1;
+        });
+        self.in_flight.extend(submission);
+        if let Some((profiler, times)) = self.profiler.as_mut().zip(times) {
+            profiler.collect(&self.gpu, &times)?;
+        }
         if self.in_flight.len() > MAX_IN_FLIGHT {
             // Half at a time, so that most submissions make no call.
             self.gpu.wait(self.in_flight.drain(..MAX_IN_FLIGHT / 2).next_back())?;
         }
         self.gpu.healthy()
-    }
-
-    /// Hands everything so far to the GPU, without waiting for it.
-    pub fn submit(&mut self) -> Result<()> {
-        let Some(mut encoder) = self.end_batch() else { return self.submit_finished(true).and(self.gpu.healthy()) };
-        let times = self.profiler.as_mut().and_then(|profiler| profiler.resolve(&mut encoder));
-        let batch = self.gpu.watched(|| {
-            self.rings.iter_mut().for_each(|ring| ring.before_submit(&encoder));
-            encoder.finish()
-        });
-        let earlier = self.submit_finished(true);
-        if let Some(buffer) = self.uniform_buffer.as_ref().filter(|_| !self.uniforms.is_empty()) {
-            // This write runs after earlier submissions and before this one, which is just what is needed.
-            self.gpu.watched(|| self.gpu.queue.write_buffer(buffer, 0, &self.uniforms));
-            self.uniforms.clear();
-        }
-        let submission = self.send(batch);
-        self.rings.iter_mut().for_each(|ring| ring.after_submit(submission.as_ref()));
-        if let Some((profiler, times)) = self.profiler.as_mut().zip(times) {
-            profiler.collect(&self.gpu, &times)?;
-        }
-        earlier.and(self.keep_pace())
     }
 }

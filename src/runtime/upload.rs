@@ -76,10 +76,6 @@ impl Ring {
         Ok((staging.buffer.clone(), at))
     }
 
-    pub fn is_idle(&self) -> bool {
-        self.used == 0
-    }
-
     pub fn before_submit(&mut self, encoder: &wgpu::CommandEncoder) {
         if let Some(staging) = self.buffers.front_mut().filter(|_| self.used > 0) {
             staging.buffer.unmap();

@@ -91,7 +91,6 @@ fn a_device_lost_at_any_submission_is_an_error() {
 
 #[test]
 fn a_long_evaluation_keeps_its_batches_in_order_and_can_lose_its_device_at_any() {
-    // Batches after the first are finished on other threads.
     sweep(8, |spared| {
         let gpu = fresh();
         let y = fori_loop(0..999, gpu.arange(300), |step, x| x.flip(0) * 3 + step);
