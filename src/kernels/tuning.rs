@@ -31,7 +31,7 @@ pub fn matvec(bits: usize, rows: usize, width: usize) -> MatvecShape {
 pub const ONE_VECTOR_SUBGROUPS: usize = 8;
 
 /// About how many such workgroups there are, if the vector takes these `bytes` of workgroup memory. Each has to make it
-/// ready, so there are no more than can run at once: the driver gives each of 132 cores 48 KiB.
+/// ready, so there are no more than can run at once. Timings suggest 48 KiB for each of 132 cores.
 pub fn one_vector_workgroups(bytes: usize) -> usize {
     132 * ((40 << 10) / bytes).clamp(1, 3)
 }
