@@ -75,9 +75,8 @@ impl Model {
     pub fn load(device: &Device, path: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
         let path = path.as_ref();
         options.format.map_or(Ok(()), |format| format.check(0))?;
-        if !path.exists() && path.is_relative() && path.components().count() == 2 {
-            let advice =
-                "there is no such file or folder. For a Hugging Face id, use the folder that `hf download ID` prints";
+        if !path.exists() {
+            let advice = "there is no such file or folder. A model on Hugging Face needs `hf download` first";
             return Err(Error::file(path, advice));
         }
         let files = checkpoint::open(path)?;
