@@ -44,6 +44,7 @@ impl Caps {
 
     /// The most threads in a workgroup that uses subgroups. In one of 1,024 threads that was short of registers,
     /// NVIDIA's driver 580 gave wrong sums and no error. Up to this size, a thread has all the registers it can use.
+    /// The tiled product has at most 8 subgroups instead, which comes to the same on NVIDIA.
     pub const MAX_SUBGROUP_THREADS: usize = 256;
 
     /// The size of every subgroup, if it is always the same.
@@ -52,12 +53,12 @@ impl Caps {
     }
 }
 
-/// Replacements for the built-in tuning of products, to try on another GPU. They change only speed.
+/// Replacements for the built-in tuning of products, to try on another GPU. They change speed and rounding.
 ///
 /// The shapes describe today's kernels, and may change with any minor version.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tuning {
-    /// For all matrix-vector products.
+    /// For matrix-vector products, which then work in floats and leave a norm to a kernel of its own.
     pub matvec: Option<MatvecShape>,
     /// For the tiled products that are large enough for it, if it fits in workgroup memory.
     pub tile: Option<TileShape>,
@@ -72,7 +73,7 @@ impl Tuning {
         };
         let tile = |TileShape { rows, columns, depth, down, across }| {
             let sides = power(rows, 16..=256) && power(columns, 16..=256) && power(depth, 16..=128);
-            sides && power(down, 1..=rows / 16) && power(across, 1..=columns / 16) && down * across <= 16
+            sides && power(down, 1..=rows / 16) && power(across, 1..=columns / 16) && down * across <= 8
         };
         self.matvec.is_none_or(matvec) && self.tile.is_none_or(tile)
     }
@@ -89,7 +90,7 @@ pub struct TileShape {
     pub depth: usize,
     /// With matrix units, the subgroups that share the rows, at least 16 each.
     pub down: usize,
-    /// The subgroups that share the columns, at least 16 each. There are at most 16 in all.
+    /// The subgroups that share the columns, at least 16 each. There are at most 8 in all.
     pub across: usize,
 }
 
