@@ -23,7 +23,7 @@ impl Lowering<'_> {
     }
 
     pub(super) fn attention(&mut self, attention: Attention, inputs: Vec<Value>, ty: Type) -> Value {
-        let attention = Attention { splits: attention.best_splits(self.caps, inputs.len() > 4), ..attention };
+        let attention = Attention { splits: attention.best_splits(self.caps), ..attention };
         if attention.splits == 1 {
             return self.push(Op::Attention(attention), inputs, ty);
         }

@@ -10,6 +10,7 @@ use crate::graph::{Layout, Node, Op};
 use crate::kernels::{Core, Job, Program, Role, Value, tuning, vecmat};
 use crate::plan::Caps;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
+use std::cell::OnceCell;
 use std::collections::BTreeSet;
 use std::hash::BuildHasher;
 
@@ -124,7 +125,7 @@ pub fn fuse(program: &mut Program, caps: &Caps) -> FxHashMap<usize, Vec<Item>> {
 
     let mut items = fuser.others;
     let jobs = if caps.fuse { merge_matvecs(fuser.program, caps, fuser.jobs, &first_use) } else { fuser.jobs };
-    let (uses, others) = (prologue::count_uses(program), BTreeSet::from_iter(items.iter().map(|item| item.0)));
+    let (uses, others) = (OnceCell::new(), BTreeSet::from_iter(items.iter().map(|item| item.0)));
     let mut jobs = jobs.into_iter().peekable();
     while let Some(mut open) = jobs.next() {
         let comes_just_before = |earlier: &Open| {
@@ -132,7 +133,7 @@ pub fn fuse(program: &mut Program, caps: &Caps) -> FxHashMap<usize, Vec<Item>> {
                 && others.range(earlier.position..open.position).next().is_none()
         };
         if let Some(norm) = jobs.next_if(|norm| comes_just_before(norm) && prologue::fits(program, caps, norm, &open)) {
-            prologue::join(program, &uses, norm, &mut open);
+            prologue::join(program, uses.get_or_init(|| prologue::count_uses(program)), norm, &mut open);
         }
         items.push((open.position, Item::Job(open.job)));
     }

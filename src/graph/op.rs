@@ -273,6 +273,8 @@ pub struct Attention {
     /// The bits of the f32 that multiplies the scores.
     pub scale: u32,
     pub causal: bool,
+    /// Whether there is a fifth input, which is added to the scores.
+    pub masked: bool,
     /// Above 1, the keys are cut into this many parts, each giving its sums, its largest score and its total weight.
     pub splits: usize,
 }

@@ -20,12 +20,12 @@ enum Method {
 }
 
 impl Attention {
-    fn method(self, caps: &Caps, is_masked: bool) -> Method {
+    fn method(self, caps: &Caps) -> Method {
         if self.queries >= tuning::ATTENTION_TILED_QUERIES && self.value_dim <= 128 && caps.workgroup_bytes >= 32 << 10
         {
             return Method::Tiled;
         }
-        let fits = |&lanes: &usize| !is_masked && self.band() <= lanes && self.team_bytes() <= caps.workgroup_bytes;
+        let fits = |&lanes: &usize| !self.masked && self.band() <= lanes && self.team_bytes() <= caps.workgroup_bytes;
         caps.subgroup_size().filter(fits).map_or(Method::Split, Method::Teams)
     }
 
@@ -55,8 +55,8 @@ impl Attention {
     }
 
     /// How many parts to cut the keys into, so that a few queries still fill the GPU.
-    pub fn best_splits(self, caps: &Caps, is_masked: bool) -> usize {
-        let method = self.method(caps, is_masked);
+    pub fn best_splits(self, caps: &Caps) -> usize {
+        let method = self.method(caps);
         let wanted = tuning::attention_splits(self.keys, self.row_tiles(caps, method), method != Method::Split);
         if method == Method::Tiled { 1 } else { 1 << wanted.clamp(1, 64).ilog2() }
     }
@@ -73,7 +73,7 @@ pub struct Attend<'a> {
 
 impl<'a> Attend<'a> {
     pub fn new(caps: &'a Caps, job: &'a Job, attention: Attention, inputs: &'a [Value]) -> Self {
-        Self { caps, job, attention, inputs, method: attention.method(caps, inputs.len() > 4) }
+        Self { caps, job, attention, inputs, method: attention.method(caps) }
     }
 }
 
@@ -111,7 +111,7 @@ impl Splittable for Attend<'_> {
 
         let variables = context! {
             dim, value_dim, causal, rows, query_rows,
-            masked => inputs.len() > 4,
+            masked => self.attention.masked,
             is_split => splits > 1,
             first => b.size(units.start),
             queries => b.size(queries),

@@ -106,6 +106,7 @@ impl Array {
             value_dim,
             scale,
             causal,
+            masked: settings.mask.is_some(),
             splits: 1,
         });
         self.device().node(op, &inputs.iter().collect::<Vec<_>>(), self.dtype(), &[batch, heads, queries, value_dim])
