@@ -7,6 +7,7 @@
 // within the keys that are stored, and no key past it is used.
 
 {% from "decode.wgsl" import operand %}
+{% from "snippets.wgsl" import attention_share %}
 {{ operand("keys", keys) }}
 {{ operand("values", values) }}
 {% set chunks = (dim + 7) // 8 %}
@@ -38,16 +39,7 @@ var<workgroup> partial: array<f32, {{ 128 * 9 }}>;
 
 @compute @workgroup_size(128)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
-    let split = ({{ first }} + group.x) % {{ splits }};
-    let tile = ({{ first }} + group.x) / {{ splits }};
-    let kv_head = tile / {{ tiles }};
-    let first_row = kv_head * {{ shared_rows }} + tile % {{ tiles }} * {{ rows }}u;
-    let last_row = (kv_head + 1u) * {{ shared_rows }} - 1u;
-    let valid = valid_keys();
-    let part = (valid + 32u * {{ splits }} - 1u) / (32u * {{ splits }}) * 32u;
-    let end = min((split + 1u) * part, valid);
-    let base = kv_head * {{ stored_keys }};
-    let last_key = max(end, 1u) - 1u;
+{{ attention_share(32) }}
 {{ fetch_keys("split * part", "var ") }}
 {{ fetch_values("split * part", "var ") }}
 

@@ -4,6 +4,7 @@
 // keeps running sums of its own, and those of all teams are merged at the end.
 
 {% from "decode.wgsl" import operand %}
+{% from "snippets.wgsl" import attention_share %}
 {{ operand("keys", keys) }}
 {{ operand("values", values) }}
 {% set subgroups = threads // lanes %}
@@ -39,16 +40,7 @@ fn main(
     let thread = subgroup * {{ lanes }}u + lane;
     let team = thread / {{ band }}u;
     let member = thread % {{ band }}u;
-    let split = ({{ first }} + group.x) % {{ splits }};
-    let tile = ({{ first }} + group.x) / {{ splits }};
-    let kv_head = tile / {{ tiles }};
-    let first_row = kv_head * {{ shared_rows }} + tile % {{ tiles }} * {{ rows }}u;
-    let last_row = (kv_head + 1u) * {{ shared_rows }} - 1u;
-    let valid = valid_keys();
-    let part = (valid + {{ splits }} - 1u) / {{ splits }};
-    let end = min((split + 1u) * part, valid);
-    let base = kv_head * {{ stored_keys }};
-    let last_key = max(end, 1u) - 1u;
+{{ attention_share(1) }}
 {{ fetch("keys", "split * part", "var ", (dim + 7) // 8) }}
 {{ fetch("values", "split * part", "var ", (value_dim + 7) // 8) }}
 

@@ -7,7 +7,7 @@ defines, for an operand `o` called NAME:
     NAME_peak(chunk)           a bound on their magnitudes
     NAME_prepare(x)            whatever a dot product with `x` can do once for all rows
     NAME_dot(chunk, prepared)  the dot product
-    NAME_add(sum, chunk, x)    adds `x` times the chunk to a NAME_sum, of which NAME_total gives the values
+    NAME_add(sum, chunk, x, b) adds `x` times the chunk to a NAME_sum if `b` is true; NAME_total gives its values
 
 Contiguous operands are read through `o.words(i)`, which gives `o.width` words. Others have `NAME_element(row, k)`.
 
@@ -68,8 +68,9 @@ fn {{ name }}_peak(w: {{ name }}_chunk) -> f32 {
 alias {{ name }}_sum = array<vec4f, {{ o.quads }}>;
 fn {{ name }}_total(sum: {{ name }}_sum) -> {{ name }}_sum { return sum; }
 
-fn {{ name }}_add(sum: {{ name }}_sum, w: {{ name }}_chunk, x: f32) -> {{ name }}_sum {
-    let terms = {{ name }}_values(w, x);
+fn {{ name }}_add(sum: {{ name }}_sum, w: {{ name }}_chunk, x: f32, counts: bool) -> {{ name }}_sum {
+    let zeroed = {{ name }}_chunk({% for i in range(o.quads * o.bits // 8 if o.words else 4 * o.quads) %}select(0, w[{{ i }}], counts), {% endfor %});
+    let terms = {{ name }}_values(zeroed, select(0.0, x, counts));
     return {{ name }}_sum({% for q in range(o.quads) %}sum[{{ q }}] + terms[{{ q }}], {% endfor %});
 }
 
@@ -103,7 +104,7 @@ vec4f({% for i in range(4 * q, 4 * q + 4) %}{% set shift = i * o.bits % 32 %}0x1
 
 {# value = scale * code + bias, so a dot product is scale * dot(codes, x) + bias * sum(x). A chunk is in one group. #}
 {% macro quantized(name, o) %}
-struct {{ name }}_chunk { codes: array<u32, {{ o.quads * o.bits // 8 }}>, scale_and_bias: vec2f }
+struct {{ name }}_chunk { codes: array<u32, {{ o.quads * o.bits // 8 }}>, group: array<u32, {{ o.group_words }}> }
 struct {{ name }}_prepared { scaled: array<vec4f, {{ o.quads }}>, sum: f32 }
 
 fn {{ name }}_fetch(row: u32, c: u32) -> {{ name }}_chunk {
@@ -112,7 +113,7 @@ fn {{ name }}_fetch(row: u32, c: u32) -> {{ name }}_chunk {
 }
 
 fn {{ name }}_values(w: {{ name }}_chunk, gain: f32) -> array<vec4f, {{ o.quads }}> {
-    let line = w.scale_and_bias * gain;
+    let line = {{ name }}_scale_and_bias(w.group) * gain;
     return array(
 {% for q in range(o.quads) %}
         vec4f({% for i in range(4) %}{{ code(o, 4 * q + i) }}, {% endfor %}) * (line.x * {{ places(o, q) }}) + line.y,
@@ -121,13 +122,14 @@ fn {{ name }}_values(w: {{ name }}_chunk, gain: f32) -> array<vec4f, {{ o.quads 
 }
 
 fn {{ name }}_peak(w: {{ name }}_chunk) -> f32 {
-    return max(abs(w.scale_and_bias.y), abs(w.scale_and_bias.x * {{ 2 ** o.bits - 1 }}.0 + w.scale_and_bias.y));
+    let line = {{ name }}_scale_and_bias(w.group);
+    return max(abs(line.y), abs(line.x * {{ 2 ** o.bits - 1 }}.0 + line.y));
 }
 
 struct {{ name }}_sum { codes: array<vec4f, {{ o.quads }}>, bias: f32 }
 
-fn {{ name }}_add(sum: {{ name }}_sum, w: {{ name }}_chunk, x: f32) -> {{ name }}_sum {
-    let line = w.scale_and_bias * x;
+fn {{ name }}_add(sum: {{ name }}_sum, w: {{ name }}_chunk, x: f32, counts: bool) -> {{ name }}_sum {
+    let line = select(vec2f(), {{ name }}_scale_and_bias(w.group) * x, counts);
     return {{ name }}_sum(array(
 {% for q in range(o.quads) %}
         sum.codes[{{ q }}] + line.x * vec4f({% for i in range(4) %}{{ code(o, 4 * q + i) }}, {% endfor %}),
@@ -150,7 +152,7 @@ fn {{ name }}_dot(w: {{ name }}_chunk, x: {{ name }}_prepared) -> f32 {
 {% for i in range(4 * o.quads) %}
     total += {{ code(o, i) }} * x.scaled[{{ i // 4 }}][{{ i % 4 }}];
 {% endfor %}
-    return w.scale_and_bias.x * total + w.scale_and_bias.y * x.sum;
+    return dot({{ name }}_scale_and_bias(w.group), vec2f(total, x.sum));
 }
 {% endmacro %}
 

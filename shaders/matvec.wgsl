@@ -9,6 +9,7 @@
 // segment, and a workgroup takes the same rows of each. Others are segments with workgroups of their own.
 
 {% from "decode.wgsl" import operand %}
+{% from "snippets.wgsl" import call_segment %}
 {% set parts = (threads + subgroup - 1) // subgroup if subgroup else threads %}
 var<workgroup> partial: array<f32, {{ most_sums * parts }}>;
 
@@ -97,7 +98,7 @@ fn segment{{ s.id }}(tile: u32, thread: u32, place: vec3u) {
 {% for r in range(s.rows) %}
     let row{{ r }} = min(first_row + {{ r }}u, {{ s.n }} - 1u);
 {% if masked %}
-    let needed{{ r }} = {% for v in range(vectors) %}{{ "" if loop.first else " | " }}keep(vector{{ v }}, row{{ r }}){% endfor %};
+    let needed{{ r }} = {% for v in range(vectors) %}{{ "" if loop.first else " | " }}keep{{ s.id }}(vector{{ v }}, row{{ r }}){% endfor %};
 {% endif %}
 {% for w in s.matrices %}
 {% for v in range(vectors) %}
@@ -134,7 +135,7 @@ fn segment{{ s.id }}(tile: u32, thread: u32, place: vec3u) {
     if thread < {{ outputs }}u && row < {{ s.n }} && vector < {{ m }} {
         var totals = array<f32, {{ s.matrices | length }}>();
 {% for part in range(parts) %}
-        if {{ part }}u < place.z{{ " && keep(vector, row)" if masked else "" }} {
+        if {{ part }}u < place.z{{ " && keep" ~ s.id ~ "(vector, row)" if masked else "" }} {
 {% for w in s.matrices %}
             totals[{{ loop.index0 }}] += partial[{{ part * sums + loop.index0 * outputs }}u + thread];
 {% endfor %}
@@ -157,8 +158,5 @@ fn main(
 ) {
     // Without subgroups, each thread is its own.
     let place = vec3u({{ "subgroup, lane, subgroups" if subgroup else "thread, 0u, " ~ threads ~ "u" }});
-    let unit = {{ first }} + group.x;
-{% for s in segments | reverse %}
-    {{ "" if loop.first else "else " }}{{ "" if loop.last else "if unit >= " ~ s.start ~ " " }}{ segment{{ s.id }}(unit - {{ s.start }}, thread, place); }
-{% endfor %}
+{{ call_segment("thread, place") }}
 }

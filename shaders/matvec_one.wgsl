@@ -7,8 +7,10 @@
 // The host guarantees that subgroups have exactly `lanes` threads, that a share is at most that or 32, and that a row is
 // a whole number of chunks. Segments, twins, masks and routing are as in `matvec.wgsl`.
 
+{% from "bytes.wgsl" import integer_functions %}
 {% from "decode.wgsl" import operand %}
-{% from "staging.wgsl" import integer_functions, staging %}
+{% from "snippets.wgsl" import call_segment %}
+{% from "staging.wgsl" import staging %}
 {% set subgroups = threads // lanes %}
 var<workgroup> staged: array<vec4u, {{ most_staged }}>;
 var<workgroup> staged_terms: array<vec2f, {{ most_chunks }}>;
@@ -56,7 +58,7 @@ fn segment{{ s.id }}(tile: u32, subgroup: u32, lane: u32) {
     // One bit for each row of the share that is still to do.
     var left = 0xffffffffu >> (32u - {{ s.share }});
 {% if masked %}
-    let is_kept = keep(vector, min(own_rows + min(lane, {{ s.share }} - 1u), {{ s.n }} - 1u));
+    let is_kept = keep{{ s.id }}(vector, min(own_rows + min(lane, {{ s.share }} - 1u), {{ s.n }} - 1u));
     workgroupBarrier();
     left &= subgroupBallot(is_kept).x;
 {% endif %}
@@ -168,10 +170,7 @@ fn main(
     @builtin(subgroup_id) subgroup: u32,
     @builtin(subgroup_invocation_id) lane: u32,
 ) {
-    let unit = {{ first }} + group.x;
-{% for s in segments | reverse %}
-    {{ "" if loop.first else "else " }}{{ "" if loop.last else "if unit >= " ~ s.start ~ " " }}{ segment{{ s.id }}(unit - {{ s.start }}, subgroup, lane); }
-{% endfor %}
+{{ call_segment("subgroup, lane") }}
 {% if kept %}
     // What later kernels need of the norm's work. The last subgroups take it, since they seldom have a row to store.
     let thread = {{ threads - 1 }}u - subgroup * {{ lanes }}u - lane;

@@ -3,16 +3,12 @@
 //
 // Runs are `run` long, a power of two, and the last of a row is padded. A workgroup ranks 32 keys, with 8 threads each.
 
+{% from "snippets.wgsl" import locate_in_runs %}
 {% set size = [run, 32] | max %}
 var<workgroup> keys: array<u32, {{ size }}>;
 var<workgroup> counts: array<u32, 256>;
 
-// The row of a place among the dispatch's runs, and its position in that row.
-fn locate(place: u32) -> vec2u {
-    let number = {{ first }} + place / {{ run }}u;
-    let position = number % {{ runs }} * {{ run }}u + place % {{ run }}u;
-    return vec2u(number / {{ runs }}, select(0xffffffffu, position, number < {{ end }}));
-}
+{{ locate_in_runs() }}
 
 @compute @workgroup_size(256)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {

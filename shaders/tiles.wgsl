@@ -2,20 +2,16 @@
 //
 // Runs are `run` long, a power of two, and a workgroup takes as many as fill its tile. The last run of a row is padded.
 
+{% from "snippets.wgsl" import locate_in_runs %}
 {% set register = "vec2u" if sorts else register %}
 var<workgroup> tile: array<{{ register }}, {{ size }}>;
 
-// The row of a place in the tile, and its position in that row.
-fn locate(group: u32, place: u32) -> vec2u {
-    let number = {{ first }} + group * {{ size // run }}u + place / {{ run }}u;
-    let position = number % {{ runs }} * {{ run }}u + place % {{ run }}u;
-    return vec2u(number / {{ runs }}, select(0xffffffffu, position, number < {{ end }}));
-}
+{{ locate_in_runs() }}
 
 @compute @workgroup_size({{ threads }})
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     for (var place = thread; place < {{ size }}u; place += {{ threads }}u) {
-        let at = locate(group.x, place);
+        let at = locate(group.x * {{ size }}u + place);
         tile[place] = {{ "vec2u(0xffffffffu)" if sorts else register ~ "()" }};
         if at.y < {{ len }} { tile[place] = {{ "vec2u(load(at.x, at.y), at.y)" if sorts else "load(at.x, at.y)" }}; }
     }
@@ -49,7 +45,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     }
 
     for (var place = thread; place < {{ size }}u; place += {{ threads }}u) {
-        let at = locate(group.x, place);
+        let at = locate(group.x * {{ size }}u + place);
         if at.y < {{ len }} {
 {% if sorts %}
             store(at.x, at.y, 0u, tile[place].x);

@@ -6,13 +6,13 @@
 
 {% from "decode.wgsl" import operand %}
 {% set teams = threads // band %}
-{% set capacity = 4 * threads %}
+{% set capacity = 8 * threads %}
 {% set groups = threads // 32 %}
 {% set eighth = threads // 8 %}
 {{ operand("weights", weights) }}
 
-// First the listed rows and then their factors. At the end, eight sums of each thread.
-var<workgroup> room: array<u32, {{ 8 * threads }}>;
+// The listed rows. At the end, eight sums of each thread.
+var<workgroup> room: array<u32, {{ capacity }}>;
 {% if masked %}
 // The rows kept by each thread, in padded groups of 32, and then those kept before it in its group.
 var<workgroup> counts: array<u32, {{ 33 * groups }}>;
@@ -23,29 +23,48 @@ var<workgroup> starts: array<u32, {{ groups + 1 }}>;
 
 fn sum_at(at: u32) -> f32 { return from_bits(room[at]); }
 
+{# Past the end, the first of the rows in flight is loaded again. A branch would make each load wait for the one before. #}
+{% macro add_rows(count, row_at) %}
+        for (var i = thread / {{ band }}u; i < {{ count }}; i += {{ unroll * teams }}u) {
+{% for u in range(unroll) %}
+            let exists{{ u }} = i + {{ u * teams }}u < {{ count }};
+            let row{{ u }} = {{ row_at | replace("$", "select(i, i + " ~ u * teams ~ "u, exists" ~ u ~ ")") }};
+            let w{{ u }} = weights_fetch(row{{ u }}, c);
+            let x{{ u }} = factor(vector, row{{ u }});
+{% endfor %}
+{% for u in range(unroll) %}
+            sum = weights_add(sum, w{{ u }}, x{{ u }}, exists{{ u }});
+{% endfor %}
+        }
+{% endmacro %}
+
 @compute @workgroup_size({{ threads }})
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let unit = {{ first }} + group.x;
     let first_chunk = unit % {{ bands }} * {{ band }}u;
     let vector = unit / {{ bands }} % {{ m }};
     let part = unit / {{ bands }} / {{ m }};
-    let end = min((part + 1u) * {{ part_rows }}, {{ k }});
+    let first_row = part * {{ part_rows }};
+    let end = min(first_row + {{ part_rows }}, {{ k }});
     let c = min(first_chunk + thread % {{ band }}u, {{ weights.chunks }} - 1u);
 
     var sum = weights_sum();
-    for (var start = part * {{ part_rows }}; start < end; start += {{ tests * threads }}u) {
-{% for t in range(tests) %}
-        let row{{ t }} = start + {{ t * threads }}u + thread;
-        let factor{{ t }} = factor(vector, min(row{{ t }}, end - 1u));
-        let keeps{{ t }} = (row{{ t }} < end){{ " & keep(vector, min(row" ~ t ~ ", end - 1u))" if masked else "" }};
-{% endfor %}
 {% if masked %}
-        counts[thread + thread / 32u] = {% for t in range(tests) %}{{ "" if loop.first else " + " }}u32(keeps{{ t }}){% endfor %};
+    for (var start = first_row; start < end; start += {{ tests * threads }}u) {
+        // One bit for each of this thread's rows that is kept and not yet listed.
+        var kept = 0u;
+{% for t in range(0, tests, run) %}
+        let tested{{ t }} = start + {{ t * threads }}u + thread * {{ run }}u;
+        kept |= (keeps(vector, min(tested{{ t }}, end - 1u) / {{ run }}u) & (u32(tested{{ t }} < end) * 255u)) << {{ t }}u;
+{% endfor %}
+        counts[thread + thread / 32u] = countOneBits(kept);
         workgroupBarrier();
         if thread < {{ groups }}u {
-            var before = 0u;
 {% for i in range(32) %}
             let count{{ i }} = counts[33u * thread + {{ i }}u];
+{% endfor %}
+            var before = 0u;
+{% for i in range(32) %}
             counts[33u * thread + {{ i }}u] = before;
             before += count{{ i }};
 {% endfor %}
@@ -53,38 +72,27 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         }
         workgroupBarrier();
         if thread <= {{ groups }}u {
-            starts[thread] = {% for g in range(groups) %}{{ "" if loop.first else " + " }}select(0u, group_counts[{{ g }}], {{ g }}u < thread){% endfor %};
+            starts[thread] = {% for g in range(groups) %}{{ "" if loop.first else " + " }}group_counts[{{ g }}] * u32({{ g }}u < thread){% endfor %};
         }
         let count = workgroupUniformLoad(&starts[{{ groups }}]);
-        let first_place = starts[thread / 32u] + counts[thread + thread / 32u];
-{% else %}
-        let count = min(end - start, {{ tests * threads }}u);
-{% endif %}
+        var place = starts[thread / 32u] + counts[thread + thread / 32u];
 
         for (var done = 0u; done < count; done += {{ capacity }}u) {
-            var place = {{ "first_place" if masked else "thread" }} - done;
-{% for t in range(tests) %}
-            if keeps{{ t }} & (place < {{ capacity }}u) {
-                room[place] = row{{ t }};
-                room[{{ capacity }}u + place] = bitcast<u32>(factor{{ t }});
+            for (; kept != 0u && place < done + {{ capacity }}u; place++) {
+                let bit = firstTrailingBit(kept);
+                room[place - done] = start + (bit / {{ run }}u * {{ threads }}u + thread) * {{ run }}u + bit % {{ run }}u;
+                kept &= kept - 1u;
             }
-            place += {{ "u32(keeps" ~ t ~ ")" if masked else threads ~ "u" }};
-{% endfor %}
             workgroupBarrier();
-
-            // Several rows are in flight at once. Past the end of the list, the first of them is loaded again.
             let listed = min(count - done, {{ capacity }}u);
-            for (var i = thread / {{ band }}u; i < listed; i += {{ unroll * teams }}u) {
-{% for u in range(unroll) %}
-                let w{{ u }} = weights_fetch(room[select(i, i + {{ u * teams }}u, i + {{ u * teams }}u < listed)], c);
-{% endfor %}
-{% for u in range(unroll) %}
-                if i + {{ u * teams }}u < listed { sum = weights_add(sum, w{{ u }}, sum_at({{ capacity + u * teams }}u + i)); }
-{% endfor %}
-            }
+{{ add_rows("listed", "room[$]") }}
             workgroupBarrier();
         }
     }
+{% else %}
+    let count = max(end, first_row) - first_row;
+{{ add_rows("count", "first_row + $") }}
+{% endif %}
 
     // The teams' sums are added up in two stages, eight columns of each chunk at a time.
     let sums = weights_total(sum);

@@ -21,8 +21,8 @@ fn product(program: &Program, job: &Job) -> Option<(Product, Value)> {
 pub fn merge_matvecs(program: &Program, caps: &Caps, jobs: Vec<Open>, first_use: &[Value]) -> Vec<Open> {
     let (mut merged, mut hosts): (Vec<Open>, FxHashMap<_, usize>) = Default::default();
     for open in jobs {
-        let plain = product(program, &open.job).filter(|(product, _)| !product.masked && product.routing.is_none());
-        let key = plain.map(|(product, vectors)| (vectors, product.m, program.regions[open.position]));
+        let plain = product(program, &open.job).filter(|(product, _)| product.routing.is_none());
+        let key = plain.map(|(product, vectors)| (vectors, product.m, product.masked, program.regions[open.position]));
         if let Some(host) = key.and_then(|key| hosts.get(&key)).map(|&host| &mut merged[host]) {
             let outputs: usize = host.job.with_companions().chain([&open.job]).map(|job| job.outputs.len()).sum();
             // Each format reads the vectors at a width of its own, and there may be a status buffer.

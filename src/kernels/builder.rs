@@ -59,6 +59,10 @@ pub struct Builder<'a> {
     pub(super) accesses: Vec<Access>,
     /// Whether neighbouring elements are about to be asked for, so that loads should take 16 bytes where they can.
     pub(super) loads_wide: bool,
+    /// Whether loads all take a word, so that no buffer needs a second binding for another width.
+    pub(super) is_frugal: bool,
+    /// The expressions that have loaded a word, while a function is being written in two halves.
+    pub(super) loads: Option<Vec<String>>,
     pub(super) reports_status: bool,
     checks: Checks,
     pub(super) params: Vec<Param>,
@@ -93,6 +97,8 @@ impl<'a> Builder<'a> {
             lanes: None,
             accesses: Vec::new(),
             loads_wide: false,
+            is_frugal: false,
+            loads: None,
             reports_status: false,
             checks: Checks::Usual,
             params: Vec::new(),

@@ -78,6 +78,14 @@ impl Builder<'_> {
         name
     }
 
+    /// Names for `count` elements from `first` on. Where their alignment is known, they are loaded 16 bytes at a time.
+    pub(super) fn neighbours(&mut self, value: Value, first: &Index, count: usize) -> Vec<String> {
+        self.loads_wide = count > 1 && !self.is_frugal;
+        let names = (0..count as i64).map(|i| self.element(value, &(first.clone() + i))).collect();
+        self.loads_wide = false;
+        names
+    }
+
     fn is_loaded(&self, value: Value) -> bool {
         match &self.lanes {
             Some(lanes) if self.program.regions[value] >= lanes.region => false,
@@ -141,12 +149,18 @@ impl Builder<'_> {
             let word = format!("{}[{}]", self.name(words), place as usize * dtype.size() / 4);
             return self.name(from_memory(&word, &format!("{place}u"), dtype));
         }
-        let buffer = self.access(value, Mode::Read, 4, self.reach(value, at));
-        let at = self.render(at);
-        let word = match 4 / dtype.size() {
-            1 => format!("{buffer}({at})"),
-            per_word => format!("{buffer}({at} / {per_word}u)"),
+        // A word that is kept for later would need its index kept too, to tell which half is meant. NVIDIA loads a half
+        // with its sign extended, and would wait for it at once to clear that.
+        let is_alone = dtype.size() == 2 && self.caps.int16 && self.loads.is_some() && !self.is_frugal;
+        let buffer = self.access(value, Mode::Read, if is_alone { 2 } else { 4 }, self.reach(value, at));
+        let (word, at) = match (self.render(at), 4 / dtype.size()) {
+            (at, _) if is_alone => (format!("u32(i32(i16({buffer}({at}))))"), "0u".to_owned()),
+            (at, 1) => (format!("{buffer}({at})"), at),
+            (at, per_word) => (format!("{buffer}({at} / {per_word}u)"), at),
         };
+        if let Some(loads) = &mut self.loads {
+            loads.push(word.clone());
+        }
         self.name(from_memory(&word, &at, dtype))
     }
 

@@ -35,7 +35,7 @@ impl<'a> Matrices<'a> {
             b.loader("source_of", extras[0], &outputs[..1], &[]);
             b.loader("expert_of", extras[1], &outputs[..1], &[]);
         } else if masked {
-            b.loader("keep", extras[0], outputs, &[n]);
+            b.loader(&format!("keep{id}"), extras[0], outputs, &[n]);
         }
         let matrices = Vec::from_iter(["a", "b"][..self.operands.len()].iter().map(|twin| format!("w{id}{twin}")));
         let weights =

@@ -4,7 +4,7 @@ use super::builder::{Launch, span, wrapped};
 use super::index::Index;
 use super::matvec::{Matrices, overlap};
 use super::{Builder, Built, Context, Core, Job, Splittable, Value, tuning};
-use crate::graph::{DType, Product, Routing};
+use crate::graph::{Product, Routing};
 use crate::plan::Caps;
 use minijinja::context;
 use std::ops::Range;
@@ -32,31 +32,27 @@ struct Segment<'a> {
 
 impl<'a> MatvecOne<'a> {
     /// None if the job has several vectors for each matrix, or the adapter lacks what the kernel needs.
-    pub fn new(Context { program, caps, .. }: Context<'a>, job: &'a Job) -> Option<Self> {
+    pub fn new(context @ Context { program, caps, .. }: Context<'a>, job: &'a Job) -> Option<Self> {
         let all = Vec::from_iter(job.with_companions().map(|job| Matrices::new(program, job)));
         let Product { m, k, masked, routing, .. } = all[0].product;
         let lanes = caps.subgroup_size().filter(|_| (m == 1 || routing.is_some()) && caps.tuning.matvec.is_none())?;
         let all_rows: usize = all.iter().map(|matrices| m * matrices.product.n).sum();
         let threads = (tuning::ONE_VECTOR_SUBGROUPS * lanes).min(Caps::MAX_SUBGROUP_THREADS);
         let (subgroups, mut end) = (threads / lanes, 0);
-        let is_half = program.ty(all[0].inputs[0]).dtype != DType::F32;
-        let takes_integers = |matrices: &Matrices| {
-            let spec = matrices.product.format.map(|format| format.spec());
-            caps.byte_dots && is_half && spec.is_some_and(|spec| spec.bits < 8 && !spec.float_codes)
-        };
+        let takes_integers = |matrices: &Matrices| context.takes_integers(matrices.product, matrices.inputs[0]);
         let workgroups = tuning::one_vector_workgroups(k * if all.iter().all(takes_integers) { 2 } else { 4 });
         let segment = |matrices: Matrices<'a>| {
-            let (spec, twins) = (matrices.product.format.map(|format| format.spec()), matrices.operands.len());
+            let twins = matrices.operands.len();
             let chunk = matrices.operands[0].chunk(32);
             let steps = (k / chunk).div_ceil(lanes);
-            let in_flight = tuning::one_vector_chunks(matrices.operands[0].bits(program));
+            let in_flight = tuning::ONE_VECTOR_CHUNKS;
             let rows = if masked { 1 } else { tuning::one_vector_rows(all_rows, in_flight / steps, twins).min(lanes) };
             let passes = all_rows.div_ceil(workgroups * subgroups * rows);
             let share = rows * passes.min(lanes.min(32) / rows);
             let units = end..end + m * matrices.product.n.div_ceil(subgroups * share);
             end = units.end;
             Segment {
-                piece: spec.as_ref().map_or(8, |spec| spec.aligned_values().max(8)),
+                piece: matrices.operands[0].chunk(8),
                 integers: takes_integers(&matrices),
                 unroll: steps.div_ceil(steps.div_ceil(in_flight.div_ceil(rows * twins))),
                 matrices,
@@ -133,17 +129,14 @@ impl Builder<'_> {
         axes: &[Range<usize>],
         locate: impl FnOnce(&[Index]) -> Index,
     ) {
-        self.loads_wide = true;
         self.function(name, axes, ") -> array<vec4f, 2>", |b, indices| {
-            let first = locate(indices);
-            let elements = Vec::from_iter((0..8).map(|i| b.element(value, &(first.clone() + i))));
+            let elements = b.neighbours(value, &locate(indices), 8);
             b.statement(&format!(
                 "return array(vec4f({}), vec4f({}));",
                 elements[..4].join(", "),
                 elements[4..].join(", ")
             ));
         });
-        self.loads_wide = false;
     }
 }
 

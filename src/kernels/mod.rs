@@ -19,6 +19,7 @@ mod operand;
 mod program;
 mod quantize;
 mod reduce;
+mod routed;
 mod runs;
 mod store;
 mod teams;
@@ -55,7 +56,10 @@ pub fn for_job<'a>(context: Context<'a>, job: &'a Job) -> Box<dyn Splittable + '
                     None => Box::new(matvec::Matvec::new(context, job)),
                 },
                 Op::Vecmat(product) => Box::new(vecmat::Vecmat { job, product, inputs }),
-                Op::Product(product) => Box::new(gemm::Gemm::new(context, job, product, inputs)),
+                Op::Product(product) => match routed::Routed::new(context, job, product, inputs) {
+                    Some(kernel) => Box::new(kernel),
+                    None => Box::new(gemm::Gemm::new(context, job, product, inputs)),
+                },
                 Op::Attention(attention) => Box::new(attention::Attend::new(context.caps, job, attention, inputs)),
                 Op::MergeAttention(attention) => Box::new(attention::Merge { job, attention, input: inputs[0] }),
                 Op::Quantize(format) => Box::new(quantize::Quantize::new(context, job, format, inputs[0])),
@@ -80,5 +84,11 @@ pub fn for_loop<'a>(body: &'a Body, division: Division, chunks: Chunks) -> impl 
 
 /// The shader for some `units` of `kernel`, which makes the values `computed`.
 pub fn build(context: Context, kernel: &dyn Splittable, computed: &[Value], units: Range<usize>) -> Built {
-    kernel.build(Builder::new(context, computed), units)
+    let built = kernel.build(Builder::new(context, computed), units.clone());
+    if built.bindings.len() - built.extra_windows <= context.caps.max_bindings {
+        return built;
+    }
+    let mut frugal = Builder::new(context, computed);
+    frugal.is_frugal = true;
+    kernel.build(frugal, units)
 }

@@ -2,8 +2,9 @@
 
 use super::bindings::Mode;
 use super::builder::span;
-use super::{Builder, Program, Value};
-use crate::quant::Format;
+use super::{Builder, Context, Program, Value};
+use crate::graph::{DType, Product};
+use crate::quant::{Format, Spec};
 use minijinja::context;
 use std::ops::Range;
 
@@ -29,6 +30,14 @@ impl Operand<'_> {
 
     pub fn name(&self, program: &Program) -> String {
         self.format.map_or(program.ty(self.parts[0]).dtype.to_string(), |format| format.to_string())
+    }
+}
+
+impl Context<'_> {
+    /// Whether the codes of `product` can meet its `vectors` in integers, as `shaders/staging.wgsl` describes.
+    pub(super) fn takes_integers(self, product: Product, vectors: Value) -> bool {
+        let is_half = matches!(self.program.ty(vectors).dtype, DType::F16 | DType::BF16);
+        self.caps.byte_dots && is_half && product.format.is_some_and(|format| format.bits() < 8)
     }
 }
 
@@ -60,22 +69,47 @@ impl Builder<'_> {
         };
 
         let spec = format.map(Format::spec);
-        if let Some(spec) = &spec {
-            let groups = [span(rows, 1, len / spec.group_size, usize::MAX)];
-            self.function(&format!("{name}_group"), &groups, ") -> vec2f", |b, group| {
-                let scale_and_bias = b.scale_and_bias(spec, parts, &group[0]);
-                b.statement(&format!("return {scale_and_bias};"));
-            });
-        }
+        let group_words =
+            spec.as_ref().map(|spec| self.group(name, spec, parts, span(rows, 1, len / spec.group_size, usize::MAX)));
+        let float_codes = spec.as_ref().is_some_and(|spec| spec.float_codes);
         let width = 1 << (chunk * bits / 32).trailing_zeros().min(2);
         let byte = |row: usize| (start + row * len * bits / 8) as u64;
         context! {
-            width,
+            width, group_words, float_codes,
+            period => bits >> bits.trailing_zeros(),
+            zero => (!bits.is_power_of_two() || float_codes).then(|| self.size(0)),
             words => self.access(base, Mode::Read, 4 * width, byte(rows.start)..byte(rows.end)),
             start => self.number((start / (4 * width)) as i64),
             group_size => spec.as_ref().map(|spec| spec.group_size),
-            float_codes => spec.is_some_and(|spec| spec.float_codes),
             ..common
         }
+    }
+
+    /// Writes `NAME_group(number)`, which loads words, and `NAME_scale_and_bias(words)`. Gives the count of the words.
+    ///
+    /// A thread waits for memory at the first use of a word, so a fetch that is to run ahead must not use any.
+    fn group(&mut self, name: &str, spec: &Spec, parts: &[Value], groups: Range<usize>) -> usize {
+        let number = self.variable("number", groups);
+        // Scales with a scale of their own would hold so many registers that it is faster to wait.
+        self.loads = (spec.parts.iter().all(|part| part.1 == spec.group_size)).then(Vec::new);
+        let result = self.scale_and_bias(spec, parts, &number);
+        let body = std::mem::take(&mut self.scope).text;
+        let (words, rest) = match self.loads.take() {
+            Some(loads) => {
+                let with_word = |body: String, (load, i): (&String, _)| body.replace(load, &format!("words[{i}]"));
+                let rest = loads.iter().zip(1..).fold(format!("{body}    return {result};"), with_word);
+                ([vec!["number".to_owned()], loads].concat(), format!("    let number = words[0];\n{rest}"))
+            }
+            None => (
+                ["x", "y"].map(|part| format!("bitcast<u32>({result}.{part})")).to_vec(),
+                "    return bitcast<vec2f>(vec2(words[0], words[1]));".to_owned(),
+            ),
+        };
+        let (count, words) = (words.len(), words.join(", "));
+        self.functions += &format!(
+            "fn {name}_group(number: u32) -> array<u32, {count}> {{\n{body}    return array({words});\n}}\n\
+             fn {name}_scale_and_bias(words: array<u32, {count}>) -> vec2f {{\n{rest}\n}}\n"
+        );
+        count
     }
 }

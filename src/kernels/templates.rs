@@ -18,22 +18,25 @@ static TEMPLATES: LazyLock<Environment> = LazyLock::new(|| {
     let sources = sources![
         "attention_merge.wgsl",
         "attention_split.wgsl",
+        "attention_teams.wgsl",
         "attention_tiled.wgsl",
         "bindings.wgsl",
+        "bytes.wgsl",
         "decode.wgsl",
         "gemm.wgsl",
         "lanes.wgsl",
         "map.wgsl",
         "matvec.wgsl",
         "matvec_one.wgsl",
-        "staging.wgsl",
-        "ranks.wgsl",
-        "attention_teams.wgsl",
         "merge.wgsl",
         "quantize.wgsl",
+        "ranks.wgsl",
+        "reduce.wgsl",
+        "routed.wgsl",
+        "snippets.wgsl",
+        "staging.wgsl",
         "tiles.wgsl",
-        "vecmat.wgsl",
-        "reduce.wgsl"
+        "vecmat.wgsl"
     ];
     for (name, source) in sources {
         templates.add_template(name, source).unwrap_or_else(|error| panic!("{error:#}"));

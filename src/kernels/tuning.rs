@@ -37,14 +37,18 @@ pub fn one_vector_workgroups(bytes: usize) -> usize {
 }
 
 /// The chunks of 32 weights, or of 8 dense ones, that each thread loads at a time.
-pub fn one_vector_chunks(bits: usize) -> usize {
-    if bits == 2 { 8 } else { 4 }
-}
+pub const ONE_VECTOR_CHUNKS: usize = 4;
 
 /// The rows that a subgroup takes at a time, out of `all`, if it could have `whole` ones in flight.
 pub fn one_vector_rows(all: usize, whole: usize, twins: usize) -> usize {
     whole.max(2).div_ceil(twins).min(all / 2048).max(1)
 }
+
+/// Up to this many vectors for each expert, on average, narrow codes are multiplied in integers and not in tiles.
+pub const ROUTED_MAX_ROWS: usize = 6;
+/// The threads in a workgroup of that kernel, and the columns of each team of 8.
+pub const ROUTED_THREADS: usize = 256;
+pub const ROUTED_COLUMNS: usize = 3;
 
 /// From this many queries, attention is done in tiles.
 pub const ATTENTION_TILED_QUERIES: usize = 16;
@@ -67,8 +71,8 @@ pub fn attention_splits(keys: usize, tiles: usize, by_teams: bool) -> usize {
 }
 
 /// Rows of a transposed product in flight at once in each thread, and the quantized values that it takes of each.
-pub const VECMAT_UNROLL: usize = 4;
-pub const VECMAT_CHUNK: usize = 8;
+pub const VECMAT_UNROLL: usize = 6;
+pub const VECMAT_CHUNK: usize = 16;
 /// With this many workgroups, a transposed product is faster whole than in parts that another dispatch adds up.
 pub const VECMAT_WHOLE: usize = 48;
 /// The fewest columns for one of its workgroups. Narrower bands waste most of each memory access.

@@ -100,7 +100,7 @@ fn module(device: &wgpu::Device, wgsl: &str, checks: Checks) -> wgpu::ShaderModu
         return device.create_shader_module(descriptor);
     }
     let checks = wgpu::ShaderRuntimeChecks { bounds_checks: false, force_loop_bounding: false, ..Default::default() };
-    // SAFETY: only two product kernels ask for this. Their loops are counted, an index from data has passed its own check
+    // SAFETY: only product kernels ask for this. Their loops are bounded by sizes, an index from data has passed its own check
     // before it gets there, and the tests run them on a guarded device, where every other index is checked.
     #[allow(unsafe_code)]
     unsafe {

@@ -254,9 +254,56 @@ fn routed_rows_in_any_number_and_with_a_short_last_step() {
 }
 
 #[test]
+fn experts_with_a_few_rows_each_in_every_format() {
+    // Some have none, and some more than a workgroup or a tile holds.
+    let counts = [0, 1, 2, 3, 0, 4, 5, 6, 7, 8, 9, 19, 0, 1];
+    let sorted = Vec::from_iter(counts.iter().zip(0u32..).flat_map(|(&count, expert)| vec![expert; count]));
+    for (number, format) in formats().into_iter().flatten().enumerate() {
+        let (mut rng, dtype) = (Rng(8), FLOATS[1 + number % 2]);
+        let [n, k] = [[100, 768], [7, 32], [33, 416]][number % 3];
+        let (k, chosen) = (fitted(Some(format), k), Vec::from_iter(rng.permutation(65).into_iter().map(|i| sorted[i])));
+        let weight = random_weight(&mut rng, gpu(), Some(format), dtype, &[counts.len(), n, k]);
+        let x = rng.array(gpu(), &[chosen.len(), 1, k]).astype(dtype);
+        let got = x.gather_matmul(weight.t(), None, Some(&gpu().array(&chosen, [chosen.len()])));
+        assert_defined(&got, &x, &weight, |x, w| routed(x, w, &chosen, 1, [1, n, k]));
+    }
+}
+
+#[test]
+fn sparse_products_of_one_vector_share_a_dispatch() {
+    let (device, mut rng) = (unrestricted(Options::default()), Rng(5));
+    for (tokens, format) in [(1, Some(Format::Q4_0)), (3, None)] {
+        let x = rng.array(&device, &[tokens, 256]).astype(DType::F16);
+        let cases = [70, 301].map(|rows| {
+            (random_weight(&mut rng, &device, format, DType::F16, &[rows, 256]), rng.array(&device, &[tokens, rows]))
+        });
+        device.eval(cases.iter().flat_map(|case| case.0.arrays()).chain([&x])).unwrap();
+        let got = cases.each_ref().map(|(weight, scores)| x.sparse_matmul(weight, &Sparsity::new(scores.clone())));
+        assert_eq!(device.plan(&got).unwrap().dispatches(), 1);
+        device.eval(&got).unwrap();
+        for (got, (weight, scores)) in got.iter().zip(&cases) {
+            let kept = values(&scores.greater_equal(0));
+            assert_defined(got, &x, weight, |x, w| product(x, w, 256).iter().zip(&kept).map(|(y, k)| y * k).collect());
+        }
+    }
+}
+
+#[test]
+fn a_down_projection_whose_mask_and_factors_read_the_same_arrays_fits_few_bindings() {
+    let mut rng = Rng(9);
+    let [a, b, c, d] = [(); 4].map(|()| rng.array(portable(), &[64]));
+    let weight = random_weight(&mut rng, portable(), None, DType::F32, &[64, 32]);
+    let (h, scores) = (|| &a * &b + &c * &d, || &a + &b + &c + &d);
+    let (got, kept) = (h().sparse_matmul_down(&weight, &Sparsity::new(scores())), values(&scores().greater_equal(0)));
+    assert_defined(&got, &h(), &weight, |h, w| {
+        product(&Vec::from_iter(h.iter().zip(&kept).map(|(h, kept)| h * kept)), &transposed(w, 32), 64)
+    });
+}
+
+#[test]
 fn a_down_projection_with_more_rows_than_one_list_or_one_round_holds() {
     // The narrower is cut into parts.
-    for (format, [rows, width]) in [(None, [17_000, 1536]), (Some(Format::Q4_0), [20_000, 64])] {
+    for (format, [rows, width]) in [(None, [17_000, 1536]), (Some(Format::Q4_0), [20_003, 64])] {
         let mut rng = Rng(6);
         let weight = random_weight(&mut rng, gpu(), format, DType::F16, &[rows, width]);
         let (h, scores) = (rng.array(gpu(), &[rows]), rng.array(gpu(), &[rows]));
@@ -414,6 +461,10 @@ fn skipped_rows_cannot_spoil_a_sparse_product_and_bad_maps_are_errors() {
     let (x, sparsity) = (gpu().ones([64], DType::F32), Sparsity::new(gpu().array(&[1.0f32, -1.0, 0.0], [3])));
     assert_eq!(values(&x.sparse_matmul(&w, &sparsity)), [64.0, 0.0, 128.0]);
     assert_eq!(values(&gpu().array(&[1.0, f32::NAN, 3.0], [3]).sparse_matmul_down(&w, &sparsity)), [7.0; 64]);
+    assert_eq!(
+        values(&gpu().full([3], f32::INFINITY, DType::F32).sparse_matmul_down(&w, &sparsity)),
+        [f64::INFINITY; 64]
+    );
     for (map, cause) in
         [([0, 3, 1], "names neuron 3, and there are 3"), ([0, -1, 1], "names neuron -1"), ([2, 0, 2], "twice")]
     {

@@ -30,7 +30,8 @@ pub const CHECKS: &[Check] = &[
     ("tiled product, large bf16", |gpu| product(gpu, 150, DType::BF16, FOUR_BITS, 1e6)),
     ("sparse products", sparse),
     ("experts, few tokens", |gpu| experts(gpu, 2)),
-    ("experts, many tokens", |gpu| experts(gpu, 50)),
+    ("experts, a few tokens each", |gpu| experts(gpu, 33)),
+    ("experts, many tokens", |gpu| experts(gpu, 70)),
     ("attention, decoding", |gpu| attention(gpu, 1)),
     ("attention, prefill", |gpu| attention(gpu, 70)),
     ("a user's kernel", own_kernel),
@@ -163,8 +164,8 @@ fn product(gpu: &Device, rows: usize, dtype: DType, format: Option<Format>, gain
 
 /// Each width of code is unpacked in its own way.
 fn one_vector(gpu: &Device) -> Result<()> {
-    let formats = [2, 3, 4, 6].map(|bits| Some(Format::Affine { bits, group_size: 64 }));
-    formats.into_iter().try_for_each(|format| product(gpu, 1, DType::BF16, format, 1.0))
+    let formats = [2, 3, 4, 5, 6].map(|bits| Format::Affine { bits, group_size: 64 });
+    formats.into_iter().chain([Format::Mxfp4]).try_for_each(|format| product(gpu, 1, DType::BF16, Some(format), 1.0))
 }
 
 fn normed(gpu: &Device) -> Result<()> {
@@ -189,9 +190,9 @@ fn sparse(gpu: &Device) -> Result<()> {
 
 fn experts(gpu: &Device, tokens: usize) -> Result<()> {
     let x = noise(gpu, &[tokens, 1, 128]).astype(DType::F16);
-    let ((weight, w), host) = (weights(gpu, &[3, 20, 128], DType::F16, FOUR_BITS, 1.0)?, read(&x)?);
-    let want = (0..tokens * 20).map(|i| dot(&host[i / 20 * 128..][..128], &w[(i / 20 % 3 * 20 + i % 20) * 128..]));
-    compare("product", &x.gather_matmul(weight.t(), None, Some(&(gpu.arange(tokens) % 3))), want, 2e-3)
+    let ((weight, w), host) = (weights(gpu, &[7, 20, 128], DType::F16, FOUR_BITS, 1.0)?, read(&x)?);
+    let want = (0..tokens * 20).map(|i| dot(&host[i / 20 * 128..][..128], &w[(i / 20 % 7 * 20 + i % 20) * 128..]));
+    compare("product", &x.gather_matmul(weight.t(), None, Some(&(gpu.arange(tokens) % 7))), want, 2e-3)
 }
 
 fn attention(gpu: &Device, queries: usize) -> Result<()> {
