@@ -236,7 +236,7 @@ impl Emitter<'_> {
         let context = Context { program: self.program, caps, counters: &self.counters };
         let Built { kernel: shader, bindings, params, launch, extra_windows } =
             kernels::build(context, kernel, computed, units.clone());
-        let binds_too_many = bindings.len() > caps.max_bindings + usize::from(caps.guarded);
+        let binds_too_many = caps.is_short_of(bindings.len());
         let too_large = binds_too_many
             || launch.workgroups as u64 > caps.max_workgroups
             || launch.work > Caps::MAX_WORK && launch.workgroups > 1;

@@ -85,7 +85,7 @@ pub fn for_loop<'a>(body: &'a Body, division: Division, chunks: Chunks) -> impl 
 /// The shader for some `units` of `kernel`, which makes the values `computed`.
 pub fn build(context: Context, kernel: &dyn Splittable, computed: &[Value], units: Range<usize>) -> Built {
     let built = kernel.build(Builder::new(context, computed), units.clone());
-    if built.bindings.len() - built.extra_windows <= context.caps.max_bindings {
+    if !context.caps.is_short_of(built.bindings.len()) {
         return built;
     }
     let mut frugal = Builder::new(context, computed);

@@ -47,6 +47,11 @@ impl Caps {
     /// The tiled product has at most 8 subgroups instead, which comes to the same on NVIDIA.
     pub const MAX_SUBGROUP_THREADS: usize = 256;
 
+    /// Whether a kernel cannot have this many storage bindings.
+    pub fn is_short_of(&self, bindings: usize) -> bool {
+        bindings > self.max_bindings + usize::from(self.guarded)
+    }
+
     /// The size of every subgroup, if it is always the same.
     pub fn subgroup_size(&self) -> Option<usize> {
         self.subgroups.as_ref().filter(|sizes| sizes.start() == sizes.end()).map(|sizes| *sizes.start())

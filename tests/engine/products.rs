@@ -3,7 +3,9 @@
 use crate::common::host::{Host, magnitudes, product, rounded, unpack};
 use crate::common::{Rng, *};
 use lazuli::quant::{Format, encode};
-use lazuli::{Array, DType, Device, Error, MatvecShape, Options, Quantized, Sparsity, TileShape, Tuning, Weight};
+use lazuli::{
+    Array, DType, Device, Error, MatvecShape, Options, Quantized, Restriction, Sparsity, TileShape, Tuning, Weight,
+};
 use proptest::prelude::*;
 use proptest::sample::select;
 
@@ -290,14 +292,18 @@ fn sparse_products_of_one_vector_share_a_dispatch() {
 
 #[test]
 fn a_down_projection_whose_mask_and_factors_read_the_same_arrays_fits_few_bindings() {
-    let mut rng = Rng(9);
-    let [a, b, c, d] = [(); 4].map(|()| rng.array(portable(), &[64]));
-    let weight = random_weight(&mut rng, portable(), None, DType::F32, &[64, 32]);
-    let (h, scores) = (|| &a * &b + &c * &d, || &a + &b + &c + &d);
-    let (got, kept) = (h().sparse_matmul_down(&weight, &Sparsity::new(scores())), values(&scores().greater_equal(0)));
-    assert_defined(&got, &h(), &weight, |h, w| {
-        product(&Vec::from_iter(h.iter().zip(&kept).map(|(h, kept)| h * kept)), &transposed(w, 32), 64)
-    });
+    let limits =
+        Options { restriction: Some(Restriction::WebGpu), max_binding_bytes: Some(4096), ..Options::default() };
+    for device in [portable(), &with(limits)] {
+        let mut rng = Rng(9);
+        let [a, b, c, d] = [(); 4].map(|()| rng.array(device, &[64]));
+        let weight = random_weight(&mut rng, device, None, DType::F32, &[64, 32]);
+        let (h, scores) = (|| &a * &b + &c * &d, || &a + &b + &c + &d);
+        let kept = values(&scores().greater_equal(0));
+        assert_defined(&h().sparse_matmul_down(&weight, &Sparsity::new(scores())), &h(), &weight, |h, w| {
+            product(&Vec::from_iter(h.iter().zip(&kept).map(|(h, kept)| h * kept)), &transposed(w, 32), 64)
+        });
+    }
 }
 
 #[test]
