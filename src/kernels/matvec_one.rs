@@ -45,7 +45,7 @@ impl<'a> MatvecOne<'a> {
             let twins = matrices.operands.len();
             let chunk = matrices.operands[0].chunk(32);
             let steps = (k / chunk).div_ceil(lanes);
-            let in_flight = tuning::ONE_VECTOR_CHUNKS;
+            let in_flight = tuning::one_vector_chunks(workgroups);
             let rows = if masked { 1 } else { tuning::one_vector_rows(all_rows, in_flight / steps, twins).min(lanes) };
             let passes = all_rows.div_ceil(workgroups * subgroups * rows);
             let share = rows * passes.min(lanes.min(32) / rows);

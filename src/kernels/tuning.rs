@@ -2,6 +2,8 @@
 
 use crate::plan::{MatvecShape, TileShape};
 
+const CORES: usize = 132;
+
 /// Threads that it takes to fill a large GPU.
 pub const RESIDENT_THREADS: usize = 1 << 18;
 
@@ -31,13 +33,16 @@ pub fn matvec(bits: usize, rows: usize, width: usize) -> MatvecShape {
 pub const ONE_VECTOR_SUBGROUPS: usize = 8;
 
 /// About how many such workgroups there are, if the vector takes these `bytes` of workgroup memory. Each has to make it
-/// ready, so there are no more than can run at once. Timings suggest 48 KiB for each of 132 cores.
+/// ready, so there are no more than can run at once. Each core has 48 KiB for them.
 pub fn one_vector_workgroups(bytes: usize) -> usize {
-    132 * ((40 << 10) / bytes).clamp(1, 3)
+    CORES * ((40 << 10) / bytes).clamp(1, 3)
 }
 
-/// The chunks of 32 weights, or of 8 dense ones, that each thread loads at a time.
-pub const ONE_VECTOR_CHUNKS: usize = 4;
+/// The chunks of 32 weights, or of 8 dense ones, that each thread loads at a time. With one workgroup on a core, it takes
+/// more to hide the wait, and there are registers to spare.
+pub fn one_vector_chunks(workgroups: usize) -> usize {
+    if workgroups <= CORES { 8 } else { 4 }
+}
 
 /// The rows that a subgroup takes at a time, out of `all`, if it could have `whole` ones in flight.
 pub fn one_vector_rows(all: usize, whole: usize, twins: usize) -> usize {
