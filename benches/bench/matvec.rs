@@ -20,33 +20,61 @@ fn copies(
     (0..bench.sized(24, 2)).map(|seed| weight(gpu, seed, &shape, dtype, format)).collect()
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Order {
+    /// Each product takes its vector from the one before, and so waits for it, as on a CUDA stream or in a model.
+    Series,
+    /// Products may overlap, and those of one vector share dispatches. This shows what a kernel can sustain.
+    Any,
+}
+
+/// A vector, and anything else that goes with it, times a matrix.
+type Product = fn(&[Array], &Weight) -> Array;
+
+/// A product with each of `weights` for each of `inputs`, all with the first input's vector or what has become of it.
+fn in_series(inputs: &[Vec<Array>], weights: &[Weight], product: Product) -> Vec<Array> {
+    // A result may be narrower than the next vector, so it is written over the start of an older one.
+    let (width, widest) = (inputs[0][0].dim(1), weights[0].shape().into_iter().fold(0, usize::max));
+    let [mut from, mut to] = [0, 1].map(|i| inputs[i][0].pad(1, 0, widest - width, 0));
+    for (input, weight) in inputs.iter().flat_map(|input| weights.iter().map(move |weight| (input, weight))) {
+        to.update(1, 0, &product(&[&[from.slice(1, ..width)], &input[1..]].concat(), weight));
+        std::mem::swap(&mut from, &mut to);
+    }
+    vec![from]
+}
+
 /// The microseconds of one `product`, out of a run in which each of `weights` meets each of several inputs.
 fn time_each(
     bench: &Bench,
+    order: Order,
     weights: &[Weight],
     input: impl Fn(usize) -> Vec<Array>,
-    product: fn(&[Array], &Weight) -> Array,
+    product: Product,
 ) -> Outcome<f64> {
-    let (inputs, weights): (Vec<Vec<Array>>, _) = ((0..bench.sized(10, 2)).map(input).collect(), weights.to_vec());
+    // A series is long, so that starting it is a small part. Otherwise all the results are held at once.
+    let rounds = bench.sized(if order == Order::Series { 50 } else { 10 }, 2);
+    let (inputs, weights): (Vec<Vec<Array>>, _) = ((0..rounds).map(input).collect(), weights.to_vec());
     inputs[0][0].device().eval(inputs.iter().flatten())?;
     let count = inputs.len() * weights.len();
-    let all = compile(move |inputs: Vec<Vec<Array>>| {
-        Vec::from_iter(inputs.iter().flat_map(|input| weights.iter().map(move |w| product(input, w))))
+    let all = compile(move |inputs: Vec<Vec<Array>>| match order {
+        Order::Series => in_series(&inputs, &weights, product),
+        Order::Any => inputs.iter().flat_map(|input| weights.iter().map(move |w| product(input, w))).collect(),
     });
     Ok(bench.time(|| all.call(inputs.clone()))? / count as f64)
 }
 
 /// The microseconds and the GB/s of a product with a vector of `dtype`.
-fn time_dense(bench: &Bench, weights: &[Weight], dtype: DType) -> Outcome<(f64, f64)> {
+fn time_dense(bench: &Bench, order: Order, weights: &[Weight], dtype: DType) -> Outcome<(f64, f64)> {
     let input =
         |round: usize| vec![normal(weights[0].arrays()[0].device(), 100 + round, &[1, weights[0].shape()[1]], dtype)];
     check_product(&input(0)[0].matmul(weights[0].t()), &input(0)[0], &weights[0])?;
-    let micros = time_each(bench, weights, input, |input, w| input[0].matmul(w.t()))?;
+    let micros = time_each(bench, order, weights, input, |input, w| input[0].matmul(w.t()))?;
     Ok((micros, bytes(&weights[0]) / micros * 1e-3))
 }
 
-fn report(bench: &Bench, name: &str, [n, k]: [usize; 2], format: Option<Format>) -> Outcome {
-    let (micros, speed) = time_dense(bench, &copies(bench, &bench.gpu, [n, k], DType::BF16, format)?, DType::BF16)?;
+fn report(bench: &Bench, order: Order, name: &str, [n, k]: [usize; 2], format: Option<Format>) -> Outcome {
+    let weights = copies(bench, &bench.gpu, [n, k], DType::BF16, format)?;
+    let (micros, speed) = time_dense(bench, order, &weights, DType::BF16)?;
     bench.report(&format!("matvec {name} {n}x{k}"), micros, &format!("{speed:.0} GB/s"));
     Ok(())
 }
@@ -57,8 +85,8 @@ pub fn shapes(bench: &Bench) -> Outcome {
     let micros = bench.time(|| vec![&x + 1])?;
     bench.report("copy", micros, &format!("{:.0} GB/s read plus written", 8e-3 * x.size() as f64 / micros));
     for size in sizes(bench) {
-        report(bench, "16-bit", size, None)?;
-        report(bench, "4-bit", size, Some(FOUR_BITS))?;
+        report(bench, Order::Series, "16-bit", size, None)?;
+        report(bench, Order::Series, "4-bit", size, Some(FOUR_BITS))?;
     }
     Ok(())
 }
@@ -67,11 +95,11 @@ pub fn formats(bench: &Bench) -> Outcome {
     use Format::*;
     let affine = [2, 3, 4, 5, 6, 8].map(|bits| Affine { bits, group_size: 64 });
     let mut all = affine.into_iter().chain([Mxfp4, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K]);
-    all.try_for_each(|format| report(bench, &format.to_string(), sizes(bench)[1], Some(format)))
+    all.try_for_each(|format| report(bench, Order::Any, &format.to_string(), sizes(bench)[1], Some(format)))
 }
 
 pub fn sparse(bench: &Bench) -> Outcome {
-    type Half = (&'static str, usize, fn(&[Array], &Weight) -> Array, fn(&Array, &Array, &Weight) -> Array);
+    type Half = (&'static str, usize, Product, fn(&Array, &Array, &Weight) -> Array);
     let (gpu, [n, k]) = (&bench.gpu, sizes(bench)[1]);
     let halves: [Half; 2] = [
         (
@@ -87,10 +115,12 @@ pub fn sparse(bench: &Bench) -> Outcome {
             |h, kept, w| kept.select(h, 0).matmul(w.to_dense()),
         ),
     ];
-    for (name, format) in [("Q4_0", Some(Format::Q4_0)), ("f16", None)] {
+    let orders = [(Order::Any, ""), (Order::Series, " in series")];
+    let formats = [("Q4_0", Some(Format::Q4_0)), ("f16", None)];
+    for ((name, format), (order, how)) in formats.into_iter().flat_map(|format| orders.map(|order| (format, order))) {
         let weights = copies(bench, gpu, [n, k], DType::F16, format)?;
-        let (dense, speed) = time_dense(bench, &weights, DType::F16)?;
-        bench.report(&format!("sparse {name} {n}x{k} dense"), dense, &format!("{speed:.0} GB/s"));
+        let (dense, speed) = time_dense(bench, order, &weights, DType::F16)?;
+        bench.report(&format!("sparse {name} {n}x{k} dense{how}"), dense, &format!("{speed:.0} GB/s"));
         for ((half, width, product, by_mask), percent) in halves.into_iter().flat_map(|half| [(half, 10), (half, 100)])
         {
             let scores = |round: usize| Key::new(gpu, round as u64).uniform([1, n]) + (percent as f32 / 100.0 - 1.0);
@@ -102,13 +132,13 @@ pub fn sparse(bench: &Bench) -> Outcome {
                 &Vec::from_iter(want.into_iter().map(f64::from)),
                 tolerance(DType::F16),
             )?;
-            let micros = time_each(bench, &weights, input, product)?;
+            let micros = time_each(bench, order, &weights, input, product)?;
             let note = format!(
                 "{:.2}x dense, {:.0} GB/s",
                 dense / micros,
                 speed * dense / micros * f64::from(percent) / 100.0
             );
-            bench.report(&format!("sparse {name} {n}x{k} {half} {percent}%"), micros, &note);
+            bench.report(&format!("sparse {name} {n}x{k} {half} {percent}%{how}"), micros, &note);
         }
     }
     Ok(())
@@ -123,8 +153,10 @@ pub fn sweep(bench: &Bench) -> Outcome {
                 tuning: Tuning { matvec: Some(shape), tile: None },
                 ..Options::default()
             })?;
-            let time =
-                |size| Ok(time_dense(bench, &copies(bench, &gpu, size, DType::BF16, Some(FOUR_BITS))?, DType::BF16)?.0);
+            let time = |size| {
+                let weights = copies(bench, &gpu, size, DType::BF16, Some(FOUR_BITS))?;
+                Ok(time_dense(bench, Order::Series, &weights, DType::BF16)?.0)
+            };
             let times: Vec<f64> = sizes(bench).into_iter().map(time).collect::<Outcome<_>>()?;
             bench.report(&format!("{shape:?}"), times.iter().sum(), &format!("{times:.1?}"));
         }
