@@ -136,7 +136,8 @@ fn fixed_pieces(template: &str) -> Vec<Vec<String>> {
 #[test]
 #[ignore = "`cargo xtask test-adapters` runs it last"]
 fn every_line_of_every_template_was_in_a_shader_that_ran() {
-    let sources = recorded();
+    // Some kernels run only on a guarded device, which adds to their exits.
+    let sources = Vec::from_iter(recorded().iter().map(|source| source.replace("report(); ", "")));
     let lines: BTreeSet<&str> = sources.iter().flat_map(|source| source.lines()).collect();
     let mut missed = Vec::new();
     for (path, template) in files("shaders".as_ref()) {
