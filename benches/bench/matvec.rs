@@ -35,7 +35,8 @@ type Product = fn(&[Array], &Weight) -> Array;
 fn in_series(inputs: &[Vec<Array>], weights: &[Weight], product: Product) -> Vec<Array> {
     // A result may be narrower than the next vector, so it is written over the start of an older one.
     let (width, widest) = (inputs[0][0].dim(1), weights[0].shape().into_iter().fold(0, usize::max));
-    let [mut from, mut to] = [0, 1].map(|i| inputs[i][0].pad(1, 0, widest - width, 0));
+    let mut from = inputs[0][0].pad(1, 0, widest - width, 0);
+    let mut to = from.clone();
     for (input, weight) in inputs.iter().flat_map(|input| weights.iter().map(move |weight| (input, weight))) {
         to.update(1, 0, &product(&[&[from.slice(1, ..width)], &input[1..]].concat(), weight));
         std::mem::swap(&mut from, &mut to);
@@ -55,6 +56,8 @@ fn time_each(
     let rounds = bench.sized(if order == Order::Series { 50 } else { 10 }, 2);
     let (inputs, weights): (Vec<Vec<Array>>, _) = ((0..rounds).map(input).collect(), weights.to_vec());
     inputs[0][0].device().eval(inputs.iter().flatten())?;
+    let alone = Vec::from_iter(floats(&product(&inputs[0], &weights[0]))?.into_iter().map(f64::from));
+    check("a series", &floats(&in_series(&inputs[..1], &weights[..1], product)[0])?[..alone.len()], &alone, 0.0)?;
     let count = inputs.len() * weights.len();
     let all = compile(move |inputs: Vec<Vec<Array>>| match order {
         Order::Series => in_series(&inputs, &weights, product),
