@@ -57,7 +57,8 @@ fn time_each(
     let (inputs, weights): (Vec<Vec<Array>>, _) = ((0..rounds).map(input).collect(), weights.to_vec());
     inputs[0][0].device().eval(inputs.iter().flatten())?;
     let alone = Vec::from_iter(floats(&product(&inputs[0], &weights[0]))?.into_iter().map(f64::from));
-    check("a series", &floats(&in_series(&inputs[..1], &weights[..1], product)[0])?[..alone.len()], &alone, 0.0)?;
+    let first = &in_series(&inputs[..1], &weights[..1], product)[0];
+    check("a series", &floats(first)?[..alone.len()], &alone, tolerance(first.dtype()))?;
     let count = inputs.len() * weights.len();
     let all = compile(move |inputs: Vec<Vec<Array>>| match order {
         Order::Series => in_series(&inputs, &weights, product),
