@@ -2,6 +2,7 @@
 
 use super::operand::{common_shape, fixed};
 use crate::graph::{Op, Product, Routing};
+use crate::transform::as_one_node;
 use crate::{Array, DType, Side, Weight};
 
 /// From this many rows, with at least two for each expert, rows are grouped by expert and multiplied in tiles.
@@ -74,8 +75,9 @@ impl Array {
         let is_grouped = count >= GROUP_FROM_ROWS.max(2 * expert_count);
         let tile_rows = is_grouped.then(|| (3 * count / (2 * expert_count)).next_power_of_two().clamp(16, 64));
         let routing = Routing { sources: source_count * m, experts: expert_count, tile_rows };
-        let choice =
-            tile_rows.map_or(expert.clone(), |height| tile_table(&expert, expert_count, routing.tiles(count), height));
+        let choice = tile_rows.map_or(expert.clone(), |height| {
+            as_one_node(tile_table, &expert, [expert_count, routing.tiles(count), height])
+        });
 
         let stored = Some(weights.t())
             .filter(Weight::is_stored_by_rows)
@@ -99,7 +101,7 @@ impl Array {
 /// `u32::MAX` in the places that are left over.
 ///
 /// Its numbers are fixed, so that the products of one layer have equal tables, which the compiler merges.
-fn tile_table(expert_of_row: &Array, experts: usize, tiles: usize, height: usize) -> Array {
+fn tile_table(expert_of_row: &Array, [experts, tiles, height]: [usize; 3]) -> Array {
     let (device, rows) = (expert_of_row.device(), expert_of_row.size());
     let order = expert_of_row.order(0);
     let starts =
