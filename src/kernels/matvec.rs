@@ -70,13 +70,12 @@ impl<'a> Matvec<'a> {
     pub fn new(Context { program, caps, .. }: Context<'a>, job: &'a Job) -> Self {
         let (mut segments, mut vectors, mut end) = (Vec::new(), 1, 0);
         for matrices in job.with_companions().map(|job| Matrices::new(program, job)) {
-            let (Product { m, n, k, routing, .. }, operands) = (matrices.product, &matrices.operands);
+            let (Product { m, n, k, masked, routing, .. }, operands) = (matrices.product, &matrices.operands);
             vectors = if routing.is_some() { 1 } else { m.div_ceil(m.div_ceil(4)) };
 
-            let wanted = caps
-                .tuning
-                .matvec
-                .unwrap_or_else(|| tuning::matvec(operands[0].bits(program), n * m * operands.len(), k));
+            let wanted = caps.tuning.matvec.unwrap_or_else(|| {
+                tuning::matvec(operands[0].bits(program), n * m * operands.len(), k, m == 1 && !masked)
+            });
             let chunk = operands[0].chunk(wanted.chunk);
             let shape = MatvecShape {
                 // Without subgroups, every thread's sums pass through workgroup memory.

@@ -19,14 +19,18 @@ pub const MATVEC_MAX_VECTORS: usize = 16;
 pub const MATVEC_MIN_WIDTH: usize = 128;
 
 /// The matvec for `rows` rows of `width` weights of `bits` bits. `cargo xtask bench sweep` tries the alternatives.
-pub fn matvec(bits: usize, rows: usize, width: usize) -> MatvecShape {
-    let (rows, chunk) = match bits {
+///
+/// A product `is_plain` if it has one vector and no mask.
+pub fn matvec(bits: usize, rows: usize, width: usize, is_plain: bool) -> MatvecShape {
+    let (threads, rows, chunk) = match bits {
         // A small product is over in a few microseconds, so it needs many threads with little to do.
-        0..=8 if rows * width < 8 << 20 => (2, if width < 2048 { 8 } else { 16 }),
-        0..=8 => (4, 16),
-        _ => (4, 8),
+        0..=8 if rows * width < 8 << 20 => (128, 2, if width < 2048 { 8 } else { 16 }),
+        0..=8 => (128, 4, 16),
+        // Short workgroups leave fewer cores idle at the end.
+        _ if is_plain && width >= 4096 => (256, 1, 8),
+        _ => (128, 4, 8),
     };
-    MatvecShape { threads: 128, rows, chunk, unroll: 2 }
+    MatvecShape { threads, rows, chunk, unroll: 2 }
 }
 
 /// Subgroups in a workgroup of a matvec of one vector.
