@@ -67,8 +67,6 @@ def measure(arguments: argparse.Namespace) -> Iterator[Result]:
     bench = subprocess.run([arguments.bench, "--json"], check=False, stdout=subprocess.PIPE, text=True)
     yield from lines(bench.stdout)
     yield from lines(output(sys.executable, HERE / "cuda_peers.py"))
-    for peer in arguments.peer:
-        yield from lines(output(peer))
     for shape in MODELS:
         file = (arguments.models or arguments.folder) / f"{shape}.gguf"
         if not arguments.models:
@@ -76,6 +74,8 @@ def measure(arguments: argparse.Namespace) -> Iterator[Result]:
         yield from model_results(arguments.lazuli, arguments.llama_bench, file)
         if not arguments.models:
             file.unlink()
+    for peer in arguments.peer:
+        yield from lines(output(peer))
     bench.check_returncode()
 
 
