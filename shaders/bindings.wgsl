@@ -54,8 +54,8 @@ fn buffer{{ loop.index0 }}(at: u32, mask: u32, value: u32) {
 // `index` if it is below `limit`. Otherwise the check is reported as failed, with the index as it was given.
 fn checked(index: u32, given: u32, limit: u32, check: u32) -> u32 {
     if index < limit { return index; }
-    atomicStore(&status[check % {{ status_sites }}u * 2u], check + 1u);
-    atomicStore(&status[check % {{ status_sites }}u * 2u + 1u], given);
+    atomicStore(&status[2u * check], 1u);
+    atomicStore(&status[2u * check + 1u], given);
     return 0u;
 }
 {% endif %}

@@ -1,11 +1,11 @@
 //! Evaluation: snapshot the graph, find or make its plan, run it, and commit the results.
 
-use super::suspicion::Suspicion;
+use super::suspicion::{Evidence, Suspicion, Trials};
 use super::{Array, Device, Handle};
 use crate::compile::{self, Role};
 use crate::graph::{Function, Id, Snapshot};
 use crate::plan::Plan;
-use crate::runtime::{Executable, Input, Lease, Runner};
+use crate::runtime::{Executable, Input, Lease, Outputs, Runner};
 use crate::{Error, Result, Source};
 use lru::LruCache;
 use rustc_hash::FxBuildHasher;
@@ -43,11 +43,17 @@ pub(super) struct Engine {
     /// Plans own no arrays, and numbers are inputs, so the key is the graph's structure and sizes alone.
     plans: LruCache<(Function, Vec<Role>), Arc<Executable>, FxBuildHasher>,
     cached_slots: usize,
+    trials: Trials,
 }
 
 impl Engine {
     pub fn new(runner: Runner) -> Self {
-        Self { runner, plans: LruCache::unbounded_with_hasher(FxBuildHasher), cached_slots: 0 }
+        Self {
+            runner,
+            plans: LruCache::unbounded_with_hasher(FxBuildHasher),
+            cached_slots: 0,
+            trials: Trials::default(),
+        }
     }
 
     fn executable(&mut self, device: &Device, key: (Function, Vec<Role>)) -> Result<Arc<Executable>> {
@@ -173,8 +179,11 @@ impl Device {
         }
         let roles = roles(&snapshot)?;
         let Snapshot { function, ids, inputs } = snapshot;
-        let suspicions =
-            Suspicion::inherited(&function, inputs.iter().map(|(data, _)| Some(&data.stored()?.suspicion)));
+        engine.trials.close_arrived();
+        let suspects = inputs.iter().enumerate();
+        let suspects = suspects
+            .filter_map(|(input, (data, _))| Some((input, data.stored()?.suspicion.unless_cleared()?)))
+            .collect();
         let results: Vec<Id> = function.results.iter().map(|&result| ids[result]).collect();
         let executable = engine.executable(self, (function, roles))?;
         let inputs = inputs.into_iter().map(|(data, needed_later)| match data {
@@ -189,12 +198,10 @@ impl Device {
 
         let (values, outcome): (Vec<(Id, Data)>, _) = match engine.runner.run(&executable, &inputs.collect::<Vec<_>>())
         {
-            Ok(outputs) => {
-                let each = outputs.buffers.into_iter().zip(suspicions).zip(&executable.plan.outputs);
-                let values = each.map(|((buffer, mut suspicion), output)| {
-                    outputs.status.iter().for_each(|status| suspicion.add(status, output.sites));
-                    Data::Stored(Stored { buffer, suspicion })
-                });
+            Ok(Outputs { buffers, status }) => {
+                let evidence = Evidence { blame: executable.plan.blame.clone(), status, inputs: suspects };
+                let each = buffers.into_iter().zip(engine.trials.open(evidence));
+                let values = each.map(|(buffer, suspicion)| Data::Stored(Stored { buffer, suspicion }));
                 (results.into_iter().zip(values).collect(), Ok(()))
             }
             Err(failure) => (

@@ -1,53 +1,114 @@
 //! Which checks an evaluated array still has to pass.
 //!
 //! Evaluation does not wait for the GPU, so an array may be used before anyone knows whether its indices were good.
-//! It therefore lists the checks that it depends on, passes them to its descendants, and consults them when read.
+//! It therefore points at a trial of the evaluation that made it, which rests on that evaluation's checks and on the
+//! trials of its inputs. Reading the array waits for the verdict.
 
-use crate::Result;
-use crate::graph::Function;
-use crate::runtime::Status;
-use std::sync::Arc;
+use crate::plan::{Blame, Origin};
+use crate::runtime::{Status, lock};
+use crate::{Error, Result};
+use rustc_hash::FxHashMap;
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-/// Statuses, each with the sites that matter. Nearly always empty.
+/// More than there can be submissions in flight, so only evaluations that submit nothing ever wait for this.
+const MAX_OPEN_TRIALS: usize = 64;
+
+/// A trial, and the output of it that the array is. Most arrays have none.
 #[derive(Clone, Default)]
-pub struct Suspicion(Vec<(Arc<Status>, u64)>);
+pub struct Suspicion(Option<(Arc<Trial>, usize)>);
 
 impl Suspicion {
     /// Waits for the checks, and gives the first that failed.
     pub fn verdict(&self) -> Result<()> {
-        self.0.iter().try_for_each(|(status, sites)| status.check(*sites))
+        self.failure().cloned().map_or(Ok(()), Err)
     }
 
-    pub fn add(&mut self, status: &Arc<Status>, sites: u64) {
-        match self.0.iter_mut().find(|known| Arc::ptr_eq(&known.0, status)) {
-            Some(known) => known.1 |= sites,
-            None if sites != 0 => self.0.push((status.clone(), sites)),
-            None => {}
+    fn failure(&self) -> Option<&Error> {
+        let (trial, output) = self.0.as_ref()?;
+        trial.verdicts().get(output)
+    }
+
+    /// Itself, unless it is known to have passed.
+    pub fn unless_cleared(&self) -> Option<Self> {
+        let (trial, output) = self.0.as_ref()?;
+        trial.verdicts.get().is_none_or(|failed| failed.contains_key(output)).then(|| self.clone())
+    }
+}
+
+/// What decides whether the outputs of an evaluation are right.
+pub struct Evidence {
+    pub blame: Arc<Blame>,
+    pub status: Option<Arc<Status>>,
+    /// The inputs that are still suspect, by number.
+    pub inputs: FxHashMap<usize, Suspicion>,
+}
+
+impl Evidence {
+    /// Waits for the checks, and gives the errors of the outputs that failed.
+    fn weigh(&self) -> FxHashMap<usize, Error> {
+        let checks = match self.status.as_deref().map(Status::failures).transpose() {
+            Ok(checks) => checks.filter(|failed| !failed.is_empty()),
+            Err(error) => return (0..self.blame.outputs.len()).map(|output| (output, error.clone())).collect(),
+        };
+        if checks.is_none() && self.inputs.values().all(|input| input.failure().is_none()) {
+            return FxHashMap::default();
         }
+        let reached = self.blame.spread(|origin| match origin {
+            Origin::Input(input) => self.inputs.get(&input)?.failure(),
+            Origin::Check(check) => checks?.get(&check),
+        });
+        reached.into_iter().enumerate().filter_map(|(output, error)| Some((output, error?.clone()))).collect()
+    }
+}
+
+struct Trial {
+    /// Dropped with the verdicts, which lets go of the earlier trials.
+    evidence: Mutex<Option<Arc<Evidence>>>,
+    verdicts: OnceLock<FxHashMap<usize, Error>>,
+}
+
+impl Trial {
+    fn verdicts(&self) -> &FxHashMap<usize, Error> {
+        self.verdicts.get_or_init(|| {
+            let evidence = lock(&self.evidence).clone().expect("it is taken only here");
+            let verdicts = evidence.weigh();
+            lock(&self.evidence).take();
+            verdicts
+        })
     }
 
-    /// Without the checks that have passed, and with only the first that has failed.
-    fn unsettled(&self) -> Self {
-        let (arrived, pending): (Vec<_>, Vec<_>) = self.0.iter().cloned().partition(|(status, _)| status.has_arrived());
-        Self(
-            arrived
-                .into_iter()
-                .find(|(status, sites)| status.check(*sites).is_err())
-                .map_or(pending, |failed| vec![failed]),
-        )
+    fn is_waiting_for_status(&self) -> bool {
+        let evidence = lock(&self.evidence);
+        evidence.as_ref().and_then(|evidence| evidence.status.as_ref()).is_some_and(|status| !status.has_arrived())
+    }
+}
+
+/// A device's open trials, oldest first. Closing them in that order keeps each chain of them short.
+#[derive(Default)]
+pub struct Trials(VecDeque<Weak<Trial>>);
+
+impl Trials {
+    /// The suspicion of each output of an evaluation.
+    pub fn open(&mut self, evidence: Evidence) -> impl Iterator<Item = Suspicion> + use<> {
+        let (outputs, is_clear) =
+            (evidence.blame.outputs.len(), evidence.status.is_none() && evidence.inputs.is_empty());
+        let trial = (!is_clear)
+            .then(|| Arc::new(Trial { evidence: Mutex::new(Some(Arc::new(evidence))), verdicts: OnceLock::new() }));
+        self.0.extend(trial.as_ref().map(Arc::downgrade));
+        (0..outputs).map(move |output| Suspicion(trial.clone().map(|trial| (trial, output))))
     }
 
-    /// What each result of `function` inherits from its parameters.
-    pub fn inherited<'a>(function: &Function, params: impl Iterator<Item = Option<&'a Self>>) -> Vec<Self> {
-        let mut nodes: Vec<Self> = params.map(|param| param.map(Self::unsettled).unwrap_or_default()).collect();
-        for node in &function.nodes[function.params..] {
-            let mut merged = Self::default();
-            node.inputs
-                .iter()
-                .flat_map(|&input| &nodes[input].0)
-                .for_each(|(status, sites)| merged.add(status, *sites));
-            nodes.push(merged);
+    /// Closes those whose checks have come back.
+    pub fn close_arrived(&mut self) {
+        while let Some(oldest) = self.0.front() {
+            if let Some(trial) = oldest.upgrade() {
+                if trial.is_waiting_for_status() && self.0.len() <= MAX_OPEN_TRIALS {
+                    break;
+                }
+                trial.verdicts();
+            }
+            self.0.pop_front();
         }
-        function.results.iter().map(|&result| nodes[result].clone()).collect()
     }
 }

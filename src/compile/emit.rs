@@ -5,7 +5,7 @@ use super::lower::{Lowering, MAX_ELEMENTS};
 use super::release::with_releases;
 use crate::graph::{Node, Op, Trips};
 use crate::kernels::{self, Body, Built, Chunks, Context, Job, Program, Role, Splittable, Value};
-use crate::plan::{Binding, Caps, Checks, Dispatch, Kernel, LoopPath, Output, Plan, Repeat, Slot, Step};
+use crate::plan::{Binding, Caps, Checks, Dispatch, Kernel, LoopPath, Plan, Repeat, Slot, Step};
 use crate::{Error, Result};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
@@ -21,10 +21,9 @@ struct Emitter<'a> {
     reported: FxHashSet<Value>,
 }
 
-pub fn emit(lowered: &Lowering, regions: &FxHashMap<usize, Vec<Item>>, caps: &Caps) -> Result<Plan> {
-    let program = &lowered.program;
-    let outputs = program.results.iter().map(|&slot| Output { slot, sites: lowered.sites[slot] }).collect();
-    let plan = Plan { outputs, slots: program.nodes.len(), checks: lowered.messages.clone().into(), ..Plan::default() };
+pub fn emit(lowered: Lowering, regions: &FxHashMap<usize, Vec<Item>>, caps: &Caps) -> Result<Plan> {
+    let (program, blame) = (&lowered.program, Arc::new(lowered.blame));
+    let plan = Plan { outputs: program.results.clone(), slots: program.nodes.len(), blame, ..Plan::default() };
     let (kernels, counters, reported) = Default::default();
     let mut emitter = Emitter { program, regions, caps, plan, kernels, counters, reported };
     for value in (0..program.nodes.len()).filter(|&value| program.stored[value]) {

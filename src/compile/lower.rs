@@ -2,7 +2,7 @@
 
 use crate::graph::{Custom, Function, Layout, Node, Op, Type};
 use crate::kernels::{Program, Role, Value};
-use crate::plan::{Caps, STATUS_SITES};
+use crate::plan::{Blame, Caps, Cause};
 use crate::{Error, Result};
 use rustc_hash::FxHashMap;
 use std::ops::Range;
@@ -14,10 +14,9 @@ pub const MAX_ELEMENTS: usize = 1 << 31;
 pub struct Lowering<'a> {
     pub caps: &'a Caps,
     pub program: Program,
-    /// For each value, the status sites whose failure makes it wrong.
-    pub sites: Vec<u64>,
-    /// The error of each check.
-    pub messages: Vec<String>,
+    pub blame: Blame,
+    /// What could make each value wrong.
+    pub(super) causes: Vec<Cause>,
     pub(super) region: usize,
     pub(super) regions: usize,
     /// The steps of the loops around the current region.
@@ -26,16 +25,17 @@ pub struct Lowering<'a> {
 }
 
 pub fn lower<'a>(function: &Function, roles: &[Role], caps: &'a Caps) -> Result<Lowering<'a>> {
-    let (program, sites, messages, counters, seen) = Default::default();
-    let mut lowering = Lowering { caps, program, sites, messages, region: 0, regions: 1, counters, seen };
-    if caps.guarded {
-        lowering.messages.push("a kernel reached element {index}, outside its part of an array".into());
-    }
+    let (program, blame, causes, counters, seen) = Default::default();
+    let mut lowering = Lowering { caps, program, blame, causes, region: 0, regions: 1, counters, seen };
+    let strayed = "a kernel reached element {index}, outside its part of an array";
+    let guard = if caps.guarded { lowering.blame.check(strayed.into()) } else { Cause::default() };
     let params = function.nodes.iter().zip(roles).map(|(node, &role)| Some(lowering.input(node.ty, role)));
     let params: Vec<_> = params.collect();
     for result in lowering.inline(function, &params, &vec![true; function.results.len()])?.into_iter().flatten() {
         let result = lowering.in_memory(result);
         lowering.program.results.push(result);
+        let cause = lowering.blame.either(guard, lowering.causes[result]);
+        lowering.blame.outputs.push(cause);
     }
     Ok(lowering)
 }
@@ -44,13 +44,13 @@ impl Lowering<'_> {
     /// Adds a node that no other is merged with.
     pub(super) fn unique(&mut self, op: Op, inputs: Vec<Value>, ty: Type) -> Value {
         let value = self.program.nodes.len();
-        let mut sites = inputs.iter().fold(u64::from(self.caps.guarded), |sites, &input| sites | self.sites[input]);
+        let mut cause = self.cause(&inputs);
         if let Op::Checked(check) = op {
-            sites |= 1 << (self.messages.len() % STATUS_SITES);
-            self.program.checks.insert(value, self.messages.len());
-            self.messages.push(check.message.replace("{limit}", &check.limit.to_string()));
+            self.program.checks.insert(value, self.blame.checks.len());
+            let own = self.blame.check(check.message.replace("{limit}", &check.limit.to_string()));
+            cause = self.blame.either(cause, own);
         }
-        self.sites.push(sites);
+        self.causes.push(cause);
         self.program.nodes.push(Node { op, inputs, ty });
         self.program.roles.push(Role::Computed);
         self.program.regions.push(self.region);
@@ -58,9 +58,17 @@ impl Lowering<'_> {
         value
     }
 
+    /// What could make any of `values` wrong.
+    pub(super) fn cause(&mut self, values: &[Value]) -> Cause {
+        values.iter().fold(Cause::default(), |cause, &value| self.blame.either(cause, self.causes[value]))
+    }
+
     pub(super) fn input(&mut self, ty: Type, role: Role) -> Value {
         let value = self.unique(Op::Input, Vec::new(), ty);
         self.program.roles[value] = role;
+        if let Role::Buffer(input) = role {
+            self.causes[value] = self.blame.input(input);
+        }
         value
     }
 

@@ -22,7 +22,7 @@ use crate::plan::{Caps, Plan};
 pub fn plan(function: &Function, roles: &[Role], caps: &Caps) -> Result<Plan> {
     let mut lowered = lower::lower(function, roles, caps)?;
     let regions = fuse::fuse(&mut lowered.program, caps);
-    let plan = emit::emit(&lowered, &regions, caps)?;
+    let plan = emit::emit(lowered, &regions, caps)?;
     assert_eq!(plan.check(), Ok(()), "the compiler made an unbalanced plan:\n{plan}");
     Ok(plan)
 }

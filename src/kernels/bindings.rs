@@ -1,7 +1,7 @@
 //! Which part of which buffer a kernel touches, and the windows that bind it.
 
 use super::{Builder, Value, templates};
-use crate::plan::{Binding, Caps, Param, STATUS_SITES};
+use crate::plan::{Binding, Caps, Param};
 use minijinja::context;
 use std::ops::Range;
 
@@ -92,7 +92,6 @@ impl Builder<'_> {
             param_vectors => self.params.len() / 4,
             status => self.reports_status,
             guarded => self.caps.guarded,
-            status_sites => STATUS_SITES,
         };
         let declarations = templates::render("bindings.wgsl", variables);
         Bound { declarations, bindings, writes, uniform, extra_windows }

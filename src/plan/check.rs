@@ -9,7 +9,7 @@ impl Plan {
     pub(crate) fn check(&self) -> Result<(), String> {
         let mut full = self.inputs.iter().map(|input| input.0).collect();
         check(&self.steps, &mut full)?;
-        same(&full, &self.outputs.iter().map(|output| output.slot).collect(), "at the end")
+        same(&full, &self.outputs.iter().copied().collect(), "at the end")
     }
 }
 

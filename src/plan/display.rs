@@ -10,7 +10,7 @@ impl Display for Plan {
         }
         self.write(f, &self.steps, 0)?;
         write!(f, "return")?;
-        self.outputs.iter().try_for_each(|output| write!(f, " %{}", output.slot))
+        self.outputs.iter().try_for_each(|slot| write!(f, " %{slot}"))
     }
 }
 

@@ -1,18 +1,17 @@
 //! A plan is everything that one evaluation does, as plain data. The compiler writes it and the runtime runs it.
 
+mod blame;
 mod caps;
 mod check;
 mod display;
 
+pub use blame::{Blame, Cause, Origin};
 pub use caps::{Caps, MatvecShape, TileShape, Tuning};
 use std::ops::Range;
 use std::sync::Arc;
 
 /// A place for one buffer while a plan runs. Several slots may share a buffer.
 pub type Slot = usize;
-
-/// Checks take turns among this many pairs of words in the status buffer: the check's number plus 1, and the index.
-pub const STATUS_SITES: usize = 64;
 
 /// The steps of one evaluation. Print it to see what was fused, and which way each loop runs.
 #[derive(Debug, Default)]
@@ -21,19 +20,11 @@ pub struct Plan {
     pub(crate) inputs: Vec<(Slot, usize)>,
     pub(crate) steps: Vec<Step>,
     /// Slots that end full.
-    pub(crate) outputs: Vec<Output>,
+    pub(crate) outputs: Vec<Slot>,
     pub(crate) slots: usize,
     pub(crate) kernels: Vec<Arc<Kernel>>,
-    /// The error of each check, with `{index}` to fill in.
-    pub(crate) checks: Arc<[String]>,
+    pub(crate) blame: Arc<Blame>,
     pub(crate) loops: Vec<LoopPath>,
-}
-
-#[derive(Debug)]
-pub struct Output {
-    pub slot: Slot,
-    /// The status sites whose failure makes it wrong, one bit each.
-    pub sites: u64,
 }
 
 #[derive(Debug)]

@@ -26,7 +26,7 @@ pub use gpu::Gpu;
 pub use pool::Lease;
 pub use profile::{KernelTime, Profile};
 pub use readback::{Fence, Readback};
-pub use runner::{Executable, Input, Runner};
+pub use runner::{Executable, Input, Outputs, Runner};
 pub use status::Status;
 pub use upload::Source;
 

@@ -1,7 +1,7 @@
 //! Carries out a plan's steps.
 
 use super::pool::Usage;
-use super::status::{Reports, STATUS_BYTES};
+use super::status::Reports;
 use super::stream::{Bound, Stream};
 use super::{Executable, Input, Lease, Source};
 use crate::Result;
@@ -74,7 +74,7 @@ impl<'a> Run<'a> {
     pub fn all(&mut self) -> Result<Vec<Arc<Lease>>> {
         let plan = &self.executable.plan;
         self.steps(&plan.steps)?;
-        Ok(plan.outputs.iter().map(|output| self.held(output.slot).lease.clone()).collect())
+        Ok(plan.outputs.iter().map(|&slot| self.held(slot).lease.clone()).collect())
     }
 
     fn held(&self, slot: Slot) -> Rc<Held> {
@@ -187,7 +187,8 @@ impl<'a> Run<'a> {
         }
         let condition = self.stream.read(&self.held(slot).lease.buffer, 0..1)?;
         if let Some(reports) = &mut self.reports {
-            reports.read(self.stream, &self.executable.plan.checks)?.check(u64::MAX)?;
+            let status = reports.read(self.stream, &self.executable.plan.blame)?;
+            status.failures()?.values().next().cloned().map_or(Ok(()), Err)?;
         }
         condition.wait(|bytes| bytes[0] != 0)
     }
@@ -204,12 +205,8 @@ impl<'a> Run<'a> {
                 Binding::Whole(slot) => (lease(slot), 0..lease(slot).bytes().min(self.stream.gpu.max_binding_bytes)),
                 Binding::Window(slot, bytes) => (lease(slot), bytes.clone()),
                 Binding::Status => {
-                    return Bound {
-                        buffer: &self.reports.as_ref().expect("the plan has checks").buffer,
-                        id: 0,
-                        offset: 0,
-                        bytes: STATUS_BYTES,
-                    };
+                    let buffer = &self.reports.as_ref().expect("the plan has checks").buffer;
+                    return Bound { buffer, id: 0, offset: 0, bytes: buffer.size() };
                 }
             };
             Bound { buffer: &lease.buffer, id: lease.id(), offset: bytes.start, bytes: bytes.end - bytes.start }

@@ -88,11 +88,8 @@ impl Runner {
         let (plan, Self { stream, reports, .. }) = (&executable.plan, self);
         stream.gpu.healthy()?;
         stream.gpu.check_budget(executable.largest)?;
-        if !plan.checks.is_empty() && reports.is_none() {
-            *reports = Some(Reports::new(stream)?);
-        }
-        let mut reports = reports.as_mut().filter(|_| !plan.checks.is_empty());
-        reports.iter_mut().try_for_each(|reports| reports.prepare(stream))?;
+        let checks = plan.blame.checks.len();
+        let mut reports = (checks > 0).then(|| Reports::prepare(reports, stream, checks)).transpose()?;
         if executable.overwrites && inputs.iter().any(|input| matches!(input, Input::Buffer { donated: true, .. })) {
             Run::new(executable, inputs, stream, None, true).all()?;
         }
@@ -102,10 +99,7 @@ impl Runner {
         let mut run = Run::new(executable, inputs, stream, reports.as_deref_mut(), false);
         let buffers = run.all();
         *spent = run.spent;
-        Ok(Outputs {
-            buffers: buffers?,
-            status: reports.map(|reports| reports.read(stream, &plan.checks)).transpose()?,
-        })
+        Ok(Outputs { buffers: buffers?, status: reports.map(|reports| reports.read(stream, &plan.blame)).transpose()? })
     }
 
     pub fn fence(&mut self) -> Result<Fence> {

@@ -2,42 +2,51 @@
 
 use super::stream::{MAX_IN_FLIGHT, Stream};
 use super::{Lease, Readback, lock};
-use crate::plan::STATUS_SITES;
+use crate::plan::Blame;
 use crate::{Error, Result};
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, OnceLock};
 
-pub const STATUS_BYTES: u64 = 8 * STATUS_SITES as u64;
+/// Each check has two words: whether it failed, and with what index.
+const CHECK_BYTES: u64 = 8;
+
+/// The status buffer has room for at least this many, so that few programs ever replace it.
+const MIN_CHECKS: usize = 256;
 
 /// The status buffer, and the staging buffers that take turns to bring it back.
 ///
 /// There is one for each submission that can be in flight, so how far the GPU lags behind never makes another.
 pub struct Reports {
-    /// Cached bind groups name it, so it lasts as long as the device.
+    /// Cached bind groups know it by its size, so it is only ever replaced by a larger one.
     pub buffer: wgpu::Buffer,
     turns: VecDeque<(Arc<Lease>, Option<Arc<Status>>)>,
 }
 
 impl Reports {
-    pub fn new(stream: &Stream) -> Result<Self> {
-        let usage = wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC | wgpu::BufferUsages::COPY_DST;
-        Ok(Self { buffer: stream.gpu.create_buffer(STATUS_BYTES, usage)?, turns: VecDeque::new() })
-    }
-
-    pub fn prepare(&mut self, stream: &Stream) -> Result<()> {
-        while self.turns.len() < MAX_IN_FLIGHT {
-            self.turns.push_back((stream.staging(STATUS_BYTES)?, None));
+    /// The reports in `place`, made ready for a plan with so many `checks`.
+    pub fn prepare<'a>(place: &'a mut Option<Self>, stream: &Stream, checks: usize) -> Result<&'a mut Self> {
+        let bytes = CHECK_BYTES * checks.max(MIN_CHECKS).next_power_of_two() as u64;
+        if place.as_ref().is_none_or(|reports| reports.buffer.size() < bytes) {
+            let usage = wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC | wgpu::BufferUsages::COPY_DST;
+            let larger = Self { buffer: stream.gpu.create_buffer(bytes, usage)?, turns: VecDeque::new() };
+            place.replace(larger).iter_mut().for_each(Self::trim);
         }
-        Ok(())
+        let reports = place.as_mut().expect("it has just been filled");
+        while reports.turns.len() < MAX_IN_FLIGHT {
+            reports.turns.push_back((stream.staging(reports.buffer.size())?, None));
+        }
+        Ok(reports)
     }
 
     /// Starts reading what has been reported so far.
-    pub fn read(&mut self, stream: &mut Stream, messages: &Arc<[String]>) -> Result<Arc<Status>> {
+    pub fn read(&mut self, stream: &mut Stream, blame: &Arc<Blame>) -> Result<Arc<Status>> {
         self.turns.rotate_left(1);
         let (staging, status) = &mut self.turns[0];
         status.take().inspect(|earlier| earlier.settle());
-        let readback = stream.read_through(staging.clone(), &self.buffer, 0..STATUS_BYTES)?;
-        Ok(status.insert(Arc::new(Status::new(readback, messages.clone()))).clone())
+        let readback =
+            stream.read_through(staging.clone(), &self.buffer, 0..CHECK_BYTES * blame.checks.len() as u64)?;
+        let pending = Mutex::new(Some(Arc::new(readback)));
+        Ok(status.insert(Arc::new(Status { pending, blame: blame.clone(), failures: OnceLock::new() })).clone())
     }
 
     /// Waits for every status, and gives the staging buffers back.
@@ -49,41 +58,36 @@ impl Reports {
 /// The outcome of the checks of one evaluation.
 pub struct Status {
     pending: Mutex<Option<Arc<Readback>>>,
-    /// The sites that failed, one bit each, and their errors.
-    failures: OnceLock<Vec<(u64, Error)>>,
-    messages: Arc<[String]>,
+    blame: Arc<Blame>,
+    failures: OnceLock<Result<BTreeMap<usize, Error>>>,
 }
 
 impl Status {
-    fn new(readback: Readback, messages: Arc<[String]>) -> Self {
-        Self { pending: Mutex::new(Some(Arc::new(readback))), failures: OnceLock::new(), messages }
-    }
-
     /// Whether the outcome is known, or has arrived.
     pub fn has_arrived(&self) -> bool {
         lock(&self.pending).as_ref().is_none_or(|readback| readback.has_arrived())
     }
 
     fn settle(&self) {
-        let _ = self.check(0);
+        let _ = self.failures();
     }
 
-    /// Waits for the evaluation, and gives the first failure among `sites`.
-    pub fn check(&self, sites: u64) -> Result<()> {
+    /// Waits for the evaluation, and gives the errors of the checks that failed, by number.
+    pub fn failures(&self) -> Result<&BTreeMap<usize, Error>> {
         let failures = self.failures.get_or_init(|| {
             let readback = lock(&self.pending).clone().expect("it is taken only here");
-            let failures = readback.wait(|bytes| self.decode(bytes)).unwrap_or_else(|error| vec![(u64::MAX, error)]);
+            let failures = readback.wait(|bytes| decode(bytes, &self.blame.checks));
             lock(&self.pending).take();
             failures
         });
-        failures.iter().find(|failure| failure.0 & sites != 0).map_or(Ok(()), |failure| Err(failure.1.clone()))
+        failures.as_ref().map_err(Error::clone)
     }
+}
 
-    fn decode(&self, bytes: &[u8]) -> Vec<(u64, Error)> {
-        let sites = bytemuck::pod_collect_to_vec::<u8, [i32; 2]>(bytes).into_iter().enumerate();
-        let failed = sites.filter(|(_, [check, _])| *check != 0).map(|(site, [check, index])| {
-            (1 << site, Error::Index(self.messages[check as usize - 1].replace("{index}", &index.to_string())))
-        });
-        failed.collect()
-    }
+fn decode(bytes: &[u8], messages: &[String]) -> BTreeMap<usize, Error> {
+    let reports = bytemuck::pod_collect_to_vec::<u8, [i32; 2]>(bytes).into_iter().enumerate();
+    let failed = reports.filter(|(_, [failed, _])| *failed != 0);
+    failed
+        .map(|(check, [_, index])| (check, Error::Index(messages[check].replace("{index}", &index.to_string()))))
+        .collect()
 }

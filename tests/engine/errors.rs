@@ -71,6 +71,38 @@ fn a_bad_index_fails_its_dependants_on_every_read_and_nothing_else() {
 }
 
 #[test]
+fn among_any_number_of_checks_only_the_bad_ones_fail() {
+    let gpu = fresh();
+    let table = gpu.arange(1000) * 2;
+    // The second evaluation needs a larger status buffer while the first is still under way.
+    let evaluations = [70, 600].map(|count| {
+        let index = |at: i32| if at % 67 == 3 { 1000 + at } else { at };
+        let taken = Vec::from_iter((0..count).map(|at| (index(at), table.take(&gpu.scalar(index(at)), 0))));
+        gpu.eval_async(taken.iter().map(|(_, array)| array)).unwrap();
+        let children = Vec::from_iter(taken.into_iter().map(|(index, array)| (index, array + 1)));
+        gpu.eval_async(children.iter().map(|(_, array)| array)).unwrap();
+        children
+    });
+    for (index, array) in evaluations.concat() {
+        let error = Error::Index(format!("take: index {index} is outside an axis of size 1000"));
+        assert_eq!(array.item::<i32>(), if index < 1000 { Ok(2 * index + 1) } else { Err(error) });
+    }
+}
+
+#[test]
+fn a_failure_follows_just_its_own_values_through_a_compiled_function_and_many_evaluations() {
+    let table = gpu().arange(3);
+    let swap = lazuli::compile(|(a, b): (Array, Array)| (b + 1, a + 1));
+    let mut pair = (table.take(&gpu().scalar(2), 0), table.take(&gpu().scalar(3), 0));
+    for _ in 0..1001 {
+        pair = swap.call(pair);
+        gpu().eval_async([&pair.0, &pair.1]).unwrap();
+    }
+    assert_eq!(pair.0.item::<i32>(), Err(Error::Index("take: index 3 is outside an axis of size 3".into())));
+    assert_eq!(pair.1.item::<i32>(), Ok(1003));
+}
+
+#[test]
 fn a_bad_index_is_still_found_after_a_trim() {
     let gpu = fresh();
     let table = gpu.arange(3) + 0;
@@ -127,4 +159,43 @@ fn a_source_that_fails_can_be_tried_again() {
     let z = gpu.from_source(Flaky(false.into()), [4], DType::U8) + 1;
     assert!(z.eval().is_err());
     assert_eq!(z.to_vec::<u8>(), Ok(vec![2; 4]));
+}
+
+mod properties {
+    use super::*;
+    use proptest::prelude::*;
+
+    proptest! {
+        #![proptest_config(cases(8))]
+
+        /// Each array is followed on the host, where one that depends on a bad index has no value.
+        #[test]
+        fn just_what_depends_on_a_bad_index_fails(seed: u64) {
+            let (gpu, mut rng) = (gpu(), Rng(seed));
+            let table = gpu.arange(16);
+            let mut held = Vec::from_iter((0..6).map(|value| (gpu.array(&[value], [1]), Some(value))));
+            for _ in 0..40 {
+                let ((a, x), (b, y)) = (rng.pick(&held), rng.pick(&held));
+                let both = |join: fn(i32, i32) -> i32| Some(join(x?, y?));
+                let made = match rng.below(5) {
+                    0 | 1 => (table.take(&(a + 7), 0), x.map(|x| x + 7).filter(|&x| x < 16)),
+                    2 => ((a + b) & 15, both(|x, y| (x + y) & 15)),
+                    3 => (scan_n(a, 3, |c| ((c + &b) & 15, ())).0, both(|x, y| (x + 3 * y) & 15)),
+                    _ => (changed(&a, |a| a.update(0, 0, &b)), both(|_, y| y)),
+                };
+                held.push(made);
+                match rng.below(6) {
+                    0 => gpu.eval_async(held.iter().rev().step_by(2).map(|each| &each.0)).unwrap(),
+                    1 => drop(held.swap_remove(rng.below(held.len()))),
+                    _ => {}
+                }
+            }
+            for (array, want) in held {
+                match array.item::<i32>() {
+                    Err(Error::Index(_)) => prop_assert_eq!(None, want),
+                    got => prop_assert_eq!(Some(got.unwrap()), want),
+                }
+            }
+        }
+    }
 }
