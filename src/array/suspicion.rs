@@ -5,14 +5,14 @@
 //! trials of its inputs. Reading the array waits for the verdict.
 
 use crate::plan::{Blame, Origin};
-use crate::runtime::{Status, lock};
+use crate::runtime::{Deferred, MAX_IN_FLIGHT, Status};
 use crate::{Error, Result};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, Weak};
 
 /// More than there can be submissions in flight, so only evaluations that submit nothing ever wait for this.
-const MAX_OPEN_TRIALS: usize = 64;
+const MAX_OPEN_TRIALS: usize = 2 * MAX_IN_FLIGHT;
 
 /// A trial, and the output of it that the array is. Most arrays have none.
 #[derive(Clone, Default)]
@@ -32,7 +32,7 @@ impl Suspicion {
     /// Itself, unless it is known to have passed.
     pub fn unless_cleared(&self) -> Option<Self> {
         let (trial, output) = self.0.as_ref()?;
-        trial.verdicts.get().is_none_or(|failed| failed.contains_key(output)).then(|| self.clone())
+        trial.0.get().is_none_or(|failed| failed.contains_key(output)).then(|| self.clone())
     }
 }
 
@@ -62,25 +62,16 @@ impl Evidence {
     }
 }
 
-struct Trial {
-    /// Dropped with the verdicts, which lets go of the earlier trials.
-    evidence: Mutex<Option<Arc<Evidence>>>,
-    verdicts: OnceLock<FxHashMap<usize, Error>>,
-}
+/// The errors of an evaluation's outputs. Reaching them drops the evidence, which lets go of the earlier trials.
+struct Trial(Deferred<Evidence, FxHashMap<usize, Error>>);
 
 impl Trial {
     fn verdicts(&self) -> &FxHashMap<usize, Error> {
-        self.verdicts.get_or_init(|| {
-            let evidence = lock(&self.evidence).clone().expect("it is taken only here");
-            let verdicts = evidence.weigh();
-            lock(&self.evidence).take();
-            verdicts
-        })
+        self.0.get_or_make(Evidence::weigh)
     }
 
-    fn is_waiting_for_status(&self) -> bool {
-        let evidence = lock(&self.evidence);
-        evidence.as_ref().and_then(|evidence| evidence.status.as_ref()).is_some_and(|status| !status.has_arrived())
+    fn has_arrived(&self) -> bool {
+        self.0.is_made_or(|evidence| evidence.status.as_deref().is_none_or(Status::has_arrived))
     }
 }
 
@@ -91,10 +82,9 @@ pub struct Trials(VecDeque<Weak<Trial>>);
 impl Trials {
     /// The suspicion of each output of an evaluation.
     pub fn open(&mut self, evidence: Evidence) -> impl Iterator<Item = Suspicion> + use<> {
-        let (outputs, is_clear) =
-            (evidence.blame.outputs.len(), evidence.status.is_none() && evidence.inputs.is_empty());
-        let trial = (!is_clear)
-            .then(|| Arc::new(Trial { evidence: Mutex::new(Some(Arc::new(evidence))), verdicts: OnceLock::new() }));
+        let outputs = evidence.blame.outputs.len();
+        let is_in_doubt = evidence.status.is_some() || !evidence.inputs.is_empty();
+        let trial = is_in_doubt.then(|| Arc::new(Trial(Deferred::new(evidence))));
         self.0.extend(trial.as_ref().map(Arc::downgrade));
         (0..outputs).map(move |output| Suspicion(trial.clone().map(|trial| (trial, output))))
     }
@@ -103,7 +93,7 @@ impl Trials {
     pub fn close_arrived(&mut self) {
         while let Some(oldest) = self.0.front() {
             if let Some(trial) = oldest.upgrade() {
-                if trial.is_waiting_for_status() && self.0.len() <= MAX_OPEN_TRIALS {
+                if !trial.has_arrived() && self.0.len() <= MAX_OPEN_TRIALS {
                     break;
                 }
                 trial.verdicts();

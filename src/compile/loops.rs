@@ -57,7 +57,7 @@ impl Lowering<'_> {
         self.region = outer;
 
         let node = self.unique(Op::Loop(repeated.clone()), body.inits.clone(), Type::TUPLE);
-        self.causes[node] = self.cause(&[&body.inits[..], &body.next, &body.rows].concat());
+        self.causes[node] = self.cause(&[&[node][..], &body.next, &body.rows].concat());
         let mut outputs = vec![None; wanted.len()];
         for (part, &output) in kept.iter().enumerate() {
             let copies = if output < repeated.carries { 1 } else { steps };

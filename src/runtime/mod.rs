@@ -3,6 +3,7 @@
 mod adapter;
 mod capabilities;
 mod counters;
+mod deferred;
 mod exchange;
 mod faults;
 mod gpu;
@@ -20,6 +21,7 @@ mod upload;
 pub use adapter::{Adapter, Connection, adapters, open};
 pub use capabilities::{Restriction, USEFUL, capabilities, useful_limits};
 pub use counters::{Counters, Memory};
+pub use deferred::Deferred;
 pub use exchange::check_fits;
 pub use faults::Fault;
 pub use gpu::Gpu;
@@ -28,6 +30,7 @@ pub use profile::{KernelTime, Profile};
 pub use readback::{Fence, Readback};
 pub use runner::{Executable, Input, Outputs, Runner};
 pub use status::Status;
+pub use stream::MAX_IN_FLIGHT;
 pub use upload::Source;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

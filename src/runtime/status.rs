@@ -1,11 +1,11 @@
 //! The words in which kernels report bad indices, and their way back to the host.
 
 use super::stream::{MAX_IN_FLIGHT, Stream};
-use super::{Lease, Readback, lock};
+use super::{Deferred, Lease, Readback};
 use crate::plan::Blame;
 use crate::{Error, Result};
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::Arc;
 
 /// Each check has two words: whether it failed, and with what index.
 const CHECK_BYTES: u64 = 8;
@@ -45,8 +45,7 @@ impl Reports {
         status.take().inspect(|earlier| earlier.settle());
         let readback =
             stream.read_through(staging.clone(), &self.buffer, 0..CHECK_BYTES * blame.checks.len() as u64)?;
-        let pending = Mutex::new(Some(Arc::new(readback)));
-        Ok(status.insert(Arc::new(Status { pending, blame: blame.clone(), failures: OnceLock::new() })).clone())
+        Ok(status.insert(Arc::new(Status { blame: blame.clone(), failures: Deferred::new(readback) })).clone())
     }
 
     /// Waits for every status, and gives the staging buffers back.
@@ -57,15 +56,14 @@ impl Reports {
 
 /// The outcome of the checks of one evaluation.
 pub struct Status {
-    pending: Mutex<Option<Arc<Readback>>>,
     blame: Arc<Blame>,
-    failures: OnceLock<Result<BTreeMap<usize, Error>>>,
+    failures: Deferred<Readback, Result<BTreeMap<usize, Error>>>,
 }
 
 impl Status {
     /// Whether the outcome is known, or has arrived.
     pub fn has_arrived(&self) -> bool {
-        lock(&self.pending).as_ref().is_none_or(|readback| readback.has_arrived())
+        self.failures.is_made_or(Readback::has_arrived)
     }
 
     fn settle(&self) {
@@ -74,12 +72,7 @@ impl Status {
 
     /// Waits for the evaluation, and gives the errors of the checks that failed, by number.
     pub fn failures(&self) -> Result<&BTreeMap<usize, Error>> {
-        let failures = self.failures.get_or_init(|| {
-            let readback = lock(&self.pending).clone().expect("it is taken only here");
-            let failures = readback.wait(|bytes| decode(bytes, &self.blame.checks));
-            lock(&self.pending).take();
-            failures
-        });
+        let failures = self.failures.get_or_make(|readback| readback.wait(|bytes| decode(bytes, &self.blame.checks)));
         failures.as_ref().map_err(Error::clone)
     }
 }
