@@ -140,7 +140,7 @@ impl Device {
     }
 
     fn snapshot(&self, roots: &[Id]) -> Result<Snapshot<Data>> {
-        let arena = self.arena();
+        let mut arena = self.arena();
         if roots.iter().any(|&root| arena.is_traced(root)) {
             return Err(Error::Tracer);
         }

@@ -35,6 +35,8 @@ pub(super) struct Entry<P> {
     pub is_constant: bool,
     /// Its outputs, if it has several. They own it, not the other way round, so some may be gone.
     pub parts: Vec<Id>,
+    /// Its position in the last list of nodes that was copied out with it.
+    pub place: usize,
     /// The longest chain of unevaluated nodes that led here when it was made.
     depth: u32,
 }
@@ -83,6 +85,7 @@ impl<P> Arena<P> {
             trace,
             is_constant,
             parts: Vec::new(),
+            place: 0,
             depth,
         })
     }

@@ -2,7 +2,6 @@
 
 use super::arena::Entry;
 use super::{Arena, Escaped, Function, Id, Node, Op, Trace};
-use rustc_hash::{FxHashMap, FxHashSet};
 
 /// All the unevaluated work behind some nodes.
 pub struct Snapshot<P> {
@@ -13,44 +12,52 @@ pub struct Snapshot<P> {
     pub inputs: Vec<(P, bool)>,
 }
 
-/// Nodes in the order in which they were made, after the outside nodes that they use.
+/// Nodes in the order in which they were made, after the outside nodes that they use. Each entry knows its `place`.
 struct Cut {
     ids: Vec<Id>,
     params: usize,
     nodes: Vec<Node>,
-    position: FxHashMap<Id, usize>,
 }
 
 impl<P> Arena<P> {
-    fn cut(&self, params: &[Id], roots: &[Id], inside: impl Fn(&Entry<P>) -> bool) -> Cut {
-        let mut seen: FxHashSet<Id> = params.iter().copied().collect();
-        let (mut pending, mut inner) = (roots.to_vec(), Vec::new());
+    /// Adds `id` to `ids` unless it is there, and says whether it did. Every evaluation waits for this, so it hashes nothing.
+    fn list(&mut self, ids: &mut Vec<Id>, id: Id) -> bool {
+        let place = &mut self.entries[id].place;
+        let is_new = ids.get(*place) != Some(&id);
+        if is_new {
+            *place = ids.len();
+            ids.push(id);
+        }
+        is_new
+    }
+
+    fn cut(&mut self, params: &[Id], roots: &[Id], inside: impl Fn(&Entry<P>) -> bool) -> Cut {
+        let (mut ids, mut pending) = (Vec::new(), roots.to_vec());
+        params.iter().for_each(|&id| _ = self.list(&mut ids, id));
         while let Some(id) = pending.pop() {
-            if let Some(entry) = self.entries.get(id).filter(|entry| inside(entry))
-                && seen.insert(id)
-            {
-                inner.push((entry.order, id));
+            if self.entries.get(id).is_some_and(&inside) && self.list(&mut ids, id) {
                 // An operation runs once, so it makes all of its outputs that are still alive.
+                let entry = &self.entries[id];
                 pending.extend(entry.node.inputs.iter().chain(&entry.parts));
             }
         }
-        inner.sort_unstable();
+        let mut inner = ids.split_off(params.len());
+        inner.sort_by_cached_key(|&id| self.entries[id].order);
 
-        let mut ids = params.to_vec();
-        let used = inner.iter().flat_map(|&(_, id)| &self.entries[id].node.inputs).chain(roots);
-        ids.extend(used.filter(|&&id| seen.insert(id)));
+        let used = inner.iter().flat_map(|&id| &self.entries[id].node.inputs).chain(roots);
+        pending.extend(used.filter(|&&id| !inside(&self.entries[id])));
+        pending.into_iter().for_each(|id| _ = self.list(&mut ids, id));
         let params = ids.len();
-        ids.extend(inner.iter().map(|&(_, id)| id));
+        inner.into_iter().for_each(|id| _ = self.list(&mut ids, id));
 
-        let position: FxHashMap<Id, usize> = ids.iter().copied().zip(0..).collect();
         let nodes = ids.iter().enumerate().map(|(index, &id)| {
             let Node { op, inputs, ty } = &self.entries[id].node;
             if index < params {
                 return Node::input(*ty);
             }
-            Node { op: op.clone(), inputs: inputs.iter().map(|input| position[input]).collect(), ty: *ty }
+            Node { op: op.clone(), inputs: inputs.iter().map(|&input| self.entries[input].place).collect(), ty: *ty }
         });
-        Cut { nodes: nodes.collect(), ids, params, position }
+        Cut { nodes: nodes.collect(), ids, params }
     }
 
     /// The function from a trace's `params` to `results`, and its further parameters: the nodes that it captures,
@@ -66,7 +73,7 @@ impl<P> Arena<P> {
         for &id in &captures {
             self.entries[id].handles += 1;
         }
-        let results = results.iter().map(|result| cut.position[result]).collect();
+        let results = results.iter().map(|&result| self.entries[result].place).collect();
         Ok((Function::new(cut.params, cut.nodes, results), captures))
     }
 
@@ -74,15 +81,15 @@ impl<P> Arena<P> {
     ///
     /// Its results are the roots and every other node on the way that outlives it, so that nothing is computed
     /// twice. `worth_keeping` says the same of parameters, such as data that has yet to be uploaded.
-    pub fn snapshot(&self, roots: &[Id], worth_keeping: impl Fn(&P) -> bool) -> Snapshot<P>
+    pub fn snapshot(&mut self, roots: &[Id], worth_keeping: impl Fn(&P) -> bool) -> Snapshot<P>
     where
         P: Clone,
     {
-        let Cut { ids, params, nodes, position } = self.cut(&[], roots, |entry| entry.data.is_none());
+        let Cut { ids, params, nodes } = self.cut(&[], roots, |entry| entry.data.is_none());
         let mut outside: Vec<u32> = ids.iter().map(|&id| self.entries[id].handles + self.entries[id].uses).collect();
         let mut is_result = vec![false; nodes.len()];
-        for root in roots {
-            is_result[position[root]] = true;
+        for &root in roots {
+            is_result[self.entries[root].place] = true;
         }
         for (index, node) in nodes.iter().enumerate().rev() {
             if outside[index] > 0 && !node.op.is_free() && !node.op.has_parts() {
