@@ -19,12 +19,22 @@ impl<I> Node<I> {
 }
 
 /// A graph that owns no array. Its first `params` nodes are its parameters.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, Eq)]
 pub struct Function {
     digest: u64,
     pub params: usize,
     pub nodes: Vec<Node>,
     pub results: Vec<usize>,
+}
+
+impl PartialEq for Function {
+    fn eq(&self, other: &Self) -> bool {
+        // `==` would call `memcmp` for each empty list of inputs, which is very slow on some CPUs.
+        let same = |(a, b): (&Node, &Node)| a.op == b.op && a.ty == b.ty && a.inputs.iter().eq(&b.inputs);
+        (self.digest, self.params, self.nodes.len(), &self.results)
+            == (other.digest, other.params, other.nodes.len(), &other.results)
+            && self.nodes.iter().zip(&other.nodes).all(same)
+    }
 }
 
 impl Hash for Function {
@@ -36,6 +46,19 @@ impl Hash for Function {
 impl Function {
     pub fn new(params: usize, nodes: Vec<Node>, results: Vec<usize>) -> Self {
         Self { digest: FxBuildHasher.hash_one((params, &nodes, &results)), params, nodes, results }
+    }
+
+    /// The function of fewer parameters, in which parameter `i` has become parameter `places[i]`.
+    pub fn with_params_merged(self, places: &[usize]) -> Self {
+        let params = places.iter().max().map_or(0, |last| last + 1);
+        let moved = |node: usize| places.get(node).copied().unwrap_or_else(|| node - self.params + params);
+        let mut nodes = self.nodes;
+        let rest = nodes.split_off(self.params);
+        places.iter().enumerate().for_each(|(param, &place)| nodes[place] = nodes[param].clone());
+        nodes.truncate(params);
+        nodes
+            .extend(rest.into_iter().map(|node| Node { inputs: node.inputs.into_iter().map(moved).collect(), ..node }));
+        Self::new(params, nodes, self.results.into_iter().map(moved).collect())
     }
 
     pub fn result_types(&self) -> impl Iterator<Item = Type> {

@@ -57,7 +57,7 @@ impl<I: Tree, O: Tree> Compiled<I, O> {
                 let mut tracer = Tracer::new(device);
                 let (results, outputs) =
                     flatten((self.function)(unflatten(&signature.1, tracer.params(signature.2.clone()))));
-                let traced = Arc::new((tracer.finish(&results), outputs));
+                let traced = Arc::new((tracer.finish(&results).with_numbers_merged(), outputs));
                 lock(&self.traces).put(signature, traced.clone());
                 traced
             }

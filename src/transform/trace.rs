@@ -1,8 +1,9 @@
 //! Tracing: running a Rust function once on arrays without values, to get its graph.
 
-use crate::array::{ESCAPED, Spec, count};
+use crate::array::{Data, ESCAPED, Spec, count};
 use crate::graph::{Function, Id, Op, Trace, Type};
 use crate::{Array, Device};
+use indexmap::IndexMap;
 use std::sync::Arc;
 
 /// An open trace. Dropping it, as a panic does, closes it; its nodes go with their handles.
@@ -67,6 +68,24 @@ impl<F> Traced<F> {
     /// Turns the function into something else, such as a loop around it.
     pub fn map<G>(self, change: impl FnOnce(F) -> G) -> Traced<G> {
         Traced { function: change(self.function), captures: self.captures, outputs: self.outputs }
+    }
+}
+
+impl Traced<Function> {
+    /// Captures equal numbers only once, since every call handles each capture. Which are equal becomes part of the
+    /// function, so this suits only one that is not traced again with other numbers.
+    pub fn with_numbers_merged(self) -> Traced {
+        let arguments = self.function.params - self.captures.len();
+        let (mut places, mut distinct) = (Vec::from_iter(0..arguments), IndexMap::new());
+        for capture in self.captures {
+            let key = match capture.device().arena().data(capture.id()) {
+                Some(&Data::Scalar(bits)) => (None, Some((capture.dtype(), bits))),
+                _ => (Some(capture.id()), None),
+            };
+            places.push(arguments + distinct.insert_full(key, capture).0);
+        }
+        let function = self.function.with_params_merged(&places).into();
+        Traced { function, captures: distinct.into_values().collect(), outputs: self.outputs }
     }
 }
 

@@ -106,6 +106,20 @@ fn a_compiled_function_is_traced_once_for_each_shape_and_updates_in_place() {
 }
 
 #[test]
+fn a_compiled_function_keeps_each_distinct_number_once() {
+    let gpu = fresh();
+    // The float has the bits of the integer.
+    let step = compile(|(x, y): (Array, Array)| {
+        let sum = (0..20).fold(x.clone(), |sum, i| sum + 1.0 + (i % 2) as f32);
+        (sum, y + 0x3f80_0000, x.device().scalar(1.0f32))
+    });
+    let (sum, y, one) = step.call((gpu.array(&[0.5f32], [1]), gpu.array(&[2], [1])));
+    assert_eq!((sum.item::<f32>(), y.item::<i32>(), one.item::<f32>()), (Ok(30.5), Ok(0x3f80_0002), Ok(1.0)));
+    drop((sum, y, one));
+    assert_eq!(gpu.memory().nodes, 3);
+}
+
+#[test]
 fn compiled_functions_nest_and_may_return_their_inputs() {
     let swap = Arc::new(compile(|(a, b): (Array, Array)| (b, a)));
     let inner = swap.clone();
