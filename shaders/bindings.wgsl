@@ -48,6 +48,21 @@ fn buffer{{ loop.index0 }}(at: u32, mask: u32, value: u32) {
 }
 {% endfor %}
 
+{% if scratch %}
+@group(0) @binding({{ scratch.binding }}) var<storage, read_write> scratch: array<atomic<u32>>;
+
+// Two threads of any workgroups each bring a word other than 0 to one place. The first to come gets 0, and the second
+// gets the first's word. Neither waits, and all that passes between them is in one atomic word, so WGSL needs no fence.
+fn meet(place: u32, own: u32) -> u32 {
+{% if guarded %}
+    guarded(place, 0u, {{ scratch.words }}u);
+{% endif %}
+    let other = atomicExchange(&scratch[place], own);
+    if other != 0u { atomicStore(&scratch[place], 0u); }
+    return other;
+}
+{% endif %}
+
 {% if status %}
 @group(0) @binding({{ bindings - 1 }}) var<storage, read_write> status: array<atomic<u32>>;
 

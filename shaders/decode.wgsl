@@ -7,7 +7,7 @@ defines, for an operand `o` called NAME:
     NAME_peak(chunk)           a bound on their magnitudes
     NAME_prepare(x)            whatever a dot product with `x` can do once for all rows
     NAME_dot(chunk, prepared)  the dot product
-    NAME_add(sum, chunk, x, b) adds `x` times the chunk to a NAME_sum if `b` is true; NAME_total gives its values
+    NAME_add(sum, chunk, x)    adds `x` times the chunk to a NAME_sum; NAME_total gives its values
 
 Contiguous operands are read through `o.words(i)`, which gives `o.width` words. Others have `NAME_element(row, k)`.
 
@@ -68,9 +68,8 @@ fn {{ name }}_peak(w: {{ name }}_chunk) -> f32 {
 alias {{ name }}_sum = array<vec4f, {{ o.quads }}>;
 fn {{ name }}_total(sum: {{ name }}_sum) -> {{ name }}_sum { return sum; }
 
-fn {{ name }}_add(sum: {{ name }}_sum, w: {{ name }}_chunk, x: f32, counts: bool) -> {{ name }}_sum {
-    let zeroed = {{ name }}_chunk({% for i in range(o.quads * o.bits // 8 if o.words else 4 * o.quads) %}select(0, w[{{ i }}], counts), {% endfor %});
-    let terms = {{ name }}_values(zeroed, select(0.0, x, counts));
+fn {{ name }}_add(sum: {{ name }}_sum, w: {{ name }}_chunk, x: f32) -> {{ name }}_sum {
+    let terms = {{ name }}_values(w, x);
     return {{ name }}_sum({% for q in range(o.quads) %}sum[{{ q }}] + terms[{{ q }}], {% endfor %});
 }
 
@@ -83,14 +82,16 @@ fn {{ name }}_dot(w: {{ name }}_chunk, x: array<vec4f, {{ o.quads }}>) -> f32 {
 {% endmacro %}
 
 {#
-Code `i` of a chunk as a float, times a power of two that `place` undoes. A code is masked where it lies, not shifted
-down, which saves an instruction for each weight.
+Code `i` of a chunk as a float, times a power of two that `places` undoes. A code is masked where it lies, not shifted
+down, which saves an instruction for each weight. With `halves`, one mask leaves two codes as subnormal f16s.
 #}
-{% macro code(o, i) %}
+{% macro code(o, i, halves) %}
 {% set word = i * o.bits // 32 %}
 {% set shift = i * o.bits % 32 %}
 {% if o.float_codes %}
 e2m1_pair(w.codes[{{ word }}] >> {{ shift % 16 }}u)[{{ shift // 16 }}]
+{%- elif halves %}
+unpack2x16float((w.codes[{{ word }}] >> {{ shift % 16 // 8 * 8 }}u) & {{ (2 ** o.bits - 1) * 65537 * 2 ** (shift % 8) }}u)[{{ shift // 16 }}]
 {%- elif shift + o.bits <= 32 %}
 f32(w.codes[{{ word }}] & {{ (2 ** o.bits - 1) * 2 ** shift }}u)
 {%- else %}
@@ -98,12 +99,14 @@ f32(((w.codes[{{ word }}] >> {{ shift }}u) | (w.codes[{{ word + 1 }}] << {{ 32 -
 {%- endif %}
 {% endmacro %}
 
-{% macro places(o, q) %}
-vec4f({% for i in range(4 * q, 4 * q + 4) %}{% set shift = i * o.bits % 32 %}0x1p{{ 14 if o.float_codes else -shift if shift + o.bits <= 32 else 0 }}f, {% endfor %})
+{% macro places(o, q, halves) %}
+vec4f({% for i in range(4 * q, 4 * q + 4) %}{% set shift = i * o.bits % 32 %}0x1p{{ 14 if o.float_codes else 24 - shift % 8 if halves else -shift if shift + o.bits <= 32 else 0 }}f, {% endfor %})
 {%- endmacro %}
 
 {# value = scale * code + bias, so a dot product is scale * dot(codes, x) + bias * sum(x). A chunk is in one group. #}
 {% macro quantized(name, o) %}
+{# The places of halves are large, so they may only meet a finished sum, or a scale that cannot overflow. #}
+{% set halves = o.halves and o.has_small_scales %}
 struct {{ name }}_chunk { codes: array<u32, {{ o.quads * o.bits // 8 }}>, group: array<u32, {{ o.group_words }}> }
 struct {{ name }}_prepared { scaled: array<vec4f, {{ o.quads }}>, sum: f32 }
 
@@ -116,7 +119,7 @@ fn {{ name }}_values(w: {{ name }}_chunk, gain: f32) -> array<vec4f, {{ o.quads 
     let line = {{ name }}_scale_and_bias(w.group) * gain;
     return array(
 {% for q in range(o.quads) %}
-        vec4f({% for i in range(4) %}{{ code(o, 4 * q + i) }}, {% endfor %}) * (line.x * {{ places(o, q) }}) + line.y,
+        vec4f({% for i in range(4) %}{{ code(o, 4 * q + i, halves) }}, {% endfor %}) * (line.x * {{ places(o, q, halves) }}) + line.y,
 {% endfor %}
     );
 }
@@ -128,29 +131,29 @@ fn {{ name }}_peak(w: {{ name }}_chunk) -> f32 {
 
 struct {{ name }}_sum { codes: array<vec4f, {{ o.quads }}>, bias: f32 }
 
-fn {{ name }}_add(sum: {{ name }}_sum, w: {{ name }}_chunk, x: f32, counts: bool) -> {{ name }}_sum {
-    let line = select(vec2f(), {{ name }}_scale_and_bias(w.group) * x, counts);
+fn {{ name }}_add(sum: {{ name }}_sum, w: {{ name }}_chunk, x: f32) -> {{ name }}_sum {
+    let line = {{ name }}_scale_and_bias(w.group) * x;
     return {{ name }}_sum(array(
 {% for q in range(o.quads) %}
-        sum.codes[{{ q }}] + line.x * vec4f({% for i in range(4) %}{{ code(o, 4 * q + i) }}, {% endfor %}),
+        sum.codes[{{ q }}] + line.x * vec4f({% for i in range(4) %}{{ code(o, 4 * q + i, o.halves) }}, {% endfor %}),
 {% endfor %}
     ), sum.bias + line.y);
 }
 
 fn {{ name }}_total(sum: {{ name }}_sum) -> array<vec4f, {{ o.quads }}> {
-    return array({% for q in range(o.quads) %}sum.codes[{{ q }}] * {{ places(o, q) }} + sum.bias, {% endfor %});
+    return array({% for q in range(o.quads) %}sum.codes[{{ q }}] * {{ places(o, q, o.halves) }} + sum.bias, {% endfor %});
 }
 
 fn {{ name }}_prepare(x: array<vec4f, {{ o.quads }}>) -> {{ name }}_prepared {
     let sum = {% for q in range(o.quads) %}{{ "" if loop.first else " + " }}x[{{ q }}]{% endfor %};
-    let scaled = array({% for q in range(o.quads) %}x[{{ q }}] * {{ places(o, q) }}, {% endfor %});
+    let scaled = array({% for q in range(o.quads) %}x[{{ q }}] * {{ places(o, q, false) }}, {% endfor %});
     return {{ name }}_prepared(scaled, (sum.x + sum.y) + (sum.z + sum.w));
 }
 
 fn {{ name }}_dot(w: {{ name }}_chunk, x: {{ name }}_prepared) -> f32 {
     var total = 0.0;
 {% for i in range(4 * o.quads) %}
-    total += {{ code(o, i) }} * x.scaled[{{ i // 4 }}][{{ i % 4 }}];
+    total += {{ code(o, i, false) }} * x.scaled[{{ i // 4 }}][{{ i % 4 }}];
 {% endfor %}
     return dot({{ name }}_scale_and_bias(w.group), vec2f(total, x.sum));
 }

@@ -14,7 +14,7 @@
 {% set subgroups = threads // lanes %}
 var<workgroup> staged: array<vec4u, {{ most_staged }}>;
 var<workgroup> staged_terms: array<vec2f, {{ most_chunks }}>;
-var<workgroup> results: array<f32, {{ 2 * threads }}>;
+var<workgroup> stage_sums: array<f32, {{ subgroups }}>;
 {% for stage in range(stages) %}
 var<private> total{{ stage }}: f32;
 {% endfor %}
@@ -51,8 +51,7 @@ var<private> total{{ stage }}: f32;
 fn segment{{ s.id }}(tile: u32, subgroup: u32, lane: u32) {
     let thread = subgroup * {{ lanes }}u + lane;
     let vector = {{ "tile / " ~ s.tiles if routed else "0u" }};
-    let first_row = (tile - vector * {{ s.tiles }}) * {{ s.share }} * {{ subgroups }}u;
-    let own_rows = first_row + subgroup * {{ s.share }};
+    let own_rows = ((tile - vector * {{ s.tiles }}) * {{ subgroups }}u + subgroup) * {{ s.share }};
     let source = {{ "source_of(vector)" if routed else "0u" }};
     let base = {{ "expert_of(vector) * " ~ s.n if routed else "0u" }};
     // One bit for each row of the share that is still to do.
@@ -90,11 +89,11 @@ fn segment{{ s.id }}(tile: u32, subgroup: u32, lane: u32) {
 {% endfor %}
         workgroupBarrier();
         let in_subgroup = subgroupAdd((sum.x + sum.y) + (sum.z + sum.w));
-        if lane == 0u { results[subgroup] = in_subgroup; }
+        if lane == 0u { stage_sums[subgroup] = in_subgroup; }
         workgroupBarrier();
         var own = 0.0;
 {% for other in range(0, subgroups, lanes) %}
-        own += select(0.0, results[{{ other }}u + lane], {{ other }}u + lane < {{ subgroups }}u);
+        own += select(0.0, stage_sums[min({{ other }}u + lane, {{ subgroups - 1 }}u)], {{ other }}u + lane < {{ subgroups }}u);
 {% endfor %}
         total{{ stage }} = subgroupAdd(own);
     }
@@ -127,7 +126,7 @@ fn segment{{ s.id }}(tile: u32, subgroup: u32, lane: u32) {
         let ends_rows = trip % {{ blocks }}u == 0u;
         c += {{ s.unroll * lanes }}u;
         if ends_rows {
-            goes_on = left != 0u;
+            goes_on = {{ "false" if s.is_one_pass else "left != 0u" }};
             c = lane;
 {{ take_rows(s) }}
         }
@@ -139,7 +138,7 @@ fn segment{{ s.id }}(tile: u32, subgroup: u32, lane: u32) {
         let x{{ u }} = {{ x }}_load(min(now + {{ u * lanes }}u, {{ s.chunks - 1 }}u));
 {% for r in range(s.rows) %}
 {% for w in s.matrices %}
-        {{ w }}_sum{{ r }} += select(0.0, {{ w }}_staged_dot({{ w }}_now{{ u }}_{{ r }}, x{{ u }}), {{ "now + " ~ u * lanes ~ "u < " ~ s.chunks ~ "u" if is_ragged else "true" }});
+        {{ w }}_sum{{ r }} = select({{ w }}_sum{{ r }}, {{ w }}_staged_add({{ w }}_sum{{ r }}, {{ w }}_now{{ u }}_{{ r }}, x{{ u }}), {{ "now + " ~ u * lanes ~ "u < " ~ s.chunks ~ "u" if is_ragged else "true" }});
 {% endfor %}
 {% endfor %}
 {% endfor %}
@@ -153,13 +152,8 @@ fn segment{{ s.id }}(tile: u32, subgroup: u32, lane: u32) {
         }
     }
 
-    // Neighbouring threads store neighbouring rows.
-{% for w in s.matrices %}
-    if lane < {{ s.share }} { results[{{ loop.index0 * threads }}u + subgroup * {{ s.share }} + lane] = {{ w }}_result; }
-{% endfor %}
-    workgroupBarrier();
-    if thread < {{ s.share }} * {{ subgroups }}u && first_row + thread < {{ s.n }} {
-        store{{ s.id }}(vector, first_row + thread{% for w in s.matrices %}, results[{{ loop.index0 * threads }}u + thread]{% endfor %});
+    if lane < {{ s.share }} && own_rows + lane < {{ s.n }} {
+        store{{ s.id }}(vector, own_rows + lane{% for w in s.matrices %}, {{ w }}_result{% endfor %});
     }
 }
 {% endfor %}
@@ -172,8 +166,8 @@ fn main(
 ) {
 {{ call_segment("subgroup, lane") }}
 {% if kept %}
-    // What later kernels need of the norm's work. The last subgroups take it, since they seldom have a row to store.
-    let thread = {{ threads - 1 }}u - subgroup * {{ lanes }}u - lane;
+    // What later kernels need of the norm's work.
+    let thread = subgroup * {{ lanes }}u + lane;
     for (var i = group.x * {{ threads }}u + thread; i < {{ kept }}; i += {{ workgroups }} * {{ threads }}u) { store_kept(i); }
 {% endif %}
 }

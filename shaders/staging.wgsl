@@ -1,9 +1,9 @@
 {#
 How a vector is kept in workgroup memory, in the form that the weights of a segment `s` need.
 
-    NAME_stage(piece, x)       stores `s.piece` consecutive values. Consecutive threads take consecutive pieces
-    NAME_load(c)               what was stored for chunk `c`
-    W_staged_dot(chunk, x)     the dot product of a chunk of the matrix W with that
+    NAME_stage(piece, x)          stores `s.piece` consecutive values. Consecutive threads take consecutive pieces
+    NAME_load(c)                  what was stored for chunk `c`
+    W_staged_add(sum, chunk, x)   `sum` plus the dot product of a chunk of the matrix W with that
 
 Word `i` of chunk `c` is `staged[i * pitch + c]`, so neighbouring lanes read neighbouring words.
 
@@ -43,7 +43,7 @@ fn {{ name }}_stage(piece: u32, x: array<vec4f, {{ quads }}>) {
     let sums = {% for q in range(quads) %}{{ "" if loop.first else " + " }}dot_bytes(0x01010101u, bytes{{ q }}){% endfor %};
     var sum = unit * f32(sums.x + 256 * sums.y);
 {% else %}
-    let words = array({% for q in range(quads) %}bitcast<vec4u>(x[{{ q }}]{{ " * " ~ places(o, q) if o.group_size else "" }}), {% endfor %});
+    let words = array({% for q in range(quads) %}bitcast<vec4u>(x[{{ q }}]{{ " * " ~ places(o, q, false) if o.group_size else "" }}), {% endfor %});
     let sums = {% for q in range(quads) %}{{ "" if loop.first else " + " }}x[{{ q }}]{% endfor %};
     var sum = (sums.x + sums.y) + (sums.z + sums.w);
 {% endif %}
@@ -64,7 +64,7 @@ fn {{ name }}_load(c: u32) -> {{ name }}_staged {
 }
 
 {% for w in s.matrices %}
-fn {{ w }}_staged_dot(w: {{ w }}_chunk, x: {{ name }}_staged) -> f32 {
+fn {{ w }}_staged_add(sum: f32, w: {{ w }}_chunk, x: {{ name }}_staged) -> f32 {
 {% if s.integers %}
     let codes = w.codes;
     var sums = vec2i();
@@ -73,10 +73,11 @@ fn {{ w }}_staged_dot(w: {{ w }}_chunk, x: {{ name }}_staged) -> f32 {
 {% endfor %}
     let total = x.unit_and_sum.x * f32(sums.x + 256 * sums.y);
     let terms = vec2f({{ "0.5 * total - 7.5 * x.unit_and_sum.y" if o.float_codes else "total" }}, x.unit_and_sum.y);
-    return dot({{ w }}_scale_and_bias(w.group), terms);
+    let line = {{ w }}_scale_and_bias(w.group);
+    return fma(line.x, terms.x, fma(line.y, terms.y, sum));
 {% else %}
     let values = array({% for q in range(o.quads) %}bitcast<vec4f>(x.words[{{ q }}]), {% endfor %});
-    return {{ w }}_dot(w, {{ w ~ "_prepared(values, x.unit_and_sum.y)" if o.group_size else "values" }});
+    return sum + {{ w }}_dot(w, {{ w ~ "_prepared(values, x.unit_and_sum.y)" if o.group_size else "values" }});
 {% endif %}
 }
 {% endfor %}

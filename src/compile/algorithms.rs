@@ -2,7 +2,7 @@
 
 use super::lower::{Lowering, MAX_ELEMENTS};
 use crate::graph::{Attention, DType, Layout, Op, Prim, Product, Reduce, Reduction, Rows, Type};
-use crate::kernels::{Value, tuning, vecmat};
+use crate::kernels::{Context, Value, matvec_few, tuning, vecmat};
 
 /// Keeps one thread's share of a row within every adapter's cap on loops.
 const LONGEST_RUN: usize = 1 << 16;
@@ -58,8 +58,13 @@ impl Lowering<'_> {
                     || m <= tuning::MATVEC_MAX_VECTORS && (format.is_some() || k >= tuning::MATVEC_MIN_WIDTH)
             }
         };
-        if has_rows && few_vectors && turned {
-            let rows = Rows::whole(1, vecmat::parts(product), m * n);
+        let context = Context { program: &self.program, caps: self.caps, counters: &[] };
+        if has_rows && few_vectors && matvec_few::takes(context, product, inputs[0]) {
+            inputs[0] = self.contiguous(inputs[0]);
+            return self.push(Op::Product(product), inputs, ty);
+        } else if has_rows && few_vectors && turned {
+            let fit = self.program.ty(inputs[1]).bytes() <= self.caps.max_binding_bytes;
+            let rows = Rows::whole(1, vecmat::parts(product, fit), m * n);
             let partial = self.push(Op::Vecmat(product), inputs, Type::new(DType::F32, rows.len * m * n));
             let sums = if rows.len > 1 { self.reduce(Reduce { kind: Reduction::Sum, rows }, partial) } else { partial };
             return self.cast(sums, ty.dtype);

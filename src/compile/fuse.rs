@@ -7,7 +7,7 @@
 use super::merge::merge_matvecs;
 use super::prologue;
 use crate::graph::{Layout, Node, Op};
-use crate::kernels::{Core, Job, Program, Role, Value, tuning, vecmat};
+use crate::kernels::{Context, Core, Job, Program, Role, Value, matvec_few, tuning, vecmat};
 use crate::plan::Caps;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use std::cell::OnceCell;
@@ -286,10 +286,12 @@ impl Fuser<'_> {
                 lines_up
                     && (matches!(core, Core::Map) || matches!(core, Core::Rows { rows: known, .. } if *known == rows))
             }
-            (Op::Matvec(product), &Core::Anchor { anchor, twin: None }) => {
+            (Op::Matvec(product) | Op::Product(product), &Core::Anchor { anchor, twin: None }) => {
                 let [own, other] = [value, anchor].map(|value| &self.program.nodes[value]);
                 let others = product.weights().end..;
+                let context = Context { program: self.program, caps: self.caps, counters: &[] };
                 in_step
+                    && (matches!(op, Op::Matvec(_)) || matvec_few::takes(context, *product, own.inputs[0]))
                     && own.op == other.op
                     && own.inputs[0] == other.inputs[0]
                     && own.inputs[others.clone()] == other.inputs[others]

@@ -79,6 +79,11 @@ impl Builder<'_> {
             self.directives.insert_str(0, "enable wgpu_int16;\n");
         }
         let extra_windows = bindings.len() - accesses.len();
+        let scratch = self.needs_scratch.then(|| {
+            bindings.push(Binding::Scratch);
+            writes.push(true);
+            context!(binding => bindings.len() - 1, words => Caps::SCRATCH_BYTES / 4)
+        });
         self.reports_status |= self.caps.guarded;
         if self.reports_status {
             bindings.push(Binding::Status);
@@ -87,7 +92,7 @@ impl Builder<'_> {
         self.params.resize(self.params.len().max(1).next_multiple_of(4), Param::Word(0));
         let uniform = 4 * self.params.len() > self.caps.immediate_bytes as usize;
         let variables = context! {
-            accesses, uniform,
+            accesses, uniform, scratch,
             bindings => bindings.len(),
             param_vectors => self.params.len() / 4,
             status => self.reports_status,

@@ -64,6 +64,9 @@ pub struct Builder<'a> {
     /// The expressions that have loaded a word, while a function is being written in two halves.
     pub(super) loads: Option<Vec<String>>,
     pub(super) reports_status: bool,
+    pub(super) needs_scratch: bool,
+    /// Whether each [`Self::dimension`] is written into the shader.
+    pub(super) has_fixed_dimensions: bool,
     checks: Checks,
     pub(super) params: Vec<Param>,
     pub(super) atoms: Vec<Atom>,
@@ -100,6 +103,8 @@ impl<'a> Builder<'a> {
             is_frugal: false,
             loads: None,
             reports_status: false,
+            needs_scratch: false,
+            has_fixed_dimensions: false,
             checks: Checks::Usual,
             params: Vec::new(),
             atoms: Vec::new(),
@@ -137,6 +142,12 @@ impl<'a> Builder<'a> {
     pub(super) fn size(&mut self, size: usize) -> String {
         self.params.push(Param::Word(size as u32));
         Self::spell(self.params.len() - 1)
+    }
+
+    /// A size that follows from the shape of some weights. A program has few shapes of quantized ones, so a kernel for
+    /// them may fix it: its first loads then need not wait for the parameters, which on an H200 saves 0.5 µs.
+    pub(super) fn dimension(&mut self, size: usize) -> String {
+        if self.has_fixed_dimensions { format!("word({size}u)") } else { self.size(size) }
     }
 
     /// A stride or an offset. A loop kernel has many small ones, and its shape is fixed by them anyway.

@@ -42,7 +42,7 @@ impl<'a> Matrices<'a> {
             matrices.iter().zip(&self.operands).map(|(name, &operand)| b.operand(name, operand, &weight_rows, chunk));
         let weights = Vec::from_iter(weights);
         b.named_epilogue(&format!("store{id}"), self.job, outputs, &[n]);
-        context!(matrices, weights, n => b.size(n))
+        context!(matrices, weights, n => b.dimension(n))
     }
 
     /// The name of a dispatch that does `all`.

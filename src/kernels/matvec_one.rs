@@ -40,14 +40,14 @@ impl<'a> MatvecOne<'a> {
         let threads = (tuning::ONE_VECTOR_SUBGROUPS * lanes).min(Caps::MAX_SUBGROUP_THREADS);
         let (subgroups, mut end) = (threads / lanes, 0);
         let takes_integers = |matrices: &Matrices| context.takes_integers(matrices.product, matrices.inputs[0]);
-        let workgroups = tuning::one_vector_workgroups(k * if all.iter().all(takes_integers) { 2 } else { 4 });
+        let vector_bytes = k * if all.iter().all(takes_integers) { 2 } else { 4 };
         let segment = |matrices: Matrices<'a>| {
             let twins = matrices.operands.len();
             let chunk = matrices.operands[0].chunk(32);
             let steps = (k / chunk).div_ceil(lanes);
-            let in_flight = tuning::one_vector_chunks(workgroups);
+            let in_flight = tuning::one_vector_chunks(vector_bytes);
             let rows = if masked { 1 } else { tuning::one_vector_rows(all_rows, in_flight / steps, twins).min(lanes) };
-            let passes = all_rows.div_ceil(workgroups * subgroups * rows);
+            let passes = tuning::one_vector_passes(all_rows.div_ceil(subgroups * rows), vector_bytes);
             let share = rows * passes.min(lanes.min(32) / rows);
             let units = end..end + m * matrices.product.n.div_ceil(subgroups * share);
             end = units.end;
@@ -68,7 +68,7 @@ impl<'a> MatvecOne<'a> {
             threads,
             lanes,
         };
-        let bytes = 16 * kernel.most(Segment::staged) + 8 * kernel.most(Segment::chunks) + 8 * threads;
+        let bytes = 16 * kernel.most(Segment::staged) + 8 * kernel.most(Segment::chunks) + 4 * subgroups;
         // A workgroup's rows cannot be split among dispatches, and it has many more than in the other kernel.
         let is_bound = (subgroups * kernel.most(|segment| segment.share) * k * 4) as u64 <= caps.max_binding_bytes;
         (is_bound && bytes.next_multiple_of(16) <= caps.workgroup_bytes).then_some(kernel)
@@ -110,11 +110,12 @@ impl Segment<'_> {
         let outputs = [span(&units, tiles, 1, m), span(&wrapped(&units, tiles), 1, subgroups * self.share, n)];
         context! {
             id, piece, integers, rows, unroll,
+            is_one_pass => self.share == rows,
             chunks => self.chunks(),
             pitch => self.pitch(),
-            share => b.size(self.share),
-            tiles => b.size(tiles),
-            start => b.size(self.units.start),
+            share => b.dimension(self.share),
+            tiles => b.dimension(tiles),
+            start => b.dimension(self.units.start),
             ..self.matrices.describe(b, id, &outputs, self.chunk)
         }
     }
@@ -147,7 +148,8 @@ impl Splittable for MatvecOne<'_> {
 
     fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
         let (first, &Self { threads, lanes, .. }) = (&self.segments[0].matrices, self);
-        let Product { k, masked, routing, .. } = first.product;
+        let Product { m, k, masked, routing, .. } = first.product;
+        b.has_fixed_dimensions = self.has_integers() && m <= tuning::ONE_TOKEN_EXPERTS && units.len() == self.units();
         let stages = match self.prologue {
             Some(Job { core: Core::Rows { stages, .. }, .. }) => &stages[..],
             _ => &[],
@@ -164,7 +166,7 @@ impl Splittable for MatvecOne<'_> {
             b.function("store_kept", std::slice::from_ref(&(0..k)), ")", |b, at| {
                 b.store_outputs(prologue, &at[0], false)
             });
-            b.size(if units.start == 0 { k } else { 0 })
+            b.dimension(if units.start == 0 { k } else { 0 })
         });
 
         let parts = self.segments.iter().enumerate().filter_map(|(id, segment)| {
@@ -180,8 +182,8 @@ impl Splittable for MatvecOne<'_> {
             integers => self.has_integers(),
             most_staged => self.most(Segment::staged),
             most_chunks => self.most(Segment::chunks),
-            first => b.size(units.start),
-            workgroups => b.size(units.len()),
+            first => b.dimension(units.start),
+            workgroups => b.dimension(units.len()),
         };
         let rows = self.most(|segment| segment.share * segment.matrices.operands.len()) * threads / lanes;
         let launch = Launch {

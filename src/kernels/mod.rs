@@ -14,12 +14,12 @@ mod index;
 mod lanes;
 mod map;
 mod matvec;
+pub mod matvec_few;
 mod matvec_one;
 mod operand;
 mod program;
 mod quantize;
 mod reduce;
-mod routed;
 mod runs;
 mod store;
 mod teams;
@@ -56,10 +56,10 @@ pub fn for_job<'a>(context: Context<'a>, job: &'a Job) -> Box<dyn Splittable + '
                     None => Box::new(matvec::Matvec::new(context, job)),
                 },
                 Op::Vecmat(product) => Box::new(vecmat::Vecmat { job, product, inputs }),
-                Op::Product(product) => match routed::Routed::new(context, job, product, inputs) {
-                    Some(kernel) => Box::new(kernel),
-                    None => Box::new(gemm::Gemm::new(context, job, product, inputs)),
-                },
+                Op::Product(product) if matvec_few::takes(context, product, inputs[0]) => {
+                    Box::new(matvec_few::MatvecFew::new(job, product, inputs))
+                }
+                Op::Product(product) => Box::new(gemm::Gemm::new(context, job, product, inputs)),
                 Op::Attention(attention) => Box::new(attention::Attend::new(context.caps, job, attention, inputs)),
                 Op::MergeAttention(attention) => Box::new(attention::Merge { job, attention, input: inputs[0] }),
                 Op::Quantize(format) => Box::new(quantize::Quantize::new(context, job, format, inputs[0])),

@@ -57,7 +57,7 @@ impl Builder<'_> {
             bits,
             quads => chunk / 4,
             dtype => operand.name(program),
-            chunks => self.size(len.div_ceil(chunk)),
+            chunks => self.dimension(len.div_ceil(chunk)),
             along_k => program.runs_along_last_axis(parts[0]),
         };
         let Some((base, start)) =
@@ -75,6 +75,8 @@ impl Builder<'_> {
         let width = 1 << (chunk * bits / 32).trailing_zeros().min(2);
         let byte = |row: usize| (start + row * len * bits / 8) as u64;
         context! {
+            halves => self.caps.keeps_subnormal_halves() && bits.is_power_of_two(),
+            has_small_scales => parts[1..].iter().all(|&part| !matches!(program.ty(part).dtype, DType::F32 | DType::BF16)),
             width, group_words, float_codes,
             period => bits >> bits.trailing_zeros(),
             zero => (!bits.is_power_of_two() || float_codes).then(|| self.size(0)),

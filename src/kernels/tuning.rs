@@ -1,6 +1,7 @@
 //! The numbers that only change speed. Measured on an NVIDIA H200.
 
 use crate::plan::{MatvecShape, TileShape};
+use std::ops::RangeInclusive;
 
 const CORES: usize = 132;
 
@@ -36,28 +37,42 @@ pub fn matvec(bits: usize, rows: usize, width: usize, is_plain: bool) -> MatvecS
 /// Subgroups in a workgroup of a matvec of one vector.
 pub const ONE_VECTOR_SUBGROUPS: usize = 8;
 
-/// About how many such workgroups there are, if the vector takes these `bytes` of workgroup memory. Each has to make it
-/// ready, so there are no more than can run at once. Each core has 48 KiB for them.
-pub fn one_vector_workgroups(bytes: usize) -> usize {
-    CORES * ((40 << 10) / bytes).clamp(1, 3)
+/// Up to this many experts, such a product is taken to be for one token, whose shapes are always the same.
+pub const ONE_TOKEN_EXPERTS: usize = 8;
+
+/// How many such workgroups a core has room for, if the vector takes these `bytes` of its 48 KiB.
+fn one_vector_room(bytes: usize) -> usize {
+    ((40 << 10) / bytes).max(1)
+}
+
+/// How many of `all` the passes over some rows a workgroup makes. Each workgroup has to make the vector ready, so there
+/// are no more than can run at once. Those that make one pass load nothing ahead, which leaves registers for a fourth.
+pub fn one_vector_passes(all: usize, bytes: usize) -> usize {
+    let room = one_vector_room(bytes);
+    if all <= CORES * room.min(4) { 1 } else { all.div_ceil(CORES * room.min(3)) }
 }
 
 /// The chunks of 32 weights, or of 8 dense ones, that each thread loads at a time. With one workgroup on a core, it takes
 /// more to hide the wait, and there are registers to spare.
-pub fn one_vector_chunks(workgroups: usize) -> usize {
-    if workgroups <= CORES { 8 } else { 4 }
+pub fn one_vector_chunks(bytes: usize) -> usize {
+    if one_vector_room(bytes) == 1 { 8 } else { 4 }
 }
 
 /// The rows that a subgroup takes at a time, out of `all`, if it could have `whole` ones in flight.
 pub fn one_vector_rows(all: usize, whole: usize, twins: usize) -> usize {
-    whole.max(2).div_ceil(twins).min(all / 2048).max(1)
+    whole.div_ceil(twins).min(all / 2048).max(1)
 }
 
-/// Up to this many vectors for each expert, on average, narrow codes are multiplied in integers and not in tiles.
-pub const ROUTED_MAX_ROWS: usize = 6;
-/// The threads in a workgroup of that kernel, and the columns of each team of 8.
-pub const ROUTED_THREADS: usize = 256;
-pub const ROUTED_COLUMNS: usize = 3;
+/// Narrow codes are multiplied in integers by this many vectors, or by up to this many for each expert on average.
+pub const FEW_VECTORS: RangeInclusive<usize> = 3..=MATVEC_MAX_VECTORS;
+pub const FEW_ROWS_OF_EXPERTS: usize = 6;
+/// The steps of that kernel between two barriers. More would leave room for only one workgroup on a core.
+pub const FEW_SLAB_STEPS: usize = 4;
+
+/// How many of `all` its passes a workgroup makes. More share the cost of starting, and leave more cores idle at the end.
+pub fn few_passes(all: usize) -> usize {
+    (all / (8 * CORES)).next_power_of_two().min(4)
+}
 
 /// From this many queries, attention is done in tiles.
 pub const ATTENTION_TILED_QUERIES: usize = 16;
@@ -82,8 +97,9 @@ pub fn attention_splits(keys: usize, tiles: usize, by_teams: bool) -> usize {
 /// Rows of a transposed product in flight at once in each thread, and the quantized values that it takes of each.
 pub const VECMAT_UNROLL: usize = 6;
 pub const VECMAT_CHUNK: usize = 16;
-/// With this many workgroups, a transposed product is faster whole than in parts that another dispatch adds up.
-pub const VECMAT_WHOLE: usize = 48;
+/// The most workgroups that a transposed product is sliced into, and the fewest rows for a slice.
+pub const VECMAT_WORKGROUPS: usize = 256;
+pub const VECMAT_ROWS: usize = 256;
 /// The fewest columns for one of its workgroups. Narrower bands waste most of each memory access.
 pub const VECMAT_COLUMNS: usize = 64;
 

@@ -47,9 +47,18 @@ impl Caps {
     /// The tiled product has at most 8 subgroups instead, which comes to the same on NVIDIA.
     pub const MAX_SUBGROUP_THREADS: usize = 256;
 
+    /// The size of a scratch buffer.
+    pub const SCRATCH_BYTES: usize = 1 << 18;
+
     /// Whether a kernel cannot have this many storage bindings.
     pub fn is_short_of(&self, bindings: usize) -> bool {
         bindings > self.max_bindings + usize::from(self.guarded)
+    }
+
+    /// Whether a subnormal f16 keeps its value when it is widened. WGSL does not promise it, but Metal does, and the
+    /// GPUs that have matrix units for f16 elsewhere have all of IEEE's format.
+    pub fn keeps_subnormal_halves(&self) -> bool {
+        self.matrix_side.is_some()
     }
 
     /// The size of every subgroup, if it is always the same.

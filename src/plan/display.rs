@@ -51,6 +51,7 @@ impl Display for Binding {
         match self {
             Self::Whole(slot) => write!(f, "%{slot}"),
             Self::Window(slot, bytes) => write!(f, "%{slot}[{bytes:?}]"),
+            Self::Scratch => write!(f, "scratch"),
             Self::Status => write!(f, "status"),
         }
     }

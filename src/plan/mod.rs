@@ -86,6 +86,8 @@ pub enum Binding {
     Whole(Slot),
     /// Bytes of a buffer that is larger than a binding may be.
     Window(Slot, Range<u64>),
+    /// Zeros, of [`Caps::SCRATCH_BYTES`], which the dispatch must leave as it found them.
+    Scratch,
     Status,
 }
 
@@ -93,7 +95,7 @@ impl Binding {
     pub fn slot(&self) -> Option<Slot> {
         match self {
             Self::Whole(slot) | Self::Window(slot, _) => Some(*slot),
-            Self::Status => None,
+            Self::Scratch | Self::Status => None,
         }
     }
 }

@@ -14,6 +14,7 @@ mod profile;
 mod readback;
 mod run;
 mod runner;
+mod scratch;
 mod status;
 mod stream;
 mod upload;

@@ -16,6 +16,8 @@ const MAX_BIND_GROUPS: usize = 1 << 15;
 pub enum Usage {
     Storage,
     Readback,
+    /// Zeroed whenever no dispatch is using it.
+    Scratch,
 }
 
 /// Sorted so that the oldest buffer of a size is taken first. Repeated work then gets the same buffers in the same
@@ -251,6 +253,7 @@ impl Gpu {
         self.evict(room);
         let usages = match usage {
             Usage::Storage => BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST,
+            Usage::Scratch => BufferUsages::STORAGE,
             Usage::Readback => BufferUsages::MAP_READ | BufferUsages::COPY_DST,
         };
         let buffer = self.create_buffer(bytes, usages).or_else(|_| {

@@ -5,7 +5,7 @@ use super::status::Reports;
 use super::stream::{Bound, Stream};
 use super::{Executable, Input, Lease, Source};
 use crate::Result;
-use crate::plan::{Binding, Dispatch, Param, Repeat, Slot, Step};
+use crate::plan::{Binding, Caps, Dispatch, Param, Repeat, Slot, Step};
 use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -199,11 +199,13 @@ impl<'a> Run<'a> {
         if self.is_rehearsal {
             return if uniform { self.stream.prepare_uniforms() } else { Ok(()) };
         }
+        let scratch = dispatch.bindings.contains(&Binding::Scratch).then(|| self.stream.take_scratch());
         let lease = |slot: &Slot| &self.slots[*slot].as_ref().expect("plans are checked").lease;
         let buffers = dispatch.bindings.iter().map(|binding| {
             let (lease, bytes) = match binding {
                 Binding::Whole(slot) => (lease(slot), 0..lease(slot).bytes().min(self.stream.gpu.max_binding_bytes)),
                 Binding::Window(slot, bytes) => (lease(slot), bytes.clone()),
+                Binding::Scratch => (scratch.as_ref().expect("it has been taken"), 0..Caps::SCRATCH_BYTES as u64),
                 Binding::Status => {
                     let buffer = &self.reports.as_ref().expect("the plan has checks").buffer;
                     return Bound { buffer, id: 0, offset: 0, bytes: buffer.size() };

@@ -9,7 +9,7 @@ use super::status::Reports;
 use super::stream::Stream;
 use super::upload::Ring;
 use super::{Fault, Fence, Gpu, Lease, Profile, Readback, Source, Status};
-use crate::plan::{Caps, Plan, Step};
+use crate::plan::{Binding, Caps, Plan, Step};
 use crate::{Error, Result};
 use std::ops::Range;
 use std::sync::Arc;
@@ -22,6 +22,8 @@ pub struct Executable {
     overwrites: bool,
     /// The bytes of its largest buffer.
     largest: u64,
+    /// The dispatches that bind a scratch buffer.
+    scratches: usize,
 }
 
 pub enum Input {
@@ -64,13 +66,14 @@ impl Runner {
 
     pub fn prepare(&mut self, plan: Plan, caps: &Caps) -> Result<Executable> {
         let pipelines = self.pipelines.get(&self.stream.gpu, &plan.kernels)?;
-        let (mut overwrites, mut largest) = (false, 0);
+        let (mut overwrites, mut largest, mut scratches) = (false, 0, 0);
         Step::visit(&plan.steps, &mut |step| match *step {
             Step::Own { .. } => overwrites = true,
             Step::Acquire { bytes, .. } | Step::Upload { bytes, .. } => largest = bytes.max(largest),
+            Step::Dispatch(ref dispatch) => scratches += usize::from(dispatch.bindings.contains(&Binding::Scratch)),
             _ => {}
         });
-        Ok(Executable { plan, pipelines, is_guarded: caps.guarded, overwrites, largest })
+        Ok(Executable { plan, pipelines, is_guarded: caps.guarded, overwrites, largest, scratches })
     }
 
     /// Submits the plan. If it fails, so that it can be tried again, its inputs are as they were: one that overwrites
@@ -88,6 +91,7 @@ impl Runner {
         let (plan, Self { stream, reports, .. }) = (&executable.plan, self);
         stream.gpu.healthy()?;
         stream.gpu.check_budget(executable.largest)?;
+        stream.prepare_scratch(executable.scratches)?;
         let checks = plan.blame.checks.len();
         let mut reports = (checks > 0).then(|| Reports::prepare(reports, stream, checks)).transpose()?;
         if executable.overwrites && inputs.iter().any(|input| matches!(input, Input::Buffer { donated: true, .. })) {
@@ -129,11 +133,11 @@ impl Runner {
         taken.inspect_err(|_| gpu.evict(0))
     }
 
-    /// Frees the staging buffers and everything in the pool.
+    /// Frees the staging and scratch buffers, and everything in the pool.
     pub fn trim(&mut self) -> Result<()> {
         self.stream.gpu.wait_idle()?;
         self.reports.iter_mut().for_each(Reports::trim);
-        self.stream.rings = Ring::pair();
+        (self.stream.rings, self.stream.scratch) = (Ring::pair(), Default::default());
         self.stream.gpu.evict(0);
         self.stream.gpu.wait_idle()
     }

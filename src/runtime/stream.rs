@@ -7,6 +7,7 @@ use super::marker::Marker;
 use super::pipelines::Pipeline;
 use super::pool::GroupKey;
 use super::profile::Profiler;
+use super::scratch::Scratch;
 use super::upload::Ring;
 use crate::Result;
 use crate::plan::{Caps, Dispatch};
@@ -36,6 +37,7 @@ pub struct Stream {
     pass: Option<wgpu::ComputePass<'static>>,
     encoder: Option<wgpu::CommandEncoder>,
     pub rings: [Ring; 2],
+    pub scratch: Scratch,
     pub profiler: Option<Profiler>,
     pub marker: Option<Marker>,
     /// Whether an injected fault has killed the rest of this pass.
@@ -59,6 +61,7 @@ impl Stream {
             pass,
             encoder,
             rings: Ring::pair(),
+            scratch: Scratch::default(),
             profiler,
             marker: None,
             is_killed: false,
@@ -90,7 +93,8 @@ impl Stream {
         })
     }
 
-    fn end_pass(&mut self) {
+    pub fn end_pass(&mut self) {
+        self.scratch.taken = 0;
         if let Some((mut pass, marker)) = self.pass.take().zip(self.marker.as_mut()) {
             marker.end(&mut pass, std::mem::take(&mut self.is_killed));
         }

@@ -262,12 +262,38 @@ fn experts_with_a_few_rows_each_in_every_format() {
     let sorted = Vec::from_iter(counts.iter().zip(0u32..).flat_map(|(&count, expert)| vec![expert; count]));
     for (number, format) in formats().into_iter().flatten().enumerate() {
         let (mut rng, dtype) = (Rng(8), FLOATS[1 + number % 2]);
-        let [n, k] = [[100, 768], [7, 32], [33, 416]][number % 3];
+        let [n, k] = [[100, 768], [7, 32], [33, 416], [9, 2336]][number % 4];
         let (k, chosen) = (fitted(Some(format), k), Vec::from_iter(rng.permutation(65).into_iter().map(|i| sorted[i])));
         let weight = random_weight(&mut rng, gpu(), Some(format), dtype, &[counts.len(), n, k]);
         let x = rng.array(gpu(), &[chosen.len(), 1, k]).astype(dtype);
         let got = x.gather_matmul(weight.t(), None, Some(&gpu().array(&chosen, [chosen.len()])));
         assert_defined(&got, &x, &weight, |x, w| routed(x, w, &chosen, 1, [1, n, k]));
+    }
+}
+
+#[test]
+fn twins_with_a_few_rows_each_over_several_passes() {
+    // Experts with two slabs, and batches of one band and of two. Each last pass is short.
+    let cases = [(Some(64), 130, [1100, 1056]), (None, 3, [7700, 96]), (None, 13, [34_000, 32])];
+    for (experts, m, [n, k]) in cases {
+        let (mut rng, shape) = (Rng(10), Vec::from_iter(experts.into_iter().chain([n, k])));
+        let chosen = Vec::from_iter((0..m).map(|_| rng.below(experts.map_or(1, |experts| experts / 4)) as u32));
+        let (x, indices) = (rng.array(gpu(), &[m, k]).astype(DType::F16), gpu().array(&chosen, [m]));
+        // The experts are copies of two, which are quicker to make and to check.
+        let stored = [(); 2].map(|()| rng.array(gpu(), &[experts.map_or(1, |_| 2), n, k]).astype(DType::F16));
+        let spread = |w: &Array| w.take(&(gpu().arange(experts.unwrap_or(1)) % 2), 0).reshape(&shape[..]);
+        let weights = stored.each_ref().map(|w| Weight::from(spread(w).quantize(Format::Q4_0).unwrap()));
+        gpu().eval(weights.iter().flat_map(Weight::arrays).chain([&x])).unwrap();
+        let got = weights.each_ref().map(|w| match experts {
+            Some(_) => x.expand_dims(1).gather_matmul(w.t(), None, Some(&indices)),
+            None => x.matmul(w.t()),
+        });
+        (&got[0] * &got[1]).eval().unwrap();
+        let originals = Vec::from_iter(chosen.iter().map(|expert| expert % 2));
+        for (got, w) in got.iter().zip(&stored) {
+            let weight = w.quantize(Format::Q4_0).unwrap().into();
+            assert_defined(got, &x, &weight, |x, w| routed(x, w, &originals, 1, [1, n, k]));
+        }
     }
 }
 
@@ -307,12 +333,16 @@ fn a_down_projection_whose_mask_and_factors_read_the_same_arrays_fits_few_bindin
 }
 
 #[test]
-fn a_down_projection_with_more_rows_than_one_list_or_one_round_holds() {
-    // The narrower is cut into parts.
-    for (format, [rows, width]) in [(None, [17_000, 1536]), (Some(Format::Q4_0), [20_003, 64])] {
+fn a_down_projection_with_more_rows_than_one_round_holds() {
+    // The weights of the last do not fit in a binding, so a second dispatch adds up its parts.
+    let (small, packed) =
+        (with(Options { max_binding_bytes: Some(1 << 18), ..Options::default() }), Some(Format::Q4_0));
+    for (device, format, [rows, width]) in
+        [(gpu(), None, [17_000, 3080]), (gpu(), packed, [70_003, 64]), (&small, packed, [20_004, 64])]
+    {
         let mut rng = Rng(6);
-        let weight = random_weight(&mut rng, gpu(), format, DType::F16, &[rows, width]);
-        let (h, scores) = (rng.array(gpu(), &[rows]), rng.array(gpu(), &[rows]));
+        let weight = random_weight(&mut rng, device, format, DType::F16, &[rows, width]);
+        let (h, scores) = (rng.array(device, &[rows]), rng.array(device, &[rows]));
         for threshold in [0.8, -0.9] {
             let kept = values(&scores.greater_equal(threshold));
             let got = h.sparse_matmul_down(&weight, &Sparsity::new(scores.clone()).threshold(threshold));
@@ -322,6 +352,39 @@ fn a_down_projection_with_more_rows_than_one_list_or_one_round_holds() {
             });
         }
     }
+}
+
+#[test]
+fn the_slices_of_a_down_projection_add_up_the_same_every_time_and_leave_nothing_behind() {
+    let (gpu, mut rng) = (fresh(), Rng(11));
+    let weight = random_weight(&mut rng, &gpu, None, DType::F32, &[4096, 72]);
+    let (h, sparsity) = (rng.array(&gpu, &[4096]), Sparsity::new(rng.array(&gpu, &[4096])));
+    let down = |h: &Array| h.sparse_matmul_down(&weight, &sparsity);
+    let want = values(&down(&h));
+    assert!(gpu.plan([&down(&h)]).unwrap().to_string().contains("scratch"));
+
+    // Sums with all bits clear or all set, between ordinary ones, in more dispatches than there are scratch buffers.
+    let (zeros, nan) = (&h * 0, gpu.array(&[u32::MAX; 4096], [4096]).bitcast(DType::F32));
+    let inputs =
+        Vec::from_iter((0..75).map(|i| gpu.from_vec([&h, &zeros, &nan][i % 3].to_vec::<f32>().unwrap(), [4096])));
+    gpu.eval(&inputs).unwrap();
+    let round = || {
+        let all = Vec::from_iter(inputs.iter().map(down));
+        gpu.eval(&all).unwrap();
+        for three in all.chunks(3) {
+            assert_exact("sums", &values(&three[0]), &want);
+            assert_exact("zeros", &values(&three[1]), &[0.0; 72]);
+            assert!(values(&three[2]).iter().all(|sum| sum.is_nan()));
+        }
+    };
+    (0..2).for_each(|_| round());
+    let counters = gpu.counters();
+    round();
+    assert_eq!((gpu.counters() - counters).created(), 0);
+    let held = gpu.memory().wgpu_buffers - gpu.memory().pooled_buffers;
+    gpu.trim().unwrap();
+    assert!(gpu.memory().wgpu_buffers <= held - 32);
+    round();
 }
 
 #[test]

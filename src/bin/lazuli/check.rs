@@ -24,6 +24,7 @@ pub const CHECKS: &[Check] = &[
     ("matvec, mxfp4", |gpu| product(gpu, 1, DType::F32, Some(Format::Mxfp4), 1.0)),
     ("matvec, subnormal scales", |gpu| product(gpu, 1, DType::F32, Some(Format::Q8_0), 1e-3)),
     ("matvec of one half vector", one_vector),
+    ("twin matvecs of a small batch", small_batch),
     ("matvec after a norm", normed),
     ("tiled product, f32", |gpu| product(gpu, 150, DType::F32, None, 1.0)),
     ("tiled product, f16", |gpu| product(gpu, 150, DType::F16, None, 1.0)),
@@ -168,6 +169,14 @@ fn one_vector(gpu: &Device) -> Result<()> {
     formats.into_iter().chain([Format::Mxfp4]).try_for_each(|format| product(gpu, 1, DType::BF16, Some(format), 1.0))
 }
 
+fn small_batch(gpu: &Device) -> Result<()> {
+    let x = noise(gpu, &[11, 64]).astype(DType::F16);
+    let [a, b] = [1.0, -0.3].map(|gain| weights(gpu, &[3850, 64], DType::F16, FOUR_BITS, gain));
+    let ((a, b), host) = ((a?, b?), read(&x)?);
+    let want = host.chunks(64).flat_map(|x| a.1.chunks(64).zip(b.1.chunks(64)).map(|(a, b)| dot(x, a) - dot(x, b)));
+    compare("product", &(x.matmul(a.0.t()) - x.matmul(b.0.t())), want, 2e-3)
+}
+
 fn normed(gpu: &Device) -> Result<()> {
     let (x, (weight, w)) = (noise(gpu, &[448]), weights(gpu, &[448, 448], DType::F32, FOUR_BITS, 1.0)?);
     let host = read(&x)?;
@@ -177,8 +186,8 @@ fn normed(gpu: &Device) -> Result<()> {
 }
 
 fn sparse(gpu: &Device) -> Result<()> {
-    let (x, scores) = (noise(gpu, &[256]), noise(gpu, &[300]));
-    let (weight, w) = weights(gpu, &[300, 256], DType::F32, Some(Format::Q4_0), 1.0)?;
+    let (x, scores) = (noise(gpu, &[256]), noise(gpu, &[1100]));
+    let (weight, w) = weights(gpu, &[1100, 256], DType::F32, Some(Format::Q4_0), 1.0)?;
     let (host, kept, sparsity) = (read(&x)?, read(&scores.greater_equal(0))?, Sparsity::new(scores));
     let hidden = Vec::from_iter(w.chunks(256).zip(kept).map(|(w, kept)| kept * dot(&host, w)));
     let up = x.sparse_matmul(&weight, &sparsity);
@@ -189,9 +198,9 @@ fn sparse(gpu: &Device) -> Result<()> {
 }
 
 fn experts(gpu: &Device, tokens: usize) -> Result<()> {
-    let x = noise(gpu, &[tokens, 1, 128]).astype(DType::F16);
-    let ((weight, w), host) = (weights(gpu, &[7, 20, 128], DType::F16, FOUR_BITS, 1.0)?, read(&x)?);
-    let want = (0..tokens * 20).map(|i| dot(&host[i / 20 * 128..][..128], &w[(i / 20 % 7 * 20 + i % 20) * 128..]));
+    let x = noise(gpu, &[tokens, 1, 1152]).astype(DType::F16);
+    let ((weight, w), host) = (weights(gpu, &[7, 20, 1152], DType::F16, FOUR_BITS, 1.0)?, read(&x)?);
+    let want = (0..tokens * 20).map(|i| dot(&host[i / 20 * 1152..][..1152], &w[(i / 20 % 7 * 20 + i % 20) * 1152..]));
     compare("product", &x.gather_matmul(weight.t(), None, Some(&(gpu.arange(tokens) % 7))), want, 2e-3)
 }
 
