@@ -82,7 +82,7 @@ fn {{ name }}_dot(w: {{ name }}_chunk, x: array<vec4f, {{ o.quads }}>) -> f32 {
 {% endmacro %}
 
 {#
-Code `i` of a chunk as a float, times a power of two that `places` undoes. A code is masked where it lies, not shifted
+Code `i` of a chunk as a float, times a power of two that `places` and `lift` undo. A code is masked where it lies, not shifted
 down, which saves an instruction for each weight. With `halves`, one mask leaves two codes as subnormal f16s.
 #}
 {% macro code(o, i, halves) %}
@@ -100,12 +100,14 @@ f32(((w.codes[{{ word }}] >> {{ shift }}u) | (w.codes[{{ word + 1 }}] << {{ 32 -
 {% endmacro %}
 
 {% macro places(o, q, halves) %}
-vec4f({% for i in range(4 * q, 4 * q + 4) %}{% set shift = i * o.bits % 32 %}0x1p{{ 14 if o.float_codes else 24 - shift % 8 if halves else -shift if shift + o.bits <= 32 else 0 }}f, {% endfor %})
+vec4f({% for i in range(4 * q, 4 * q + 4) %}{% set shift = i * o.bits % 32 %}0x1p{{ 14 if o.float_codes else -(shift % 8) if halves else -shift if shift + o.bits <= 32 else 0 }}f, {% endfor %})
 {%- endmacro %}
+
+{% macro lift(halves) %}{{ " * 0x1p24f" if halves else "" }}{% endmacro %}
 
 {# value = scale * code + bias, so a dot product is scale * dot(codes, x) + bias * sum(x). A chunk is in one group. #}
 {% macro quantized(name, o) %}
-{# The places of halves are large, so they may only meet a finished sum, or a scale that cannot overflow. #}
+{# Lifting a scale of a wider type could overflow. #}
 {% set halves = o.halves and o.has_small_scales %}
 struct {{ name }}_chunk { codes: array<u32, {{ o.quads * o.bits // 8 }}>, group: array<u32, {{ o.group_words }}> }
 struct {{ name }}_prepared { scaled: array<vec4f, {{ o.quads }}>, sum: f32 }
@@ -119,7 +121,7 @@ fn {{ name }}_values(w: {{ name }}_chunk, gain: f32) -> array<vec4f, {{ o.quads 
     let line = {{ name }}_scale_and_bias(w.group) * gain;
     return array(
 {% for q in range(o.quads) %}
-        vec4f({% for i in range(4) %}{{ code(o, 4 * q + i, halves) }}, {% endfor %}) * (line.x * {{ places(o, q, halves) }}) + line.y,
+        vec4f({% for i in range(4) %}{{ code(o, 4 * q + i, halves) }}, {% endfor %}) * (line.x{{ lift(halves) }} * {{ places(o, q, halves) }}) + line.y,
 {% endfor %}
     );
 }
@@ -135,7 +137,7 @@ fn {{ name }}_add(sum: {{ name }}_sum, w: {{ name }}_chunk, x: f32) -> {{ name }
     let line = {{ name }}_scale_and_bias(w.group) * x;
     return {{ name }}_sum(array(
 {% for q in range(o.quads) %}
-        sum.codes[{{ q }}] + line.x * vec4f({% for i in range(4) %}{{ code(o, 4 * q + i, o.halves) }}, {% endfor %}),
+        sum.codes[{{ q }}] + line.x{{ lift(o.halves) }} * vec4f({% for i in range(4) %}{{ code(o, 4 * q + i, o.halves) }}, {% endfor %}),
 {% endfor %}
     ), sum.bias + line.y);
 }

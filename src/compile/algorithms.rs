@@ -63,8 +63,7 @@ impl Lowering<'_> {
             inputs[0] = self.contiguous(inputs[0]);
             return self.push(Op::Product(product), inputs, ty);
         } else if has_rows && few_vectors && turned {
-            let fit = self.program.ty(inputs[1]).bytes() <= self.caps.max_binding_bytes;
-            let rows = Rows::whole(1, vecmat::parts(product, fit), m * n);
+            let rows = Rows::whole(1, vecmat::parts(product, self.caps, self.largest_bytes), m * n);
             let partial = self.push(Op::Vecmat(product), inputs, Type::new(DType::F32, rows.len * m * n));
             let sums = if rows.len > 1 { self.reduce(Reduce { kind: Reduction::Sum, rows }, partial) } else { partial };
             return self.cast(sums, ty.dtype);

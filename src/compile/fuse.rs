@@ -236,11 +236,14 @@ impl Fuser<'_> {
     fn has_room(&self, job: usize, value: Value, more: usize) -> bool {
         let (open, node) = (&self.jobs[job], &self.program.nodes[value]);
         let new = node.inputs.iter().filter(|&&input| !open.reads.contains(&input) && self.is_bound(input));
+        let is_vecmat = |value: Value| matches!(self.program.nodes[value].op, Op::Vecmat(_));
+        let scratch = usize::from(open.job.anchors().chain([value]).any(is_vecmat));
         // One for the status buffer, and one in case a matvec reads a buffer at two widths.
         let bindings = open.reads.len() - usize::from(open.reads.contains(&value))
             + new.count()
             + open.job.outputs.len()
             + more
+            + scratch
             + 2;
         let cost = open.cost + node.op.pointwise_cost().unwrap_or(0);
         bindings <= self.caps.max_bindings && cost <= MAX_COST && open.nodes < MAX_NODES
@@ -291,7 +294,7 @@ impl Fuser<'_> {
                 let others = product.weights().end..;
                 let context = Context { program: self.program, caps: self.caps, counters: &[] };
                 in_step
-                    && (matches!(op, Op::Matvec(_)) || matvec_few::takes(context, *product, own.inputs[0]))
+                    && (matches!(op, Op::Matvec(_)) || matvec_few::takes_twin(context, *product, own.inputs[0]))
                     && own.op == other.op
                     && own.inputs[0] == other.inputs[0]
                     && own.inputs[others.clone()] == other.inputs[others]

@@ -21,12 +21,14 @@ pub struct Lowering<'a> {
     pub(super) regions: usize,
     /// The steps of the loops around the current region.
     pub(super) counters: Vec<(Value, Range<usize>)>,
+    /// The size of the largest value so far that could get a buffer.
+    pub(super) largest_bytes: u64,
     seen: FxHashMap<(usize, Node), Value>,
 }
 
 pub fn lower<'a>(function: &Function, roles: &[Role], caps: &'a Caps) -> Result<Lowering<'a>> {
-    let (program, blame, causes, counters, seen) = Default::default();
-    let mut lowering = Lowering { caps, program, blame, causes, region: 0, regions: 1, counters, seen };
+    let (program, blame, causes, counters, largest_bytes, seen) = Default::default();
+    let mut lowering = Lowering { caps, program, blame, causes, region: 0, regions: 1, counters, largest_bytes, seen };
     let strayed = "a kernel reached element {index}, outside its part of an array";
     let guard = if caps.guarded { lowering.blame.check(strayed.into()) } else { Cause::default() };
     let params = function.nodes.iter().zip(roles).map(|(node, &role)| Some(lowering.input(node.ty, role)));
@@ -50,6 +52,7 @@ impl Lowering<'_> {
             let own = self.blame.check(check.message.replace("{limit}", &check.limit.to_string()));
             cause = self.blame.either(cause, own);
         }
+        self.largest_bytes = self.largest_bytes.max(if op.is_free() { 0 } else { ty.bytes() });
         self.causes.push(cause);
         self.program.nodes.push(Node { op, inputs, ty });
         self.program.roles.push(Role::Computed);

@@ -16,13 +16,13 @@ const TEAM_COLUMNS: usize = 2;
 /// The workgroup memory that one step of a slab takes, at most.
 const STEP_BYTES: usize = 5 << 10;
 
-/// Whether this kernel does `product` of these `vectors`. It can then have a twin.
+/// Whether this kernel does `product` of these `vectors`.
 pub fn takes(context: Context, product: Product, vectors: Value) -> bool {
-    let Product { batch, m, n, k, turned, masked, routing, .. } = product;
+    let Product { batch, m, turned, masked, routing, .. } = product;
     let is_few = match routing {
         Some(routing) => routing.tile_rows.is_some() && m <= tuning::FEW_ROWS_OF_EXPERTS * routing.experts,
         None => {
-            let is_plain = batch == 1 && !turned && !masked && (n * k) as u64 <= context.caps.max_binding_bytes;
+            let is_plain = batch == 1 && !turned && !masked && fits_one_binding(context.caps, product);
             let is_faster = tuning::FEW_VECTORS.contains(&m) && all_passes(product) >= tuning::BUSY_WORKGROUPS;
             is_plain && is_faster && context.caps.tuning.matvec.is_none()
         }
@@ -30,6 +30,16 @@ pub fn takes(context: Context, product: Product, vectors: Value) -> bool {
     is_few
         && context.caps.subgroup_size().is_some_and(|lanes| lanes >= TEAM)
         && context.takes_integers(product, vectors)
+}
+
+/// Whether it can do a twin too. A routed product binds all its experts, which may take many windows.
+pub fn takes_twin(context: Context, product: Product, vectors: Value) -> bool {
+    takes(context, product, vectors) && fits_one_binding(context.caps, product)
+}
+
+/// A code is under a byte.
+fn fits_one_binding(caps: &Caps, Product { n, k, routing, .. }: Product) -> bool {
+    (routing.map_or(1, |routing| routing.experts) * n * k) as u64 <= caps.max_binding_bytes
 }
 
 /// About how many passes of a workgroup `product` takes.

@@ -75,7 +75,7 @@ impl Builder<'_> {
         let width = 1 << (chunk * bits / 32).trailing_zeros().min(2);
         let byte = |row: usize| (start + row * len * bits / 8) as u64;
         context! {
-            halves => self.caps.keeps_subnormal_halves() && bits.is_power_of_two(),
+            halves => self.caps.keeps_subnormal_halves() && bits.is_power_of_two() && !float_codes,
             has_small_scales => parts[1..].iter().all(|&part| !matches!(program.ty(part).dtype, DType::F32 | DType::BF16)),
             width, group_words, float_codes,
             period => bits >> bits.trailing_zeros(),

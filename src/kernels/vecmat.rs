@@ -39,11 +39,14 @@ fn slices(product: Product) -> usize {
     1 << most.clamp(1, MAX_SLICES).ilog2()
 }
 
-/// How many partial sums a product gives, for another dispatch to add up. The workgroups of one dispatch add up their
-/// slices themselves, but that dispatch has to bind all the weights, which it can if they `fit`.
-pub fn parts(product: Product, fit: bool) -> usize {
+/// How many partial sums a product gives, for another dispatch to add up.
+///
+/// Workgroups add up their slices themselves if one dispatch can have them all, and bind whatever they read: some
+/// array of at most `largest_bytes`.
+pub fn parts(product: Product, caps: &Caps, largest_bytes: u64) -> usize {
     let (slices, least) = (slices(product), product.k.div_ceil(MAX_SLICE_ROWS));
-    if fit && least <= slices { 1 } else { slices.max(least) }
+    let fits = largest_bytes <= caps.max_binding_bytes && slices as u64 <= caps.max_workgroups;
+    if fits && least <= slices { 1 } else { slices.max(least) }
 }
 
 /// A unit is one band of one vector's partial sum, with all its slices.
@@ -97,7 +100,7 @@ impl Splittable for Vecmat<'_> {
         let variables = context! {
             weights, masked, band, run, slices,
             threads => THREADS,
-                        unroll => tuning::VECMAT_UNROLL,
+            unroll => tuning::VECMAT_UNROLL,
             bands => b.divisor(bands),
             slice_rows => b.size(slice_rows),
             first => b.size(units.start),

@@ -333,6 +333,50 @@ fn a_down_projection_whose_mask_and_factors_read_the_same_arrays_fits_few_bindin
 }
 
 #[test]
+fn a_down_projection_keeps_to_every_limit_however_it_is_sliced() {
+    let limits = Options { restriction: Some(Restriction::WebGpu), ..Options::default() };
+    let small = with(Options { max_binding_bytes: Some(1 << 18), ..limits.clone() });
+    let (few, mut rng) = (with(Options { max_workgroups: Some(3), ..limits }), Rng(12));
+    // The factors are a column of an array that takes `spread` times their room.
+    for (device, spread) in [(portable(), 1), (&small, 64), (&few, 1)] {
+        let [wide, w, scores, c] =
+            [&[8192, spread][..], &[8192, 8], &[8192], &[20]].map(|shape| rng.array(device, shape));
+        let places = device.array(&[3, 1, 4, 1, 5, 9, 2, 6], [8]);
+        device.eval([&wide, &w, &scores, &c, &places]).unwrap();
+        let down = || wide.at(1, 0).sparse_matmul_down(&w, &Sparsity::new(scores.clone()));
+        let kept = values(&scores.greater_equal(0));
+        assert_defined(&down(), &wide.at(1, 0), &w.clone().into(), |h, w| {
+            product(&Vec::from_iter(h.iter().zip(&kept).map(|(h, kept)| h * kept)), &transposed(w, 8), 8192)
+        });
+        // This epilogue reads the weights at a second width, and checks indices.
+        let with_more = |y: Array| values(&(y + w.at(0, 0) + c.take(&places, 0)));
+        assert_exact("fused", &with_more(down()), &with_more(device.from_vec(down().to_vec::<f32>().unwrap(), [8])));
+        assert_eq!(device.plan([&down()]).unwrap().to_string().contains("scratch"), std::ptr::eq(device, portable()));
+    }
+}
+
+#[test]
+fn tiny_and_huge_vectors_survive_the_unpacking_of_codes() {
+    let mut rng = Rng(13);
+    let weight = random_weight(&mut rng, gpu(), Some(Format::Q4_0), DType::F32, &[256, 64]);
+    for exponent in [-105, 85] {
+        let h = rng.array(gpu(), &[256]) * 2f32.powi(exponent);
+        assert_defined(&h.matmul(&weight), &h, &weight, |h, w| product(h, &transposed(w, 64), 256));
+    }
+}
+
+#[test]
+fn experts_that_take_many_windows_are_not_made_twins() {
+    let (device, mut rng) = (unrestricted(Options { max_binding_bytes: Some(8192), ..Options::default() }), Rng(14));
+    let weights = [(); 2].map(|()| random_weight(&mut rng, &device, Some(Format::Q4_0), DType::F32, &[16, 64, 256]));
+    let (x, chosen) = (rng.array(&device, &[65, 1, 256]).astype(DType::F16), device.arange(65) % 16);
+    let both = || weights.each_ref().map(|w| x.gather_matmul(w.t(), None, Some(&chosen)));
+    let ([a, b], apart) = (both(), both().map(|y| values(&y)));
+    let want = Vec::from_iter(apart[0].iter().zip(&apart[1]).map(|(a, b)| a.max(*b)));
+    assert_exact("the larger", &values(&a.maximum(b)), &want);
+}
+
+#[test]
 fn a_down_projection_with_more_rows_than_one_round_holds() {
     // The weights of the last do not fit in a binding, so a second dispatch adds up its parts.
     let (small, packed) =
