@@ -82,8 +82,8 @@ fn {{ name }}_dot(w: {{ name }}_chunk, x: array<vec4f, {{ o.quads }}>) -> f32 {
 {% endmacro %}
 
 {#
-Code `i` of a chunk as a float, times a power of two that `places` and `lift` undo. A code is masked where it lies, not shifted
-down, which saves an instruction for each weight. With `halves`, one mask leaves two codes as subnormal f16s.
+Code `i` of a chunk as a float, times a power of two that `places` and `lift` undo. A code is masked where it lies, not
+shifted down, which saves an instruction for each weight. With `halves`, one mask leaves two codes as subnormal f16s.
 #}
 {% macro code(o, i, halves) %}
 {% set word = i * o.bits // 32 %}

@@ -20,7 +20,7 @@ struct Cut {
 }
 
 impl<P> Arena<P> {
-    /// Adds `id` to `ids` unless it is there, and says whether it did. Every evaluation waits for this, so it hashes nothing.
+    /// Adds `id` to `ids` unless it is there, and says whether it did. This is faster than a hash set.
     fn list(&mut self, ids: &mut Vec<Id>, id: Id) -> bool {
         let place = &mut self.entries[id].place;
         let is_new = ids.get(*place) != Some(&id);

@@ -48,16 +48,16 @@ impl Function {
         Self { digest: FxBuildHasher.hash_one((params, &nodes, &results)), params, nodes, results }
     }
 
-    /// The function of fewer parameters, in which parameter `i` has become parameter `places[i]`.
+    /// The function of fewer parameters, in which parameter `i` has become parameter `places[i]`. New places count up.
     pub fn with_params_merged(self, places: &[usize]) -> Self {
-        let params = places.iter().max().map_or(0, |last| last + 1);
+        let mut nodes = Vec::new();
+        for (param, &place) in self.nodes.iter().zip(places) {
+            nodes.extend((place == nodes.len()).then(|| param.clone()));
+        }
+        let params = nodes.len();
         let moved = |node: usize| places.get(node).copied().unwrap_or_else(|| node - self.params + params);
-        let mut nodes = self.nodes;
-        let rest = nodes.split_off(self.params);
-        places.iter().enumerate().for_each(|(param, &place)| nodes[place] = nodes[param].clone());
-        nodes.truncate(params);
-        nodes
-            .extend(rest.into_iter().map(|node| Node { inputs: node.inputs.into_iter().map(moved).collect(), ..node }));
+        let rest = self.nodes.into_iter().skip(self.params);
+        nodes.extend(rest.map(|node| Node { inputs: node.inputs.into_iter().map(moved).collect(), ..node }));
         Self::new(params, nodes, self.results.into_iter().map(moved).collect())
     }
 

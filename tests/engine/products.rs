@@ -408,7 +408,7 @@ fn the_slices_of_a_down_projection_add_up_the_same_every_time_and_leave_nothing_
     assert!(gpu.plan([&down(&h)]).unwrap().to_string().contains("scratch"));
 
     // Sums with all bits clear or all set, between ordinary ones, in more dispatches than there are scratch buffers.
-    let (zeros, nan) = (&h * 0, gpu.array(&[u32::MAX; 4096], [4096]).bitcast(DType::F32));
+    let (zeros, nan) = (gpu.zeros([4096], DType::F32), gpu.array(&[u32::MAX; 4096], [4096]).bitcast(DType::F32));
     let inputs =
         Vec::from_iter((0..75).map(|i| gpu.from_vec([&h, &zeros, &nan][i % 3].to_vec::<f32>().unwrap(), [4096])));
     gpu.eval(&inputs).unwrap();
