@@ -86,7 +86,7 @@ typedef atomic<uint> atomic_uint;
 typedef atomic<int> atomic_int;
 template <class T> T atomic_load_explicit(const atomic<T>*, memory_order);
 #define ATOMIC(name) template <class T> T atomic_##name##_explicit(atomic<T>*, typename same<T>::type, memory_order);
-ATOMIC(store) ATOMIC(fetch_add) ATOMIC(fetch_and) ATOMIC(fetch_or) ATOMIC(fetch_max)
+ATOMIC(exchange) ATOMIC(store) ATOMIC(fetch_add) ATOMIC(fetch_and) ATOMIC(fetch_or) ATOMIC(fetch_max)
 
 template <class T> struct simdgroup_matrix { T element; };
 typedef simdgroup_matrix<half> simdgroup_half8x8;
