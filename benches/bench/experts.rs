@@ -115,7 +115,8 @@ pub fn host_history(bench: &Bench) -> Outcome {
         Ok(start.elapsed().as_secs_f64() * 1e6)
     };
     let measure = |when: &str| -> Outcome<f64> {
-        let (first, rest) = (call()?, median((0..31).map(|_| call()).collect::<Outcome<_>>()?));
+        // The median takes seconds, since the speed of a shared CPU drifts, and a GPU that has idled starts slowly.
+        let (first, rest) = (call()?, median((0..bench.sized(301, 31)).map(|_| call()).collect::<Outcome<_>>()?));
         bench.report(
             &format!("host-history {} layers {when}", layers.len()),
             rest,

@@ -77,7 +77,18 @@ fn tolerance(got: &Array, weight: &Weight) -> f64 {
 /// Checks `got` against `define(x, weights)`, where rounding error grows with the terms of each sum.
 #[track_caller]
 fn assert_defined(got: &Array, x: &Array, weight: &Weight, define: impl Fn(&[f64], &[f64]) -> Vec<f64>) {
-    let (tolerance, x, (w, terms)) = (tolerance(got, weight), values(x), reference(weight));
+    assert_defined_within(tolerance(got, weight), got, x, weight, define);
+}
+
+#[track_caller]
+fn assert_defined_within(
+    tolerance: f64,
+    got: &Array,
+    x: &Array,
+    weight: &Weight,
+    define: impl Fn(&[f64], &[f64]) -> Vec<f64>,
+) {
+    let (x, (w, terms)) = (values(x), reference(weight));
     let (want, sizes) = (define(&x, &w), define(&magnitudes(&x), &terms));
     assert_within(&format!("{got:?} by {weight:?}"), &values(got), &want, |i| {
         tolerance * sizes[i] + last_place(want[i], got.dtype())
@@ -288,11 +299,13 @@ fn twins_with_a_few_rows_each_over_several_passes() {
             Some(_) => x.expand_dims(1).gather_matmul(w.t(), None, Some(&indices)),
             None => x.matmul(w.t()),
         });
+        // Once they are evaluated, they have no plan to tell which kernel made them.
+        let tolerance = tolerance(&got[0], &weights[0]);
         (&got[0] * &got[1]).eval().unwrap();
         let originals = Vec::from_iter(chosen.iter().map(|expert| expert % 2));
         for (got, w) in got.iter().zip(&stored) {
             let weight = w.quantize(Format::Q4_0).unwrap().into();
-            assert_defined(got, &x, &weight, |x, w| routed(x, w, &originals, 1, [1, n, k]));
+            assert_defined_within(tolerance, got, &x, &weight, |x, w| routed(x, w, &originals, 1, [1, n, k]));
         }
     }
 }
