@@ -1,6 +1,7 @@
 //! Runs plans. This is the only part of the library that uses wgpu.
 
 mod adapter;
+mod batch;
 mod capabilities;
 mod counters;
 mod deferred;

@@ -1,6 +1,7 @@
 //! The commands on their way to the GPU.
 
 use super::Gpu;
+use super::batch::Batch;
 use super::faults::Fault;
 use super::gpu::LOST;
 use super::marker::Marker;
@@ -20,6 +21,8 @@ const FIRST_BATCH: usize = 32;
 pub const MAX_BATCH: usize = 128;
 /// The host waits rather than run further ahead than this many submissions, which bounds its memory.
 pub const MAX_IN_FLIGHT: usize = 32;
+/// The batches that other threads may be finishing at once.
+const MAX_FINISHING: usize = 4;
 const UNIFORM_BYTES: usize = 1 << 17;
 const UNIFORM_ALIGNMENT: usize = 256;
 
@@ -42,6 +45,8 @@ pub struct Stream {
     pub marker: Option<Marker>,
     /// Whether an injected fault has killed the rest of this pass.
     is_killed: bool,
+    /// Earlier commands than the encoder's that have yet to be submitted, oldest first.
+    finishing: VecDeque<Batch>,
     in_flight: VecDeque<wgpu::SubmissionIndex>,
     /// The parameters of this submission's kernels that cannot have immediates.
     uniforms: Vec<u8>,
@@ -65,6 +70,7 @@ impl Stream {
             profiler,
             marker: None,
             is_killed: false,
+            finishing: VecDeque::new(),
             in_flight,
             uniforms,
             uniform_buffer,
@@ -125,7 +131,11 @@ impl Stream {
         let is_full = self.dispatches >= self.batch || self.uniforms.len() + params.len() > UNIFORM_BYTES;
         if is_full || self.dispatches > 0 && self.work + dispatch.work > Caps::MAX_WORK {
             let batch = MAX_BATCH.min(2 * self.batch);
-            self.submit()?;
+            if is_full && self.batch > FIRST_BATCH && self.can_hand_over() {
+                self.hand_over(MAX_FINISHING)?;
+            } else {
+                self.submit()?;
+            }
             self.batch = batch;
         }
         if uniform {
@@ -174,42 +184,83 @@ impl Stream {
         Ok(())
     }
 
+    /// Whether submitting the encoder's commands takes nothing more than that.
+    fn can_hand_over(&self) -> bool {
+        self.uniforms.is_empty() && self.profiler.is_none() && !self.rings.iter().any(Ring::is_used)
+    }
+
+    /// Ends the batch, and gives its encoder.
+    fn end_batch(&mut self) -> Option<wgpu::CommandEncoder> {
+        self.end_pass();
+        let dispatches = std::mem::take(&mut self.dispatches) as u64;
+        (self.work, self.batch) = (0, FIRST_BATCH);
+        self.gpu.count(|counters| counters.dispatches += dispatches);
+        self.encoder.take()
+    }
+
+    /// Has another thread finish the batch.
+    fn hand_over(&mut self, most_left: usize) -> Result<()> {
+        let encoder = self.end_batch();
+        self.finishing.extend(encoder.map(|encoder| Batch::start(self.gpu.clone(), encoder)));
+        self.send_finished(most_left)
+    }
+
+    /// Submits the batches that are finished, in order, and waits for more until `most_left` are left.
+    fn send_finished(&mut self, most_left: usize) -> Result<()> {
+        while self.finishing.len() > most_left || self.finishing.front().is_some_and(Batch::is_finished) {
+            let commands = self.finishing.pop_front().and_then(Batch::take);
+            self.send(|| commands);
+            self.keep_near()?;
+        }
+        self.gpu.healthy()
+    }
+
+    /// Submits what `finish` gives.
+    fn send(&mut self, finish: impl FnOnce() -> Option<wgpu::CommandBuffer>) -> Option<wgpu::SubmissionIndex> {
+        let gpu = &self.gpu;
+        if gpu.injected.strikes(Fault::Lost) {
+            gpu.device.destroy();
+        }
+        let submission = gpu.watched(|| gpu.queue.submit([finish()?]));
+        if submission.is_none() {
+            gpu.fail(LOST);
+        }
+        gpu.count(|counters| counters.submissions += 1);
+        self.in_flight.extend(submission.clone());
+        submission
+    }
+
+    /// Waits if the GPU has fallen too far behind.
+    fn keep_near(&mut self) -> Result<()> {
+        if self.in_flight.len() > MAX_IN_FLIGHT {
+            // Half at a time, so that most submissions make no call.
+            self.gpu.wait(self.in_flight.drain(..MAX_IN_FLIGHT / 2).next_back())?;
+        }
+        Ok(())
+    }
+
     /// Hands everything so far to the GPU, without waiting for it.
     pub fn submit(&mut self) -> Result<()> {
-        self.end_pass();
-        let Some(mut encoder) = self.encoder.take() else { return self.gpu.healthy() };
-        if self.gpu.injected.strikes(Fault::Lost) {
-            self.gpu.device.destroy();
+        if !self.finishing.is_empty() && self.can_hand_over() {
+            return self.hand_over(0);
         }
+        let earlier = self.send_finished(0);
+        let Some(mut encoder) = self.end_batch() else { return earlier };
         let times = self.profiler.as_mut().and_then(|profiler| profiler.resolve(&mut encoder));
-        let submission = self.gpu.watched(|| {
+        self.gpu.watched(|| {
             if let Some(buffer) = self.uniform_buffer.as_ref().filter(|_| !self.uniforms.is_empty()) {
                 // This write runs after earlier submissions and before this one, which is just what is needed.
                 self.gpu.queue.write_buffer(buffer, 0, &self.uniforms);
                 self.uniforms.clear();
             }
             self.rings.iter_mut().for_each(|ring| ring.before_submit(&encoder));
-            self.gpu.queue.submit([encoder.finish()])
         });
-        if submission.is_none() {
-            self.gpu.fail(LOST);
-        }
+        let submission = self.send(|| Some(encoder.finish()));
         self.rings.iter_mut().for_each(|ring| ring.after_submit(submission.as_ref()));
-
-        let dispatches = std::mem::take(&mut self.dispatches) as u64;
-        (self.work, self.batch) = (0, FIRST_BATCH);
-        self.gpu.count(|counters| {
-            counters.dispatches += dispatches;
-            counters.submissions += 1;
-        });
-        self.in_flight.extend(submission);
         if let Some((profiler, times)) = self.profiler.as_mut().zip(times) {
             profiler.collect(&self.gpu, &times)?;
         }
-        if self.in_flight.len() > MAX_IN_FLIGHT {
-            // Half at a time, so that most submissions make no call.
-            self.gpu.wait(self.in_flight.drain(..MAX_IN_FLIGHT / 2).next_back())?;
-        }
+        self.keep_near()?;
         self.gpu.healthy()
     }
 }

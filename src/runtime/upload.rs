@@ -76,6 +76,11 @@ impl Ring {
         Ok((staging.buffer.clone(), at))
     }
 
+    /// Whether the commands so far copy from it.
+    pub fn is_used(&self) -> bool {
+        self.used > 0
+    }
+
     pub fn before_submit(&mut self, encoder: &wgpu::CommandEncoder) {
         if let Some(staging) = self.buffers.front_mut().filter(|_| self.used > 0) {
             staging.buffer.unmap();
