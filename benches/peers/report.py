@@ -103,11 +103,18 @@ def chart(results: list[Result]) -> Figure:
     bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, color=colors)
     axes.bar_label(bars, [f"{ratio:.3g}×" for ratio in ratios.values()], padding=3, fontsize=8)
     axes.set(xscale="log", xlabel="lazuli's speed ÷ the peer's", ylim=(len(ratios), -1))
-    axes.set_xlim(min(1, *ratios.values()) / 3, max(1, *ratios.values()) * 3)
+    axes.set_xlim(min([1, *ratios.values()]) / 3, max([1, *ratios.values()]) * 3)
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.tick_params(labelsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
     return figure
+
+
+def draw(folder: Path) -> None:
+    """Write the table and the chart of whatever has been measured."""
+    results = lines((folder / "results.jsonl").read_text())
+    (folder / "results.md").write_text(table(results), encoding="utf-8")
+    chart(results).savefig(folder / "speed.svg", metadata={"Date": None})
 
 
 def main() -> None:
@@ -121,15 +128,14 @@ def main() -> None:
     parser.add_argument("--redraw", action="store_true", help="use the folder's results.jsonl, and run nothing")
     arguments = parser.parse_args()
 
-    saved = arguments.folder / "results.jsonl"
-    if not arguments.redraw:
-        arguments.folder.mkdir(parents=True, exist_ok=True)
-        with saved.open("w") as file:
-            for result in measure(arguments):
-                print(json.dumps(result), file=file, flush=True)
-    results = lines(saved.read_text())
-    (arguments.folder / "results.md").write_text(table(results), encoding="utf-8")
-    chart(results).savefig(arguments.folder / "speed.svg", metadata={"Date": None})
+    try:
+        if not arguments.redraw:
+            arguments.folder.mkdir(parents=True, exist_ok=True)
+            with (arguments.folder / "results.jsonl").open("w") as file:
+                for result in measure(arguments):
+                    print(json.dumps(result), file=file, flush=True)
+    finally:
+        draw(arguments.folder)
 
 
 if __name__ == "__main__":
