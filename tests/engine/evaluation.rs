@@ -127,7 +127,7 @@ fn uploads_among_many_dispatches_keep_their_order() {
         let added = Vec::from_iter((0..300).map(|_| rng.bits() as i32));
         x = lazuli::fori_loop(0..steps, x + gpu.array(&added, [300]), |step, x| x.flip(0) * 3 + step);
         want = want.iter().zip(added).map(|(x, added): (&i32, _)| x.wrapping_add(added)).collect();
-        for step in 0..steps as i32 {
+        for step in 0..steps {
             want = want.iter().rev().map(|x| x.wrapping_mul(3).wrapping_add(step)).collect();
         }
     }
