@@ -3,22 +3,22 @@
 //! wgpu validates and encodes commands only when their encoder is finished, which is most of what a dispatch costs the
 //! host. Encoders can be finished in any order, so a long evaluation shares that work among threads.
 
-use super::{Gpu, lock};
+use super::lock;
 use crate::parallel;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 
 #[derive(Default)]
 struct Commands {
-    recorded: Option<(Arc<Gpu>, wgpu::CommandEncoder)>,
+    recorded: Option<wgpu::CommandEncoder>,
     finished: Option<wgpu::CommandBuffer>,
 }
 
 impl Commands {
     fn finish(&mut self) {
-        if let Some((gpu, encoder)) = self.recorded.take() {
+        if let Some(encoder) = self.recorded.take() {
             // A panic would end the process, on a thread that nobody joins. It is a failure of the device instead.
-            self.finished = catch_unwind(AssertUnwindSafe(|| gpu.watched(|| encoder.finish()))).ok();
+            self.finished = catch_unwind(AssertUnwindSafe(|| encoder.finish())).ok();
         }
     }
 }
@@ -26,8 +26,8 @@ impl Commands {
 pub struct Batch(Arc<Mutex<Commands>>);
 
 impl Batch {
-    pub fn start(gpu: Arc<Gpu>, encoder: wgpu::CommandEncoder) -> Self {
-        let commands = Arc::new(Mutex::new(Commands { recorded: Some((gpu, encoder)), finished: None }));
+    pub fn start(encoder: wgpu::CommandEncoder) -> Self {
+        let commands = Arc::new(Mutex::new(Commands { recorded: Some(encoder), finished: None }));
         let shared = commands.clone();
         parallel::spawn(move || lock(&shared).finish());
         Self(commands)

@@ -23,7 +23,7 @@ pub struct Gpu {
     /// The first thing that went wrong with the device. No result can be trusted after it.
     fault: Arc<OnceLock<String>>,
     /// Its callbacks are the application's.
-    is_borrowed: bool,
+    pub(super) is_borrowed: bool,
 }
 
 /// The outcome of mapping a buffer, once there is one.

@@ -37,7 +37,7 @@ pub use upload::Source;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-/// Locks a mutex whose contents stay valid if a holder panics, as a user's [`Source`] may.
+/// Locks a mutex whose contents stay valid if a holder panics.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -82,15 +82,20 @@ impl<'a> Run<'a> {
     }
 
     fn fill(&mut self, slot: Slot, bytes: u64) -> Result<Rc<Held>> {
-        let (gpu, size) = (&self.stream.gpu, self.stream.gpu.size_class(bytes));
+        let size = self.stream.gpu.size_class(bytes);
         let spare = self.spares.iter().position(|spare| spare.lease.bytes() == size);
         let held = match spare.and_then(|spare| self.spares.remove(spare)) {
             Some(spare) => spare,
             None => {
-                if !self.spares.is_empty() && gpu.check_budget(size).is_err() {
+                if !self.spares.is_empty() && self.stream.gpu.check_budget(size).is_err() {
                     self.spares.clear();
                 }
-                Rc::new(Held { lease: Arc::new(gpu.acquire(Usage::Storage, bytes)?), input: None })
+                // Batches that are not yet submitted keep alive the buffers that the pool has let go of.
+                let lease = self.stream.gpu.acquire(Usage::Storage, bytes).or_else(|_| {
+                    self.stream.submit()?;
+                    self.stream.gpu.acquire(Usage::Storage, bytes)
+                })?;
+                Rc::new(Held { lease: Arc::new(lease), input: None })
             }
         };
         if self.executable.is_guarded {

@@ -14,6 +14,7 @@ use crate::Result;
 use crate::plan::{Caps, Dispatch};
 use std::collections::VecDeque;
 use std::num::NonZeroU64;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 /// An evaluation's first submission is short, to get the GPU started. Later ones double up to the second number.
@@ -184,9 +185,11 @@ impl Stream {
         Ok(())
     }
 
-    /// Whether submitting the encoder's commands takes nothing more than that.
+    /// Whether another thread can finish the batch. Submitting it must take nothing else, and an application's callbacks
+    /// must not run there.
     fn can_hand_over(&self) -> bool {
-        self.uniforms.is_empty() && self.profiler.is_none() && !self.rings.iter().any(Ring::is_used)
+        let is_plain = self.uniforms.is_empty() && self.profiler.is_none() && !self.rings.iter().any(Ring::is_used);
+        is_plain && !self.gpu.is_borrowed
     }
 
     /// Ends the batch, and gives its encoder.
@@ -201,7 +204,7 @@ impl Stream {
     /// Has another thread finish the batch.
     fn hand_over(&mut self, most_left: usize) -> Result<()> {
         let encoder = self.end_batch();
-        self.finishing.extend(encoder.map(|encoder| Batch::start(self.gpu.clone(), encoder)));
+        self.finishing.extend(encoder.map(Batch::start));
         self.send_finished(most_left)
     }
 
@@ -210,33 +213,30 @@ impl Stream {
         while self.finishing.len() > most_left || self.finishing.front().is_some_and(Batch::is_finished) {
             let commands = self.finishing.pop_front().and_then(Batch::take);
             self.send(|| commands);
-            self.keep_near()?;
         }
         self.gpu.healthy()
     }
 
-    /// Submits what `finish` gives.
+    /// Submits what `finish` gives, unless the device has failed: it could then read indices that were never checked.
+    /// Whatever goes wrong here fails the device.
     fn send(&mut self, finish: impl FnOnce() -> Option<wgpu::CommandBuffer>) -> Option<wgpu::SubmissionIndex> {
         let gpu = &self.gpu;
+        gpu.healthy().ok()?;
         if gpu.injected.strikes(Fault::Lost) {
             gpu.device.destroy();
         }
-        let submission = gpu.watched(|| gpu.queue.submit([finish()?]));
+        let submit = AssertUnwindSafe(|| gpu.watched(|| gpu.queue.submit([finish()?])));
+        let submission = catch_unwind(submit).ok().flatten();
         if submission.is_none() {
             gpu.fail(LOST);
         }
         gpu.count(|counters| counters.submissions += 1);
         self.in_flight.extend(submission.clone());
-        submission
-    }
-
-    /// Waits if the GPU has fallen too far behind.
-    fn keep_near(&mut self) -> Result<()> {
         if self.in_flight.len() > MAX_IN_FLIGHT {
             // Half at a time, so that most submissions make no call.
-            self.gpu.wait(self.in_flight.drain(..MAX_IN_FLIGHT / 2).next_back())?;
+            gpu.wait(self.in_flight.drain(..MAX_IN_FLIGHT / 2).next_back()).ok()?;
         }
-        Ok(())
+        submission
     }
 
     /// Hands everything so far to the GPU, without waiting for it.
@@ -260,7 +260,6 @@ impl Stream {
         if let Some((profiler, times)) = self.profiler.as_mut().zip(times) {
             profiler.collect(&self.gpu, &times)?;
         }
-        self.keep_near()?;
         self.gpu.healthy()
     }
 }

@@ -9,6 +9,7 @@ use super::{Gpu, Lease};
 use crate::{Error, Result, parallel};
 use rayon::prelude::*;
 use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 /// What one thread reads at a time.
 const PIECE_BYTES: usize = 1 << 19;
@@ -16,7 +17,7 @@ const PIECE_BYTES: usize = 1 << 19;
 /// Supplies an array's bytes when they are first needed: row-major and little-endian.
 ///
 /// It is called during an evaluation, so it must not evaluate arrays of the same device. A large array is read in
-/// pieces, by several threads at once.
+/// pieces, by several threads at once. If it panics, the evaluation fails with an error.
 pub trait Source: Send + Sync {
     /// Fills `into` with the bytes from `offset` on.
     fn read(&self, offset: u64, into: &mut [u8]) -> Result<()>;
@@ -66,7 +67,11 @@ impl Ring {
         // Mapped memory is write-only, and a source needs a slice.
         let fill = |scratch: &mut Vec<u8>, (start, mut piece): (u64, wgpu::WriteOnly<[u8]>)| {
             scratch.resize(piece.len(), 0);
-            source.read(start, scratch).map(|()| piece.copy_from_slice(scratch))
+            // A panic would keep the evaluation from noting which arrays it has overwritten.
+            let outcome = catch_unwind(AssertUnwindSafe(|| source.read(start, scratch)));
+            outcome
+                .unwrap_or_else(|_| Err(Error::Invalid("an array's `Source` panicked".into())))
+                .map(|()| piece.copy_from_slice(scratch))
         };
         match pieces.len() {
             1 => fill(&mut Vec::new(), pieces.remove(0))?,

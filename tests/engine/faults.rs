@@ -113,3 +113,29 @@ fn work_killed_at_any_dispatch_is_an_error() {
     gpu.inject(Some((Fault::Killed, 0))).unwrap();
     assert!((gpu.arange(9) * 2).eval().is_err_and(|error| error.to_string().contains("watchdog")));
 }
+
+#[test]
+fn a_source_that_panics_is_an_error_and_no_update_is_applied_twice() {
+    struct PanicsOnce(std::sync::Once);
+    impl lazuli::Source for PanicsOnce {
+        fn read(&self, _: u64, into: &mut [u8]) -> lazuli::Result<()> {
+            if !self.0.is_completed() {
+                self.0.call_once(|| ());
+                panic!("not yet");
+            }
+            into.fill(0);
+            Ok(())
+        }
+    }
+    for steps in [3, 300] {
+        let gpu = fresh();
+        let x = gpu.arange(4) * 2;
+        x.eval().unwrap();
+        let y = fori_loop(0..steps, x, |_, x| changed(&x, |x| x.update(0, 0, &(x.slice(0, ..1) + 1))));
+        let z = y + gpu.from_source(PanicsOnce(std::sync::Once::new()), [4], lazuli::DType::I32);
+        let panicked = Error::Invalid("an array's `Source` panicked".into());
+        assert_eq!(z.eval(), Err(panicked.clone()));
+        let again = z.to_vec::<i32>();
+        assert!(again == Ok(vec![steps, 2, 4, 6]) || again == Err(panicked), "{again:?}");
+    }
+}
