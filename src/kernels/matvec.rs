@@ -10,7 +10,7 @@ use std::ops::Range;
 
 /// The products of one job: one matrix, or twins of the same shape.
 pub(super) struct Matrices<'a> {
-    job: &'a Job,
+    pub job: &'a Job,
     pub product: Product,
     pub inputs: &'a [Value],
     pub operands: Vec<Operand<'a>>,
@@ -19,9 +19,8 @@ pub(super) struct Matrices<'a> {
 impl<'a> Matrices<'a> {
     pub fn new(program: &'a Program, job: &'a Job) -> Self {
         let nodes: Vec<_> = job.anchors().map(|anchor| &program.nodes[anchor]).collect();
-        let Op::Matvec(product @ Product { k, format, .. }) = nodes[0].op else {
-            unreachable!("only matvecs are merged")
-        };
+        let (Op::Matvec(product) | Op::Product(product)) = nodes[0].op else { unreachable!("the job is a product") };
+        let Product { k, format, .. } = product;
         let operands = nodes.iter().map(|node| Operand { parts: &node.inputs[product.weights()], format, len: k });
         Self { job, product, inputs: &nodes[0].inputs, operands: operands.collect() }
     }
@@ -37,12 +36,17 @@ impl<'a> Matrices<'a> {
         } else if masked {
             b.loader(&format!("keep{id}"), extras[0], outputs, &[n]);
         }
-        let matrices = Vec::from_iter(["a", "b"][..self.operands.len()].iter().map(|twin| format!("w{id}{twin}")));
-        let weights =
-            matrices.iter().zip(&self.operands).map(|(name, &operand)| b.operand(name, operand, &weight_rows, chunk));
-        let weights = Vec::from_iter(weights);
+        let weights = self.describe_weights(b, id, &weight_rows, chunk);
         b.named_epilogue(&format!("store{id}"), self.job, outputs, &[n]);
-        context!(matrices, weights, n => b.dimension(n))
+        context!(n => b.dimension(n), ..weights)
+    }
+
+    /// Writes the functions that read some `rows` of each matrix, and names and describes the matrices to a template.
+    pub fn describe_weights(&self, b: &mut Builder, id: usize, rows: &Range<usize>, chunk: usize) -> minijinja::Value {
+        let matrices = Vec::from_iter(["a", "b"][..self.operands.len()].iter().map(|twin| format!("w{id}{twin}")));
+        let weights = matrices.iter().zip(&self.operands).map(|(name, &operand)| b.operand(name, operand, rows, chunk));
+        let weights = Vec::from_iter(weights);
+        context!(matrices, weights)
     }
 
     /// The name of a dispatch that does `all`.

@@ -1,8 +1,9 @@
 //! A few vectors times narrow codes, in integers: a small batch, or experts that each have only a few rows.
 
 use super::builder::{Launch, span, wrapped};
+use super::matvec::Matrices;
 use super::operand::Operand;
-use super::{Builder, Built, Context, Job, Splittable, Value, tuning};
+use super::{Builder, Built, Context, Job, Program, Splittable, Value, tuning};
 use crate::graph::Product;
 use crate::plan::Caps;
 use minijinja::context;
@@ -49,72 +50,64 @@ fn all_passes(Product { m, n, routing, .. }: Product) -> usize {
 
 /// A unit is a strip of columns in a band of rows. Each tile of a routing's table has a few bands.
 pub struct MatvecFew<'a> {
-    job: &'a Job,
-    product: Product,
-    inputs: &'a [Value],
+    matrices: Matrices<'a>,
     /// The tiles of the routing's table, and the rows of each.
     table: Option<(usize, usize)>,
-    twins: usize,
     passes: usize,
 }
 
 impl<'a> MatvecFew<'a> {
-    pub fn new(job: &'a Job, product: Product, inputs: &'a [Value]) -> Self {
+    pub fn new(program: &'a Program, job: &'a Job) -> Self {
+        let matrices @ Matrices { product, .. } = Matrices::new(program, job);
         let table = product.routing.and_then(|routing| Some((routing.tiles(product.m), routing.tile_rows?)));
-        let twins = job.anchors().count();
-        Self { job, product, inputs, table, twins, passes: tuning::few_passes(twins * all_passes(product)) }
+        Self { table, passes: tuning::few_passes(matrices.operands.len() * all_passes(product)), matrices }
     }
 
     /// The columns of each matrix in one pass.
     fn pass_columns(&self) -> usize {
-        THREADS / TEAM * TEAM_COLUMNS / self.twins
+        THREADS / TEAM * TEAM_COLUMNS / self.matrices.operands.len()
     }
 
     fn strips(&self) -> usize {
-        self.product.n.div_ceil(self.passes * self.pass_columns())
+        self.matrices.product.n.div_ceil(self.passes * self.pass_columns())
     }
 }
 
 impl Splittable for MatvecFew<'_> {
     fn units(&self) -> usize {
-        self.table.map_or(self.product.m, |(tiles, rows)| tiles * rows).div_ceil(TEAM) * self.strips()
+        self.table.map_or(self.matrices.product.m, |(tiles, rows)| tiles * rows).div_ceil(TEAM) * self.strips()
     }
 
     fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
-        let (product @ Product { m, n, k, format, routing, .. }, program) = (self.product, b.program);
+        let Matrices { job, product, inputs, ref operands } = self.matrices;
+        let (Product { m, n, k, routing, .. }, twins) = (product, operands.len());
         let (strips, columns) = (self.strips(), self.passes * self.pass_columns());
         let (bands, own_columns) = (span(&units, strips, 1, usize::MAX), span(&wrapped(&units, strips), 1, columns, n));
         let (mut rows, mut experts) = (span(&bands, 1, TEAM, m), 1);
         let mut sources = rows.clone();
         if let Some((routing, (tiles, tile_rows))) = routing.zip(self.table) {
-            let extras = &self.inputs[product.weights().end..];
+            let extras = &inputs[product.weights().end..];
             (rows, sources, experts) = (0..m, 0..routing.sources, routing.experts);
             b.loader("source_of", extras[0], std::slice::from_ref(&rows), &[]);
             b.loader("table", extras[1], &[wrapped(&bands, tiles), 0..1 + tile_rows], &[1 + tile_rows]);
         }
 
         b.has_fixed_dimensions = true;
-        let matrix =
-            |anchor: Value| Operand { parts: &program.nodes[anchor].inputs[product.weights()], format, len: k };
-        let operands = Vec::from_iter(self.job.anchors().map(matrix));
         let (chunk, weight_rows) = (operands[0].chunk(32), own_columns.start..(experts - 1) * n + own_columns.end);
-        let left = b.operand("left", Operand { parts: &self.inputs[..1], format: None, len: k }, &sources, 8);
-        let matrices = ["wa", "wb"][..self.twins].to_vec();
-        let weights =
-            matrices.iter().zip(&operands).map(|(name, &operand)| b.operand(name, operand, &weight_rows, chunk));
-        let weights = Vec::from_iter(weights);
-        b.epilogue(self.job, &[rows, own_columns], &[n]);
+        let left = b.operand("left", Operand { parts: &inputs[..1], format: None, len: k }, &sources, 8);
+        let weights = self.matrices.describe_weights(&mut b, 0, &weight_rows, chunk);
+        b.epilogue(job, &[rows, own_columns], &[n]);
 
         b.go_unchecked();
         let steps = k.div_ceil(TEAM * chunk);
         let slabs = steps.div_ceil(tuning::FEW_SLAB_STEPS.min(b.caps.workgroup_bytes / STEP_BYTES));
         let variables = context! {
-            left, matrices, weights, slabs,
+            left, slabs,
             slab => steps.div_ceil(slabs),
             threads => THREADS,
             lanes => b.caps.subgroup_size(),
             passes => self.passes,
-            share => TEAM_COLUMNS / self.twins,
+            share => TEAM_COLUMNS / twins,
             piece => operands[0].chunk(8),
             has_short_step => !k.is_multiple_of(TEAM * chunk),
             has_short_pass => !n.is_multiple_of(self.pass_columns()),
@@ -124,11 +117,12 @@ impl Splittable for MatvecFew<'_> {
             n => b.dimension(n),
             steps => b.dimension(steps),
             strips => b.dimension(strips),
+            ..weights
         };
         let launch = Launch {
-            label: Product { n: self.twins * n, ..product }.label("matvec", &operands[0].name(program)),
+            label: Matrices::label(b.program, std::iter::once(&self.matrices)),
             workgroups: units.len(),
-            work: (units.len() * TEAM * columns) as u64 * ((self.twins * k) as u64 + b.cost),
+            work: (units.len() * TEAM * columns) as u64 * ((twins * k) as u64 + b.cost),
             iterations: (slabs + (slabs + steps) * self.passes) as u64,
         };
         b.finish("matvec_few.wgsl", variables, launch)

@@ -57,7 +57,7 @@ pub fn for_job<'a>(context: Context<'a>, job: &'a Job) -> Box<dyn Splittable + '
                 },
                 Op::Vecmat(product) => Box::new(vecmat::Vecmat { job, product, inputs }),
                 Op::Product(product) if matvec_few::takes(context, product, inputs[0]) => {
-                    Box::new(matvec_few::MatvecFew::new(job, product, inputs))
+                    Box::new(matvec_few::MatvecFew::new(context.program, job))
                 }
                 Op::Product(product) => Box::new(gemm::Gemm::new(context, job, product, inputs)),
                 Op::Attention(attention) => Box::new(attention::Attend::new(context.caps, job, attention, inputs)),

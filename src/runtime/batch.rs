@@ -8,7 +8,6 @@ use crate::parallel;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 
-#[derive(Default)]
 struct Commands {
     recorded: Option<wgpu::CommandEncoder>,
     finished: Option<wgpu::CommandBuffer>,

@@ -205,16 +205,16 @@ impl Stream {
     fn hand_over(&mut self, most_left: usize) -> Result<()> {
         let encoder = self.end_batch();
         self.finishing.extend(encoder.map(Batch::start));
-        self.send_finished(most_left)
+        self.send_finished(most_left);
+        self.gpu.healthy()
     }
 
     /// Submits the batches that are finished, in order, and waits for more until `most_left` are left.
-    fn send_finished(&mut self, most_left: usize) -> Result<()> {
+    fn send_finished(&mut self, most_left: usize) {
         while self.finishing.len() > most_left || self.finishing.front().is_some_and(Batch::is_finished) {
             let commands = self.finishing.pop_front().and_then(Batch::take);
             self.send(|| commands);
         }
-        self.gpu.healthy()
     }
 
     /// Submits what `finish` gives, unless the device has failed: it could then read indices that were never checked.
@@ -244,8 +244,8 @@ impl Stream {
         if !self.finishing.is_empty() && self.can_hand_over() {
             return self.hand_over(0);
         }
-        let earlier = self.send_finished(0);
-        let Some(mut encoder) = self.end_batch() else { return earlier };
+        self.send_finished(0);
+        let Some(mut encoder) = self.end_batch() else { return self.gpu.healthy() };
         let times = self.profiler.as_mut().and_then(|profiler| profiler.resolve(&mut encoder));
         self.gpu.watched(|| {
             if let Some(buffer) = self.uniform_buffer.as_ref().filter(|_| !self.uniforms.is_empty()) {
