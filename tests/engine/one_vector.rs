@@ -1,7 +1,7 @@
 //! The matvec of one vector: its integer arithmetic, and the norm that it absorbs.
 
 use crate::common::*;
-use crate::products::{assert_product, formats, random_weight};
+use crate::weights::{assert_product, formats, random_weight};
 use lazuli::quant::Format;
 use lazuli::{Array, DType, Options, Sparsity, Weight, fori_loop};
 

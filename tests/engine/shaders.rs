@@ -1,8 +1,8 @@
 //! Every kernel variant validates, and translates for Metal, DX12 and Vulkan. That is not to say that they ran there.
 
 use crate::common::*;
-use crate::products::{formats, makeable, random_weight};
 use crate::translate::translate;
+use crate::weights::{formats, makeable, random_weight};
 use lazuli::{Array, Attention, DType, Device, Restriction, Sparsity, scan};
 use rayon::prelude::*;
 use std::collections::BTreeSet;
