@@ -18,7 +18,7 @@ pub(crate) use evaluate::Data;
 pub use options::Options;
 pub use pending::Pending;
 
-use crate::graph::{DType, Escaped, Id, Node, Op, Type};
+use crate::graph::{DType, Escaped, Id, Inputs, Node, Op, Type};
 use std::fmt;
 use std::sync::Arc;
 
@@ -147,8 +147,8 @@ impl fmt::Debug for Array {
 
 impl Device {
     #[track_caller]
-    pub(crate) fn ids<'a>(&self, arrays: impl IntoIterator<Item = &'a Array>) -> Vec<Id> {
-        let mut ids = Vec::new();
+    pub(crate) fn ids<'a>(&self, arrays: impl IntoIterator<Item = &'a Array>) -> Inputs<Id> {
+        let mut ids = Inputs::new();
         for array in arrays {
             assert!(array.device() == self, "{array:?} belongs to another device");
             ids.push(array.id());
@@ -157,7 +157,7 @@ impl Device {
     }
 
     #[track_caller]
-    fn push(&self, op: Op, inputs: Vec<Id>, ty: Type) -> Id {
+    fn push(&self, op: Op, inputs: Inputs<Id>, ty: Type) -> Id {
         let pushed = self.arena().push(Node { op, inputs, ty });
         match pushed {
             Ok(id) => id,
@@ -169,13 +169,13 @@ impl Device {
     #[track_caller]
     pub(crate) fn node(&self, op: Op, inputs: &[&Array], dtype: DType, shape: &[usize]) -> Array {
         let (inputs, ty) = (self.ids(inputs.iter().copied()), Type::new(dtype, count(shape)));
-        let id = if ty.len == 0 { self.push(Op::Empty, Vec::new(), ty) } else { self.push(op, inputs, ty) };
+        let id = if ty.len == 0 { self.push(Op::Empty, Inputs::new(), ty) } else { self.push(op, inputs, ty) };
         Array::adopt(self, id, dtype, shape)
     }
 
     /// Adds an operation with several outputs.
     #[track_caller]
-    pub(crate) fn parts(&self, op: Op, inputs: Vec<Id>, outputs: &[Spec]) -> Vec<Array> {
+    pub(crate) fn parts(&self, op: Op, inputs: Inputs<Id>, outputs: &[Spec]) -> Vec<Array> {
         let whole = Array::adopt(self, self.push(op, inputs, Type::TUPLE), Type::TUPLE.dtype, &[]);
         let mut parts = Vec::with_capacity(outputs.len());
         for (part, spec) in outputs.iter().enumerate() {
@@ -187,7 +187,7 @@ impl Device {
     #[track_caller]
     pub(crate) fn leaf(&self, data: Data, dtype: DType, shape: &[usize]) -> Array {
         let ty = Type::new(dtype, count(shape));
-        let id = if ty.len == 0 { self.push(Op::Empty, Vec::new(), ty) } else { self.arena().leaf(ty, data) };
+        let id = if ty.len == 0 { self.push(Op::Empty, Inputs::new(), ty) } else { self.arena().leaf(ty, data) };
         Array::adopt(self, id, dtype, shape)
     }
 }

@@ -54,7 +54,7 @@ impl Lowering<'_> {
         }
         self.largest_bytes = self.largest_bytes.max(if op.is_free() { 0 } else { ty.bytes() });
         self.causes.push(cause);
-        self.program.nodes.push(Node { op, inputs, ty });
+        self.program.nodes.push(Node { op, inputs: inputs.into(), ty });
         self.program.roles.push(Role::Computed);
         self.program.regions.push(self.region);
         self.program.stored.push(false);
@@ -76,11 +76,11 @@ impl Lowering<'_> {
     }
 
     pub(super) fn push(&mut self, op: Op, inputs: Vec<Value>, ty: Type) -> Value {
-        let key = (self.region, Node { op, inputs, ty });
+        let key = (self.region, Node { op, inputs: inputs.into(), ty });
         if let Some(&value) = self.seen.get(&key) {
             return value;
         }
-        let value = self.unique(key.1.op.clone(), key.1.inputs.clone(), ty);
+        let value = self.unique(key.1.op.clone(), key.1.inputs.to_vec(), ty);
         self.seen.insert(key, value);
         value
     }

@@ -1,6 +1,6 @@
 //! The nodes of one device, and the counts that free them.
 
-use super::{Node, Op, Type};
+use super::{Inputs, Node, Op, Type};
 use rustc_hash::FxHashSet;
 use slotmap::SlotMap;
 
@@ -172,15 +172,15 @@ impl<P> Arena<P> {
     }
 
     /// A work list, not recursion: chains can be millions of nodes long.
-    fn unuse(&mut self, mut pending: Vec<Id>, freed: &mut Vec<P>) {
+    fn unuse(&mut self, mut pending: Inputs<Id>, freed: &mut Vec<P>) {
         while let Some(id) = pending.pop() {
             self.entries[id].uses -= 1;
             pending.extend(self.remove_if_unused(id, freed));
         }
     }
 
-    fn remove_if_unused(&mut self, id: Id, freed: &mut Vec<P>) -> Vec<Id> {
-        let Entry { handles: 0, uses: 0, .. } = self.entries[id] else { return Vec::new() };
+    fn remove_if_unused(&mut self, id: Id, freed: &mut Vec<P>) -> Inputs<Id> {
+        let Entry { handles: 0, uses: 0, .. } = self.entries[id] else { return Inputs::new() };
         let entry = self.entries.remove(id).expect("it was just read");
         freed.extend(entry.data);
         entry.node.inputs

@@ -2,19 +2,23 @@
 
 use super::{Op, Type};
 use rustc_hash::{FxBuildHasher, FxHashMap};
+use smallvec::SmallVec;
 use std::hash::{BuildHasher, Hash, Hasher};
+
+/// Most nodes have few, and allocating for them is much of what building and evaluating a graph costs the host.
+pub type Inputs<I = usize> = SmallVec<[I; 2]>;
 
 /// An operation on earlier nodes, which `I` names.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Node<I = usize> {
     pub op: Op,
-    pub inputs: Vec<I>,
+    pub inputs: Inputs<I>,
     pub ty: Type,
 }
 
 impl<I> Node<I> {
     pub fn input(ty: Type) -> Self {
-        Self { op: Op::Input, inputs: Vec::new(), ty }
+        Self { op: Op::Input, inputs: Inputs::new(), ty }
     }
 }
 

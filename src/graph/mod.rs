@@ -15,7 +15,7 @@ mod prim;
 pub use arena::{Arena, Escaped, Id, Trace};
 pub use dtype::{DType, Type};
 pub use extract::Snapshot;
-pub use function::{Function, Loop, Node, Trips, join};
+pub use function::{Function, Inputs, Loop, Node, Trips, join};
 pub use layout::Layout;
 pub use op::{Attention, Check, Custom, Indexed, Op, Product, Reduce, Reduction, Routing, Rows, Search};
 pub use prim::Prim;

@@ -6,7 +6,8 @@ use super::{Gpu, Memory, lock};
 use crate::{Error, Result};
 use lru::LruCache;
 use rustc_hash::{FxBuildHasher, FxHashSet};
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap};
 use std::sync::{Arc, Mutex};
 use wgpu::BufferUsages;
 
@@ -43,7 +44,6 @@ pub struct GroupKey(pub u64, pub Vec<(u64, u64, u64)>);
 
 pub struct Pool {
     idle: BTreeMap<Key, Idle>,
-    by_age: BTreeMap<u64, Key>,
     groups: LruCache<GroupKey, wgpu::BindGroup, FxBuildHasher>,
     memory: Memory,
     clock: u64,
@@ -57,20 +57,9 @@ pub struct Pool {
 
 impl Default for Pool {
     fn default() -> Self {
-        let (idle, by_age, memory) = Default::default();
+        let (idle, memory) = Default::default();
         let groups = LruCache::unbounded_with_hasher(FxBuildHasher);
-        Self {
-            idle,
-            by_age,
-            groups,
-            memory,
-            clock: 0,
-            cap: 0,
-            budget: u64::MAX,
-            evaluation: 0,
-            running: false,
-            working_set: 0,
-        }
+        Self { idle, groups, memory, clock: 0, cap: 0, budget: u64::MAX, evaluation: 0, running: false, working_set: 0 }
     }
 }
 
@@ -80,15 +69,16 @@ type Evicted = (Vec<wgpu::Buffer>, Vec<wgpu::BindGroup>);
 impl Pool {
     /// Lets go of the longest idle buffers until `bytes` are left.
     fn shrink_to(&mut self, bytes: u64) -> Evicted {
+        if self.memory.pooled_bytes <= bytes {
+            return Evicted::default();
+        }
+        let mut by_age = BinaryHeap::from_iter(self.idle.iter().map(|(&key, idle)| Reverse((idle.returned_at, key))));
         let (mut buffers, mut ids) = (Vec::new(), FxHashSet::default());
         while self.memory.pooled_bytes > bytes
-            && let Some((_, &key)) = self.by_age.first_key_value()
+            && let Some(Reverse((_, key))) = by_age.pop()
         {
             buffers.push(self.remove(key).buffer);
             ids.insert(key.id);
-        }
-        if ids.is_empty() {
-            return Evicted::default();
         }
         // A bind group keeps its buffers alive.
         let stale =
@@ -107,8 +97,7 @@ impl Pool {
     }
 
     fn remove(&mut self, key: Key) -> Idle {
-        let idle = self.idle.remove(&key).expect("both maps have the same buffers");
-        self.by_age.remove(&idle.returned_at);
+        let idle = self.idle.remove(&key).expect("it has just been found");
         self.memory.pooled_bytes -= key.bytes;
         idle
     }
@@ -162,7 +151,6 @@ impl Drop for Lease {
         pool.clock += 1;
         let returned_at = pool.clock;
         pool.idle.insert(self.key, Idle { buffer, returned_at, evaluation: self.evaluation, abandoned });
-        pool.by_age.insert(returned_at, self.key);
         let evicted = pool.shrink();
         drop((pool, evicted));
     }

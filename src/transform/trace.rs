@@ -1,7 +1,7 @@
 //! Tracing: running a Rust function once on arrays without values, to get its graph.
 
 use crate::array::{Data, ESCAPED, Spec, count};
-use crate::graph::{Function, Id, Op, Trace, Type};
+use crate::graph::{Function, Id, Inputs, Op, Trace, Type};
 use crate::{Array, Device};
 use indexmap::IndexMap;
 use std::sync::Arc;
@@ -61,7 +61,7 @@ impl Drop for Tracer {
 impl<F> Traced<F> {
     /// The inputs of a node that runs the function on `arguments`.
     #[track_caller]
-    pub fn inputs(&self, device: &Device, arguments: &[Array]) -> Vec<Id> {
+    pub fn inputs(&self, device: &Device, arguments: &[Array]) -> Inputs<Id> {
         device.ids(arguments.iter().chain(&self.captures))
     }
 

@@ -43,7 +43,7 @@ impl Loop {
     fn row_source(&self, node: &Node, steps: usize) -> Option<usize> {
         let (Op::Gather(place), &[source, index]) = (&node.op, &node.inputs[..]) else { return None };
         let index_node = &self.body.nodes[index];
-        let is_step = index == 0 || matches!(index_node.op, Op::View(_)) && index_node.inputs == [0];
+        let is_step = index == 0 || matches!(index_node.op, Op::View(_)) && index_node.inputs[..] == [0];
         let is_row = place.base.is_identity(place.stride) && place.stride * steps == self.body.nodes[source].ty.len;
         (is_step && is_row && (1 + self.carries..self.body.params).contains(&source)).then_some(source)
     }
@@ -61,7 +61,7 @@ impl Loop {
         let renumbered = |old: &[usize]| Vec::from_iter(old.iter().map(|&old| moved[old]));
         let new = order.iter().map(|&index| match source(index) {
             Some(_) => Node::input(nodes[index].ty),
-            None => Node { inputs: renumbered(&nodes[index].inputs), ..nodes[index].clone() },
+            None => Node { inputs: renumbered(&nodes[index].inputs).into(), ..nodes[index].clone() },
         });
         let sources = Vec::from_iter(order.iter().filter_map(|&index| source(index)));
         (Function::new(params + sources.len(), new.collect(), renumbered(results)), sources)

@@ -92,7 +92,7 @@ impl Tape {
         // A rule is given all of the outputs, even those that nothing else uses.
         if let Op::Call(callee, Some(_)) = op {
             for (part, ty) in callee.result_types().enumerate() {
-                self.apply(&Node { op: Op::Part(part), inputs: Vec::new(), ty }, vec![slot], &activity[part..=part]);
+                self.apply(&Node { op: Op::Part(part), ..Node::input(ty) }, vec![slot], &activity[part..=part]);
             }
         }
         slot
