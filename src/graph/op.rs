@@ -254,9 +254,9 @@ pub struct Routing {
 }
 
 impl Routing {
-    /// The most tiles that `rows` rows can need.
+    /// The tiles that `rows` rows are dealt into. Some may stay empty.
     pub fn tiles(self, rows: usize) -> usize {
-        self.tile_rows.map_or(rows, |height| rows.min((rows + self.experts * (height - 1)) / height))
+        self.tile_rows.map_or(rows, |height| rows / height + self.experts)
     }
 }
 

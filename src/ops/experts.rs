@@ -103,15 +103,13 @@ impl Array {
 /// Its numbers are fixed, so that the products of one layer have equal tables, which the compiler merges.
 fn tile_table(expert_of_row: &Array, [experts, tiles, height]: [usize; 3]) -> Array {
     let (device, rows) = (expert_of_row.device(), expert_of_row.size());
-    let order = expert_of_row.order(0);
-    let starts =
-        expert_of_row.take_trusted(&order, 0).searchsorted(&device.iota(experts + 1), Side::Left).astype(DType::U32);
-    let tiles_of = (starts.slice(0, 1..) - starts.slice(0, ..experts) + fixed(height - 1)) >> fixed(height.ilog2());
-    let first_tiles = tiles_of.pad(0, 1, 0, fixed(0)).cumsum(0);
+    let (pairs, numbers) = (expert_of_row.sorted_pairs(), device.iota(experts + 1));
+    let (order, starts) = (pairs.at(1, 1), pairs.at(1, 0).searchsorted(&numbers, Side::Left).astype(DType::U32));
+    // This leaves each expert enough tiles, and at most one empty one, with no dispatch for a running sum.
+    let first_tiles = (&starts >> fixed(height.ilog2())) + numbers;
 
     let (tile, place) = (device.iota(tiles).expand_dims(1), device.iota(1 + height));
-    let expert =
-        first_tiles.slice(0, 1..).searchsorted(&tile, Side::Right).astype(DType::U32).minimum(fixed(experts - 1));
+    let expert = first_tiles.slice(0, 1..).searchsorted(&tile, Side::Right).astype(DType::U32);
     let position =
         starts.take_trusted(&expert, 0) + (tile - first_tiles.take_trusted(&expert, 0)) * fixed(height) + &place
             - fixed(1);

@@ -17,18 +17,23 @@ impl Array {
     /// The stable order of these u32 keys along `axis`, as u32 positions.
     #[track_caller]
     pub(crate) fn order(&self, axis: usize) -> Array {
-        let (device, len) = (self.device(), self.shape()[axis]);
-        if len <= 1 || self.size() == 0 {
-            return device.zeros(self.shape(), DType::U32);
+        if self.shape()[axis] <= 1 || self.size() == 0 {
+            return self.device().zeros(self.shape(), DType::U32);
         }
-        let keys = self.move_axis(axis as isize, -1);
-        let (mut rows, shape) = (Rows::tiled(self.size() / len, len), [keys.shape(), &[2]].concat());
-        let mut pairs = device.node(Op::SortRuns(rows), &[&keys], DType::U32, &shape);
+        self.move_axis(axis as isize, -1).sorted_pairs().at(-1, 1).move_axis(-1, axis as isize)
+    }
+
+    /// These u32 keys, at least two in a row, sorted stably along the last axis. A new axis has each key and its position.
+    #[track_caller]
+    pub(super) fn sorted_pairs(&self) -> Array {
+        let (device, len) = (self.device(), self.dim(-1));
+        let (mut rows, shape) = (Rows::tiled(self.size() / len, len), [self.shape(), &[2]].concat());
+        let mut pairs = device.node(Op::SortRuns(rows), &[self], DType::U32, &shape);
         while rows.run < len {
             pairs = device.node(Op::MergeRuns(rows), &[&pairs], DType::U32, &shape);
             rows.run *= 2;
         }
-        pairs.at(-1, 1).move_axis(-1, axis as isize)
+        pairs
     }
 
     /// The i32 positions that would sort `axis`. Equal elements keep their order, and NaN comes last.
