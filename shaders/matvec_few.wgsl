@@ -2,17 +2,20 @@
 //
 // Matrix units would need every weight unpacked into workgroup memory, which takes longer than these few products.
 // A workgroup takes a band of 8 rows, of which the last may be NONE, and a strip of columns. A routed product lists each
-// band's rows and its expert in a table. The workgroup makes a slab of its rows ready in workgroup memory, and then goes
-// over the strip in a few passes, with no barrier. In a pass, a team of 8 threads has `share` columns of each matrix. At
-// each step a thread unpacks one chunk of each column, and uses it for all the rows.
+// band's rows and its expert in a table. The workgroup makes its rows ready in workgroup memory, a slab at a time. A team
+// of threads has `share` columns of each matrix. At each step a thread unpacks one chunk of each column, and uses it for
+// all the rows.
 //
 // The host guarantees that subgroups have exactly `lanes` threads, at least 8, and that a row is a whole number of chunks.
 
 {% from "bytes.wgsl" import integer_functions %}
 {% from "decode.wgsl" import operand %}
 {% from "staging.wgsl" import staging %}
-{% set teams = threads // 8 %}
-{% set chunks = 8 * slab %}
+{% set teams = threads // team %}
+{# NVIDIA reads workgroup memory faster if neighbouring lanes want the same words, so they are in different teams. #}
+{% set gap = [2, lanes // team] | min %}
+{% set own_rows = 8 // team %}
+{% set chunks = team * slab %}
 {% set pieces = chunks * 4 * weights[0].quads // piece %}
 {% set rounds = (8 * pieces + threads - 1) // threads %}
 {% set pitch = 8 * chunks + 2 %}
@@ -27,12 +30,10 @@ var<workgroup> staged_terms: array<vec2f, {{ 8 * chunks }}>;
 {{ integer_functions() }}
 {{ staging("x", {"weights": weights, "matrices": matrices, "piece": piece, "integers": true, "chunks": 8 * chunks, "pitch": pitch}) }}
 
-{% macro fetch(pass_number, step) %}
-{% set c = step ~ " * 8u + member" %}
+{% macro fetch(step) %}
 {% for j in range(share) %}
-{% set column = "first_column + (" ~ pass_number ~ " * " ~ share ~ "u + " ~ j ~ "u) * " ~ teams ~ "u" %}
 {% for w in matrices %}
-        {{ w }}_next{{ j }} = {{ w }}_fetch(base + {{ "min(" ~ column ~ ", " ~ n ~ " - 1u)" if has_short_pass else column }}, {{ "min(" ~ c ~ ", " ~ weights[0].chunks ~ " - 1u)" if has_short_step else c }});
+            {{ w }}_next{{ j }} = {{ w }}_fetch(base + min(first_column + {{ j * teams }}u, {{ n }} - 1u), min({{ step }} * {{ team }}u + member, {{ weights[0].chunks }} - 1u));
 {% endfor %}
 {% endfor %}
 {% endmacro %}
@@ -44,109 +45,106 @@ fn main(
     @builtin(subgroup_invocation_id) lane: u32,
 ) {
     let thread = subgroup * {{ lanes }}u + lane;
-    let member = thread % 8u;
+    let slot = lane % 8u;
     let unit = {{ first }} + group.x;
-    let strip = unit % {{ strips }} * {{ passes * share * teams }}u;
 {% if tiles %}
     // The first bands of all tiles come first. The others are short or empty, and so fill the gaps at the end.
     let tile = unit / {{ strips }} % {{ tiles }};
     let base = table(tile, 0u) * {{ n }};
-    let row = table(tile, 1u + unit / {{ strips }} / {{ tiles }} * 8u + member);
+    let listed = table(tile, 1u + unit / {{ strips }} / {{ tiles }} * 8u + slot);
 {% else %}
     let base = 0u;
-    let place = unit / {{ strips }} * 8u + member;
-    let row = select(NONE, place, place < {{ m }});
+    let place = unit / {{ strips }} * 8u + slot;
+    let listed = select(NONE, place, place < {{ m }});
 {% endif %}
-    let count = countOneBits(subgroupBallot(row != NONE).x & 0xffu);
+    let count = countOneBits(subgroupBallot(listed != NONE).x & 0xffu);
     if count == 0u { return; }
+    // The rows after the first go into blocks of 1, 2 and 4 slots, each full or unused, so that few branches part them.
+    let block = 1u << firstLeadingBit(slot | 1u);
+    let taken = subgroupShuffle(listed, ((count - 1u) & (block - 1u)) + slot + 1u - block);
+    let slot_row = select(NONE, taken, (slot == 0u) | (((count - 1u) & block) != 0u));
+    let source = {{ "source_of" if tiles else "" }}(select(slot_row, subgroupShuffle(listed, 0u), slot_row == NONE));
 
-    let first_column = strip + thread / 8u;
-    let own_passes = min({{ passes }}u, ({{ n }} - strip + {{ share * teams - 1 }}u) / {{ share * teams }}u);
-    // Lane `i` has the source of row `i`.
-    let source = {{ "source_of" if tiles else "" }}(subgroupShuffle(row, min(lane, count - 1u)));
+    let member = thread / {{ gap }}u % {{ team }}u;
+    let first_column = unit % {{ strips }} * {{ share * teams }}u + thread / {{ gap * team }}u * {{ gap }}u + thread % {{ gap }}u;
 {% for w in matrices %}
 {% for j in range(share) %}
     var {{ w }}_next{{ j }}: {{ w }}_chunk;
-{% if slabs > 1 %}
-    var {{ w }}_totals{{ j }}: array<f32, {{ passes }}>;
-{% endif %}
+{% for i in range(8) %}
+    var {{ w }}_sum{{ i }}_{{ j }} = 0.0;
 {% endfor %}
 {% endfor %}
-{{ fetch("0u", "0u") }}
+{% endfor %}
+{% for round in range(rounds) %}
+    let source{{ round }} = subgroupShuffle(source, min(({{ round * threads }}u + thread) / {{ pieces }}u, 7u));
+{% endfor %}
+{{ fetch("0u") }}
 
     for (var start = 0u; start < {{ steps }}; start += {{ slab }}u) {
 {% for round in range(rounds) %}
-        let vector{{ round }} = ({{ round * threads }}u + thread) / {{ pieces }}u;
-        let eight{{ round }} = start * {{ 4 * weights[0].quads }}u + ({{ round * threads }}u + thread) % {{ pieces }}u * {{ piece // 8 }}u;
-        let source{{ round }} = subgroupShuffle(source, min(vector{{ round }}, 7u));
+        let eight{{ round }} = start * {{ team * weights[0].quads // 2 }}u + ({{ round * threads }}u + thread) % {{ pieces }}u * {{ piece // 8 }}u;
 {% for eight in range(piece // 8) %}
         let values{{ round }}_{{ eight }} = left_fetch(source{{ round }}, min(eight{{ round }} + {{ eight }}u, {{ left.chunks }} - 1u));
 {% endfor %}
 {% endfor %}
+        // Unused slots are made ready too. A branch would make each load wait for the one before.
         workgroupBarrier();
 {% for round in range(rounds) %}
-        if vector{{ round }} < count {
-            x_stage({{ round * threads }}u + thread, array(
+        x_stage({{ round * threads }}u + thread, array(
 {% for q in range(piece // 4) %}
-                select(vec4f(), left_values(values{{ round }}_{{ q // 2 }}, 1.0)[{{ q % 2 }}], {{ "eight" ~ round ~ " < " ~ left.chunks if has_short_step else "true" }}),
+            select(vec4f(), left_values(values{{ round }}_{{ q // 2 }}, 1.0)[{{ q % 2 }}], {{ "eight" ~ round ~ " < " ~ left.chunks if has_short_step else "true" }}),
 {% endfor %}
-            ));
-        }
+        ));
 {% endfor %}
         workgroupBarrier();
 
+        // In a `for` loop, NVIDIA's compiler puts the loads off to the end of each step.
         let end = min(start + {{ slab }}u, {{ steps }});
-        for (var pass_number = 0u; pass_number < own_passes; pass_number++) {
+        var step = start;
+        loop {
 {% for w in matrices %}
 {% for j in range(share) %}
-{% for i in range(8) %}
-            var {{ w }}_sum{{ i }}_{{ j }} = 0.0;
+            let {{ w }}_now{{ j }} = {{ w }}_next{{ j }};
 {% endfor %}
 {% endfor %}
-{% endfor %}
-            for (var step = start; step < end; step++) {
+{{ fetch("(step + 1u)") }}
+{% for block in [[0], [1], [2, 3], [4, 5, 6, 7]] %}
+            {{ "" if loop.first else "if ((count - 1u) & " ~ block[0] ~ "u) != 0u " }}{
+{% for i in block %}
+                let x{{ i }} = x_load({{ i * chunks }}u + (step - start) * {{ team }}u + member);
 {% for w in matrices %}
 {% for j in range(share) %}
-                let {{ w }}_now{{ j }} = {{ w }}_next{{ j }};
-{% endfor %}
-{% endfor %}
-                let starts_over = step + 1u == end && pass_number + 1u < own_passes;
-                let next_step = select(step + 1u, start, starts_over);
-                let next_pass = select(select(pass_number, 0u, step + 1u == end), pass_number + 1u, starts_over);
-                if next_step < {{ steps }} {
-{{ fetch("next_pass", "next_step") }}
-                }
-{% for i in range(8) %}
-                {{ "" if loop.first else "if count > " ~ i ~ "u " }}{
-                    let x = x_load({{ i * chunks }}u + (step - start) * 8u + member);
-{% for w in matrices %}
-{% for j in range(share) %}
-                    {{ w }}_sum{{ i }}_{{ j }} = {{ w }}_staged_add({{ w }}_sum{{ i }}_{{ j }}, {{ w }}_now{{ j }}, x);
+                {{ w }}_sum{{ i }}_{{ j }} = {{ w }}_staged_add({{ w }}_sum{{ i }}_{{ j }}, {{ w }}_now{{ j }}, x{{ i }});
 {% endfor %}
 {% endfor %}
 {% endfor %}
-                {{ "}" * 8 }}
             }
-
-            // Three times, each thread hands half of its sums to a partner. That leaves it with the totals of one row.
-{% for j in range(share) %}
-{% for w in matrices %}
-{% for gap in [4, 2, 1] %}
-{% for i in range(gap) %}
-{% set low, high, is_upper = w ~ "_sum" ~ i ~ "_" ~ j, w ~ "_sum" ~ (i + gap) ~ "_" ~ j, "(member & " ~ gap ~ "u) != 0u" %}
-            {{ low }} = select({{ low }}, {{ high }}, {{ is_upper }}) + subgroupShuffleXor(select({{ high }}, {{ low }}, {{ is_upper }}), {{ gap }}u);
 {% endfor %}
-{% endfor %}
-{% if slabs > 1 %}
-            {{ w }}_sum0_{{ j }} += {{ w }}_totals{{ j }}[pass_number];
-            {{ w }}_totals{{ j }}[pass_number] = {{ w }}_sum0_{{ j }};
-{% endif %}
-{% endfor %}
-{% endfor %}
-{% for j in range(share) %}
-            let column{{ j }} = first_column + (pass_number * {{ share }}u + {{ j }}u) * {{ teams }}u;
-            if end == {{ steps }} && row != NONE && column{{ j }} < {{ n }} { store(row, column{{ j }}{% for w in matrices %}, {{ w }}_sum0_{{ j }}{% endfor %}); }
-{% endfor %}
+            continuing {
+                step++;
+                break if step == end;
+            }
         }
     }
+
+    // Each thread hands half of its sums to a partner, again and again, until it has the totals of its own rows.
+{% for j in range(share) %}
+{% for w in matrices %}
+{% for half in [4, 2, 1] if half >= own_rows %}
+{% for i in range(half) %}
+{% set low, high, is_upper = w ~ "_sum" ~ i ~ "_" ~ j, w ~ "_sum" ~ (i + half) ~ "_" ~ j, "(member & " ~ half // own_rows ~ "u) != 0u" %}
+    {{ low }} = select({{ low }}, {{ high }}, {{ is_upper }}) + subgroupShuffleXor(select({{ high }}, {{ low }}, {{ is_upper }}), {{ gap * half // own_rows }}u);
+{% endfor %}
+{% endfor %}
+{% endfor %}
+{% endfor %}
+{% for i in range(own_rows) %}
+    let row{{ i }} = subgroupShuffle(slot_row, member * {{ own_rows }}u + {{ i }}u);
+{% endfor %}
+{% for j in range(share) %}
+    let column{{ j }} = first_column + {{ j * teams }}u;
+{% for i in range(own_rows) %}
+    if row{{ i }} != NONE && column{{ j }} < {{ n }} { store(row{{ i }}, column{{ j }}{% for w in matrices %}, {{ w }}_sum{{ i }}_{{ j }}{% endfor %}); }
+{% endfor %}
+{% endfor %}
 }

@@ -15,6 +15,11 @@
 var<workgroup> staged: array<vec4u, {{ most_staged }}>;
 var<workgroup> staged_terms: array<vec2f, {{ most_chunks }}>;
 var<workgroup> stage_sums: array<f32, {{ subgroups }}>;
+{% if masked %}
+// The rows that each subgroup found to be kept, and the workgroup's rows with those first.
+var<workgroup> kept_counts: array<u32, {{ subgroups }}>;
+var<workgroup> order: array<u32, {{ subgroups * most_share }}>;
+{% endif %}
 {% for stage in range(stages) %}
 var<private> total{{ stage }}: f32;
 {% endfor %}
@@ -29,11 +34,16 @@ var<private> total{{ stage }}: f32;
 {% endfor %}
 {% endmacro %}
 
+{# The row that has this place in the subgroup's share. #}
+{% macro row_of(place) %}
+{{ "order[" ~ place ~ " * " ~ subgroups ~ "u + subgroup]" if masked else "own_rows + " ~ place }}
+{%- endmacro %}
+
 {% macro fetch(s) %}
 {% for r in range(s.rows) %}
 {% for u in range(s.unroll) %}
 {% for w in s.matrices %}
-        {{ w }}_{{ u }}_{{ r }} = {{ w }}_fetch(base + min(own_rows + row{{ r }}, {{ s.n }} - 1u), min(c + {{ u * lanes }}u, {{ s.chunks - 1 }}u));
+        {{ w }}_{{ u }}_{{ r }} = {{ w }}_fetch(base + min({{ row_of("row" ~ r) }}, {{ s.n }} - 1u), min(c + {{ u * lanes }}u, {{ s.chunks - 1 }}u));
 {% endfor %}
 {% endfor %}
 {% endfor %}
@@ -58,8 +68,20 @@ fn segment{{ s.id }}(tile: u32, subgroup: u32, lane: u32) {
     var left = 0xffffffffu >> (32u - {{ s.share }});
 {% if masked %}
     let is_kept = keep{{ s.id }}(vector, min(own_rows + min(lane, {{ s.share }} - 1u), {{ s.n }} - 1u));
+    // Kept rows are dealt out evenly, since a workgroup takes as long as its busiest subgroup.
+    let kept_bits = subgroupBallot(is_kept).x & left;
+    if lane == 0u { kept_counts[subgroup] = countOneBits(kept_bits); }
     workgroupBarrier();
-    left &= subgroupBallot(is_kept).x;
+    var all_kept = 0u;
+    var kept_before = countOneBits(kept_bits & ((1u << lane) - 1u));
+{% for other in range(subgroups) %}
+    all_kept += kept_counts[{{ other }}];
+    kept_before += select(0u, kept_counts[{{ other }}], {{ other }}u < subgroup);
+{% endfor %}
+    let skipped_before = subgroup * {{ s.share }} + lane - kept_before;
+    if lane < {{ s.share }} { order[select(all_kept + skipped_before, kept_before, is_kept)] = own_rows + lane; }
+    workgroupBarrier();
+    left = subgroupBallot(lane * {{ subgroups }}u + subgroup < all_kept).x;
 {% endif %}
     var goes_on = left != 0u;
     var c = lane;
@@ -152,9 +174,9 @@ fn segment{{ s.id }}(tile: u32, subgroup: u32, lane: u32) {
         }
     }
 
-    if lane < {{ s.share }} && own_rows + lane < {{ s.n }} {
-        store{{ s.id }}(vector, own_rows + lane{% for w in s.matrices %}, {{ w }}_result{% endfor %});
-    }
+    if lane >= {{ s.share }} { return; }
+    let row = {{ row_of("lane") }};
+    if row < {{ s.n }} { store{{ s.id }}(vector, row{% for w in s.matrices %}, {{ w }}_result{% endfor %}); }
 }
 {% endfor %}
 

@@ -23,9 +23,9 @@ fn locate(place: u32) -> vec2u {
 }
 {% endmacro %}
 
-{# Calls the function of the matvec's segment that this workgroup belongs to. #}
-{% macro call_segment(arguments) %}
-    let unit = {{ first }} + group.x;
+{# Calls the function of the product's segment that this workgroup belongs to, if each unit takes `workgroups`. #}
+{% macro call_segment(arguments, workgroups=1) %}
+    let unit = {{ first }} + group.x{{ " / " ~ workgroups ~ "u" if workgroups > 1 else "" }};
 {% for s in segments | reverse %}
     {{ "" if loop.first else "else " }}{{ "" if loop.last else "if unit >= " ~ s.start ~ " " }}{ segment{{ s.id }}(unit - {{ s.start }}, {{ arguments }}); }
 {% endfor %}

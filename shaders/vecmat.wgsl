@@ -3,15 +3,15 @@
 // A workgroup takes one vector, a band of columns and a slice of the rows. In each round, a thread tests a few rows, and
 // those that are kept go into a list in a fixed order. So the sum is the same on every run, and the other rows are not
 // read. A team has one thread for each chunk of the band, and takes a share of the list. The sums of `slices` workgroups
-// are then added up in a fixed tree, and stored as one part.
+// are then added up in a fixed tree, and stored as one part. Products of the same vectors share a dispatch, as
+// segments with workgroups of their own.
 //
 // The host guarantees that a band has no more columns than a workgroup has threads.
 
 {% from "decode.wgsl" import operand %}
-{% set teams = threads // band %}
-{% set round = 4 * threads %}
+{% from "snippets.wgsl" import call_segment %}
+{% set round = tests * threads %}
 {% set eighth = threads // 8 %}
-{{ operand("weights", weights) }}
 
 // The number and the factor of each listed row. At the end, eight sums of each thread.
 var<workgroup> room: array<u32, {{ 2 * round }}>;
@@ -24,35 +24,38 @@ var<workgroup> group_counts: array<u32, {{ threads // 16 }}>;
 fn sum_at(at: u32) -> f32 { return from_bits(room[at]); }
 
 {# Past the end, the first of the rows in flight is loaded again. A branch would make each load wait for the one before. #}
-{% macro fetch(first) %}
+{% macro fetch(w, teams, first) %}
 {% for u in range(unroll) %}
-            next{{ u }} = weights_fetch(room[2u * select({{ first }}, {{ first }} + {{ u * teams }}u, {{ first }} + {{ u * teams }}u < count)], c);
+            next{{ u }} = {{ w }}_fetch(room[2u * select({{ first }}, {{ first }} + {{ u * teams }}u, {{ first }} + {{ u * teams }}u < count)], c);
 {% endfor %}
 {% endmacro %}
 
-@compute @workgroup_size({{ threads }})
-fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
-    let unit = {{ first }} + group.x / {{ slices }}u;
+{% for s in segments %}
+{% set w, weights, band, bands = s.matrices[0], s.weights[0], s.band, s.bands %}
+{% set teams = threads // band %}
+{{ operand(w, weights) }}
+
+fn segment{{ s.id }}(unit: u32, number: u32, thread: u32) {
     let first_chunk = unit % {{ bands }} * {{ band }}u;
     let vector = unit / {{ bands }} % {{ m }};
     let part = unit / {{ bands }} / {{ m }};
-    let slice = group.x % {{ slices }}u;
+    let slice = number % {{ slices }}u;
     let first_row = (part * {{ slices }}u + slice) * {{ slice_rows }};
     let end = min(first_row + {{ slice_rows }}, {{ k }});
     let c = min(first_chunk + thread % {{ band }}u, {{ weights.chunks }} - 1u);
 
-    var sum = weights_sum();
+    var sum = {{ w }}_sum();
     for (var start = first_row; start < end; start += {{ round }}u) {
-        let tested = start + 4u * thread;
-{% for i in range(0, 4, run) %}
-        let terms{{ i }} = terms_of(vector, min(tested + {{ i }}u, end - 1u) / {{ run }}u);
+        let tested = start + {{ tests }}u * thread;
+{% for i in range(0, tests, run) %}
+        let terms{{ i }} = terms{{ s.id }}_of(vector, min(tested + {{ i }}u, end - 1u) / {{ run }}u);
 {% endfor %}
-{% for i in range(4) %}
+{% for i in range(tests) %}
         let term{{ i }} = terms{{ i // run * run }}[{{ i % run }}];
         let is_kept{{ i }} = (tested + {{ i }}u < end) & (term{{ i }}.y != 0u);
 {% endfor %}
 {% if masked %}
-        let kept = {% for i in range(4) %}{{ "" if loop.first else " + " }}u32(is_kept{{ i }}){% endfor %};
+        let kept = {% for i in range(tests) %}{{ "" if loop.first else " + " }}u32(is_kept{{ i }}){% endfor %};
         counts[thread] = kept;
         workgroupBarrier();
         var place = {% for i in range(15) %}{{ "" if loop.first else " + " }}select(0u, counts[thread / 16u * 16u + {{ i }}u], {{ i }}u < thread % 16u){% endfor %};
@@ -64,10 +67,10 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         count += group_counts[{{ g }}];
 {% endfor %}
 {% else %}
-        var place = 4u * thread;
+        var place = {{ tests }}u * thread;
         let count = min(end - start, {{ round }}u);
 {% endif %}
-{% for i in range(4) %}
+{% for i in range(tests) %}
         if is_kept{{ i }} {
             room[2u * place] = tested + {{ i }}u;
             room[2u * place + 1u] = term{{ i }}.x;
@@ -77,11 +80,11 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         workgroupBarrier();
 
 {% for u in range(unroll) %}
-        var next{{ u }}: weights_chunk;
+        var next{{ u }}: {{ w }}_chunk;
 {% endfor %}
         var i = thread / {{ band }}u;
         if i < count {
-{{ fetch("i") }}
+{{ fetch(w, teams, "i") }}
         }
         for (; i < count; i += {{ unroll * teams }}u) {
 {% for u in range(unroll) %}
@@ -89,17 +92,17 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
 {% endfor %}
             let later = i + {{ unroll * teams }}u;
             if later < count {
-{{ fetch("later") }}
+{{ fetch(w, teams, "later") }}
             }
 {% for u in range(unroll) %}
-            if i + {{ u * teams }}u < count { sum = weights_add(sum, now{{ u }}, sum_at(2u * (i + {{ u * teams }}u) + 1u)); }
+            if i + {{ u * teams }}u < count { sum = {{ w }}_add(sum, now{{ u }}, sum_at(2u * (i + {{ u * teams }}u) + 1u)); }
 {% endfor %}
         }
         workgroupBarrier();
     }
 
     // The teams' sums are added up in two stages, eight columns of each chunk at a time. Each thread keeps one column.
-    let sums = weights_total(sum);
+    let sums = {{ w }}_total(sum);
     let own = thread / {{ band }}u;
     var total = 0u;
 {% for pass in range(weights.quads // 2) %}
@@ -121,14 +124,20 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     }
 {% endfor %}
     let column = (first_chunk + thread % {{ band }}u) * {{ 4 * weights.quads }}u + own;
-    if own >= {{ 4 * weights.quads }}u || column >= {{ n }} { return; }
+    if own >= {{ 4 * weights.quads }}u || column >= {{ s.n }} { return; }
 {% if slices > 1 %}
     // At each fork of the tree, the second to arrive goes on. Both would get the same sum. Only a NaN is all ones.
     for (var fork = ({{ slices }}u + slice) / 2u; fork > 0u; fork /= 2u) {
-        let other = meet((group.x - slice + fork) * {{ threads }}u + thread, max(~total, 1u));
+        let other = meet((number - slice + fork) * {{ threads }}u + thread, max(~total, 1u));
         if other == 0u { return; }
         total = bitcast<u32>(from_bits(total) + from_bits(~other));
     }
 {% endif %}
-    store(part, vector, column, from_bits(total));
+    store{{ s.id }}(part, vector, column, from_bits(total));
+}
+{% endfor %}
+
+@compute @workgroup_size({{ threads }})
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+{{ call_segment("group.x, thread", slices) }}
 }

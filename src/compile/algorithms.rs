@@ -1,7 +1,7 @@
 //! Chooses, by shape, how reductions, attention and products are done.
 
 use super::lower::{Lowering, MAX_ELEMENTS};
-use crate::graph::{Attention, DType, Layout, Op, Prim, Product, Reduce, Reduction, Rows, Type};
+use crate::graph::{Attention, DType, Layout, Node, Op, Prim, Product, Reduce, Reduction, Rows, Type};
 use crate::kernels::{Context, Value, matvec_few, tuning, vecmat};
 
 /// Keeps one thread's share of a row within every adapter's cap on loops.
@@ -36,6 +36,9 @@ impl Lowering<'_> {
         if product.n == 1 && product.format.is_none() && !product.masked && product.routing.is_none() {
             (product.m, product.n) = (1, product.m);
             inputs.swap(0, 1);
+        }
+        if let Some(stored) = self.stored_by_terms(product, inputs[1]) {
+            (product.turned, inputs[1]) = (true, stored);
         }
         let Product { batch, m, n, k, format, turned, masked, routing } = product;
         if format.is_some() {
@@ -98,6 +101,20 @@ impl Lowering<'_> {
             self.push(Op::Product(product), inputs, ty)
         };
         keep.filter(|_| !turned).map_or(result, |keep| self.or_zero(result, keep))
+    }
+
+    /// Large dense `weights` as they are stored, if that is with a row for each term, as in `x @ w`, and vectors are few.
+    /// Those that are computed, or take several bindings, are left to a reduction, which fuses and splits more freely.
+    fn stored_by_terms(&mut self, product: Product, weights: Value) -> Option<Value> {
+        let Product { batch: 1, m, n, k, format: None, turned: false, masked: false, routing: None } = product else {
+            return None;
+        };
+        let (&Layout { offset, ref axes }, base) = self.program.view(weights)?;
+        let is_turned = *axes == Layout::strided(&[(n, 1), (k, n)]).axes;
+        let Node { op, ty, .. } = &self.program.nodes[base];
+        let is_whole = *op == Op::Input && ty.bytes() <= self.caps.max_binding_bytes;
+        let stored = Layout { offset, ..Layout::contiguous(&[k * n]) };
+        (is_turned && is_whole && tuning::suits_vecmat(m, n, k)).then(|| self.view(base, stored))
     }
 
     /// Long sums with few results, as in the gradient of a weight, are cut into `parts` to fill the GPU.

@@ -19,9 +19,11 @@ pub(super) struct Matrices<'a> {
 impl<'a> Matrices<'a> {
     pub fn new(program: &'a Program, job: &'a Job) -> Self {
         let nodes: Vec<_> = job.anchors().map(|anchor| &program.nodes[anchor]).collect();
-        let (Op::Matvec(product) | Op::Product(product)) = nodes[0].op else { unreachable!("the job is a product") };
-        let Product { k, format, .. } = product;
-        let operands = nodes.iter().map(|node| Operand { parts: &node.inputs[product.weights()], format, len: k });
+        let (Op::Matvec(product) | Op::Vecmat(product) | Op::Product(product)) = nodes[0].op else {
+            unreachable!("the job is a product")
+        };
+        let (format, len) = (product.format, if product.turned { product.n } else { product.k });
+        let operands = nodes.iter().map(|node| Operand { parts: &node.inputs[product.weights()], format, len });
         Self { job, product, inputs: &nodes[0].inputs, operands: operands.collect() }
     }
 
@@ -53,7 +55,8 @@ impl<'a> Matrices<'a> {
     pub fn label(program: &Program, mut all: impl Iterator<Item = &'a Self> + Clone) -> String {
         let n = all.clone().map(|matrices| matrices.product.n * matrices.operands.len()).sum();
         let first = all.next().expect("a job has a product");
-        Product { n, ..first.product }.label("matvec", &first.operands[0].name(program))
+        let kernel = if first.product.turned { "vecmat" } else { "matvec" };
+        Product { n, ..first.product }.label(kernel, &first.operands[0].name(program))
     }
 }
 

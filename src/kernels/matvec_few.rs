@@ -9,13 +9,13 @@ use crate::plan::Caps;
 use minijinja::context;
 use std::ops::Range;
 
-/// The rows of a workgroup, and the threads that share a column. The template relies on their being the same.
-const TEAM: usize = 8;
+/// The rows of a workgroup, and the most threads that share a column.
+const BAND: usize = 8;
 const THREADS: usize = Caps::MAX_SUBGROUP_THREADS;
 /// The columns that a team has at a time, of one matrix or of twins. A third would take too many registers.
 const TEAM_COLUMNS: usize = 2;
-/// The workgroup memory that one step of a slab takes, at most.
-const STEP_BYTES: usize = 5 << 10;
+/// The workgroup memory that each chunk of a slab takes, at most.
+const CHUNK_BYTES: usize = 640;
 
 /// Whether this kernel does `product` of these `vectors`.
 pub fn takes(context: Context, product: Product, vectors: Value) -> bool {
@@ -24,12 +24,12 @@ pub fn takes(context: Context, product: Product, vectors: Value) -> bool {
         Some(routing) => routing.tile_rows.is_some() && m <= tuning::FEW_ROWS_OF_EXPERTS * routing.experts,
         None => {
             let is_plain = batch == 1 && !turned && !masked && fits_one_binding(context.caps, product);
-            let is_faster = tuning::FEW_VECTORS.contains(&m) && all_passes(product) >= tuning::BUSY_WORKGROUPS;
+            let is_faster = tuning::FEW_VECTORS.contains(&m) && workgroups(product) >= tuning::BUSY_WORKGROUPS;
             is_plain && is_faster && context.caps.tuning.matvec.is_none()
         }
     };
     is_few
-        && context.caps.subgroup_size().is_some_and(|lanes| lanes >= TEAM)
+        && context.caps.subgroup_size().is_some_and(|lanes| lanes >= BAND)
         && context.takes_integers(product, vectors)
 }
 
@@ -43,9 +43,9 @@ fn fits_one_binding(caps: &Caps, Product { n, k, routing, .. }: Product) -> bool
     (routing.map_or(1, |routing| routing.experts) * n * k) as u64 <= caps.max_binding_bytes
 }
 
-/// About how many passes of a workgroup `product` takes.
-fn all_passes(Product { m, n, routing, .. }: Product) -> usize {
-    routing.map_or(m.div_ceil(TEAM), |routing| routing.experts) * n / (THREADS / TEAM * TEAM_COLUMNS)
+/// About how many workgroups `product` has work for, with the largest teams.
+fn workgroups(Product { m, n, routing, .. }: Product) -> usize {
+    routing.map_or(m.div_ceil(BAND), |routing| routing.experts) * n / (THREADS / BAND * TEAM_COLUMNS)
 }
 
 /// A unit is a strip of columns in a band of rows. Each tile of a routing's table has a few bands.
@@ -53,37 +53,37 @@ pub struct MatvecFew<'a> {
     matrices: Matrices<'a>,
     /// The tiles of the routing's table, and the rows of each.
     table: Option<(usize, usize)>,
-    passes: usize,
+    team: usize,
 }
 
 impl<'a> MatvecFew<'a> {
     pub fn new(program: &'a Program, job: &'a Job) -> Self {
         let matrices @ Matrices { product, .. } = Matrices::new(program, job);
         let table = product.routing.and_then(|routing| Some((routing.tiles(product.m), routing.tile_rows?)));
-        Self { table, passes: tuning::few_passes(matrices.operands.len() * all_passes(product)), matrices }
+        Self { table, team: tuning::few_team(matrices.operands.len() * workgroups(product)), matrices }
     }
 
-    /// The columns of each matrix in one pass.
-    fn pass_columns(&self) -> usize {
-        THREADS / TEAM * TEAM_COLUMNS / self.matrices.operands.len()
+    /// The columns of each matrix in a strip.
+    fn columns(&self) -> usize {
+        THREADS / self.team * TEAM_COLUMNS / self.matrices.operands.len()
     }
 
     fn strips(&self) -> usize {
-        self.matrices.product.n.div_ceil(self.passes * self.pass_columns())
+        self.matrices.product.n.div_ceil(self.columns())
     }
 }
 
 impl Splittable for MatvecFew<'_> {
     fn units(&self) -> usize {
-        self.table.map_or(self.matrices.product.m, |(tiles, rows)| tiles * rows).div_ceil(TEAM) * self.strips()
+        self.table.map_or(self.matrices.product.m, |(tiles, rows)| tiles * rows).div_ceil(BAND) * self.strips()
     }
 
     fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
         let Matrices { job, product, inputs, ref operands } = self.matrices;
         let (Product { m, n, k, routing, .. }, twins) = (product, operands.len());
-        let (strips, columns) = (self.strips(), self.passes * self.pass_columns());
+        let (strips, columns, team) = (self.strips(), self.columns(), self.team);
         let (bands, own_columns) = (span(&units, strips, 1, usize::MAX), span(&wrapped(&units, strips), 1, columns, n));
-        let (mut rows, mut experts) = (span(&bands, 1, TEAM, m), 1);
+        let (mut rows, mut experts) = (span(&bands, 1, BAND, m), 1);
         let mut sources = rows.clone();
         if let Some((routing, (tiles, tile_rows))) = routing.zip(self.table) {
             let extras = &inputs[product.weights().end..];
@@ -99,18 +99,16 @@ impl Splittable for MatvecFew<'_> {
         b.epilogue(job, &[rows, own_columns], &[n]);
 
         b.go_unchecked();
-        let steps = k.div_ceil(TEAM * chunk);
-        let slabs = steps.div_ceil(tuning::FEW_SLAB_STEPS.min(b.caps.workgroup_bytes / STEP_BYTES));
+        let steps = k.div_ceil(team * chunk);
+        let slabs = steps.div_ceil(tuning::FEW_SLAB_CHUNKS.min(b.caps.workgroup_bytes / CHUNK_BYTES) / team);
         let variables = context! {
-            left, slabs,
+            left, team,
             slab => steps.div_ceil(slabs),
             threads => THREADS,
             lanes => b.caps.subgroup_size(),
-            passes => self.passes,
             share => TEAM_COLUMNS / twins,
             piece => operands[0].chunk(8),
-            has_short_step => !k.is_multiple_of(TEAM * chunk),
-            has_short_pass => !n.is_multiple_of(self.pass_columns()),
+            has_short_step => !k.is_multiple_of(team * chunk),
             tiles => self.table.map(|(tiles, _)| b.size(tiles)),
             first => b.size(units.start),
             m => b.size(m),
@@ -122,8 +120,8 @@ impl Splittable for MatvecFew<'_> {
         let launch = Launch {
             label: Matrices::label(b.program, std::iter::once(&self.matrices)),
             workgroups: units.len(),
-            work: (units.len() * TEAM * columns) as u64 * ((twins * k) as u64 + b.cost),
-            iterations: (slabs + (slabs + steps) * self.passes) as u64,
+            work: (units.len() * BAND * columns) as u64 * ((twins * k) as u64 + b.cost),
+            iterations: (2 * slabs + steps) as u64,
         };
         b.finish("matvec_few.wgsl", variables, launch)
     }

@@ -46,7 +46,8 @@ impl<'a> MatvecOne<'a> {
             let chunk = matrices.operands[0].chunk(32);
             let steps = (k / chunk).div_ceil(lanes);
             let in_flight = tuning::one_vector_chunks(vector_bytes);
-            let rows = if masked { 1 } else { tuning::one_vector_rows(all_rows, in_flight / steps, twins).min(lanes) };
+            let rows = tuning::one_vector_rows(all_rows, in_flight / steps, twins, matrices.operands[0].bits(program));
+            let rows = if masked { 1 } else { rows.min(lanes) };
             let passes = tuning::one_vector_passes(all_rows.div_ceil(subgroups * rows), vector_bytes);
             let share = rows * passes.min(lanes.min(32) / rows);
             let units = end..end + m * matrices.product.n.div_ceil(subgroups * share);
@@ -68,9 +69,11 @@ impl<'a> MatvecOne<'a> {
             threads,
             lanes,
         };
-        let bytes = 16 * kernel.most(Segment::staged) + 8 * kernel.most(Segment::chunks) + 4 * subgroups;
+        let most_rows = subgroups * kernel.most(|segment| segment.share);
+        let words = 2 * kernel.most(Segment::chunks) + subgroups + if masked { subgroups + most_rows } else { 0 };
+        let bytes = 16 * kernel.most(Segment::staged) + 4 * words;
         // A workgroup's rows cannot be split among dispatches, and it has many more than in the other kernel.
-        let is_bound = (subgroups * kernel.most(|segment| segment.share) * k * 4) as u64 <= caps.max_binding_bytes;
+        let is_bound = (most_rows * k * 4) as u64 <= caps.max_binding_bytes;
         (is_bound && bytes.next_multiple_of(16) <= caps.workgroup_bytes).then_some(kernel)
     }
 
@@ -178,6 +181,7 @@ impl Splittable for MatvecOne<'_> {
         let variables = context! {
             segments, threads, lanes, k, masked, kept,
             stages => stages.len(),
+            most_share => self.most(|segment| segment.share),
             routed => routing.is_some(),
             integers => self.has_integers(),
             most_staged => self.most(Segment::staged),

@@ -58,20 +58,23 @@ pub fn one_vector_chunks(bytes: usize) -> usize {
     if one_vector_room(bytes) == 1 { 8 } else { 4 }
 }
 
-/// The rows that a subgroup takes at a time, out of `all`, if it could have `whole` ones in flight.
-pub fn one_vector_rows(all: usize, whole: usize, twins: usize) -> usize {
-    whole.div_ceil(twins).min(all / 2048).max(1)
+/// The rows that a subgroup takes at a time, out of `all`, if it could have `whole` ones in flight. Codes of 2 `bits` take
+/// less time to read than the vector does, so two rows share that where there are too many for the start to matter.
+pub fn one_vector_rows(all: usize, whole: usize, twins: usize, bits: usize) -> usize {
+    let least = if bits == 2 && all >= 1 << 15 { 2 } else { 1 };
+    whole.max(least).div_ceil(twins).min(all / 2048).max(1)
 }
 
 /// Narrow codes are multiplied in integers by this many vectors, or by up to this many for each expert on average.
 pub const FEW_VECTORS: RangeInclusive<usize> = 3..=MATVEC_MAX_VECTORS;
 pub const FEW_ROWS_OF_EXPERTS: usize = 6;
-/// The steps of that kernel between two barriers. More would leave room for only one workgroup on a core.
-pub const FEW_SLAB_STEPS: usize = 4;
+/// The chunks of a row that it takes between two barriers. More would leave room for only one workgroup on a core.
+pub const FEW_SLAB_CHUNKS: usize = 32;
 
-/// How many of `all` its passes a workgroup makes. More share the cost of starting, and leave more cores idle at the end.
-pub fn few_passes(all: usize) -> usize {
-    (all / (8 * CORES)).next_power_of_two().min(4)
+/// The threads that share a column, if teams of 8 would take these `workgroups`. With fewer, a workgroup makes its rows
+/// ready for more columns.
+pub fn few_team(workgroups: usize) -> usize {
+    if workgroups > CORES { 4 } else { 8 }
 }
 
 /// From this many queries, attention is done in tiles.
@@ -94,9 +97,19 @@ pub fn attention_splits(keys: usize, tiles: usize, by_teams: bool) -> usize {
     }
 }
 
-/// Rows of a transposed product in flight at once in each thread, and the quantized values that it takes of each.
+/// Whether `m` vectors by dense weights that have `k` rows of `n` are faster as a transposed product than as a reduction.
+pub fn suits_vecmat(m: usize, n: usize, k: usize) -> bool {
+    m <= THIN_PRODUCT && n.min(k) >= 256 && n * k >= 1 << 20
+}
+
+/// The quantized values that a thread of a transposed product takes of each row. Longer chunks take fewer instructions,
+/// and longer to add up at the end.
+pub fn vecmat_chunk(bits: usize, has_long_slices: bool) -> usize {
+    if bits <= 4 && has_long_slices { 32 } else { 16 }
+}
+
+/// The rows that it has in flight at once.
 pub const VECMAT_UNROLL: usize = 6;
-pub const VECMAT_CHUNK: usize = 16;
 /// The most workgroups that a transposed product is sliced into, and the fewest rows for a slice.
 pub const VECMAT_WORKGROUPS: usize = 256;
 pub const VECMAT_ROWS: usize = 256;

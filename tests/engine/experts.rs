@@ -70,7 +70,7 @@ fn experts_with_a_few_rows_each_in_every_format() {
     let sorted = Vec::from_iter(counts.iter().zip(0u32..).flat_map(|(&count, expert)| vec![expert; count]));
     for (number, format) in formats().into_iter().flatten().enumerate() {
         let (mut rng, dtype) = (Rng(8), FLOATS[1 + number % 2]);
-        let [n, k] = [[100, 768], [7, 32], [33, 416], [9, 2336]][number % 4];
+        let [n, k] = [[100, 768], [7, 32], [33, 416], [9, 2336], [650, 288]][number % 5];
         let (k, chosen) = (fitted(Some(format), k), Vec::from_iter(rng.permutation(65).into_iter().map(|i| sorted[i])));
         let weight = random_weight(&mut rng, gpu(), Some(format), dtype, &[counts.len(), n, k]);
         let x = rng.array(gpu(), &[chosen.len(), 1, k]).astype(dtype);
@@ -80,8 +80,8 @@ fn experts_with_a_few_rows_each_in_every_format() {
 }
 
 #[test]
-fn twins_with_a_few_rows_each_over_several_passes() {
-    // Experts with two slabs, and batches of one band and of two. Each last pass is short.
+fn twins_with_a_few_rows_each_over_several_strips() {
+    // Experts with two slabs, and batches of one band and of two. Each last strip is short.
     let cases = [(Some(64), 130, [1100, 1056]), (None, 3, [7700, 96]), (None, 13, [34_000, 32])];
     for (experts, m, [n, k]) in cases {
         let (mut rng, shape) = (Rng(10), Vec::from_iter(experts.into_iter().chain([n, k])));

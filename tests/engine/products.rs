@@ -83,6 +83,21 @@ fn long_sums_with_few_results_are_cut_into_parts() {
 }
 
 #[test]
+fn a_few_vectors_by_a_large_matrix_with_a_row_for_each_term() {
+    let mut rng = Rng(17);
+    // Only the last two have rows that cannot be read 16 bytes at a time.
+    let cases = [(1, 0, 1032), (8, 8, 264), (2, 1, 1032), (3, 0, 1029)];
+    for (number, (m, skipped, n)) in cases.into_iter().enumerate() {
+        let (device, dtype, k) = ([gpu(), portable()][number % 2], FLOATS[number % 3], (1 << 20) / n + 1);
+        let (x, all) = (rng.array(device, &[m, k]).astype(dtype), rng.array(device, &[skipped + k * n]).astype(dtype));
+        all.eval().unwrap();
+        let w = all.slice(0, skipped..).reshape([k, n]);
+        assert_eq!(device.plan([&x.matmul(&w)]).unwrap().to_string().contains("vecmat"), number < 2);
+        assert_product(&x, &w.t().into());
+    }
+}
+
+#[test]
 fn tiny_and_huge_vectors_survive_the_unpacking_of_codes() {
     let mut rng = Rng(13);
     let weight = random_weight(&mut rng, gpu(), Some(Format::Q4_0), DType::F32, &[256, 64]);

@@ -67,6 +67,56 @@ fn sparse_products_of_one_vector_share_a_dispatch() {
 }
 
 #[test]
+fn kept_rows_are_found_however_few_or_bunched_they_are() {
+    let (mut rng, rows) = (Rng(15), 20_011);
+    let weight = random_weight(&mut rng, gpu(), Some(Format::Q4_0), DType::F16, &[rows, 64]);
+    let (x, noise) = (rng.array(gpu(), &[64]).astype(DType::F16), rng.array(gpu(), &[rows]));
+    for scores in [&noise - 0.99, &noise - 0.8, &noise + 0.9, (gpu().arange(rows) / 23).sin()] {
+        let kept = values(&scores.greater_equal(0));
+        assert_defined(&x.sparse_matmul(&weight, &Sparsity::new(scores)), &x, &weight, |x, w| {
+            product(x, w, 64).iter().zip(&kept).map(|(y, kept)| y * kept).collect()
+        });
+    }
+}
+
+#[test]
+fn transposed_products_of_the_same_vectors_share_a_dispatch() {
+    let few = with(Options { max_workgroups: Some(7), ..Options::default() });
+    let whole = unrestricted(Options::default());
+    // The last has so many columns that each slice takes several long rounds.
+    for (device, tokens, rows, widest, masked) in [
+        (&whole, 1, 1028, 288, true),
+        (&whole, 3, 701, 32, false),
+        (&few, 2, 400, 96, true),
+        (portable(), 1, 2050, 96, true),
+        (&whole, 16, 2300, 2080, true),
+    ] {
+        let mut rng = Rng(16);
+        let h = rng.array(device, &[tokens, rows]).astype(DType::F16);
+        let matrices =
+            [(Some(Format::Q4_0), widest), (Some(Format::Q5_0).filter(|_| !masked), 96), (Some(Format::Q8_0), 160)];
+        let cases = matrices.map(|(format, width)| {
+            (random_weight(&mut rng, device, format, DType::F16, &[rows, width]), rng.array(device, &[tokens, rows]))
+        });
+        device.eval(cases.iter().flat_map(|case| case.0.arrays()).chain([&h])).unwrap();
+        let got = cases.each_ref().map(|(weight, scores)| match masked {
+            true => h.sparse_matmul_down(weight, &Sparsity::new(scores.clone())),
+            false => h.matmul(weight),
+        });
+        let plan = device.plan(&got).unwrap();
+        assert_eq!(plan.dispatches() == 1, std::ptr::eq(device, &whole), "{plan}");
+        device.eval(&got).unwrap();
+        for (got, (weight, scores)) in got.iter().zip(&cases) {
+            let kept = values(&scores.greater_equal(if masked { 0 } else { -2 }));
+            assert_defined(got, &h, weight, |h, w| {
+                let factors = Vec::from_iter(h.iter().zip(&kept).map(|(h, kept)| h * kept));
+                product(&factors, &transposed(w, got.dim(1)), rows)
+            });
+        }
+    }
+}
+
+#[test]
 fn a_down_projection_whose_mask_and_factors_read_the_same_arrays_fits_few_bindings() {
     let limits =
         Options { restriction: Some(Restriction::WebGpu), max_binding_bytes: Some(4096), ..Options::default() };
