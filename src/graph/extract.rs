@@ -64,8 +64,13 @@ impl<P> Arena<P> {
     /// each with a new handle. Other work that does not depend on `params` is a capture, so loops compute it once.
     pub fn function(&mut self, trace: Trace, params: &[Id], results: &[Id]) -> Result<(Function, Vec<Id>), Escaped> {
         // Constants that the function made itself stay inside it, where equal ones are merged and need no buffer.
-        let is_own_constant = |entry: &Entry<P>| entry.is_constant && entry.order > trace.0 && entry.data.is_none();
-        let cut = self.cut(params, results, |entry| entry.trace == Some(trace) || is_own_constant(entry));
+        // So do its broadcasts of numbers: each call handles every capture, and only the numbers can be merged.
+        let is_broadcast = |op: &Op| matches!(op, Op::View(layout) if layout.axes.iter().all(|axis| axis.1 == 0));
+        let is_own = |entry: &Entry<P>| {
+            let is_trivial = entry.is_constant || entry.trace.is_none() && is_broadcast(&entry.node.op);
+            is_trivial && entry.order > trace.0 && entry.data.is_none()
+        };
+        let cut = self.cut(params, results, |entry| entry.trace == Some(trace) || is_own(entry));
         let captures = cut.ids[params.len()..cut.params].to_vec();
         if captures.iter().any(|&id| self.entries[id].trace > Some(trace)) {
             return Err(Escaped);

@@ -24,6 +24,8 @@ pub struct Gpu {
     fault: Arc<OnceLock<String>>,
     /// Its callbacks are the application's.
     pub(super) is_borrowed: bool,
+    /// How long a wait spins before it sleeps.
+    spin: Duration,
 }
 
 /// The outcome of mapping a buffer, once there is one.
@@ -39,7 +41,10 @@ impl Gpu {
         }
         let Caps { max_buffer_bytes, max_binding_bytes, .. } = *caps;
         let (pool, injected, counters) = Default::default();
-        Self { device, queue, pool, max_buffer_bytes, max_binding_bytes, injected, counters, fault, is_borrowed }
+        // Waking a thread can take 200 µs. Spinning would take power or cores from a GPU that shares them with the host.
+        let is_apart = device.adapter_info().device_type == wgpu::DeviceType::DiscreteGpu;
+        let spin = Duration::from_millis(if is_apart { 10 } else { 1 });
+        Self { device, queue, pool, max_buffer_bytes, max_binding_bytes, injected, counters, fault, is_borrowed, spin }
     }
 
     pub fn counters(&self) -> Counters {
@@ -108,12 +113,11 @@ impl Gpu {
         Err(self.fail(cause))
     }
 
-    /// Waits for one submission, or for all. Waking a thread can take 100 µs, so it spins for a while before it sleeps.
+    /// Waits for one submission, or for all.
     pub(super) fn wait(&self, submission: Option<wgpu::SubmissionIndex>) -> Result<()> {
-        const SPIN: Duration = Duration::from_millis(1);
         let (start, wait) =
             (Instant::now(), |timeout| wgpu::PollType::Wait { submission_index: submission.clone(), timeout });
-        while !self.poll(wait((start.elapsed() < SPIN).then_some(Duration::ZERO)))? {
+        while !self.poll(wait((start.elapsed() < self.spin).then_some(Duration::ZERO)))? {
             std::hint::spin_loop();
         }
         Ok(())

@@ -113,8 +113,8 @@ fn a_compiled_function_keeps_each_distinct_number_once() {
         let sum = (0..20).fold(x.clone(), |sum, i| sum + 1.0 + (i % 2) as f32);
         (sum, y + 0x3f80_0000, x.device().scalar(1.0f32))
     });
-    let (sum, y, one) = step.call((gpu.array(&[0.5f32], [1]), gpu.array(&[2], [1])));
-    assert_eq!((sum.item::<f32>(), y.item::<i32>(), one.item::<f32>()), (Ok(30.5), Ok(0x3f80_0002), Ok(1.0)));
+    let (sum, y, one) = step.call((gpu.array(&[0.5f32, 2.0], [2]), gpu.array(&[2], [1])));
+    assert_eq!((values(&sum), y.item::<i32>(), one.item::<f32>()), (vec![30.5, 32.0], Ok(0x3f80_0002), Ok(1.0)));
     drop((sum, y, one));
     assert_eq!(gpu.memory().nodes, 3);
 }
