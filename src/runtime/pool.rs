@@ -67,14 +67,16 @@ impl Default for Pool {
 type Evicted = (Vec<wgpu::Buffer>, Vec<wgpu::BindGroup>);
 
 impl Pool {
-    /// Lets go of the longest idle buffers until `bytes` are left.
+    /// Lets go of the longest idle buffers until at most `bytes` are left.
     fn shrink_to(&mut self, bytes: u64) -> Evicted {
         if self.memory.pooled_bytes <= bytes {
             return Evicted::default();
         }
         let mut by_age = BinaryHeap::from_iter(self.idle.iter().map(|(&key, idle)| Reverse((idle.returned_at, key))));
         let (mut buffers, mut ids) = (Vec::new(), FxHashSet::default());
-        while self.memory.pooled_bytes > bytes
+        // This looks through the whole pool, so a large one loses a share of its buffers and not one at a time.
+        let least = self.idle.len() / 64;
+        while (self.memory.pooled_bytes > bytes || buffers.len() < least)
             && let Some(Reverse((_, key))) = by_age.pop()
         {
             buffers.push(self.remove(key).buffer);

@@ -121,6 +121,16 @@ fn the_budget_and_the_cap_can_change() {
 }
 
 #[test]
+fn a_full_pool_of_many_buffers_lets_them_go_several_at_a_time() {
+    let gpu = with(Options { pool_cap: 256 * 640, ..Options::default() });
+    let arrays = Vec::from_iter((0..1280).map(|i| gpu.array(&[i, i], [2])));
+    arrays.chunks(64).for_each(|some| gpu.eval(some).unwrap());
+    let pooled = Vec::from_iter(arrays.into_iter().map(drop).map(|()| gpu.memory().pooled_buffers));
+    assert_eq!(pooled.iter().max(), Some(&640));
+    assert!(pooled.windows(2).filter(|pair| pair[1] <= pair[0]).count() <= 65);
+}
+
+#[test]
 fn the_pool_stays_under_its_cap_and_trim_empties_it() {
     let gpu = with(Options { pool_cap: 8 << 20, ..Options::default() });
     gpu.arange(1).eval().unwrap();
