@@ -6,7 +6,7 @@ use super::pool::Usage;
 use super::profile::Profiler;
 use super::run::Run;
 use super::status::Reports;
-use super::stream::Stream;
+use super::stream::{MAX_BATCH, Stream};
 use super::upload::Ring;
 use super::{Fault, Fence, Gpu, Lease, Profile, Readback, Source, Status};
 use crate::plan::{Binding, Caps, Plan, Step};
@@ -24,6 +24,7 @@ pub struct Executable {
     largest: u64,
     /// The dispatches that bind a scratch buffer.
     scratches: usize,
+    is_long: bool,
 }
 
 pub enum Input {
@@ -73,7 +74,8 @@ impl Runner {
             Step::Dispatch(ref dispatch) => scratches += usize::from(dispatch.bindings.contains(&Binding::Scratch)),
             _ => {}
         });
-        Ok(Executable { plan, pipelines, is_guarded: caps.guarded, overwrites, largest, scratches })
+        let is_long = plan.dispatches() > MAX_BATCH as u64;
+        Ok(Executable { plan, pipelines, is_guarded: caps.guarded, overwrites, largest, scratches, is_long })
     }
 
     /// Submits the plan. If it fails, so that it can be tried again, its inputs are as they were: one that overwrites
@@ -92,6 +94,7 @@ impl Runner {
         stream.gpu.healthy()?;
         stream.gpu.check_budget(executable.largest)?;
         stream.prepare_scratch(executable.scratches)?;
+        stream.is_long = executable.is_long;
         let checks = plan.blame.checks.len();
         let mut reports = (checks > 0).then(|| Reports::prepare(reports, stream, checks)).transpose()?;
         if executable.overwrites && inputs.iter().any(|input| matches!(input, Input::Buffer { donated: true, .. })) {

@@ -17,13 +17,15 @@ use std::num::NonZeroU64;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-/// An evaluation's first submission is short, to get the GPU started. Later ones double up to the second number.
+/// An evaluation's first submission is short, to get the GPU started. Later ones grow by half, up to the second number.
 const FIRST_BATCH: usize = 32;
 pub const MAX_BATCH: usize = 128;
 /// The host waits rather than run further ahead than this many submissions, which bounds its memory.
 pub const MAX_IN_FLIGHT: usize = 32;
 /// The batches that other threads may be finishing at once.
 const MAX_FINISHING: usize = 4;
+/// The dispatches between two looks at whether they have.
+const LOOK_EVERY: usize = 8;
 const UNIFORM_BYTES: usize = 1 << 17;
 const UNIFORM_ALIGNMENT: usize = 256;
 
@@ -44,6 +46,8 @@ pub struct Stream {
     pub scratch: Scratch,
     pub profiler: Option<Profiler>,
     pub marker: Option<Marker>,
+    /// Whether the evaluation has enough dispatches to be worth waking other threads for.
+    pub is_long: bool,
     /// Whether an injected fault has killed the rest of this pass.
     is_killed: bool,
     /// Earlier commands than the encoder's that have yet to be submitted, oldest first.
@@ -70,6 +74,7 @@ impl Stream {
             scratch: Scratch::default(),
             profiler,
             marker: None,
+            is_long: false,
             is_killed: false,
             finishing: VecDeque::new(),
             in_flight,
@@ -131,13 +136,15 @@ impl Stream {
     ) -> Result<()> {
         let is_full = self.dispatches >= self.batch || self.uniforms.len() + params.len() > UNIFORM_BYTES;
         if is_full || self.dispatches > 0 && self.work + dispatch.work > Caps::MAX_WORK {
-            let batch = MAX_BATCH.min(2 * self.batch);
-            if is_full && self.batch > FIRST_BATCH && self.can_hand_over() {
+            let batch = MAX_BATCH.min(3 * self.batch / 2);
+            if is_full && self.is_long && self.can_hand_over() {
                 self.hand_over(MAX_FINISHING)?;
             } else {
                 self.submit()?;
             }
             self.batch = batch;
+        } else if self.dispatches.is_multiple_of(LOOK_EVERY) {
+            self.send_finished(MAX_FINISHING);
         }
         if uniform {
             self.prepare_uniforms()?;
