@@ -55,7 +55,7 @@ pub fn for_job<'a>(context: Context<'a>, job: &'a Job) -> Box<dyn Splittable + '
                     Some(kernel) => Box::new(kernel),
                     None => Box::new(matvec::Matvec::new(context, job)),
                 },
-                Op::Vecmat(_) => Box::new(vecmat::Vecmat::new(context.program, job)),
+                Op::Vecmat(_) => Box::new(vecmat::Vecmat::new(context, job)),
                 Op::Product(product) if matvec_few::takes(context, product, inputs[0]) => {
                     Box::new(matvec_few::MatvecFew::new(context.program, job))
                 }

@@ -2,7 +2,7 @@
 
 use super::builder::{Launch, span, wrapped};
 use super::matvec::{Matrices, overlap};
-use super::{Builder, Built, Job, Program, Splittable, tuning};
+use super::{Builder, Built, Context, Job, Splittable, tuning};
 use crate::graph::Product;
 use crate::plan::Caps;
 use minijinja::context;
@@ -46,7 +46,7 @@ pub fn parts(product @ Product { m, k, .. }: Product, caps: &Caps, largest_bytes
     if fits && least <= slices { 1 } else { slices.max(least) }
 }
 
-/// Whether `job`, which does `product`, may share a dispatch, and so get fewer slices.
+/// Whether `job`, which does `product`, may share a dispatch, and so get other slices than it would alone.
 pub fn can_share(job: &Job, Product { m, n, k, .. }: Product) -> bool {
     job.len == m * n && k <= MAX_SLICE_ROWS
 }
@@ -58,10 +58,11 @@ pub struct Vecmat<'a> {
     /// The product by all the matrices, side by side.
     whole: Product,
     parts: usize,
+    slices: usize,
 }
 
 impl<'a> Vecmat<'a> {
-    pub fn new(program: &'a Program, job: &'a Job) -> Self {
+    pub fn new(Context { program, caps, .. }: Context<'a>, job: &'a Job) -> Self {
         let all = Vec::from_iter(job.with_companions().map(|job| Matrices::new(program, job)));
         let whole = Product { n: all.iter().map(|matrices| matrices.product.n).sum(), ..all[0].product };
         let (parts, mut end) = (job.len / (whole.m * all[0].product.n), 0);
@@ -70,11 +71,9 @@ impl<'a> Vecmat<'a> {
             end = units.end;
             (matrices, units)
         };
-        Self { segments: all.into_iter().map(segment).collect(), whole, parts }
-    }
-
-    fn slices(&self) -> usize {
-        if self.parts == 1 { slices(self.whole.k, self.units()) } else { 1 }
+        let segments = all.into_iter().map(segment).collect();
+        let slices = if parts == 1 { slices(whole.k, end).min(1 << caps.max_workgroups.ilog2()) } else { 1 };
+        Self { segments, whole, parts, slices }
     }
 
     /// Neighbouring rows are tested together, where that lets their scores be loaded together.
@@ -83,7 +82,7 @@ impl<'a> Vecmat<'a> {
     }
 
     fn slice_rows(&self) -> usize {
-        self.whole.k.div_ceil(self.parts * self.slices()).next_multiple_of(self.run())
+        self.whole.k.div_ceil(self.parts * self.slices).next_multiple_of(self.run())
     }
 
     /// Whether a slice has more rows than a short round.
@@ -100,7 +99,7 @@ impl<'a> Vecmat<'a> {
         let bands = n.div_ceil(columns);
         let sums = span(&units, bands, 1, usize::MAX);
         let (own_parts, vectors) = (span(&sums, m, 1, usize::MAX), wrapped(&sums, m));
-        let rows = span(&own_parts, 1, self.slices() * self.slice_rows(), k);
+        let rows = span(&own_parts, 1, self.slices * self.slice_rows(), k);
         let weights = matrices.describe_weights(b, id, &rows, chunk);
         // For each row of a run, the bits of its factor and whether it is kept.
         let runs = [vectors.clone(), span(&rows, run, 1, usize::MAX)];
@@ -116,7 +115,12 @@ impl<'a> Vecmat<'a> {
                 factors.iter().zip(keeps).map(|(factor, keep)| format!("vec2(bitcast<u32>({factor}), u32({keep})), "));
             b.statement(&format!("return array({});", String::from_iter(terms)));
         });
-        b.named_epilogue(&format!("store{id}"), job, &[own_parts, vectors, 0..n], &[m, n]);
+        b.named_epilogue(
+            &format!("store{id}"),
+            job,
+            &[own_parts, vectors, span(&wrapped(&units, bands), 1, columns, n)],
+            &[m, n],
+        );
         context! {
             id,
             band => columns / chunk,
@@ -134,7 +138,7 @@ impl Splittable for Vecmat<'_> {
     }
 
     fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
-        let (Product { m, k, masked, .. }, slices, slice_rows) = (self.whole, self.slices(), self.slice_rows());
+        let (Product { m, k, masked, .. }, slices, slice_rows) = (self.whole, self.slices, self.slice_rows());
         let own = self.segments.iter().enumerate();
         let segments = Vec::from_iter(
             own.filter_map(|(id, segment)| Some(self.describe(&mut b, id, overlap(&units, &segment.1)?))),

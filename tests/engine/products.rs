@@ -4,7 +4,7 @@ use crate::common::host::{Host, product, rounded, unpack};
 use crate::common::{Rng, *};
 use crate::weights::*;
 use lazuli::quant::{Format, encode};
-use lazuli::{DType, MatvecShape, Options, Quantized, TileShape, Tuning, Weight};
+use lazuli::{DType, MatvecShape, Options, Quantized, Restriction, TileShape, Tuning, Weight};
 use proptest::prelude::*;
 use proptest::sample::select;
 
@@ -95,6 +95,24 @@ fn a_few_vectors_by_a_large_matrix_with_a_row_for_each_term() {
         assert_eq!(device.plan([&x.matmul(&w)]).unwrap().to_string().contains("vecmat"), number < 2);
         assert_product(&x, &w.t().into());
     }
+}
+
+#[test]
+fn transposed_products_are_split_to_fit_bindings_and_workgroups() {
+    let limits = Options { restriction: Some(Restriction::WebGpu), ..Options::default() };
+    let (small, mut rng) = (with(Options { max_binding_bytes: Some(2 << 20), ..limits }), Rng(18));
+    let [x, w] = [[1, 256], [256, 4096]].map(|shape| rng.array(&small, &shape).astype(DType::F16));
+    let wide = small.arange(4096 * 1024).reshape([4096, 1024]).astype(DType::F32);
+    small.eval([&x, &w, &wide]).unwrap();
+    let alone = small.from_vec(x.matmul(&w).astype(DType::F32).to_vec::<f32>().unwrap(), [4096]);
+    assert_exact("a column added", &values(&(x.matmul(&w) + wide.at(1, 0))), &values(&(alone + wide.at(1, 0))));
+
+    // Side by side, these matrices get wider bands, and so room for more slices.
+    let few = unrestricted(Options { max_workgroups: Some(4), ..Options::default() });
+    let (x, weights) = (few.ones([1, 2048], DType::F16), [2816, 2560, 2816].map(|n| few.ones([2048, n], DType::F16)));
+    few.eval(weights.iter().chain([&x])).unwrap();
+    let plan = few.plan(&weights.map(|w| x.matmul(w))).unwrap().to_string();
+    assert!(plan.contains("vecmat f16 1x8192x2048, 4 workgroups") && !plan.contains(", 8 workgroups"), "{plan}");
 }
 
 #[test]
