@@ -4,7 +4,7 @@
 //! preference: computed where it is used; computed by its first user and stored for the rest; or the start of a
 //! new job.
 
-use super::merge::merge_matvecs;
+use super::merge::merge_products;
 use super::prologue;
 use crate::graph::{Layout, Node, Op};
 use crate::kernels::{Context, Core, Job, Program, Role, Value, matvec_few, tuning, vecmat};
@@ -124,7 +124,7 @@ pub fn fuse(program: &mut Program, caps: &Caps) -> FxHashMap<usize, Vec<Item>> {
     }
 
     let mut items = fuser.others;
-    let jobs = if caps.fuse { merge_matvecs(fuser.program, caps, fuser.jobs, &first_use) } else { fuser.jobs };
+    let jobs = if caps.fuse { merge_products(fuser.program, caps, fuser.jobs, &first_use) } else { fuser.jobs };
     let (uses, others) = (OnceCell::new(), BTreeSet::from_iter(items.iter().map(|item| item.0)));
     let mut jobs = jobs.into_iter().peekable();
     while let Some(mut open) = jobs.next() {

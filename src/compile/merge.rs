@@ -22,7 +22,7 @@ fn product(program: &Program, job: &Job) -> Option<(Product, Value)> {
 /// Moves each product down to the next one of the same vectors, if nothing needs its results in between.
 ///
 /// `jobs` are last first, and `first_use` says where each value is first needed.
-pub fn merge_matvecs(program: &Program, caps: &Caps, jobs: Vec<Open>, first_use: &[Value]) -> Vec<Open> {
+pub fn merge_products(program: &Program, caps: &Caps, jobs: Vec<Open>, first_use: &[Value]) -> Vec<Open> {
     let (mut merged, mut hosts): (Vec<Open>, FxHashMap<_, usize>) = Default::default();
     for open in jobs {
         let key = product(program, &open.job).map(|(Product { m, masked, turned, .. }, vectors)| {

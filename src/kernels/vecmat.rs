@@ -115,12 +115,8 @@ impl<'a> Vecmat<'a> {
                 factors.iter().zip(keeps).map(|(factor, keep)| format!("vec2(bitcast<u32>({factor}), u32({keep})), "));
             b.statement(&format!("return array({});", String::from_iter(terms)));
         });
-        b.named_epilogue(
-            &format!("store{id}"),
-            job,
-            &[own_parts, vectors, span(&wrapped(&units, bands), 1, columns, n)],
-            &[m, n],
-        );
+        let own_columns = span(&wrapped(&units, bands), 1, columns, n);
+        b.named_epilogue(&format!("store{id}"), job, &[own_parts, vectors, own_columns], &[m, n]);
         context! {
             id,
             band => columns / chunk,

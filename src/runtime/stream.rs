@@ -24,7 +24,7 @@ pub const MAX_BATCH: usize = 128;
 pub const MAX_IN_FLIGHT: usize = 32;
 /// The batches that other threads may be finishing at once.
 const MAX_FINISHING: usize = 4;
-/// The dispatches between two looks at whether they have.
+/// The dispatches between two looks for a finished one.
 const LOOK_EVERY: usize = 8;
 const UNIFORM_BYTES: usize = 1 << 17;
 const UNIFORM_ALIGNMENT: usize = 256;
