@@ -68,12 +68,20 @@ fn sparse_products_of_one_vector_share_a_dispatch() {
 
 #[test]
 fn kept_rows_are_found_however_few_or_bunched_they_are() {
-    let (mut rng, rows) = (Rng(15), 20_011);
-    let weight = random_weight(&mut rng, gpu(), Some(Format::Q4_0), DType::F16, &[rows, 64]);
-    let (x, noise) = (rng.array(gpu(), &[64]).astype(DType::F16), rng.array(gpu(), &[rows]));
-    for scores in [&noise - 0.99, &noise - 0.8, &noise + 0.9, (gpu().arange(rows) / 23).sin()] {
+    let (device, mut rng, rows) = (unrestricted(Options::default()), Rng(15), 20_011);
+    let weight = random_weight(&mut rng, &device, Some(Format::Q4_0), DType::F16, &[rows, 64]);
+    let (raw, noise) = (rng.array(&device, &[1, 64]), rng.array(&device, &[1, rows]));
+    let waves = (device.arange(rows) / 23).sin().expand_dims(0);
+    for scores in [&noise - 0.99, &noise - 0.8, &noise + 0.9, waves] {
         let kept = values(&scores.greater_equal(0));
-        assert_defined(&x.sparse_matmul(&weight, &Sparsity::new(scores)), &x, &weight, |x, w| {
+        device.eval(weight.arrays().into_iter().chain([&scores])).unwrap();
+        // With a norm to do, it is the kernel for one vector on an adapter without byte products too.
+        let x = raw.rms_norm(None, 1e-5).astype(DType::F16);
+        let got = x.sparse_matmul(&weight, &Sparsity::new(scores));
+        assert_eq!(device.plan([&got]).unwrap().dispatches(), 1);
+        let tolerance = tolerance(&got, &weight);
+        got.eval().unwrap();
+        assert_defined_within(tolerance, &got, &x, &weight, |x, w| {
             product(x, w, 64).iter().zip(&kept).map(|(y, kept)| y * kept).collect()
         });
     }
