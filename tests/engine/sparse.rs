@@ -8,6 +8,17 @@ use lazuli::{Array, DType, Error, Options, Restriction, Sparsity};
 use proptest::prelude::*;
 use proptest::sample::select;
 
+/// The rows of `w` times `x`, for the results that are `kept`.
+fn kept_products(x: &[f64], w: &[f64], kept: &[f64], width: usize) -> Vec<f64> {
+    product(x, w, width).iter().zip(kept).map(|(y, kept)| y * kept).collect()
+}
+
+/// The sum of the rows of `w`, each times its factor in `h` if that is `kept`.
+fn kept_sum(h: &[f64], w: &[f64], kept: &[f64], width: usize) -> Vec<f64> {
+    let factors = Vec::from_iter(h.iter().zip(kept).map(|(h, kept)| h * kept));
+    product(&factors, &transposed(w, width), w.len() / width)
+}
+
 mod properties {
     use super::*;
 
@@ -61,7 +72,7 @@ fn sparse_products_of_one_vector_share_a_dispatch() {
         device.eval(&got).unwrap();
         for (got, (weight, scores)) in got.iter().zip(&cases) {
             let kept = values(&scores.greater_equal(0));
-            assert_defined(got, &x, weight, |x, w| product(x, w, 256).iter().zip(&kept).map(|(y, k)| y * k).collect());
+            assert_defined(got, &x, weight, |x, w| kept_products(x, w, &kept, 256));
         }
     }
 }
@@ -81,9 +92,7 @@ fn kept_rows_are_found_however_few_or_bunched_they_are() {
         assert_eq!(device.plan([&got]).unwrap().dispatches(), 1);
         let tolerance = tolerance(&got, &weight);
         got.eval().unwrap();
-        assert_defined_within(tolerance, &got, &x, &weight, |x, w| {
-            product(x, w, 64).iter().zip(&kept).map(|(y, kept)| y * kept).collect()
-        });
+        assert_defined_within(tolerance, &got, &x, &weight, |x, w| kept_products(x, w, &kept, 64));
     }
 }
 
@@ -116,10 +125,7 @@ fn transposed_products_of_the_same_vectors_share_a_dispatch() {
         device.eval(&got).unwrap();
         for (got, (weight, scores)) in got.iter().zip(&cases) {
             let kept = values(&scores.greater_equal(if masked { 0 } else { -2 }));
-            assert_defined(got, &h, weight, |h, w| {
-                let factors = Vec::from_iter(h.iter().zip(&kept).map(|(h, kept)| h * kept));
-                product(&factors, &transposed(w, got.dim(1)), rows)
-            });
+            assert_defined(got, &h, weight, |h, w| kept_sum(h, w, &kept, got.dim(1)));
         }
     }
 }
@@ -135,7 +141,7 @@ fn a_down_projection_whose_mask_and_factors_read_the_same_arrays_fits_few_bindin
         let (h, scores) = (|| &a * &b + &c * &d, || &a + &b + &c + &d);
         let kept = values(&scores().greater_equal(0));
         assert_defined(&h().sparse_matmul_down(&weight, &Sparsity::new(scores())), &h(), &weight, |h, w| {
-            product(&Vec::from_iter(h.iter().zip(&kept).map(|(h, kept)| h * kept)), &transposed(w, 32), 64)
+            kept_sum(h, w, &kept, 32)
         });
     }
 }
@@ -153,9 +159,7 @@ fn a_down_projection_keeps_to_every_limit_however_it_is_sliced() {
         device.eval([&wide, &w, &scores, &c, &places]).unwrap();
         let down = || wide.at(1, 0).sparse_matmul_down(&w, &Sparsity::new(scores.clone()));
         let kept = values(&scores.greater_equal(0));
-        assert_defined(&down(), &wide.at(1, 0), &w.clone().into(), |h, w| {
-            product(&Vec::from_iter(h.iter().zip(&kept).map(|(h, kept)| h * kept)), &transposed(w, 8), 8192)
-        });
+        assert_defined(&down(), &wide.at(1, 0), &w.clone().into(), |h, w| kept_sum(h, w, &kept, 8));
         // This epilogue reads the weights at a second width, and checks indices.
         let with_more = |y: Array| values(&(y + w.at(0, 0) + c.take(&places, 0)));
         assert_exact("fused", &with_more(down()), &with_more(device.from_vec(down().to_vec::<f32>().unwrap(), [8])));
