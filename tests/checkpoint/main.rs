@@ -11,6 +11,7 @@ mod heap;
 mod modules;
 #[cfg(feature = "npy")]
 mod npy;
+mod released;
 mod replacing;
 mod saving;
 
