@@ -24,6 +24,6 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
 {% for split in range(splits) %}
         sum += factors[{{ split }}] * vec2f(load(row, {{ split }}u, d), totals[{{ split }}]);
 {% endfor %}
-        store(row, d, ieee_divide(sum.x, sum.y));
+        store(row, d, weighted_mean(sum.x, sum.y));
     }
 }

@@ -78,7 +78,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
             let key = start + i % 32u;
             let score = quarters[4u * i] + quarters[4u * i + 1u] + quarters[4u * i + 2u] + quarters[4u * i + 3u];
             let is_visible = key < end{{ " && key + " ~ queries ~ " <= valid + row % " ~ queries if causal else "" }};
-            scores[i] = select(-infinity(), score{{ " + mask(row, min(key, end - 1u))" if masked else "" }}, is_visible);
+            scores[i] = select(minus_infinity(), {{ "masked_score(score, mask(row, min(key, end - 1u)))" if masked else "score" }}, is_visible);
         }
         workgroupBarrier();
 {% for pass in range((rows + 3) // 4) %}
@@ -107,8 +107,11 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
 {% for i in range(32 // teams) %}
         {
             let value = values_values(v{{ i }}, 1.0);
-{% for r in range(2 * rows) %}
-            sums[{{ r }}] += weights[{{ r // 2 * 32 + i * teams }}u + thread / {{ band }}u] * value[{{ r % 2 }}];
+{% for r in range(rows) %}
+            // A key without weight adds nothing, even if its value is infinite or NaN.
+            let weight{{ r }} = weights[{{ r * 32 + i * teams }}u + thread / {{ band }}u];
+            sums[{{ 2 * r }}] = select(sums[{{ 2 * r }}] + weight{{ r }} * value[0], sums[{{ 2 * r }}], weight{{ r }} == 0.0);
+            sums[{{ 2 * r + 1 }}] = select(sums[{{ 2 * r + 1 }}] + weight{{ r }} * value[1], sums[{{ 2 * r + 1 }}], weight{{ r }} == 0.0);
 {% endfor %}
         }
 {% endfor %}
@@ -129,7 +132,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         let total = {% for j in range(32) %}{{ "" if loop.first else " + " }}totals[r * 32u + {{ j }}u]{% endfor %};
         for (var d = thread; d < {{ value_dim }}u && first_row + r <= last_row; d += 128u) {
             let sum = {% for team in range(teams) %}{{ "" if loop.first else " + " }}partial[d + d / 8u + {{ team * band * 9 }}u]{% endfor %};
-            store(first_row + r, split, d, {{ "sum" if is_split else "ieee_divide(sum, total)" }});
+            store(first_row + r, split, d, {{ "sum" if is_split else "weighted_mean(sum, total)" }});
         }
 {% if is_split %}
         if thread < 2u && first_row + r <= last_row { store(first_row + r, split, {{ value_dim }}u + thread, select(largest[r], total, thread == 1u)); }

@@ -81,7 +81,7 @@ fn main(
         let own_keys = start + team + vec4u(0u, 1u, 2u, 3u) * {{ teams }}u;
 {% for r in range(rows) %}
         {
-            let scores = select(vec4f(-infinity()), scores{{ r }}, own_keys < vec4u({{ "seen" ~ r if causal else "end" }}));
+            let scores = select(vec4f(minus_infinity()), scores{{ r }}, own_keys < vec4u({{ "seen" ~ r if causal else "end" }}));
             let before = largest{{ r }};
             largest{{ r }} = max(before, max(max(scores.x, scores.y), max(scores.z, scores.w)));
             let shrink = ieee_exp(before - largest{{ r }});
@@ -90,7 +90,11 @@ fn main(
 {% endfor %}
             total{{ r }} = total{{ r }} * shrink{% for u in range(4) %} + weight{{ u }}{% endfor %};
 {% for half in range(2) %}
-            sums{{ r }}[{{ half }}] = sums{{ r }}[{{ half }}] * shrink{% for u in range(4) %} + weight{{ u }} * value{{ u }}[{{ half }}]{% endfor %};
+            sums{{ r }}[{{ half }}] *= shrink;
+{% for u in range(4) %}
+            // A key without weight adds nothing, even if its value is infinite or NaN.
+            sums{{ r }}[{{ half }}] = select(sums{{ r }}[{{ half }}] + weight{{ u }} * value{{ u }}[{{ half }}], sums{{ r }}[{{ half }}], weight{{ u }} == 0.0);
+{% endfor %}
 {% endfor %}
         }
 {% endfor %}
@@ -129,7 +133,7 @@ fn main(
         sum += vec2f(partial[(r * {{ subgroups }}u + {{ s }}u) * {{ 2 * band }}u + d / 4u][d % 4u], totals[r * {{ subgroups }}u + {{ s }}u]);
 {% endfor %}
         if row > last_row { continue; }
-        store(row, split, d, {{ "sum.x" if is_split else "ieee_divide(sum.x, sum.y)" }});
+        store(row, split, d, {{ "sum.x" if is_split else "weighted_mean(sum.x, sum.y)" }});
 {% if is_split %}
         if d == 0u {
             store(row, split, {{ value_dim }}u, largest_of(r));

@@ -17,6 +17,30 @@
 // for the values.
 var<workgroup> staged: array<vec4f, 1600>;
 var<workgroup> across: array<f32, 1088>;
+// Whether a value so far was infinite or NaN. Keys without weight must then be passed over, not multiplied by 0.
+var<workgroup> has_special_values: atomic<u32>;
+
+fn add_if_weighted(sum: vec4f, weight: f32, value: vec4f) -> vec4f { return select(sum + weight * value, sum, weight == 0.0); }
+
+{# Adds the weighted values of four keys to the sums. #}
+{% macro add_values(quad, skips_weightless) %}
+{% for f in range(owned) %}
+            {
+                let four = mat4x4f({% for j in range(4) %}staged[{{ 1088 + j * 32 + 16 * f }}u + {{ quad }} * 128u + x], {% endfor %});
+{% for i in range(4) %}
+{% set sum = "sums[" ~ (i * owned + f) ~ "]" %}
+                let w{{ i }} = staged[({{ 16 * i }}u + y) * 17u + part * 4u + {{ quad }}];
+{% if skips_weightless %}
+{% for j in range(4) %}
+                {{ sum }} = add_if_weighted({{ sum }}, w{{ i }}[{{ j }}], four[{{ j }}]);
+{% endfor %}
+{% else %}
+                {{ sum }} = {{ sum }} + w{{ i }}.x * four[0] + w{{ i }}.y * four[1] + w{{ i }}.z * four[2] + w{{ i }}.w * four[3];
+{% endif %}
+{% endfor %}
+            }
+{% endfor %}
+{% endmacro %}
 
 @compute @workgroup_size(256)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
@@ -31,6 +55,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let own_queries = vec4u(first_query + y) + vec4u(0u, 16u, 32u, 48u);
     let rows = head * {{ queries }} + min(own_queries, vec4u({{ queries }} - 1u));
 
+    if thread == 0u { atomicStore(&has_special_values, 0u); }
     var largest = vec4f(LOWEST);
     var totals = vec4f();
     var sums = array<vec4f, {{ 4 * owned }}>();
@@ -70,12 +95,12 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         let own_keys = vec4u(start + 4u * x) + vec4u(0u, 1u, 2u, 3u);
 {% for i in range(4) %}
 {% if masked %}
-        scores[{{ i }}] += vec4f({% for j in range(4) %}mask(rows[{{ i }}], min(own_keys[{{ j }}], end - 1u)), {% endfor %});
+        scores[{{ i }}] = vec4f({% for j in range(4) %}masked_score(scores[{{ i }}][{{ j }}], mask(rows[{{ i }}], min(own_keys[{{ j }}], end - 1u))), {% endfor %});
 {% endif %}
 {% if causal %}
-        scores[{{ i }}] = select(vec4f(-infinity()), scores[{{ i }}], own_keys + {{ queries }} <= vec4u(valid + own_queries[{{ i }}]));
+        scores[{{ i }}] = select(vec4f(minus_infinity()), scores[{{ i }}], own_keys + {{ queries }} <= vec4u(valid + own_queries[{{ i }}]));
 {% endif %}
-        scores[{{ i }}] = select(vec4f(-infinity()), scores[{{ i }}], own_keys < vec4u(end));
+        scores[{{ i }}] = select(vec4f(minus_infinity()), scores[{{ i }}], own_keys < vec4u(end));
         across[({{ 16 * i }}u + y) * 17u + x] = max(max(scores[{{ i }}].x, scores[{{ i }}].y), max(scores[{{ i }}].z, scores[{{ i }}].w));
 {% endfor %}
         workgroupBarrier();
@@ -100,19 +125,18 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
             let v = values_values(value, 1.0);
             staged[1088u + y * 32u + 2u * x] = v[0];
             staged[1089u + y * 32u + 2u * x] = v[1];
+            if !is_finite(dot(v[0] + v[1], vec4f(1.0))) { atomicStore(&has_special_values, 1u); }
             workgroupBarrier();
             value = values_fetch(base + min(start + min(part + 1u, 3u) * 16u + y, end - 1u), value_chunk);
+            if atomicLoad(&has_special_values) == 0u {
 {% for quad in range(4) %}
-{% for f in range(owned) %}
-            {
-                let four = mat4x4f({% for j in range(4) %}staged[{{ 1088 + (4 * quad + j) * 32 + 16 * f }}u + x], {% endfor %});
-{% for i in range(4) %}
-                let w{{ i }} = staged[({{ 16 * i }}u + y) * 17u + part * 4u + {{ quad }}u];
-                sums[{{ i * owned + f }}] = sums[{{ i * owned + f }}] + w{{ i }}.x * four[0] + w{{ i }}.y * four[1] + w{{ i }}.z * four[2] + w{{ i }}.w * four[3];
+{{ add_values(quad ~ "u", false) }}
 {% endfor %}
+            } else {
+                for (var quad = 0u; quad < 4u; quad++) {
+{{ add_values("quad", true) }}
+                }
             }
-{% endfor %}
-{% endfor %}
             workgroupBarrier();
         }
     }
@@ -129,6 +153,6 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     for (var cell = 0u; cell < {{ 16 * owned }}u; cell++) {
         let i = cell / {{ 4 * owned }}u;
         let d = cell / 4u % {{ owned }}u * 64u + 4u * x + cell % 4u;
-        if own_queries[i] < {{ queries }} && d < {{ value_dim }}u { store(rows[i], 0u, d, ieee_divide(results[cell / 4u][cell % 4u], totals[i])); }
+        if own_queries[i] < {{ queries }} && d < {{ value_dim }}u { store(rows[i], 0u, d, weighted_mean(results[cell / 4u][cell % 4u], totals[i])); }
     }
 }

@@ -15,6 +15,9 @@ struct Params {
 var<immediate> p: Params;
 {% endif %}
 
+// The first parameter is always 0. `arithmetic.wgsl` says what it is for.
+fn hidden_zero() -> u32 { return p.w0.x; }
+
 {% for access in accesses %}
 {% for binding in access.bindings %}
 @group(0) @binding({{ binding }}) var<storage, {{ "read" if access.mode == "Read" else "read_write" }}> b{{ binding }}: array<{{ access.element }}>;

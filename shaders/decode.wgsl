@@ -4,10 +4,12 @@ defines, for an operand `o` called NAME:
 
     NAME_fetch(row, c)         loads chunk `c` of a row, and does as little else as it can
     NAME_values(chunk, gain)   its values times `gain`, as an array of vec4f
-    NAME_peak(chunk)           a bound on their magnitudes
-    NAME_prepare(x)            whatever a dot product with `x` can do once for all rows
-    NAME_dot(chunk, prepared)  the dot product
-    NAME_add(sum, chunk, x)    adds `x` times the chunk to a NAME_sum; NAME_total gives its values
+    NAME_peak(chunk)           a bound on their magnitudes, if they are quantized
+    NAME_dot(chunk, x)         the dot product with the values `x`
+    NAME_add(sum, chunk, x)    `sum` plus the number `x` times the chunk
+
+Each weight is decoded before it is multiplied. Taking the bias out of a sum, as `scale * dot(codes, x) + bias * sum(x)`,
+would turn an infinite `x` into NaN, and leave the rounding error of a large one even where its weight is 0.
 
 Contiguous operands are read through `o.words(i)`, which gives `o.width` words. Others have `NAME_element(row, k)`.
 
@@ -55,30 +57,6 @@ fn {{ name }}_values(w: {{ name }}_chunk, gain: f32) -> array<vec4f, {{ o.quads 
 {% endfor %}
     );
 }
-
-fn {{ name }}_peak(w: {{ name }}_chunk) -> f32 {
-    let values = {{ name }}_values(w, 1.0);
-    var peaks = abs(values[0]);
-{% for q in range(1, o.quads) %}
-    peaks = max(peaks, abs(values[{{ q }}]));
-{% endfor %}
-    return max(max(peaks.x, peaks.y), max(peaks.z, peaks.w));
-}
-
-alias {{ name }}_sum = array<vec4f, {{ o.quads }}>;
-fn {{ name }}_total(sum: {{ name }}_sum) -> {{ name }}_sum { return sum; }
-
-fn {{ name }}_add(sum: {{ name }}_sum, w: {{ name }}_chunk, x: f32) -> {{ name }}_sum {
-    let terms = {{ name }}_values(w, x);
-    return {{ name }}_sum({% for q in range(o.quads) %}sum[{{ q }}] + terms[{{ q }}], {% endfor %});
-}
-
-fn {{ name }}_prepare(x: array<vec4f, {{ o.quads }}>) -> array<vec4f, {{ o.quads }}> { return x; }
-
-fn {{ name }}_dot(w: {{ name }}_chunk, x: array<vec4f, {{ o.quads }}>) -> f32 {
-    let values = {{ name }}_values(w, 1.0);
-    return {% for q in range(o.quads) %}{{ "" if loop.first else " + " }}dot(values[{{ q }}], x[{{ q }}]){% endfor %};
-}
 {% endmacro %}
 
 {#
@@ -105,12 +83,11 @@ vec4f({% for i in range(4 * q, 4 * q + 4) %}{% set shift = i * o.bits % 32 %}0x1
 
 {% macro lift(halves) %}{{ " * 0x1p24f" if halves else "" }}{% endmacro %}
 
-{# value = scale * code + bias, so a dot product is scale * dot(codes, x) + bias * sum(x). A chunk is in one group. #}
+{# A value is scale * code + bias. A chunk is in one group. #}
 {% macro quantized(name, o) %}
 {# Lifting a scale of a wider type could overflow. #}
 {% set halves = o.halves and o.has_small_scales %}
 struct {{ name }}_chunk { codes: array<u32, {{ o.quads * o.bits // 8 }}>, group: array<u32, {{ o.group_words }}> }
-struct {{ name }}_prepared { scaled: array<vec4f, {{ o.quads }}>, sum: f32 }
 
 fn {{ name }}_fetch(row: u32, c: u32) -> {{ name }}_chunk {
 {{ fetch_words(o, "array") }}
@@ -121,7 +98,7 @@ fn {{ name }}_values(w: {{ name }}_chunk, gain: f32) -> array<vec4f, {{ o.quads 
     let line = {{ name }}_scale_and_bias(w.group) * gain;
     return array(
 {% for q in range(o.quads) %}
-        vec4f({% for i in range(4) %}{{ code(o, 4 * q + i, halves) }}, {% endfor %}) * (line.x{{ lift(halves) }} * {{ places(o, q, halves) }}) + line.y,
+        fma(vec4f({% for i in range(4) %}{{ code(o, 4 * q + i, halves) }}, {% endfor %}), line.x{{ lift(halves) }} * {{ places(o, q, halves) }}, vec4f(line.y)),
 {% endfor %}
     );
 }
@@ -130,37 +107,28 @@ fn {{ name }}_peak(w: {{ name }}_chunk) -> f32 {
     let line = {{ name }}_scale_and_bias(w.group);
     return max(abs(line.y), abs(line.x * {{ 2 ** o.bits - 1 }}.0 + line.y));
 }
-
-struct {{ name }}_sum { codes: array<vec4f, {{ o.quads }}>, bias: f32 }
-
-fn {{ name }}_add(sum: {{ name }}_sum, w: {{ name }}_chunk, x: f32) -> {{ name }}_sum {
-    let line = {{ name }}_scale_and_bias(w.group) * x;
-    return {{ name }}_sum(array(
-{% for q in range(o.quads) %}
-        sum.codes[{{ q }}] + line.x{{ lift(o.halves) }} * vec4f({% for i in range(4) %}{{ code(o, 4 * q + i, o.halves) }}, {% endfor %}),
-{% endfor %}
-    ), sum.bias + line.y);
-}
-
-fn {{ name }}_total(sum: {{ name }}_sum) -> array<vec4f, {{ o.quads }}> {
-    return array({% for q in range(o.quads) %}sum.codes[{{ q }}] * {{ places(o, q, o.halves) }} + sum.bias, {% endfor %});
-}
-
-fn {{ name }}_prepare(x: array<vec4f, {{ o.quads }}>) -> {{ name }}_prepared {
-    let sum = {% for q in range(o.quads) %}{{ "" if loop.first else " + " }}x[{{ q }}]{% endfor %};
-    let scaled = array({% for q in range(o.quads) %}x[{{ q }}] * {{ places(o, q, false) }}, {% endfor %});
-    return {{ name }}_prepared(scaled, (sum.x + sum.y) + (sum.z + sum.w));
-}
-
-fn {{ name }}_dot(w: {{ name }}_chunk, x: {{ name }}_prepared) -> f32 {
-    var total = 0.0;
-{% for i in range(4 * o.quads) %}
-    total += {{ code(o, i, false) }} * x.scaled[{{ i // 4 }}][{{ i % 4 }}];
-{% endfor %}
-    return dot({{ name }}_scale_and_bias(w.group), vec2f(total, x.sum));
-}
 {% endmacro %}
 
 {% macro operand(name, o) %}
 {{ quantized(name, o) if o.group_size else floats(name, o) }}
+
+alias {{ name }}_floats = array<vec4f, {{ o.quads }}>;
+
+fn {{ name }}_dot(w: {{ name }}_chunk, x: array<vec4f, {{ o.quads }}>) -> f32 {
+    let values = {{ name }}_values(w, 1.0);
+    var total = 0.0;
+{% for q in range(o.quads) %}
+    let quad{{ q }} = {{ "select(values[" ~ q ~ "], vec4f(), x[" ~ q ~ "] == vec4f())" if o.skips_zeros else "values[" ~ q ~ "]" }};
+    total = fma(quad{{ q }}.w, x[{{ q }}].w, fma(quad{{ q }}.z, x[{{ q }}].z, fma(quad{{ q }}.y, x[{{ q }}].y, fma(quad{{ q }}.x, x[{{ q }}].x, total))));
+{% endfor %}
+    return total;
+}
+
+fn {{ name }}_add(sum: {{ name }}_floats, w: {{ name }}_chunk, x: f32) -> {{ name }}_floats {
+{% if o.skips_zeros %}
+    if magnitude(x) == 0u { return sum; }
+{% endif %}
+    let values = {{ name }}_values(w, 1.0);
+    return {{ name }}_floats({% for q in range(o.quads) %}fma(values[{{ q }}], vec4f(x), sum[{{ q }}]), {% endfor %});
+}
 {% endmacro %}

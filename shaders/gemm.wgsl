@@ -4,10 +4,12 @@
 // each row at a time, decoded on the way; those of the next `ahead` steps are loaded while earlier ones are multiplied.
 // Rows and columns past the end repeat the last one, and are not stored.
 //
-// With matrix units, the operands are f16 and each of `across` x `down` subgroups takes a block of fragments. An
-// operand that was not f16 may not fit, so each of its rows is watched for its largest value. If one turns out too
-// large or too small, the tile is done again with that row scaled by a power of two. Without matrix units, the operands
-// are f32 and each of 16 x 16 threads keeps its share of the tile in registers.
+// With matrix units, the operands are f16 and each of `across` x `down` subgroups takes a block of fragments. Without
+// them, the operands are f32 and each of 16 x 16 threads keeps its share of the tile in registers.
+//
+// A tile nearly always takes one pass over its operands. It takes more if that pass finds values that do not fit in f16,
+// as `gemm_scaling.wgsl` describes, or if the left operand is a cotangent and the right one is not finite. Then the
+// terms at which all of the tile's left rows are zero are left out.
 //
 // A routed product gives each tile its own expert and its own list of rows, in which NONE marks a gap.
 
@@ -33,17 +35,33 @@ var<workgroup> finished: array<f32, {{ across * down * fragment * fragment }}>;
 {% set block_columns = columns // 16 %}
 {% endif %}
 
-{% if watched %}
-// The peak of each row, and then whether to go again. Fragments must be aligned to 16 bytes, which WGSL cannot ask
-// for, so every workgroup variable here is a multiple of that size.
-var<workgroup> peaks: array<atomic<u32>, {{ rows + columns + 4 }}>;
-const AGAIN = {{ rows + columns }}u;
+{% set repeats = watched or right.skips_zeros %}
+{% if repeats %}
+// What the threads found in a pass. Fragments must be aligned to 16 bytes, which WGSL cannot ask for, so every workgroup
+// variable here is a multiple of that size.
+var<workgroup> findings: array<atomic<u32>, 4>;
+const NEEDS_SCALING = 1u;
+const NOT_FINITE = 2u;
 
-// What a row is multiplied by: 1 if f16 holds it well, and otherwise what brings its largest value to 2^14.
-fn gain_of(row: u32) -> f32 {
-    let exponent = atomicLoad(&peaks[row]) >> 23u;
-    let fits = (exponent >= 119u && exponent <= 141u) || exponent == 0u || exponent == 255u;
-    return select(from_bits(min(268u - exponent, 253u) << 23u), 1.0, fits);
+fn sum_of_magnitudes(values: array<vec4f, 2>) -> f32 { return dot(abs(values[0]) + abs(values[1]), vec4f(1.0)); }
+{% endif %}
+{% if watched %}
+{% include "gemm_scaling.wgsl" %}
+{% endif %}
+{% if right.skips_zeros %}
+// A bit for each term of a step at which some left row is not zero.
+var<workgroup> live_terms: array<atomic<u32>, 4>;
+const BITS = vec4u(1u, 2u, 4u, 8u);
+
+fn mark_live(values: array<vec4f, 2>, chunk: u32) {
+    let is_live = array((bitcast<vec4u>(values[0]) << vec4u(1u)) != vec4u(), (bitcast<vec4u>(values[1]) << vec4u(1u)) != vec4u());
+    let bits = dot(vec4u(is_live[0]) + 16u * vec4u(is_live[1]), BITS);
+    atomicOr(&live_terms[chunk / 4u], bits << (chunk % 4u * 8u));
+}
+
+fn only_live(values: array<vec4f, 2>, chunk: u32) -> array<vec4f, 2> {
+    let bits = vec4u(atomicLoad(&live_terms[chunk / 4u]) >> (chunk % 4u * 8u));
+    return array(select(vec4f(), values[0], (bits & BITS) != vec4u()), select(vec4f(), values[1], (bits & (16u * BITS)) != vec4u()));
 }
 {% endif %}
 
@@ -105,8 +123,6 @@ fn main(
 {% for later in range(ahead) %}
     var {{ slot }}_next{{ later }}: {{ name }}_chunk;
 {% endfor %}
-    var {{ slot }}_gain = 1.0;
-    var {{ slot }}_peak = 0.0;
 {%- endcall %}
 {% for i in range(block_rows) %}
 {% for j in range(block_columns) %}
@@ -114,11 +130,32 @@ fn main(
 {% endfor %}
 {% endfor %}
 
+    var is_scaled = false;
+    var skips_dead_terms = false;
 {% if watched %}
-    for (var i = thread; i <= AGAIN; i += {{ threads }}u) { atomicStore(&peaks[i], 0u); }
-    for (var attempt = 0u; attempt < 2u; attempt++)
+    // This thread's results from earlier bands of the left rows' values.
+    var earlier: array<f32, {{ (rows * columns + threads - 1) // threads + block_rows * block_columns }}>;
+    var has_earlier = false;
 {% endif %}
+{% if repeats %}
+    loop {
+        if thread < 4u { atomicStore(&findings[thread], 0u); }
+{% else %}
     {
+{% endif %}
+{% if watched %}
+        start_pass(thread);
+{% call(name, o, slot, offset, per_row, exists, row, chunk) each_slot() %}
+{% if o.dtype != "f16" and name == "left" %}
+        var {{ slot }}_seen = Seen();
+{% elif o.dtype != "f16" %}
+        var {{ slot }}_peak = 0.0;
+        var {{ slot }}_gain = 1.0;
+        if is_scaled { {{ slot }}_gain = gain_of({{ offset }}u + {{ row }}); }
+{% endif %}
+{%- endcall %}
+{% endif %}
+        var right_magnitudes = 0.0;
 {% for i in range(block_rows) %}
 {% for j in range(block_columns) %}
         sum{{ i }}_{{ j }} = {{ "coop_mat" ~ fragment ~ "x" ~ fragment ~ "<f32, C>()" if fragment else "0.0" }};
@@ -134,14 +171,33 @@ fn main(
 {% for later in range(ahead) %}
         {
             let step = first_step + {{ later }}u;
+{% if right.skips_zeros %}
+            if skips_dead_terms {
+                if thread < 4u { atomicStore(&live_terms[thread], 0u); }
+                workgroupBarrier();
 {% call(name, o, slot, offset, per_row, exists, row, chunk) each_slot() %}
+{% if name == "left" %}
+                if {{ exists }} { mark_live(left_values({{ slot }}_now{{ later }}, 1.0), {{ chunk }}); }
+{% endif %}
+{%- endcall %}
+                workgroupBarrier();
+            }
+{% endif %}
+{% call(name, o, slot, offset, per_row, exists, row, chunk) each_slot() %}
+{% set is_watched = fragment and o.dtype != "f16" %}
             if {{ exists }} {
                 let {{ slot }}_chunk = {{ slot }}_now{{ later }};
                 let at = ({{ offset }}u + {{ row }}) * {{ pitch }}u + {{ chunk }} * {{ o.quads }}u;
                 let inside = {{ "step * " ~ per_row ~ "u + " ~ chunk ~ " < " ~ o.chunks if ragged else "true" }};
-                let values = {{ name }}_values({{ slot }}_chunk, {{ slot }}_gain);
-{% if fragment and o.dtype != "f16" %}
-                {{ slot }}_peak = max({{ slot }}_peak, {{ name }}_peak({{ slot }}_chunk));
+                var values = {{ name }}_values({{ slot }}_chunk, {{ slot ~ "_gain" if is_watched and name == "right" else "1.0" }});
+{% if o.skips_zeros %}
+                if skips_dead_terms { values = only_live(values, {{ chunk }}); }
+                right_magnitudes += sum_of_magnitudes(values);
+{% endif %}
+{% if is_watched and name == "left" %}
+                if inside { values = watch(values, {{ row }}, is_scaled, &{{ slot }}_seen); }
+{% elif is_watched %}
+                {{ slot }}_peak = max({{ slot }}_peak, {{ "right_peak(" ~ slot ~ "_chunk)" if o.group_size else "largest_magnitude(values)" }});
 {% endif %}
 {% for q in range(o.quads) %}
 {% if fragment and o.dtype == "f16" and o.words %}
@@ -198,54 +254,80 @@ fn main(
         }
 {% endfor %}
         }
-{% if watched %}
-        if attempt == 1u { break; }
+{% if repeats %}
 {% call(name, o, slot, offset, per_row, exists, row, chunk) each_slot() %}
+{% if fragment and o.dtype != "f16" and name == "left" %}
+        report_left({{ row }}, {{ slot }}_seen);
+{% elif fragment and o.dtype != "f16" %}
         atomicMax(&peaks[{{ offset }}u + {{ row }}], magnitude({{ slot }}_peak));
-{%- endcall %}
-        workgroupBarrier();
-{% call(name, o, slot, offset, per_row, exists, row, chunk) each_slot() %}
-        {{ slot }}_gain = gain_of({{ offset }}u + {{ row }});
-        if {{ slot }}_gain != 1.0 { atomicStore(&peaks[AGAIN], 1u); }
-{%- endcall %}
-        if workgroupUniformLoad(&peaks[AGAIN]) == 0u { break; }
 {% endif %}
-    }
+{%- endcall %}
+{% if right.skips_zeros %}
+        if !is_finite(right_magnitudes) && !skips_dead_terms && !is_scaled { atomicOr(&findings[0], NOT_FINITE); }
+{% endif %}
+{% if watched %}
+        workgroupBarrier();
+        if needs_another_pass(thread, is_scaled) { atomicOr(&findings[0], NEEDS_SCALING); }
+{% endif %}
+        let found = workgroupUniformLoad(&findings[0]);
+{% if right.skips_zeros %}
+        if (found & NOT_FINITE) != 0u {
+            skips_dead_terms = true;
+            continue;
+        }
+{% endif %}
+{% endif %}
 
-    // One copy of the epilogue serves every block of the tile.
+        // One copy of the epilogue serves every block of the tile.
 {% if fragment %}
-    for (var block = 0u; block < {{ block_rows * block_columns }}u; block++) {
-        if subgroup < {{ across * down }}u {
-            let at = subgroup * {{ fragment * fragment }}u;
-            switch block {
+        let is_last = {{ "found == 0u" if watched else "true" }};
+        var cell = 0u;
+        for (var block = 0u; block < {{ block_rows * block_columns }}u && (is_last || is_scaled); block++) {
+            if subgroup < {{ across * down }}u {
+                let at = subgroup * {{ fragment * fragment }}u;
+                switch block {
 {% for i in range(block_rows) %}
 {% for j in range(block_columns) %}
-                case {{ i * block_columns + j }}u { coopStoreT(sum{{ i }}_{{ j }}, &finished[at], {{ fragment }}u); }
+                    case {{ i * block_columns + j }}u { coopStoreT(sum{{ i }}_{{ j }}, &finished[at], {{ fragment }}u); }
 {% endfor %}
 {% endfor %}
-                default {}
+                    default {}
+                }
             }
-        }
-        workgroupBarrier();
-        for (var at = thread; at < {{ across * down * fragment * fragment }}u; at += {{ threads }}u) {
-            let owner = at / {{ fragment * fragment }}u;
-            let i = (owner / {{ across }}u * {{ block_rows }}u + block / {{ block_columns }}u) * {{ fragment }}u + at / {{ fragment }}u % {{ fragment }}u;
-            let j = (owner % {{ across }}u * {{ block_columns }}u + block % {{ block_columns }}u) * {{ fragment }}u + at % {{ fragment }}u;
-            var sum = finished[at];
+            workgroupBarrier();
+            for (var at = thread; at < {{ across * down * fragment * fragment }}u; at += {{ threads }}u) {
+                let owner = at / {{ fragment * fragment }}u;
+                let i = (owner / {{ across }}u * {{ block_rows }}u + block / {{ block_columns }}u) * {{ fragment }}u + at / {{ fragment }}u % {{ fragment }}u;
+                let j = (owner % {{ across }}u * {{ block_columns }}u + block % {{ block_columns }}u) * {{ fragment }}u + at % {{ fragment }}u;
+                var sum = finished[at];
 {% if watched %}
-            if atomicLoad(&peaks[AGAIN]) != 0u { sum = ieee_divide(ieee_divide(sum, gain_of(i)), gain_of({{ rows }}u + j)); }
+                if is_scaled {
+                    sum = unscaled(sum, i, {{ rows }}u + j);
+                    if has_earlier { sum += earlier[cell]; }
+                    if !is_last { earlier[cell] = sum; }
+                    cell++;
+                }
 {% endif %}
-            let row = output_row(band, i);
-            if row != NONE && first_column + j < {{ n }} { store(row, first_column + j, sum); }
+                let row = output_row(band, i);
+                if is_last && row != NONE && first_column + j < {{ n }} { store(row, first_column + j, sum); }
+            }
+            workgroupBarrier();
         }
-        workgroupBarrier();
-    }
 {% else %}
-    var sums = array({% for i in range(block_rows) %}{% for j in range(block_columns) %}sum{{ i }}_{{ j }}, {% endfor %}{% endfor %});
-    for (var block = 0u; block < {{ block_rows * block_columns }}u; block++) {
-        let row = output_row(band, block / {{ block_columns }}u * 16u + thread / 16u);
-        let column = first_column + block % {{ block_columns }}u * 16u + thread % 16u;
-        if row != NONE && column < {{ n }} { store(row, column, sums[block]); }
-    }
+        var sums = array({% for i in range(block_rows) %}{% for j in range(block_columns) %}sum{{ i }}_{{ j }}, {% endfor %}{% endfor %});
+        for (var block = 0u; block < {{ block_rows * block_columns }}u; block++) {
+            let row = output_row(band, block / {{ block_columns }}u * 16u + thread / 16u);
+            let column = first_column + block % {{ block_columns }}u * 16u + thread % 16u;
+            if row != NONE && column < {{ n }} { store(row, column, sums[block]); }
+        }
 {% endif %}
+{% if watched %}
+        if is_last { break; }
+        choose_ceilings(thread, is_scaled);
+        has_earlier = is_scaled;
+        is_scaled = true;
+{% elif repeats %}
+        break;
+{% endif %}
+    }
 }

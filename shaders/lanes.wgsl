@@ -4,6 +4,10 @@
 // row as it goes, and stores the carries. The host bounds the steps, and gives the carries separate buffers to come
 // from and go to.
 
+{% if team > 1 %}
+var<workgroup> team_memory: array<u32, {{ team_words }}>;
+{% endif %}
+
 @compute @workgroup_size({{ threads }})
 {% if team > 1 %}
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {

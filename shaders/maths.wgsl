@@ -1,67 +1,10 @@
 // Elementwise functions with NumPy's results for NaN, infinity, zero and large arguments. Every kernel may call these.
 //
-// WGSL promises nothing for those, and Metal compiles with fast math, so special values are found by their bits and
-// chosen by `select`. Built-ins are called only inside the range in which WGSL states their accuracy.
+// WGSL promises nothing for those, so special values are found by their bits and chosen by `select`, with the helpers
+// of `arithmetic.wgsl`. Built-ins are called only inside the range in which WGSL states their accuracy.
 
-const INFINITY_BITS = 0x7f800000u;
-const SIGN_BIT = 0x80000000u;
-// Below any score, and yet finite, so that differences from it are defined.
-const LOWEST = -3.0e38;
 const PI = 3.14159265358979;
 const LN_2 = 0.693147180559945;
-
-fn infinity() -> f32 { return from_bits(INFINITY_BITS); }
-fn nan() -> f32 { return from_bits(0x7fc00000u); }
-fn magnitude(x: f32) -> u32 { return bitcast<u32>(x) & ~SIGN_BIT; }
-fn is_nan(x: f32) -> bool { return magnitude(x) > INFINITY_BITS; }
-fn is_finite(x: f32) -> bool { return magnitude(x) < INFINITY_BITS; }
-fn is_infinite(x: f32) -> bool { return magnitude(x) == INFINITY_BITS; }
-// Below zero or NaN, but not -0.
-fn is_negative(x: f32) -> bool { return bitcast<u32>(x) > SIGN_BIT; }
-fn ordered(a: f32, b: f32) -> bool { return max(magnitude(a), magnitude(b)) <= INFINITY_BITS; }
-fn copy_sign(size: f32, like: f32) -> f32 { return from_bits(magnitude(size) | (bitcast<u32>(like) & SIGN_BIT)); }
-fn maximum(a: f32, b: f32) -> f32 { return select(nan(), max(a, b), ordered(a, b)); }
-fn minimum(a: f32, b: f32) -> f32 { return select(nan(), min(a, b), ordered(a, b)); }
-
-// Some drivers' `round` takes ties away from zero. Half of a tie is none.
-fn round_even(x: f32) -> f32 { return select(round(x), 2.0 * round(0.5 * x), abs(x - trunc(x)) == 0.5); }
-
-// Orders floats as unsigned integers: -0 equals 0, and NaN comes last.
-fn sort_key(x: f32) -> u32 {
-    return select(select(SIGN_BIT + magnitude(x), SIGN_BIT - magnitude(x), is_negative(x)), 0xffffffffu, is_nan(x));
-}
-
-// a / b, correctly rounded. WGSL's division may be off by 2.5 units in the last place, so it only gives an estimate
-// of the mantissa, which integer arithmetic corrects. Subnormal operands and results count as 0.
-fn ieee_divide(a: f32, b: f32) -> f32 {
-    let divisor = (magnitude(b) & 0x7fffffu) | 0x800000u;
-    let mantissa = (magnitude(a) & 0x7fffffu) | 0x800000u;
-    let doubled = u32(mantissa < divisor);
-    let inverse = 1.0 / f32(divisor);
-    var quotient = u32(f32(mantissa << doubled) * 0x1p23f * inverse) - 16u;
-    let shortfall = (mantissa << (23u + doubled)) - quotient * divisor;
-    let more = u32(f32(shortfall) * inverse - 0.25);
-    quotient += more;
-    // Less than 1.5 divisors are left. Ties go to the even quotient.
-    quotient += u32(2u * (shortfall - more * divisor) + (quotient & 1u) > divisor);
-
-    let exponents = vec2u(magnitude(a), magnitude(b)) >> vec2u(23u);
-    let exponent = i32(exponents.x) - i32(exponents.y) - i32(doubled) + 126i;
-    let size = min((u32(clamp(exponent, 0i, 254i)) << 23u) + quotient, INFINITY_BITS);
-    let vanishes = (exponents.x == 0u) | (exponents.y == 255u);
-    let explodes = (exponents.y == 0u) | (exponents.x == 255u);
-    let bits = select(select(size, 0u, vanishes | (exponent < 0i)), INFINITY_BITS, explodes);
-    return select(from_bits(bits | ((bitcast<u32>(a) ^ bitcast<u32>(b)) & SIGN_BIT)), nan(), (vanishes & explodes) | !ordered(a, b));
-}
-
-fn ieee_sqrt(x: f32) -> f32 {
-    return select(select(x, sqrt(x), is_finite(x) & (magnitude(x) != 0u)), nan(), is_negative(x));
-}
-
-fn ieee_rsqrt(x: f32) -> f32 {
-    let y = select(select(inverseSqrt(x), 0.0, is_infinite(x)), copy_sign(infinity(), x), magnitude(x) == 0u);
-    return select(y, nan(), is_negative(x) | is_nan(x));
-}
 
 fn ieee_exp(x: f32) -> f32 {
     let y = select(exp(clamp(x, -104.0, 88.72283)), 0.0, x < -104.0);
@@ -81,29 +24,33 @@ fn log_near_one(f: f32) -> f32 {
     return f - s * (f - z * (2.0 / 3.0 + z * (2.0 / 5.0 + z * (2.0 / 7.0 + z * (2.0 / 9.0)))));
 }
 
-fn ieee_log(x: f32) -> f32 {
-    let subnormal = magnitude(x) < 0x800000u;
-    let bits = select(magnitude(x), bitcast<u32>(f32(magnitude(x))), subnormal);
+// A positive number as a mantissa from 0.71 to 1.42, times 2 to a whole exponent. It gives the mantissa less 1, exactly.
+fn split_near_one(x: f32) -> vec2f {
+    let bits = magnitude(normalized(x));
     let exponent = bitcast<i32>(bits - 0x3f3504f3u) >> 23u;
     let mantissa = from_bits(bits - (bitcast<u32>(exponent) << 23u));
-    let y = log_near_one(mantissa - 1.0) + f32(exponent - select(0i, 149i, subnormal)) * LN_2;
-    let special = select(x, from_bits(SIGN_BIT | INFINITY_BITS), magnitude(x) == 0u);
-    return select(select(special, y, is_finite(x) & (magnitude(x) != 0u)), nan(), is_negative(x));
+    return vec2f(opaque(mantissa - 1.0), f32(exponent - select(0i, 24i, is_subnormal_or_zero(x))));
+}
+
+fn ieee_log(x: f32) -> f32 {
+    let parts = split_near_one(x);
+    let y = select(x, log_near_one(parts.x) + parts.y * LN_2, is_finite(x));
+    return select(select(y, nan(), is_negative(x)), minus_infinity(), is_zero(x));
 }
 
 fn log1p(x: f32) -> f32 { return select(ieee_log(1.0 + x), log_near_one(x), magnitude(x) < 0x3e940000u); }
 
 fn logaddexp(a: f32, b: f32) -> f32 {
     let larger = maximum(a, b);
-    return select(larger, larger + log1p(ieee_exp(min(a, b) - larger)), is_finite(larger));
+    return select(larger, larger + opaque(log1p(ieee_exp(opaque(min(a, b) - larger)))), is_finite(larger));
 }
 
 // Metal's tanh overflows from 44 on, and hardware approximations lose the relative accuracy of small results.
 fn ieee_tanh(x: f32) -> f32 {
-    if magnitude(x) - 0x3f200000u <= INFINITY_BITS - 0x3f200000u {
-        return copy_sign(1.0 - 2.0 / (exp2(min(abs(x), 15.0) * (2.0 / LN_2)) + 1.0), x);
+    // Both ways keep NaN, so it does not matter which of them a driver sends it.
+    if abs(x) >= 0.625 {
+        return select(copy_sign(1.0 - 2.0 / (exp2(min(abs(x), 15.0) * (2.0 / LN_2)) + 1.0), x), x, is_nan(x));
     }
-    // Below 0.625, or NaN.
     let z = x * x;
     let tail = -5.37397155531e-2 + z * (2.06390887954e-2 + z * -5.70498872745e-3);
     return x + x * z * (-3.33332819422e-1 + z * (1.33314422036e-1 + z * tail));
@@ -112,12 +59,6 @@ fn ieee_tanh(x: f32) -> f32 {
 fn sigmoid(x: f32) -> f32 {
     let e = ieee_exp(-abs(x));
     return select(1.0, e, is_negative(x)) / (1.0 + e);
-}
-
-// The high word of a 64-bit product.
-fn high_product(a: u32, b: u32) -> u32 {
-    let middle = (a & 0xffffu) * (b >> 16u) + (((a & 0xffffu) * (b & 0xffffu)) >> 16u);
-    return (a >> 16u) * (b >> 16u) + (middle >> 16u) + (((middle & 0xffffu) + (a >> 16u) * (b & 0xffffu)) >> 16u);
 }
 
 // sin(|x| + quarters * pi / 2). WGSL's sine is accurate only within one turn, so the fraction of a turn is found
@@ -163,123 +104,117 @@ fn erf(x: f32) -> f32 {
     return select(copy_sign(1.0 - series * exp(-size * size), x), small, (magnitude(x) < 0x3f800000u) | is_nan(x));
 }
 
-// Giles, "Approximating the erfinv function".
-fn erfinv(x: f32) -> f32 {
-    let w = -ieee_log((1.0 - x) * (1.0 + x));
-    var p: f32;
+// erfinv(x) / x for x inside -1 to 1, from Giles, "Approximating the erfinv function". It needs the logarithm only to
+// an absolute accuracy, which the built-in has.
+fn erfinv_ratio(x: f32) -> f32 {
+    let w = -log(opaque(1.0 - x) * opaque(1.0 + x));
     if w < 5.0 {
         let u = w - 2.5;
         let tail = 2.1858087e-4 + u * (-4.39150654e-6 + u * (-3.5233877e-6 + u * (3.43273939e-7 + u * 2.81022636e-8)));
-        p = 1.50140941 + u * (2.46640727e-1 + u * (-4.17768164e-3 + u * (-1.25372503e-3 + u * tail)));
-    } else {
-        let u = sqrt(w) - 3.0;
-        let tail = 5.73950773e-3 + u * (-3.67342844e-3 + u * (1.34934322e-3 + u * (1.00950558e-4 + u * -2.00214257e-4)));
-        p = 2.83297682 + u * (1.00167406 + u * (9.43887047e-3 + u * (-7.6224613e-3 + u * tail)));
+        return 1.50140941 + u * (2.46640727e-1 + u * (-4.17768164e-3 + u * (-1.25372503e-3 + u * tail)));
     }
-    let edge = select(nan(), copy_sign(infinity(), x), magnitude(x) == 0x3f800000u);
-    return select(edge, p * x, magnitude(x) < 0x3f800000u);
+    let u = sqrt(w) - 3.0;
+    let tail = 5.73950773e-3 + u * (-3.67342844e-3 + u * (1.34934322e-3 + u * (1.00950558e-4 + u * -2.00214257e-4)));
+    return 2.83297682 + u * (1.00167406 + u * (9.43887047e-3 + u * (-7.6224613e-3 + u * tail)));
 }
 
-// Stirling's series from 4 up, reached by the recurrence; negative arguments by reflection.
+fn erfinv(x: f32) -> f32 {
+    let edge = select(nan(), copy_sign(infinity(), x), magnitude(x) == 0x3f800000u);
+    return select(edge, erfinv_ratio(x) * x, magnitude(x) < 0x3f800000u);
+}
+
+// Below 4.5, a Chebyshev fit around the zero at 2, reached by the recurrence, which keeps the relative accuracy at both
+// zeros. Above, Stirling's series. Negative arguments go by reflection.
 fn lgamma(x: f32) -> f32 {
     let a = abs(x);
-    let near = a < 4.0;
-    let z = select(a, a + 4.0, near);
-    let r = 1.0 / min(z, 1e18);
+    let nearest = round(a);
+    let t = opaque(a - nearest);
+    let tail = -7.385920885e-3 + t * (2.878868684e-3 + t * (-1.187484814e-3 + t * (5.702512503e-4 + t * -2.505620215e-4)));
+    let around_two = t * (0.4227843351 + t * (0.322467018 + t * (-6.735229409e-2 + t * (2.058162544e-2 + t * tail))));
+    let below = select(a, a * (a + 1.0), nearest == 0.0);
+    let above = select(1.0, t + 2.0, nearest >= 3.0) * select(1.0, t + 3.0, nearest == 4.0);
+    let logarithm = opaque(ieee_log(select(select(above, below, nearest < 2.0), a, nearest > 4.0)));
+
+    let r = 1.0 / clamp(a, 1.0, 1e18);
     let series = r * (1.0 / 12.0 + r * r * (-1.0 / 360.0 + r * r * (1.0 / 1260.0)));
-    let stirling = (z - 0.5) * (ieee_log(z) - 1.0) + (0.418938533204673 + series);
-    let shifted = stirling - ieee_log(select(1.0, a * (a + 1.0) * (a + 2.0) * (a + 3.0), near));
-    let positive = select(shifted, 0.0, (a == 1.0) | (a == 2.0));
-    let reflected = 1.144729885849400 - ieee_log(a) - ieee_log(sine(PI * (a - round(a)), 0u)) - positive;
-    return select(select(positive, reflected, is_negative(x)), a, !is_finite(x));
+    let stirling = (a - 0.5) * opaque(logarithm - 1.0) + (0.418938533204673 + series);
+    let positive = opaque(select(around_two + select(logarithm, -logarithm, nearest < 2.0), stirling, nearest > 4.0));
+    let reflected = 1.144729885849400 - ieee_log(a) - ieee_log(sine(PI * t, 0u)) - positive;
+    return select(select(positive, select(reflected, infinity(), is_zero(t)), is_negative(x)), a, !is_finite(x));
 }
 
-// The exact remainder with the divisor's sign, by long division of the mantissas, 8 bits at a time.
-fn floor_remainder(a: f32, b: f32) -> f32 {
-    if !is_finite(a) | is_nan(b) | (magnitude(b) < 0x800000u) { return nan(); }
-    var size = abs(a);
-    if magnitude(a) >= magnitude(b) {
-        let divisor = (magnitude(b) & 0x7fffffu) | 0x800000u;
-        var rest = ((magnitude(a) & 0x7fffffu) | 0x800000u) % divisor;
-        for (var gap = (magnitude(a) >> 23u) - (magnitude(b) >> 23u); gap > 0u; gap -= min(gap, 8u)) {
-            rest = (rest << min(gap, 8u)) % divisor;
-        }
-        size = f32(rest) * 0x1p-23f * from_bits(magnitude(b) & INFINITY_BITS);
+// The top 12 bits of a mantissa. The product of two such numbers is exact.
+fn upper_half(x: f32) -> f32 { return from_bits(bitcast<u32>(x) & hidden_bits(0xfffff000u)); }
+
+// log2(|a|) to about 30 bits, as a number of 12 bits and a small rest. With s = f / (2 + f), log(1 + f) is 2 atanh(s).
+fn wide_log2(a: f32) -> vec2f {
+    let parts = split_near_one(a);
+    let f = parts.x;
+    let inverse = 1.0 / (2.0 + f);
+    let s = upper_half(f * inverse);
+    let remainder = opaque(opaque(f - 2.0 * s) - s * upper_half(f)) - s * opaque(f - upper_half(f));
+    let s_rest = opaque(remainder) * inverse;
+    let whole_s = opaque(s + s_rest);
+    let z = whole_s * whole_s;
+    let series = whole_s * z * (1.0 / 3.0 + z * (1.0 / 5.0 + z * (1.0 / 7.0 + z * (1.0 / 9.0 + z * (1.0 / 11.0)))));
+    // The two constants add up to 2 / log(2).
+    let leading = opaque(s * 0x1.714p1f);
+    let trailing = opaque(s * 6.244567779e-4 + opaque(s_rest + series) * (2.0 / LN_2));
+    let upper = upper_half(parts.y + leading + trailing);
+    return vec2f(upper, opaque(opaque(opaque(parts.y - upper) + leading) + trailing));
+}
+
+// 2^(upper + rest), for a sum within 300 of 0, and a rest that is small beside the upper part.
+fn wide_exp2(upper: f32, rest: f32) -> f32 {
+    let whole = round(upper + rest);
+    let fraction = opaque(upper - whole);
+    let r = opaque(fraction + rest);
+    let r_upper = upper_half(r);
+    let tail = 9.618078716e-3 + r * (1.333351935e-3 + r * (1.545517123e-4 + r * 1.52924944e-5));
+    let curve = r * r * (0.2402265077 + r * (5.550410872e-2 + r * tail));
+    // The two constants add up to log(2).
+    let leading = opaque(r_upper * 0x1.62ep-1f);
+    let trailing = opaque(r_upper * 3.194618495e-5 + opaque(opaque(fraction - r_upper) + rest) * LN_2 + curve);
+    let sum = opaque(1.0 + leading);
+    let mantissa = opaque(sum + opaque(opaque(leading - opaque(sum - 1.0)) + trailing));
+    let exponent = clamp(i32(whole), -160i, 160i);
+    let halves = bitcast<vec2f>(vec2i(exponent / 2i + 127i, exponent - exponent / 2i + 127i) << vec2u(23u));
+    return opaque(mantissa * halves.x) * halves.y;
+}
+
+// |a|^b, accurate enough that a result which f32 can hold is exact.
+fn power_of_magnitude(a: f32, b: f32) -> f32 {
+    if magnitude(a) == 0x3f800000u { return 1.0; }
+    if !ordered(a, b) { return nan(); }
+    let logarithm = wide_log2(a);
+    if is_zero(a) | is_infinite(a) | is_infinite(b) | (magnitude(b * logarithm.x) > 0x43800000u) {
+        return select(infinity(), 0.0, signs_differ(logarithm.x, b));
     }
-    let opposed = ((bitcast<u32>(a) ^ bitcast<u32>(b)) >= SIGN_BIT) & (magnitude(size) != 0u);
-    return copy_sign(select(size, abs(b) - size, opposed), b);
+    let b_upper = upper_half(b);
+    return wide_exp2(opaque(b_upper * logarithm.x), opaque(opaque(b - b_upper) * logarithm.x + b * logarithm.y));
 }
 
-fn floor_divide(a: f32, b: f32) -> f32 {
-    let quotient = ieee_divide(a, b);
-    if magnitude(b) == 0u { return quotient; }
-    if (magnitude(a) < magnitude(b)) & !is_nan(b) {
-        return select(quotient * 0.0, -1.0, ((bitcast<u32>(a) ^ bitcast<u32>(b)) >= SIGN_BIT) & (magnitude(a) != 0u));
-    }
-    return round(quotient - ieee_divide(floor_remainder(a, b), b));
-}
-
-// WGSL defines x / 0 and overflow, but `%` of negative numbers varies among drivers, so only `/` is used.
-fn floor_divide_i32(a: i32, b: i32) -> i32 {
-    let quotient = a / b;
-    return select(quotient - i32((quotient * b != a) & ((a ^ b) < 0i)), 0i, b == 0i);
-}
-
-fn floor_remainder_i32(a: i32, b: i32) -> i32 { return select(a - floor_divide_i32(a, b) * b, 0i, b == 0i); }
-
-// Whole exponents up to 15 are multiplied out, so that small integer powers are exact.
+// Small whole exponents are multiplied out, which is much faster.
 fn power(a: f32, b: f32) -> f32 {
     let whole = is_finite(b) & (round(b) == b);
     if whole & (abs(b) < 16.0) {
         let n = u32(abs(b));
-        let square = a * a;
-        let fourth = square * square;
-        let factors = select(vec4f(1.0), vec4f(a, square, fourth, fourth * fourth), (vec4u(n) & vec4u(1u, 2u, 4u, 8u)) != vec4u());
-        let product = (factors.x * factors.y) * (factors.z * factors.w);
-        return select(product, ieee_divide(1.0, product), b < 0.0);
+        let square = opaque(a * a);
+        let fourth = opaque(square * square);
+        let factors = select(vec4f(1.0), vec4f(a, square, fourth, opaque(fourth * fourth)), (vec4u(n) & vec4u(1u, 2u, 4u, 8u)) != vec4u());
+        let product = opaque(opaque(factors.x * factors.y) * opaque(factors.z * factors.w));
+        if b < 0.0 { return ieee_divide(1.0, product); }
+        return product;
     }
-    let size = select(ieee_exp(b * ieee_log(abs(a))), 1.0, magnitude(a) == 0x3f800000u);
+    let size = power_of_magnitude(a, b);
     if whole { return select(size, copy_sign(size, a), fract(b * 0.5) != 0.0); }
-    return select(size, nan(), is_negative(a) & is_finite(a) & !is_infinite(b));
+    return select(size, nan(), is_negative(a) & !is_zero(a) & is_finite(a) & !is_infinite(b));
 }
 
-fn power_u32(a: u32, b: u32) -> u32 {
-    var product = 1u;
-    var square = a;
-    for (var n = b; n > 0u; n >>= 1u) {
-        product *= select(1u, square, (n & 1u) == 1u);
-        square *= square;
-    }
-    return product;
+// A score of attention with its mask added. Minus infinity hides the key, whatever the score.
+fn masked_score(score: f32, mask: f32) -> f32 {
+    return select(opaque(opaque(score) + mask), mask, is_infinite(mask) & is_negative(mask));
 }
 
-// A negative exponent gives the true result rounded toward zero.
-fn power_i32(a: i32, b: i32) -> i32 {
-    let n = select(u32(b), u32(b) & 1u, b < 0i);
-    return select(bitcast<i32>(power_u32(bitcast<u32>(a), n)), 0i, (b < 0i) & (abs(a) != 1i));
-}
-
-fn threefry_round(x: vec2u, turn: u32) -> vec2u {
-    return vec2u(x.x + x.y, ((x.y << turn) | (x.y >> (32u - turn))) ^ (x.x + x.y));
-}
-
-fn threefry_rounds(x: vec2u, turns: vec4u) -> vec2u {
-    return threefry_round(threefry_round(threefry_round(threefry_round(x, turns.x), turns.y), turns.z), turns.w);
-}
-
-// Threefry-2x32 with 20 rounds (Salmon and others, 2011), of the block (0, counter).
-fn threefry(k0: u32, k1: u32, counter: u32) -> vec2u {
-    let k2 = k0 ^ k1 ^ 0x1bd11bdau;
-    let odd = vec4u(13u, 15u, 26u, 6u);
-    let even = vec4u(17u, 29u, 16u, 24u);
-    var x = threefry_rounds(vec2u(k0, k1 + counter), odd) + vec2u(k1, k2 + 1u);
-    x = threefry_rounds(x, even) + vec2u(k2, k0 + 2u);
-    x = threefry_rounds(x, odd) + vec2u(k0, k1 + 3u);
-    x = threefry_rounds(x, even) + vec2u(k1, k2 + 4u);
-    return threefry_rounds(x, odd) + vec2u(k2, k0 + 5u);
-}
-
-fn threefry_bits(k0: u32, k1: u32, counter: u32) -> u32 {
-    let x = threefry(k0, k1, counter);
-    return x.x ^ x.y;
-}
+// A weighted sum over its total weight, which is 0 for a query that sees no key.
+fn weighted_mean(sum: f32, total: f32) -> f32 { return select(ieee_divide(sum, total), 0.0, magnitude(total) == 0u); }

@@ -23,9 +23,6 @@ var<workgroup> partial: array<f32, {{ most_sums * parts }}>;
 {% endfor %}
 {% for v in range(vectors) %}
         let x{{ u }}_{{ v }} = x{{ s.id }}_values(x{{ s.id }}_fetch(source{{ v }}, c + {{ u * threads }}u), 1.0);
-{% for w in s.matrices %}
-        let {{ w }}_x{{ u }}_{{ v }} = {{ w }}_prepare(x{{ u }}_{{ v }});
-{% endfor %}
 {% endfor %}
 {% endfor %}
 {% for r in range(s.rows) %}
@@ -38,7 +35,7 @@ var<workgroup> partial: array<f32, {{ most_sums * parts }}>;
 {% for u in range(count) %}
 {% for w in s.matrices %}
 {% for v in range(vectors) %}
-            {{ w }}_sum{{ r }}_{{ v }} += {{ w }}_dot({{ w }}_{{ u }}_{{ r }}, {{ w }}_x{{ u }}_{{ v }});
+            {{ w }}_sum{{ r }}_{{ v }} += {{ w }}_dot({{ w }}_{{ u }}_{{ r }}, x{{ u }}_{{ v }});
 {% endfor %}
 {% endfor %}
 {% endfor %}

@@ -22,13 +22,15 @@
 const NONE = 0xffffffffu;
 var<workgroup> staged: array<vec4u, {{ pitch * weights[0].quads // 2 }}>;
 var<workgroup> staged_terms: array<vec2f, {{ 8 * chunks }}>;
+var<workgroup> has_left_out: atomic<u32>;
 
 {{ operand("left", left) }}
+fn vector_at(source: u32, eight: u32) -> array<vec4f, 2> { return left_values(left_fetch(source, eight), 1.0); }
 {% for w in matrices %}
 {{ operand(w, weights[loop.index0]) }}
 {% endfor %}
 {{ integer_functions() }}
-{{ staging("x", {"weights": weights, "matrices": matrices, "piece": piece, "integers": true, "chunks": 8 * chunks, "pitch": pitch}) }}
+{{ staging("x", {"weights": weights, "matrices": matrices, "piece": piece, "integers": true, "chunks": 8 * chunks, "pitch": pitch, "span": span}, lanes) }}
 
 {% macro fetch(step) %}
 {% for j in range(share) %}
@@ -79,6 +81,7 @@ fn main(
     let source{{ round }} = subgroupShuffle(source, min(({{ round * threads }}u + thread) / {{ pieces }}u, 7u));
 {% endfor %}
 {{ fetch("0u") }}
+    if thread == 0u { atomicStore(&has_left_out, 0u); }
 
     for (var start = 0u; start < {{ steps }}; start += {{ slab }}u) {
 {% for round in range(rounds) %}
@@ -123,6 +126,22 @@ fn main(
             continuing {
                 step++;
                 break if step == end;
+            }
+        }
+
+        if atomicLoad(&has_left_out) == 0u { continue; }
+        for (var i = 0u; i < 8u; i++) {
+            let vector = subgroupShuffle(source, i);
+            for (var step = start; step < end; step++) {
+                if !x_is_left_out(i * {{ chunks }}u + (step - start) * {{ team }}u + member) { continue; }
+{% for w in matrices %}
+{% for j in range(share) %}
+                let {{ w }}_rest{{ j }} = {{ w }}_dot_in_floats(base + min(first_column + {{ j * teams }}u, {{ n }} - 1u), step * {{ team }}u + member, vector);
+{% for i in range(8) %}
+                {{ w }}_sum{{ i }}_{{ j }} += select(0.0, {{ w }}_rest{{ j }}, i == {{ i }}u);
+{% endfor %}
+{% endfor %}
+{% endfor %}
             }
         }
     }

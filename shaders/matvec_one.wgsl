@@ -13,7 +13,10 @@
 {% from "staging.wgsl" import staging %}
 {% set subgroups = threads // lanes %}
 var<workgroup> staged: array<vec4u, {{ most_staged }}>;
+{% if integers %}
 var<workgroup> staged_terms: array<vec2f, {{ most_chunks }}>;
+var<workgroup> has_left_out: atomic<u32>;
+{% endif %}
 var<workgroup> stage_sums: array<f32, {{ subgroups }}>;
 {% if masked %}
 // The rows that each subgroup found to be kept, and the workgroup's rows with those first.
@@ -56,7 +59,7 @@ var<private> total{{ stage }}: f32;
 {% for w in s.matrices %}
 {{ operand(w, s.weights[loop.index0]) }}
 {% endfor %}
-{{ staging(x, s) }}
+{{ staging(x, s, lanes) }}
 
 fn segment{{ s.id }}(tile: u32, subgroup: u32, lane: u32) {
     let thread = subgroup * {{ lanes }}u + lane;
@@ -127,6 +130,9 @@ fn segment{{ s.id }}(tile: u32, subgroup: u32, lane: u32) {
         let values{{ round }}_{{ eight }} = vector_at(source, piece{{ round }} * {{ s.piece // 8 }}u + {{ eight }}u);
 {% endfor %}
 {% endfor %}
+{% if s.integers %}
+        if thread == 0u { atomicStore(&has_left_out, 0u); }
+{% endif %}
         workgroupBarrier();
 {% for round in range(0, pieces, threads) %}
         {{ x }}_stage({{ round }}u + thread, array({% for q in range(s.piece // 4) %}values{{ round }}_{{ q // 2 }}[{{ q % 2 }}], {% endfor %}));
@@ -174,6 +180,27 @@ fn segment{{ s.id }}(tile: u32, subgroup: u32, lane: u32) {
         }
     }
 
+{% if s.integers %}
+    if atomicLoad(&has_left_out) != 0u {
+        for (var place = 0u; place < {{ s.share }}{{ " && place * " ~ subgroups ~ "u + subgroup < all_kept" if masked else "" }}; place++) {
+            let row = base + min({{ row_of("place") }}, {{ s.n }} - 1u);
+{% for w in s.matrices %}
+            var {{ w }}_rest = 0.0;
+{% endfor %}
+            for (var first = 0u; first < {{ s.chunks }}u; first += {{ lanes }}u) {
+                let own = min(first + lane, {{ s.chunks - 1 }}u);
+                if own == first + lane && {{ x }}_is_left_out(own) {
+{% for w in s.matrices %}
+                    {{ w }}_rest += {{ w }}_dot_in_floats(row, own, source);
+{% endfor %}
+                }
+            }
+{% for w in s.matrices %}
+            {{ w }}_result += select(0.0, subgroupAdd({{ w }}_rest), lane == place);
+{% endfor %}
+        }
+    }
+{% endif %}
     if lane >= {{ s.share }} { return; }
     let row = {{ row_of("lane") }};
     if row < {{ s.n }} { store{{ s.id }}(vector, row{% for w in s.matrices %}, {{ w }}_result{% endfor %}); }

@@ -46,8 +46,8 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
 {% if rule == "Affine" %}
         let rounded = round_even(ieee_divide(x - bias, scale));
 {% else %}
-        // The compiler cannot know that this parameter is 0, so it cannot fuse the product with a sum.
-        let y = from_bits(bitcast<u32>(x * inverse) ^ {{ opaque_zero }});
+        // The rules round the product before they add to it.
+        let y = opaque(x * inverse);
 {% if rule == "Extreme" %}
         let rounded = y + 8.5;
 {% elif rule == "Symmetric" %}

@@ -9,10 +9,16 @@
 {% set teams = threads // team %}
 {% set spacing = 1 if contiguous else teams %}
 {% set leaders = [team, 16 if team <= 256 else 32] | min %}
+{% set room = threads // (lanes or 1) %}
+{% if team > (lanes or 1) %}
+// Stages take turns with the two halves, so one may begin while slower threads still read the totals of the last.
+var<workgroup> partial: array<u32, {{ room * ([stages | length, 2] | min) }}>;
+{% endif %}
 {% for stage in stages %}
 var<private> total{{ loop.index0 }}: {{ stage.register }};
 {% if team > (lanes or 1) %}
-var<workgroup> partial{{ loop.index0 }}: array<{{ stage.register }}, {{ threads // (lanes or 1) }}>;
+fn put{{ loop.index0 }}(at: u32, x: {{ stage.register }}) { partial[{{ loop.index0 % 2 * room }}u + at] = bitcast<u32>(x); }
+fn get{{ loop.index0 }}(at: u32) -> {{ stage.register }} { return bitcast<{{ stage.register }}>(partial[{{ loop.index0 % 2 * room }}u + at]); }
 {% endif %}
 fn combine{{ loop.index0 }}(a: {{ stage.register }}, b: {{ stage.register }}) -> {{ stage.register }} { return {{ stage.combine }}; }
 {% endfor %}
@@ -57,24 +63,24 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
 {{ exchange(s, [team, lanes] | min) }}
 {% if team > lanes %}
 {% set parts = team // lanes %}
-        if lane == 0u { partial{{ s }}[subgroup] = total; }
+        if lane == 0u { put{{ s }}(subgroup, total); }
         workgroupBarrier();
         let own = subgroup / {{ parts }}u * {{ parts }}u + lane % {{ parts }}u;
-        total = partial{{ s }}[own];
+        total = get{{ s }}(own);
 {% for other in range(lanes, parts, lanes) %}
-        total = combine{{ s }}(total, partial{{ s }}[own + {{ other }}u]);
+        total = combine{{ s }}(total, get{{ s }}(own + {{ other }}u));
 {% endfor %}
 {{ exchange(s, [parts, lanes] | min) }}
 {% endif %}
 {% elif team > 1 %}
-        partial{{ s }}[thread] = total;
+        put{{ s }}(thread, total);
         workgroupBarrier();
 {% if team > leaders %}
         if member < {{ leaders }}u {
 {% for other in range(leaders, team, leaders) %}
-            total = combine{{ s }}(total, partial{{ s }}[thread + {{ other * spacing }}u]);
+            total = combine{{ s }}(total, get{{ s }}(thread + {{ other * spacing }}u));
 {% endfor %}
-            partial{{ s }}[thread] = total;
+            put{{ s }}(thread, total);
         }
         workgroupBarrier();
 {% endif %}
@@ -82,12 +88,12 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         if member != 0u { return; }
 {% endif %}
         let leader = thread - member * {{ spacing }}u;
-        total = partial{{ s }}[leader];
+        total = get{{ s }}(leader);
 {% for other in range(1, leaders) %}
-        total = combine{{ s }}(total, partial{{ s }}[leader + {{ other * spacing }}u]);
+        total = combine{{ s }}(total, get{{ s }}(leader + {{ other * spacing }}u));
 {% endfor %}
 {% endif %}
-        total{{ s }} = total;
+        total{{ s }} = {{ stage.finished }};
     }
 {% endfor %}
     if own_row != row { return; }

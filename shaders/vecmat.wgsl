@@ -44,7 +44,7 @@ fn segment{{ s.id }}(unit: u32, number: u32, thread: u32) {
     let end = min(first_row + {{ slice_rows }}, {{ k }});
     let c = min(first_chunk + thread % {{ band }}u, {{ weights.chunks }} - 1u);
 
-    var sum = {{ w }}_sum();
+    var sums = {{ w }}_floats();
     for (var start = first_row; start < end; start += {{ round }}u) {
         let tested = start + {{ tests }}u * thread;
 {% for i in range(0, tests, run) %}
@@ -95,14 +95,13 @@ fn segment{{ s.id }}(unit: u32, number: u32, thread: u32) {
 {{ fetch(w, teams, "later") }}
             }
 {% for u in range(unroll) %}
-            if i + {{ u * teams }}u < count { sum = {{ w }}_add(sum, now{{ u }}, sum_at(2u * (i + {{ u * teams }}u) + 1u)); }
+            if i + {{ u * teams }}u < count { sums = {{ w }}_add(sums, now{{ u }}, sum_at(2u * (i + {{ u * teams }}u) + 1u)); }
 {% endfor %}
         }
         workgroupBarrier();
     }
 
     // The teams' sums are added up in two stages, eight columns of each chunk at a time. Each thread keeps one column.
-    let sums = {{ w }}_total(sum);
     let own = thread / {{ band }}u;
     var total = 0u;
 {% for pass in range(weights.quads // 2) %}

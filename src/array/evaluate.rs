@@ -157,7 +157,7 @@ impl Device {
     ) -> Result<T> {
         let _span = tracing::debug_span!("evaluate", arrays = roots.len()).entered();
         let mut engine = self.engine()?;
-        self.submit(&mut engine, roots)?;
+        self.submit_or_postpone(&mut engine, roots)?;
         let arena = self.arena();
         let stored = roots.iter().filter_map(|&root| arena.data(root)?.stored().cloned()).collect();
         drop(arena);
@@ -166,10 +166,17 @@ impl Device {
         // Chains that nobody reads would otherwise grow for ever. One that fails stays lazy, and fails when it is read.
         let ends = self.arena().take_deep();
         let handles: Vec<Handle> = ends.iter().map(|&id| Handle { device: self.clone(), id }).collect();
-        if !handles.is_empty() && self.submit(&mut engine, &ends).is_err() {
-            ends.iter().for_each(|&end| drop(self.submit(&mut engine, &[end])));
+        if handles.len() > 1 && self.submit(&mut engine, &ends).is_ok() {
+            return result;
+        }
+        for &end in ends.iter().rev().filter(|&&end| self.arena().is_deep(end)) {
+            drop(self.submit_or_postpone(&mut engine, &[end]));
         }
         result
+    }
+
+    fn submit_or_postpone(&self, engine: &mut Engine, roots: &[Id]) -> Result<()> {
+        self.submit(engine, roots).inspect_err(|_| roots.iter().for_each(|&root| self.arena().postpone(root)))
     }
 
     fn submit(&self, engine: &mut Engine, roots: &[Id]) -> Result<()> {

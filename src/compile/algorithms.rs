@@ -33,14 +33,15 @@ impl Lowering<'_> {
     }
 
     pub(super) fn product(&mut self, mut product: Product, mut inputs: Vec<Value>, ty: Type) -> Value {
-        if product.n == 1 && product.format.is_none() && !product.masked && product.routing.is_none() {
+        let is_symmetric = product.format.is_none() && !product.masked && !product.skips_zeros;
+        if product.n == 1 && is_symmetric && product.routing.is_none() {
             (product.m, product.n) = (1, product.m);
             inputs.swap(0, 1);
         }
         if let Some(stored) = self.stored_by_terms(product, inputs[1]) {
             (product.turned, inputs[1]) = (true, stored);
         }
-        let Product { batch, m, n, k, format, turned, masked, routing } = product;
+        let Product { batch, m, n, k, format, turned, masked, routing, .. } = product;
         if format.is_some() {
             inputs[1] = self.contiguous(inputs[1]);
         }
@@ -77,11 +78,13 @@ impl Lowering<'_> {
 
         let keep = masked.then(|| inputs.pop()).flatten();
         let is_small = m.min(n) <= tuning::THIN_PRODUCT || terms <= tuning::SMALL_PRODUCT && format.is_none();
-        // Half types stay whole: it is the dtype of a product's result that lets it use matrix units.
-        let is_plain = batch == 1 && format.is_none() && routing.is_none() && !masked && ty.dtype == DType::F32;
+        // Half types stay whole if they can: it is the dtype of a product's result that lets it use matrix units.
+        let may_cut = ty.dtype == DType::F32 || k > LONGEST_PRODUCT;
+        let is_plain = batch == 1 && format.is_none() && routing.is_none() && !masked && may_cut;
         let parts = tuning::product_parts(m, n, k).max(k.div_ceil(LONGEST_PRODUCT));
         if is_plain && !is_small && parts > 1 {
-            return self.product_in_parts(product, parts, [inputs[0], inputs[1]]);
+            let sums = self.product_in_parts(product, parts, [inputs[0], inputs[1]]);
+            return self.cast(sums, ty.dtype);
         }
         let untiled =
             (is_small || k > LONGEST_PRODUCT) && terms <= MAX_ELEMENTS && routing.is_none() || masked && turned;
@@ -106,7 +109,8 @@ impl Lowering<'_> {
     /// Large dense `weights` as they are stored, if that is with a row for each term, as in `x @ w`, and vectors are few.
     /// Those that are computed, or take several bindings, are left to a reduction, which fuses and splits more freely.
     fn stored_by_terms(&mut self, product: Product, weights: Value) -> Option<Value> {
-        let Product { batch: 1, m, n, k, format: None, turned: false, masked: false, routing: None } = product else {
+        let Product { batch: 1, m, n, k, format: None, turned: false, masked: false, routing: None, .. } = product
+        else {
             return None;
         };
         let (&Layout { offset, ref axes }, base) = self.program.view(weights)?;
@@ -151,7 +155,7 @@ impl Lowering<'_> {
     /// A product by its definition, which fuses like any other reduction. `keep` is like `x`, and picks terms.
     fn product_as_sum(
         &mut self,
-        Product { batch, m, n, k, .. }: Product,
+        Product { batch, m, n, k, skips_zeros, .. }: Product,
         x: Value,
         w: Value,
         keep: Option<Value>,
@@ -166,12 +170,16 @@ impl Lowering<'_> {
             rows = Rows::whole(batch * m, k, n);
         }
         let keep = keep.map(|keep| self.view(keep, Layout::strided(&left)));
-        let factors = [(x, left), (w, right)].map(|(value, axes)| {
+        let mut factors = [(x, left), (w, right)].map(|(value, axes)| {
             let spread = self.view(value, Layout::strided(&axes));
             let ty = Type { dtype: DType::F32, ..self.program.ty(spread) };
             // A cast is not merged with its equals: a second user would have it stored, at the size of all the terms.
             if ty == self.program.ty(spread) { spread } else { self.unique(Op::Cast, vec![spread], ty) }
         });
+        if skips_zeros {
+            let (zeroed, ty) = (Op::Elementwise(Prim::ZeroWhereZero), self.program.ty(factors[0]));
+            factors[1] = self.unique(zeroed, vec![factors[1], factors[0]], ty);
+        }
         let terms = self.push(Op::Elementwise(Prim::Multiply), factors.to_vec(), self.program.ty(factors[0]));
         let terms = keep.map_or(terms, |keep| self.or_zero(terms, keep));
         let sums = self.reduce(Reduce { kind: Reduction::Sum, rows }, terms);

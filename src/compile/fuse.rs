@@ -10,7 +10,6 @@ use crate::graph::{Layout, Node, Op};
 use crate::kernels::{Context, Core, Job, Program, Role, Value, matvec_few, tuning, vecmat};
 use crate::plan::Caps;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
-use std::cell::OnceCell;
 use std::collections::BTreeSet;
 use std::hash::BuildHasher;
 
@@ -18,6 +17,8 @@ use std::hash::BuildHasher;
 const MAX_COST: usize = 2048;
 const MAX_NODES: usize = 128;
 const MAX_STACKED_VIEWS: usize = 16;
+/// Reductions in one kernel. Each adds a loop over the row, which counts toward the adapter's cap.
+const MAX_STAGES: usize = 16;
 /// A value is computed in at most this many places.
 const MAX_USES: usize = 4;
 /// Values this small, such as random keys, may be computed by several kernels.
@@ -125,7 +126,7 @@ pub fn fuse(program: &mut Program, caps: &Caps) -> FxHashMap<usize, Vec<Item>> {
 
     let mut items = fuser.others;
     let jobs = if caps.fuse { merge_products(fuser.program, caps, fuser.jobs, &first_use) } else { fuser.jobs };
-    let (uses, others) = (OnceCell::new(), BTreeSet::from_iter(items.iter().map(|item| item.0)));
+    let others = BTreeSet::from_iter(items.iter().map(|item| item.0));
     let mut jobs = jobs.into_iter().peekable();
     while let Some(mut open) = jobs.next() {
         let comes_just_before = |earlier: &Open| {
@@ -133,7 +134,7 @@ pub fn fuse(program: &mut Program, caps: &Caps) -> FxHashMap<usize, Vec<Item>> {
                 && others.range(earlier.position..open.position).next().is_none()
         };
         if let Some(norm) = jobs.next_if(|norm| comes_just_before(norm) && prologue::fits(program, caps, norm, &open)) {
-            prologue::join(program, uses.get_or_init(|| prologue::count_uses(program)), norm, &mut open);
+            prologue::join(program, norm, &mut open);
         }
         items.push((open.position, Item::Job(open.job)));
     }
@@ -286,8 +287,9 @@ impl Fuser<'_> {
                 let rows = reduce.rows;
                 let row = (rows.inner == 1 && rows.runs() == 1).then_some(Path::Row(rows.len));
                 let lines_up = own.iter().all(|used| used.path == Path::Same || Some(used.path) == row);
-                lines_up
-                    && (matches!(core, Core::Map) || matches!(core, Core::Rows { rows: known, .. } if *known == rows))
+                let is_next_stage =
+                    matches!(core, Core::Rows { rows: known, stages } if *known == rows && stages.len() < MAX_STAGES);
+                lines_up && (matches!(core, Core::Map) || is_next_stage)
             }
             (Op::Matvec(product) | Op::Product(product), &Core::Anchor { anchor, twin: None }) => {
                 let [own, other] = [value, anchor].map(|value| &self.program.nodes[value]);
@@ -377,7 +379,7 @@ impl Fuser<'_> {
                     }
                     (Op::Matvec(_) | Op::Vecmat(_) | Op::Product(_) | Op::MergeRuns(_) | Op::MergeAttention(_), _)
                     | (Op::Attention(_), 1 | 2)
-                    | (Op::Search(_), 0) => Use::direct(used.position),
+                    | (Op::Search(_), 0 | 2) => Use::direct(used.position),
                     (Op::Attention(_) | Op::Quantize(_) | Op::RunningSums(_) | Op::SortRuns(_), _) => other(1),
                     _ => same,
                 };

@@ -1,6 +1,6 @@
 //! Flattens a function and all that it calls into one program, merging equal nodes and stacked views.
 
-use crate::graph::{Custom, Function, Layout, Node, Op, Type};
+use crate::graph::{Custom, Function, Layout, Node, Op, Prim, Type};
 use crate::kernels::{Program, Role, Value};
 use crate::plan::{Blame, Caps, Cause};
 use crate::{Error, Result};
@@ -39,6 +39,7 @@ pub fn lower<'a>(function: &Function, roles: &[Role], caps: &'a Caps) -> Result<
         let cause = lowering.blame.either(guard, lowering.causes[result]);
         lowering.blame.outputs.push(cause);
     }
+    lowering.program.count_uses();
     Ok(lowering)
 }
 
@@ -150,10 +151,18 @@ impl Lowering<'_> {
         outputs.map(|(part, (like, _))| Some(self.unique(Op::Part(part), vec![whole], self.program.ty(like)))).collect()
     }
 
+    /// Whether `value`, which is floats, is the constant 1 everywhere.
+    fn is_one(&self, value: Value) -> bool {
+        self.program.nodes[self.program.base(value)].op == Op::Const(1f32.to_bits())
+    }
+
     fn operation(&mut self, op: &Op, mut inputs: Vec<Value>, ty: Type) -> Value {
         match op {
             Op::Empty => self.unique(Op::Empty, inputs, ty),
             Op::View(layout) => self.view(inputs[0], layout.clone()),
+            // A gradient starts from a constant 1. The driver cannot drop these, because constants are hidden from it.
+            Op::Elementwise(Prim::Multiply) if ty.dtype.is_float() && self.is_one(inputs[0]) => inputs[1],
+            Op::Elementwise(Prim::ZeroWhereZero) if self.is_one(inputs[1]) => inputs[0],
             Op::Reduce(reduce) => self.reduce(*reduce, inputs[0]),
             Op::Product(product) => self.product(*product, inputs, ty),
             Op::Attention(attention) => self.attention(*attention, inputs, ty),

@@ -10,15 +10,6 @@ use rustc_hash::FxHashSet;
 const MAX_COST: usize = 64;
 const MAX_READS: usize = 6;
 
-/// How often each value is used.
-pub fn count_uses(program: &Program) -> Vec<usize> {
-    let mut uses = vec![0; program.nodes.len()];
-    let by_loops = program.bodies.values().flat_map(|body| body.next.iter().chain(&body.rows));
-    let by_nodes = program.nodes.iter().flat_map(|node| &node.inputs);
-    by_nodes.chain(by_loops).chain(&program.results).for_each(|&value| uses[value] += 1);
-    uses
-}
-
 /// Whether the job `matvec` can do the job `norm`, which comes just before it.
 pub fn fits(program: &Program, caps: &Caps, norm: &Open, matvec: &Open) -> bool {
     let (Core::Rows { rows, stages }, Some(anchor)) = (&norm.job.core, matvec.job.anchors().next()) else {
@@ -68,10 +59,10 @@ fn is_made_from(program: &Program, mut values: Vec<Value>, sources: &[Value]) ->
 }
 
 /// Makes `norm` part of `matvec`. The vector is then stored only if something else uses it.
-pub fn join(program: &mut Program, uses: &[usize], mut norm: Open, matvec: &mut Open) {
+pub fn join(program: &mut Program, mut norm: Open, matvec: &mut Open) {
     let anchors = Vec::from_iter(matvec.job.with_companions().flat_map(|job| job.anchors()));
     let vector = program.nodes[anchors[0]].inputs[0];
-    if uses[vector] == anchors.len() {
+    if program.uses[vector] == anchors.len() {
         norm.job.outputs.retain(|&output| output != vector);
         program.stored[vector] = false;
     }

@@ -39,6 +39,8 @@ pub(super) struct Entry<P> {
     pub place: usize,
     /// The longest chain of unevaluated nodes that led here when it was made.
     depth: u32,
+    /// Its chain is evaluated unasked from this depth on. It doubles each time that such an evaluation fails.
+    depth_limit: u32,
 }
 
 /// A graph whose evaluated nodes hold a `P`.
@@ -76,6 +78,8 @@ impl<P> Arena<P> {
         let order = self.clock;
         let is_constant =
             node.op.pointwise_cost().is_some() && node.inputs.iter().all(|&input| self.entries[input].is_constant);
+        let limits = node.inputs.iter().map(|&input| self.entries[input].depth_limit);
+        let depth_limit = limits.fold(MAX_UNREAD_DEPTH, u32::max);
         self.entries.insert(Entry {
             node,
             data,
@@ -87,6 +91,7 @@ impl<P> Arena<P> {
             parts: Vec::new(),
             place: 0,
             depth,
+            depth_limit,
         })
     }
 
@@ -115,12 +120,12 @@ impl<P> Arena<P> {
             self.entries[input].uses += 1;
         }
         let whole = matches!(node.op, Op::Part(_)).then(|| node.inputs[0]);
-        let watched = depth >= MAX_UNREAD_DEPTH && trace.is_none() && !node.op.has_parts();
+        let has_value = trace.is_none() && !node.op.has_parts();
         let id = self.insert(node, None, trace, depth);
         if let Some(whole) = whole {
             self.entries[whole].parts.push(id);
         }
-        if watched {
+        if has_value && self.is_deep(id) {
             self.deep.insert(id);
         }
         Ok(id)
@@ -154,7 +159,7 @@ impl<P> Arena<P> {
     pub fn commit(&mut self, id: Id, data: P, freed: &mut Vec<P>) {
         let Some(entry) = self.entries.get_mut(id) else { return freed.push(data) };
         freed.extend(entry.data.replace(data));
-        entry.depth = 0;
+        (entry.depth, entry.depth_limit) = (0, MAX_UNREAD_DEPTH);
         let ty = entry.node.ty;
         let inputs = std::mem::replace(&mut entry.node, Node::input(ty)).inputs;
         self.deep.remove(&id);
@@ -169,6 +174,25 @@ impl<P> Arena<P> {
             self.entries[id].handles += 1;
         }
         ends
+    }
+
+    /// Notes that evaluating `id` failed. Nothing that is made from its chain is evaluated unasked until the chain is
+    /// twice as long, so all the attempts together take a time that is linear in its length.
+    pub fn postpone(&mut self, id: Id) {
+        let (limit, mut pending) = (self.entries[id].depth.saturating_mul(2), vec![id]);
+        while let Some(id) = pending.pop() {
+            let entry = &mut self.entries[id];
+            if entry.data.is_none() && entry.depth_limit < limit {
+                entry.depth_limit = limit;
+                pending.extend(&entry.node.inputs);
+                self.deep.remove(&id);
+            }
+        }
+    }
+
+    /// Whether `id` is at the end of a chain that is long enough to be evaluated unasked.
+    pub fn is_deep(&self, id: Id) -> bool {
+        self.entries[id].depth >= self.entries[id].depth_limit
     }
 
     /// A work list, not recursion: chains can be millions of nodes long.

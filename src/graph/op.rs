@@ -37,7 +37,8 @@ pub enum Op {
     Gather(Indexed),
     /// The arrays of the format, codes first.
     Dequantize(Format),
-    /// `sorted, values`: how many elements of its row of `sorted` come before each value.
+    /// `sorted, values`: how many elements of its row of `sorted` come before each value. Further such pairs are less
+    /// significant words of the same keys.
     Search(Search),
 
     /// `target, values, index`: the target with the values written in. Values for one place must be equal.
@@ -223,6 +224,9 @@ pub struct Product {
     /// Bools say which stored rows count for each row of `x`: `[m, n]`, or `[m, k]` if turned.
     pub masked: bool,
     pub routing: Option<Routing>,
+    /// `x` is a cotangent, so its zeros contribute zero even against weights that are infinite or NaN. A tiled product
+    /// sees to that only for terms at which all of a tile's rows are zero, which they are if the loss is finite.
+    pub skips_zeros: bool,
 }
 
 impl Product {

@@ -22,9 +22,10 @@ macro_rules! prims {
 }
 
 // Name and cost, then WGSL over $a, $b and $c: for floats, signed integers, unsigned integers and bools.
-// An empty or missing form does not exist. Functions that WGSL lacks are in `shaders/maths.wgsl`.
+// An empty or missing form does not exist. Functions that WGSL lacks are in the library, `shaders/arithmetic.wgsl`
+// and its neighbours.
 prims! {
-    Negative 1: "-$a", "-$a", "0u - $a";
+    Negative 1: "negate($a)", "-$a", "0u - $a";
     Abs 1: "abs($a)", "abs($a)", "$a", "$a";
     Sign 4: "select(sign($a), $a, is_nan($a))", "sign($a)", "min($a, 1u)";
     Floor 1: "floor($a)", "$a", "$a";
@@ -49,12 +50,12 @@ prims! {
     SortKey 4: "sort_key($a)", "bitcast<u32>($a) ^ 0x80000000u", "$a", "u32($a)";
 
     Add 1: "$a + $b", "$a + $b", "$a + $b", "$a | $b";
-    Subtract 1: "$a - $b", "$a - $b", "$a - $b";
+    Subtract 1: "$a + negate($b)", "$a - $b", "$a - $b";
     Multiply 1: "$a * $b", "$a * $b", "$a * $b", "$a & $b";
     Divide 30: "ieee_divide($a, $b)";
     FloorDivide 80: "floor_divide($a, $b)", "floor_divide_i32($a, $b)", "select($a / $b, 0u, $b == 0u)";
     Remainder 80: "floor_remainder($a, $b)", "floor_remainder_i32($a, $b)", "select($a % $b, 0u, $b == 0u)";
-    Power 60: "power($a, $b)", "power_i32($a, $b)", "power_u32($a, $b)";
+    Power 100: "power($a, $b)", "power_i32($a, $b)", "power_u32($a, $b)";
     Maximum 4: "maximum($a, $b)", "max($a, $b)", "max($a, $b)", "$a | $b";
     Minimum 4: "minimum($a, $b)", "min($a, $b)", "min($a, $b)", "$a & $b";
     LogAddExp 40: "logaddexp($a, $b)";
@@ -66,11 +67,14 @@ prims! {
     Xor 1: "", "$a ^ $b", "$a ^ $b", "$a != $b";
     ShiftLeft 2: "", "select($a << u32($b), 0i, u32($b) > 31u)", "select($a << $b, 0u, $b > 31u)";
     ShiftRight 2: "", "$a >> min(u32($b), 31u)", "select($a >> $b, 0u, $b > 31u)";
+    // The first operand, or 0 wherever the second is 0. It keeps a zero cotangent zero, whatever it is multiplied by.
+    ZeroWhereZero 2: "select($a, constant(0u), magnitude($b) == 0u)";
     HighProduct 10: "", "", "high_product($a, $b)";
 
     ThreefryFirst 72: "", "", "threefry($a, $b, $c).x";
     ThreefrySecond 72: "", "", "threefry($a, $b, $c).y";
     ThreefryBits 72: "", "", "threefry_bits($a, $b, $c)";
+    ThreefryNormal 100: "", "", "threefry_normal($a, $b, $c)";
     Select 1: "select($b, $a, $c)", "select($b, $a, $c)", "select($b, $a, $c)", "select($b, $a, $c)";
 }
 
@@ -91,10 +95,16 @@ impl Prim {
         self.forms().len() == 1
     }
 
+    /// Whether its result has the bits of an operand or of NaN, perhaps with another sign.
+    pub fn only_selects(self) -> bool {
+        matches!(self, Self::Negative | Self::Abs | Self::Maximum | Self::Minimum | Self::Select | Self::ZeroWhereZero)
+    }
+
     pub fn result(self, operand: DType) -> DType {
         match self {
             Self::IsNan | Self::IsFinite | Self::Equal | Self::Less | Self::LessEqual => DType::Bool,
             Self::SortKey => DType::U32,
+            Self::ThreefryNormal => DType::F32,
             _ => operand,
         }
     }

@@ -21,12 +21,23 @@ enum Method {
 
 impl Attention {
     fn method(self, caps: &Caps) -> Method {
-        if self.queries >= tuning::ATTENTION_TILED_QUERIES && self.value_dim <= 128 && caps.workgroup_bytes >= 32 << 10
-        {
+        let fits_tiles = self.value_dim <= 128 && caps.workgroup_bytes >= 32 << 10;
+        let is_within_cap = self.iterations(Method::Tiled) <= caps.max_iterations;
+        if self.queries >= tuning::ATTENTION_TILED_QUERIES && fits_tiles && is_within_cap {
             return Method::Tiled;
         }
         let fits = |&lanes: &usize| !self.masked && self.band() <= lanes && self.team_bytes() <= caps.workgroup_bytes;
         caps.subgroup_size().filter(fits).map_or(Method::Split, Method::Teams)
+    }
+
+    /// The most loop iterations in one thread.
+    fn iterations(self, method: Method) -> u64 {
+        let over_keys = match method {
+            Method::Tiled => self.keys.div_ceil(TILE) * (26 + self.dim.div_ceil(32)),
+            Method::Teams(_) => self.keys.div_ceil(8 * self.splits),
+            Method::Split => self.keys.div_ceil(32 * self.splits) * 4,
+        };
+        over_keys as u64 + 256
     }
 
     /// The lanes of a team.
@@ -54,11 +65,12 @@ impl Attention {
         self.batch * self.kv_heads * self.shared_rows().div_ceil(self.rows(caps, method))
     }
 
-    /// How many parts to cut the keys into, so that a few queries still fill the GPU.
+    /// How many parts to cut the keys into, so that a few queries still fill the GPU, and no thread loops too long.
     pub fn best_splits(self, caps: &Caps) -> usize {
         let method = self.method(caps);
         let wanted = tuning::attention_splits(self.keys, self.row_tiles(caps, method), method != Method::Split);
-        if method == Method::Tiled { 1 } else { 1 << wanted.clamp(1, 64).ilog2() }
+        let needed = (2 * self.iterations(method) / caps.max_iterations).next_power_of_two() as usize;
+        if method == Method::Tiled { 1 } else { 1 << wanted.max(needed).clamp(1, 64).ilog2() }
     }
 }
 
@@ -95,7 +107,7 @@ impl Splittable for Attend<'_> {
         let per_key_head = tiles * if tiled { group_size } else { splits };
         let (own_rows, own_keys) =
             (span(&units, per_key_head, shared_rows, usize::MAX), span(&units, per_key_head, keys, usize::MAX));
-        let matrix = |input: usize, len| Operand { parts: &inputs[input..=input], format: None, len };
+        let matrix = |input: usize, len| Operand::dense(&inputs[input], len);
 
         let query_rows = tiled.then(|| b.operand("queries", matrix(0, dim), &own_rows, 8));
         if !tiled {
@@ -123,23 +135,23 @@ impl Splittable for Attend<'_> {
             scale => b.size(scale as usize),
             ..operands
         };
-        let (template, own_queries, iterations, arrangement) = match self.method {
-            Method::Tiled => ("attention_tiled.wgsl", TILE, keys.div_ceil(TILE) * (6 + dim.div_ceil(32)), context!()),
+        let (template, own_queries, arrangement) = match self.method {
+            Method::Tiled => ("attention_tiled.wgsl", TILE, context!()),
             Method::Teams(lanes) => {
                 let threads = (tuning::ATTENTION_SUBGROUPS * lanes).min(Caps::MAX_SUBGROUP_THREADS);
                 let teams = context!(lanes, threads, band => self.attention.band());
-                ("attention_teams.wgsl", rows, keys.div_ceil(8 * splits), teams)
+                ("attention_teams.wgsl", rows, teams)
             }
             Method::Split => {
                 let band = value_dim.div_ceil(8).next_power_of_two().max(4);
-                ("attention_split.wgsl", rows, keys.div_ceil(32 * splits) * 4, context!(band))
+                ("attention_split.wgsl", rows, context!(band))
             }
         };
         let launch = Launch {
             label: format!("attention {heads}x{queries}x{keys}x{dim}"),
             workgroups: units.len(),
             work: (units.len() * own_queries * keys.div_ceil(splits) * (dim + value_dim)) as u64,
-            iterations: iterations as u64 + 256,
+            iterations: self.attention.iterations(self.method),
         };
         b.finish(template, context!(..variables, ..arrangement), launch)
     }

@@ -89,7 +89,7 @@ impl Builder<'_> {
             bindings.push(Binding::Status);
             writes.push(true);
         }
-        self.params.resize(self.params.len().max(1).next_multiple_of(4), Param::Word(0));
+        self.params.resize(self.params.len().next_multiple_of(4), Param::Word(0));
         let uniform = 4 * self.params.len() > self.caps.immediate_bytes as usize;
         let variables = context! {
             accesses, uniform, scratch,

@@ -106,7 +106,8 @@ impl<'a> Builder<'a> {
             needs_scratch: false,
             has_fixed_dimensions: false,
             checks: Checks::Usual,
-            params: Vec::new(),
+            // `hidden_zero` reads the first.
+            params: vec![Param::Word(0)],
             atoms: Vec::new(),
             scope: Scope::default(),
             directives: String::new(),

@@ -19,6 +19,11 @@ pub fn from_word(bits: &str, dtype: DType) -> String {
     }
 }
 
+/// Like [`from_word`], for a constant. A float is hidden from the driver, which would fold it as a real number.
+pub fn constant(bits: u32, dtype: DType) -> String {
+    if dtype.is_float() { format!("constant({bits:#x}u)") } else { from_word(&format!("{bits:#x}u"), dtype) }
+}
+
 /// The bits that memory holds for the register `x`.
 pub fn to_bits(x: &str, dtype: DType) -> String {
     match dtype {
@@ -39,23 +44,32 @@ fn from_memory(word: &str, at: &str, dtype: DType) -> String {
     }
 }
 
-/// Every result is rounded to its dtype, so that fusion changes no value.
-pub fn narrowed(x: String, dtype: DType) -> String {
+/// `x` rounded to its dtype, in a way that the driver cannot see through. Every result of arithmetic is, so neither
+/// fusion nor the driver changes a value.
+pub fn rounded(x: String, dtype: DType) -> String {
     match dtype {
         DType::U8 => format!("({x}) & 0xffu"),
         DType::F16 | DType::BF16 => format!("round_{dtype}({x})"),
+        DType::F32 => format!("opaque({x})"),
         _ => x,
     }
 }
 
+/// `prim` of `operands` of `dtype`, rounded.
+pub fn elementwise(prim: Prim, dtype: DType, operands: &[impl AsRef<str>]) -> String {
+    let result = apply(prim.wgsl(dtype).expect("operations check their dtypes"), operands);
+    if dtype.is_float() && prim.only_selects() { result } else { rounded(result, prim.result(dtype)) }
+}
+
 fn cast(x: &str, from: DType, to: DType) -> String {
     let converted = match (from.is_float(), to) {
-        (true, DType::Bool) => format!("magnitude({x}) != 0u"),
+        (true, DType::Bool) => format!("!is_zero({x})"),
+        (true, DType::F32) => return x.to_owned(),
         (true, DType::I32 | DType::U32) => format!("to_{to}({x})"),
         (true, DType::U8) => format!("min(to_u32({x}), 255u)"),
         _ => format!("{}({x})", register(to)),
     };
-    narrowed(converted, to)
+    rounded(converted, to)
 }
 
 /// Fills `operands` into a row of the table of primitives.
@@ -108,7 +122,7 @@ impl Builder<'_> {
                 let step = self.step(value);
                 format!("word({})", self.render(&step))
             }
-            (_, Op::Const(bits)) => from_word(&format!("{bits:#x}u"), ty.dtype),
+            (_, Op::Const(bits)) => constant(*bits, ty.dtype),
             (_, Op::Iota) => from_word(&self.render(at), ty.dtype),
             (_, Op::Copy) => return self.element(inputs[0], at),
             (_, Op::View(layout)) => {
@@ -120,18 +134,42 @@ impl Builder<'_> {
                 return self.element(inputs[0], &at);
             }
             (_, Op::Concat(widths)) => return self.concatenated(widths, inputs, at),
-            (_, Op::Elementwise(prim)) => {
+            (_, Op::Elementwise(prim)) => self.multiply_add(*prim, inputs, at).unwrap_or_else(|| {
                 let operands: Vec<String> = inputs.iter().map(|&input| self.element(input, at)).collect();
-                narrowed(apply(prim.wgsl(operand).expect("operations check their dtypes"), &operands), ty.dtype)
-            }
+                elementwise(*prim, operand, &operands)
+            }),
             (_, Op::Cast) => cast(&self.element(inputs[0], at), operand, ty.dtype),
             (_, Op::Bitcast) => from_memory(&to_bits(&self.element(inputs[0], at), operand), "0u", ty.dtype),
             (_, Op::Checked(check)) => self.checked(value, check, at),
-            (_, Op::Dequantize(format)) => narrowed(self.dequantized(*format, inputs, at), ty.dtype),
+            (_, Op::Dequantize(format)) => rounded(self.dequantized(*format, inputs, at), ty.dtype),
             (_, Op::Search(search)) => self.searched(search, inputs, at),
             _ => unreachable!("fusion stores every {op:?}"),
         };
         self.name(expression)
+    }
+
+    /// The factors of `value`, if it is an f32 product that may be contracted with the sum that uses it.
+    ///
+    /// That sum must be its only use. Any other would see it rounded, and a value has the same bits at every use.
+    pub(super) fn contractible(&self, value: Value) -> Option<[Value; 2]> {
+        let Node { op: Op::Elementwise(Prim::Multiply), inputs, ty } = &self.program.nodes[value] else { return None };
+        let is_private = self.program.uses.get(value) == Some(&1) && !self.program.stored[value];
+        (is_private && ty.dtype == DType::F32 && !self.is_loaded(value)).then(|| [inputs[0], inputs[1]])
+    }
+
+    /// Element `at` of a sum or a difference as one `fma`, if one of its `terms` is a contractible product.
+    fn multiply_add(&mut self, prim: Prim, terms: &[Value], at: &Index) -> Option<String> {
+        if !matches!(prim, Prim::Add | Prim::Subtract) {
+            return None;
+        }
+        let (position, factors) = [1, 0].into_iter().find_map(|i| Some((i, self.contractible(terms[i])?)))?;
+        let ([a, b], other) = (factors.map(|factor| self.element(factor, at)), self.element(terms[1 - position], at));
+        self.cost += 2;
+        Some(match (prim, position) {
+            (Prim::Add, _) => format!("opaque(fma({a}, {b}, {other}))"),
+            (_, 0) => format!("opaque(fma({a}, {b}, negate({other})))"),
+            _ => format!("opaque(fma(negate({a}), {b}, {other}))"),
+        })
     }
 
     /// The bytes of `value` that `at` can touch.
@@ -220,17 +258,26 @@ impl Builder<'_> {
     /// A binary search without branches: each power of two is added to the count if the element there comes before.
     fn searched(&mut self, search: &Search, inputs: &[Value], at: &Index) -> String {
         let key = Prim::SortKey.wgsl(self.program.ty(inputs[0]).dtype).expect("every dtype has an order");
-        let wanted = apply(key, &[self.element(inputs[1], at)]);
-        let (wanted, len) = (self.name(wanted), self.size(search.len));
-        let row = &self.quotient(at, search.values) * search.len as i64;
+        let (words, _) = inputs.as_chunks::<2>();
+        let wanted = Vec::from_iter(words.iter().map(|&[_, values]| {
+            let wanted = apply(key, &[self.element(values, at)]);
+            self.name(wanted)
+        }));
+        let (len, row) = (self.size(search.len), &self.quotient(at, search.values) * search.len as i64);
         let mut count = "0u".to_owned();
         for bit in (0..=search.len.ilog2()).rev() {
             let candidate = self.name(format!("min({count} + {}u, {len})", 1u32 << bit));
             let last = self.name(format!("word({candidate}) - 1u"));
             let last = self.variable(&last, 0..search.len) + &row;
-            let (there, before) =
-                (apply(key, &[self.element(inputs[0], &last)]), if search.right { "<=" } else { "<" });
-            count = self.name(format!("select({count}, {candidate}, ({there}) {before} {wanted})"));
+            let mut comes_before = None;
+            for (&[sorted, _], wanted) in words.iter().zip(&wanted).rev() {
+                let there = apply(key, &[self.element(sorted, &last)]);
+                comes_before = Some(match comes_before {
+                    None => format!("({there}) {} {wanted}", if search.right { "<=" } else { "<" }),
+                    Some(by_rest) => format!("select(({there}) < {wanted}, {by_rest}, ({there}) == {wanted})"),
+                });
+            }
+            count = self.name(format!("select({count}, {candidate}, {})", comes_before.expect("a key has a word")));
         }
         format!("i32({count})")
     }
@@ -263,6 +310,6 @@ impl Builder<'_> {
             format!("f32({code} & {}u)", (1 << bits) - 1)
         };
         let group = self.quotient(at, spec.group_size);
-        format!("{0}.x * ({code}) + {0}.y", self.scale_and_bias(&spec, parts, &group))
+        format!("fma({0}.x, {code}, {0}.y)", self.scale_and_bias(&spec, parts, &group))
     }
 }

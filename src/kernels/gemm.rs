@@ -8,6 +8,9 @@ use crate::plan::TileShape;
 use minijinja::context;
 use std::ops::Range;
 
+/// The most scaled passes of `shaders/gemm_scaling.wgsl`: one for each 28 exponents, and one for what is not finite.
+const MAX_BANDS: usize = 11;
+
 /// A unit is one tile of the output. Tiles lie in bands of rows and in strips of columns.
 pub struct Gemm<'a> {
     job: &'a Job,
@@ -22,8 +25,8 @@ impl TileShape {
     fn bytes(self, fragment: Option<usize>) -> usize {
         let Self { rows, columns, depth, down, across } = self;
         match fragment {
-            Some(side) => (rows + columns) * (2 * depth + 20) + 4 * down * across * side * side + 64,
-            None => (rows + columns) * (4 * depth + 16),
+            Some(side) => (rows + columns) * (2 * depth + 24) + 4 * (rows + down * across * side * side) + 32,
+            None => (rows + columns) * (4 * depth + 16) + 32,
         }
     }
 }
@@ -85,9 +88,9 @@ impl Splittable for Gemm<'_> {
 
         let subgroups = b.caps.subgroups.clone().unwrap_or(32..=32);
         let threads = if self.fragment.is_some() { down * across * subgroups.end().max(&32) } else { 256 };
-        let weights = Operand { parts: &self.inputs[self.product.weights()], format, len: k };
+        let weights = Operand::weights(self.product, self.inputs);
         let weight_rows = matrices.start * n + own_columns.start..(matrices.end - 1) * n + own_columns.end;
-        let left = b.operand("left", Operand { parts: &self.inputs[..1], format: None, len: k }, &sources, 8);
+        let left = b.operand("left", Operand::dense(&self.inputs[0], k), &sources, 8);
         let right = b.operand("right", weights, &weight_rows, weights.chunk((columns * depth / threads).min(depth)));
         b.epilogue(self.job, &[outputs, own_columns], &[n]);
 
@@ -110,12 +113,13 @@ impl Splittable for Gemm<'_> {
             bands => b.size(bands),
             strips => b.size(strips),
         };
+        let passes = 1 + usize::from(self.product.skips_zeros) + if self.fragment.is_some() { MAX_BANDS } else { 0 };
         let launch = Launch {
             label: self.product.label("gemm", &weights.name(b.program)),
             workgroups: units.len(),
             work: (units.len() * rows * columns) as u64
                 * (k as u64 / if self.fragment.is_some() { 16 } else { 4 } + b.cost / 16),
-            iterations: (2 * k.div_ceil(depth) + 1024) as u64,
+            iterations: (passes * (k.div_ceil(depth) + 512)) as u64,
         };
         b.finish("gemm.wgsl", variables, launch)
     }

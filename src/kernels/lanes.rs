@@ -34,8 +34,10 @@ pub struct Lanes {
     /// The variables that hold each carry.
     variables: FxHashMap<Value, Vec<String>>,
     depth: usize,
-    /// Iterations of inner loops in one step.
+    /// Iterations of inner loops in one step, as the adapter's cap counts them: see [`Builder::repeated`].
     iterations: u64,
+    /// The loop statements that have been written.
+    loops: u64,
     misfit: Option<String>,
 }
 
@@ -82,7 +84,7 @@ pub fn find_lanes(context: Context, body: &Body) -> Result<(Division, usize), St
         b.run_loop(body, &body.inits, "0u", "1u", 0..steps, |_, _, _, _| {});
         let Lanes { iterations, misfit, team, .. } = b.lanes.take().expect("it was entered");
         let cost = b.cost * team.as_ref().map_or(1, |team| team.helpers as u64);
-        if team.is_some_and(|team| team.bytes > context.caps.workgroup_bytes || !tuning::suits_teams(lanes, cost)) {
+        if team.is_some_and(|team| 4 * team.words > context.caps.workgroup_bytes || !tuning::suits_teams(lanes, cost)) {
             continue;
         }
         let bindings = b.accesses.len() + usize::from(b.reports_status) + 2 * body.carries.len() + body.rows.len();
@@ -135,6 +137,7 @@ impl Splittable for LoopKernel<'_> {
         let variables = context! {
             threads,
             team,
+            team_words => b.state().team.as_ref().map(|team| team.words),
             body => std::mem::take(&mut b.scope.text),
             first => b.size(units.start),
             end => b.size(units.end),
@@ -161,9 +164,9 @@ impl Builder<'_> {
         } else {
             (None, self.variable("lane", own))
         };
-        let (steps, variables, depth, iterations, misfit) = Default::default();
+        let (steps, variables, depth, iterations, loops, misfit) = Default::default();
         self.lanes =
-            Some(Lanes { region: body.region, steps, team, count, lane, variables, depth, iterations, misfit });
+            Some(Lanes { region: body.region, steps, team, count, lane, variables, depth, iterations, loops, misfit });
     }
 
     pub(super) fn state(&mut self) -> &mut Lanes {
@@ -225,7 +228,7 @@ impl Builder<'_> {
 
         let (values, expressions) = (self.scope.values.clone(), self.scope.expressions.clone());
         let (trip, step) = (self.fresh("trip"), self.fresh("step"));
-        let (before, cost) = (std::mem::take(&mut self.scope.text), self.cost);
+        let (before, cost, loops) = (std::mem::take(&mut self.scope.text), self.cost, self.state().loops);
         let reverse = matches!(body.trips, Trips::Counted { reverse: true, .. });
         let offset = if reverse { format!("{count} - 1u - {trip}") } else { trip.clone() };
         self.statement(&format!("let {step} = {first} + {offset};"));
@@ -249,8 +252,10 @@ impl Builder<'_> {
         }
         let one = format!("{{\n{}    {trip}++;\n    }}", std::mem::replace(&mut self.scope.text, before));
         self.statement(&format!("var {trip} = 0u;"));
-        let unroll = tuning::unrolled_steps(self.cost - cost);
+        // Only a body without loops is unrolled, which keeps the count of iterations simple.
+        let unroll = if self.state().loops == loops { tuning::unrolled_steps(self.cost - cost) } else { 1 };
         if unroll > 1 {
+            self.state().loops += 1;
             self.statement(&format!("while {count} - {trip} >= {unroll}u {{ {} }}", one.repeat(unroll)));
         }
         self.statement(&format!("while {trip} < {count} {one}"));
@@ -299,13 +304,17 @@ impl Builder<'_> {
     }
 
     /// Counts the cost and the iterations of a loop of `trips` that `generate` writes.
+    ///
+    /// An adapter that caps iterations also counts the pass that leaves a loop. It runs the body once more with no thread
+    /// active, and so counts one for each loop inside too.
     pub(super) fn repeated<T>(&mut self, trips: usize, generate: impl FnOnce(&mut Self) -> T) -> T {
-        let (cost, iterations) = (self.cost, self.state().iterations);
+        let (cost, iterations, loops) = (self.cost, self.state().iterations, self.state().loops);
         let result = generate(self);
         self.cost = cost.saturating_add((self.cost - cost).saturating_mul(trips as u64)).min(1 << 40).max(cost);
         let lanes = self.state();
         let inside = (lanes.iterations - iterations + 1).saturating_mul(trips as u64);
-        lanes.iterations = iterations.saturating_add(inside).min(1 << 40);
+        lanes.loops += 1;
+        lanes.iterations = iterations.saturating_add(inside).saturating_add(lanes.loops - loops).min(1 << 40);
         result
     }
 

@@ -22,8 +22,7 @@ impl<'a> Matrices<'a> {
         let (Op::Matvec(product) | Op::Vecmat(product) | Op::Product(product)) = nodes[0].op else {
             unreachable!("the job is a product")
         };
-        let (format, len) = (product.format, if product.turned { product.n } else { product.k });
-        let operands = nodes.iter().map(|node| Operand { parts: &node.inputs[product.weights()], format, len });
+        let operands = nodes.iter().map(|node| Operand::weights(product, &node.inputs));
         Self { job, product, inputs: &nodes[0].inputs, operands: operands.collect() }
     }
 
@@ -110,7 +109,7 @@ impl Segment<'_> {
         let vector_tiles = m.div_ceil(vectors);
         let outputs = [span(&wrapped(&units, vector_tiles), 1, vectors, m), span(&units, vector_tiles, rows, n)];
         let sources = routing.map_or(outputs[0].clone(), |routing| 0..routing.sources);
-        let x = Operand { parts: &self.matrices.inputs[..1], format: None, len: k };
+        let x = Operand::dense(&self.matrices.inputs[0], k);
         context! {
             id, rows, unroll,
             activations => b.operand(&format!("x{id}"), x, &sources, chunk),

@@ -94,20 +94,21 @@ impl Splittable for MatvecFew<'_> {
 
         b.has_fixed_dimensions = true;
         let (chunk, weight_rows) = (operands[0].chunk(32), own_columns.start..(experts - 1) * n + own_columns.end);
-        let left = b.operand("left", Operand { parts: &inputs[..1], format: None, len: k }, &sources, 8);
+        let left = b.operand("left", Operand::dense(&inputs[0], k), &sources, 8);
         let weights = self.matrices.describe_weights(&mut b, 0, &weight_rows, chunk);
         b.epilogue(job, &[rows, own_columns], &[n]);
 
         b.go_unchecked();
         let steps = k.div_ceil(team * chunk);
         let slabs = steps.div_ceil(tuning::FEW_SLAB_CHUNKS.min(b.caps.workgroup_bytes / CHUNK_BYTES) / team);
+        let (slab, piece) = (steps.div_ceil(slabs), operands[0].chunk(8));
+        let lanes = b.caps.subgroup_size().expect("this kernel is chosen only if the size is known");
         let variables = context! {
-            left, team,
-            slab => steps.div_ceil(slabs),
+            left, team, slab, piece, lanes,
+            // A run that is tested for outliers stays within one row's pieces.
+            span => lanes.min(1 << (slab * team * chunk / piece).trailing_zeros()),
             threads => THREADS,
-            lanes => b.caps.subgroup_size(),
             share => TEAM_COLUMNS / twins,
-            piece => operands[0].chunk(8),
             has_short_step => !k.is_multiple_of(team * chunk),
             tiles => self.table.map(|(tiles, _)| b.size(tiles)),
             first => b.size(units.start),
@@ -121,7 +122,7 @@ impl Splittable for MatvecFew<'_> {
             label: Matrices::label(b.program, std::iter::once(&self.matrices)),
             workgroups: units.len(),
             work: (units.len() * BAND * columns) as u64 * ((twins * k) as u64 + b.cost),
-            iterations: (2 * slabs + steps) as u64,
+            iterations: (20 * slabs + 9 * steps) as u64,
         };
         b.finish("matvec_few.wgsl", variables, launch)
     }

@@ -14,9 +14,21 @@ pub struct Operand<'a> {
     pub parts: &'a [Value],
     pub format: Option<Format>,
     pub len: usize,
+    /// Whether it is multiplied by a cotangent, whose zeros must give zero.
+    pub skips_zeros: bool,
 }
 
-impl Operand<'_> {
+impl<'a> Operand<'a> {
+    pub fn dense(value: &'a Value, len: usize) -> Self {
+        Self { parts: std::slice::from_ref(value), format: None, len, skips_zeros: false }
+    }
+
+    /// The stored weights of `product`, which has these `inputs`.
+    pub fn weights(product: Product, inputs: &'a [Value]) -> Self {
+        let Product { n, k, format, turned, skips_zeros, .. } = product;
+        Self { parts: &inputs[product.weights()], format, len: if turned { n } else { k }, skips_zeros }
+    }
+
     pub fn bits(&self, program: &Program) -> usize {
         self.format.map_or(8 * program.ty(self.parts[0]).dtype.size(), Format::bits)
     }
@@ -51,10 +63,10 @@ impl Builder<'_> {
         rows: &Range<usize>,
         chunk: usize,
     ) -> minijinja::Value {
-        let (program, Operand { parts, format, len }) = (self.program, operand);
+        let (program, Operand { parts, format, len, skips_zeros }) = (self.program, operand);
         let bits = operand.bits(program);
         let common = context! {
-            bits,
+            bits, skips_zeros,
             quads => chunk / 4,
             dtype => operand.name(program),
             chunks => self.dimension(len.div_ceil(chunk)),
@@ -79,7 +91,7 @@ impl Builder<'_> {
             has_small_scales => parts[1..].iter().all(|&part| !matches!(program.ty(part).dtype, DType::F32 | DType::BF16)),
             width, group_words, float_codes,
             period => bits >> bits.trailing_zeros(),
-            zero => (!bits.is_power_of_two() || float_codes).then(|| self.size(0)),
+            zero => (!bits.is_power_of_two() || float_codes).then_some("hidden_zero()"),
             words => self.access(base, Mode::Read, 4 * width, byte(rows.start)..byte(rows.end)),
             start => self.number((start / (4 * width)) as i64),
             group_size => spec.as_ref().map(|spec| spec.group_size),

@@ -31,6 +31,8 @@ pub struct Program {
     pub regions: Vec<usize>,
     /// Whether each value has a buffer.
     pub stored: Vec<bool>,
+    /// How often each value is used. It is empty until lowering has finished.
+    pub uses: Vec<usize>,
     pub bodies: FxHashMap<Value, Body>,
     /// The number of each `Checked` node.
     pub checks: FxHashMap<Value, usize>,
@@ -96,6 +98,14 @@ pub enum Core {
 impl Program {
     pub fn ty(&self, value: Value) -> Type {
         self.nodes[value].ty
+    }
+
+    /// Fills in `uses`.
+    pub fn count_uses(&mut self) {
+        self.uses = vec![0; self.nodes.len()];
+        let by_loops = self.bodies.values().flat_map(|body| body.next.iter().chain(&body.rows));
+        let by_nodes = self.nodes.iter().flat_map(|node| &node.inputs);
+        by_nodes.chain(by_loops).chain(&self.results).for_each(|&value| self.uses[value] += 1);
     }
 
     /// Whether `value` needs neither a kernel nor a buffer.

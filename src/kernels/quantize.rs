@@ -49,7 +49,6 @@ impl Splittable for Quantize<'_> {
             top => (1u32 << spec.bits) - 1,
             group_size => spec.group_size,
             rule => spec.rule.map(|rule| format!("{rule:?}")),
-            opaque_zero => b.size(0),
             first => b.size(units.start),
             end => b.size(units.end),
         };

@@ -1,7 +1,7 @@
 //! Reductions, with the elementwise work before, between and after them.
 
 use super::builder::{Launch, register};
-use super::expression::{apply, from_word};
+use super::expression::{apply, constant, rounded};
 use super::index::Index;
 use super::{Builder, Built, Job, Splittable, Value, tuning};
 use crate::graph::{Op, Rows};
@@ -70,7 +70,8 @@ impl Splittable for Reduce<'_> {
             stages.push(context! {
                 register => register(dtype),
                 combine => apply(reduce.kind.prim().wgsl(dtype).expect("accumulators are numbers"), &["a", "b"]),
-                identity => from_word(&format!("{:#x}u", reduce.kind.identity(dtype)), dtype),
+                identity => constant(reduce.kind.identity(dtype), dtype),
+                finished => rounded("total".into(), dtype),
             });
         }
         let per_element = job.len != rows.count();

@@ -2,7 +2,7 @@
 
 use super::bindings::Mode;
 use super::builder::register;
-use super::expression::{narrowed, to_bits};
+use super::expression::{rounded, to_bits};
 use super::index::{Index, flatten};
 use super::{Builder, Job, Value};
 use crate::graph::Op;
@@ -73,8 +73,8 @@ impl Builder<'_> {
             dtypes.iter().zip(0..).map(|(&dtype, number)| format!("result{number}: {}, ", register(dtype))).collect();
         self.function(name, axes, &(results + ")"), |b, indices| {
             for (number, anchor) in job.anchors().enumerate() {
-                let rounded = b.name(narrowed(format!("result{number}"), dtypes[number]));
-                b.provided.insert(anchor, rounded);
+                let result = b.name(rounded(format!("result{number}"), dtypes[number]));
+                b.provided.insert(anchor, result);
             }
             b.store_outputs(job, &flatten(indices, inner), false);
         });

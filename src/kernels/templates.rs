@@ -5,7 +5,12 @@ use minijinja::{Environment, UndefinedBehavior, Value};
 use std::sync::LazyLock;
 
 /// The functions that every kernel may call.
-pub const LIBRARY: &str = concat!(include_str!("../../shaders/dtypes.wgsl"), include_str!("../../shaders/maths.wgsl"));
+pub const LIBRARY: &str = concat!(
+    include_str!("../../shaders/dtypes.wgsl"),
+    include_str!("../../shaders/arithmetic.wgsl"),
+    include_str!("../../shaders/maths.wgsl"),
+    include_str!("../../shaders/random.wgsl"),
+);
 
 macro_rules! sources {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../shaders/", $name)))),*] };
@@ -24,6 +29,7 @@ static TEMPLATES: LazyLock<Environment> = LazyLock::new(|| {
         "bytes.wgsl",
         "decode.wgsl",
         "gemm.wgsl",
+        "gemm_scaling.wgsl",
         "lanes.wgsl",
         "map.wgsl",
         "matvec.wgsl",

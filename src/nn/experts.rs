@@ -11,10 +11,11 @@ use crate::{Array, DType, KeepDims, Weight, module};
 pub fn top_k_router(logits: &Array, k: usize, renormalized: bool) -> (Array, Array) {
     let (best, experts) = logits.top_k(k, -1);
     // The first is the largest, which saves the reduction that a softmax would start with.
-    let largest = best.slice(-1, ..k.min(1)).stop_gradient();
+    let largest = best.slice(-1, ..k.min(1)).stop_gradient().astype(DType::F32).maximum(f32::MIN);
     let exp = |x: &Array| (x.astype(DType::F32) - &largest).exp();
     let total = exp(if renormalized || k == 0 { &best } else { logits }).sum(KeepDims(-1));
-    let weights = exp(&best) / total;
+    // The total is at least 1, unless every expert is masked.
+    let weights = exp(&best) / total.maximum(0.5);
     (if logits.dtype().is_float() { weights.astype(logits.dtype()) } else { weights }, experts)
 }
 

@@ -8,7 +8,7 @@
 //! # Ok::<(), lazuli::Error>(())
 //! ```
 
-use crate::{Array, DType};
+use crate::{Array, DType, KeepDims};
 
 /// Both as f32. They must not broadcast: `[n, 1]` against `[n]` would compare every pair.
 #[track_caller]
@@ -48,29 +48,34 @@ pub fn huber(predictions: &Array, targets: &Array, delta: f32) -> Array {
 pub fn cross_entropy(logits: &Array, targets: &Array) -> Array {
     if targets.dtype().is_float() {
         let (logits, targets) = pair("cross_entropy", logits, targets);
-        return -weighted(&targets, &logits.log_softmax(-1));
+        return -weighted(&targets, &logits.log_softmax(-1)).sum(-1);
     }
     let fits = logits.shape().split_last().is_some_and(|(_, rows)| rows == targets.shape());
     assert!(fits, "cross_entropy: {targets:?} is not one class for each row of {logits:?}");
     let logits = logits.astype(DType::F32);
-    logits.logsumexp(-1) - logits.take_along_axis(&targets.expand_dims(-1), -1).squeeze(-1)
+    // Both terms are taken from the largest logit, since a large common offset would swallow their difference.
+    let largest = logits.stop_gradient().max(KeepDims(-1));
+    let shift = largest.isfinite().select(largest, 0);
+    // The total is at least 1, unless the row is masked whole.
+    let total = (&logits - &shift).exp().sum(KeepDims(-1)).maximum(0.5);
+    (total.log() - (logits.take_along_axis(&targets.expand_dims(-1), -1) - shift)).squeeze(-1)
 }
 
 /// The cross-entropy of `sigmoid(logits)` against `targets` from 0 to 1, without overflow.
 #[track_caller]
 pub fn binary_cross_entropy(logits: &Array, targets: &Array) -> Array {
     let (logits, targets) = pair("binary_cross_entropy", logits, targets);
-    logits.logaddexp(0) - logits * targets
+    weighted(&targets, &(-&logits).logaddexp(0)) + weighted(&(1 - &targets), &logits.logaddexp(0))
 }
 
 /// The Kullback–Leibler divergence of each row of `predictions` from that of `targets`, both log-probabilities.
 #[track_caller]
 pub fn kl_divergence(predictions: &Array, targets: &Array) -> Array {
     let (predictions, targets) = pair("kl_divergence", predictions, targets);
-    weighted(&targets.exp(), &(&targets - predictions))
+    weighted(&targets.exp(), &(&targets - predictions)).sum(-1)
 }
 
-/// The sum of each row of `weights * terms`, in which an infinite term of weight 0 counts as 0.
+/// `weights * terms`, in which an infinite term of weight 0 counts as 0.
 fn weighted(weights: &Array, terms: &Array) -> Array {
-    (weights * (weights.equal(0) & !terms.isfinite()).select(0, terms)).sum(-1)
+    weights * (weights.equal(0) & !terms.isfinite()).select(0, terms)
 }

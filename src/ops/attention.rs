@@ -50,6 +50,8 @@ impl Array {
     /// The queries are `[batch, heads, queries, features]`, and keys and values `[batch, kv_heads, keys, features]`.
     /// Query head `h` uses key head `h / (heads / kv_heads)`. A head has at most 1,024 features.
     ///
+    /// A hidden key has no effect, even if it or its value is NaN. A query that sees no key gives zeros.
+    ///
     /// ```
     /// # use lazuli::{Attention, DType};
     /// # let gpu = lazuli::Device::new()?;

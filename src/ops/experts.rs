@@ -91,6 +91,7 @@ impl Array {
             turned: false,
             masked: false,
             routing: Some(routing),
+            skips_zeros: false,
         });
         let x = self.astype(if self.dtype().is_float() { self.dtype() } else { dtype });
         device.node(op, &[vec![&x], stored.arrays(), vec![&source, &choice]].concat(), dtype, &shape)

@@ -30,13 +30,19 @@ impl Array {
                 self.matmul(vector.dequantize()).astype(self.dtype().floating())
             }
             _ if self.ndim() == 1 => self.expand_dims(0).matmul(other).squeeze(-2),
-            _ => self.product("matmul", &other.t(), None),
+            _ => self.product("matmul", &other.t(), None, false),
         }
+    }
+
+    /// [`Array::matmul`] of matrices, for a cotangent: its zeros contribute zero, whatever `other` holds.
+    #[track_caller]
+    pub(crate) fn cotangent_matmul(&self, other: &Array) -> Array {
+        self.product("matmul", &other.t().into(), None, true)
     }
 
     /// `[..., m, k]` times the transpose of `[..., n, k]`. Only the outputs where `keep` is true are computed.
     #[track_caller]
-    pub(crate) fn product(&self, operation: &str, weights: &Weight, keep: Option<&Array>) -> Array {
+    pub(crate) fn product(&self, operation: &str, weights: &Weight, keep: Option<&Array>, skips_zeros: bool) -> Array {
         let (dtype, format) = (weights.result_dtype(operation, self), weights.format());
         let turned = matches!(weights, Weight::Quantized(packed) if packed.is_transposed());
         let weight_shape = weights.shape();
@@ -69,7 +75,8 @@ impl Array {
         }
         inputs.extend(keep.cloned());
         let (batch, m) = if shared { (1, count * m) } else { (count, m) };
-        let op = Op::Product(Product { batch, m, n, k, format, turned, masked: keep.is_some(), routing: None });
+        let op =
+            Op::Product(Product { batch, m, n, k, format, turned, masked: keep.is_some(), routing: None, skips_zeros });
         self.device().node(op, &inputs.iter().collect::<Vec<_>>(), dtype, &shape)
     }
 }

@@ -4,28 +4,40 @@ use super::operand::fixed;
 use crate::{Array, DType, KeepDims};
 
 impl Array {
-    /// `exp(x) / sum(exp(x))` along `axis`, in f32 and without overflow.
+    /// `exp(x) / sum(exp(x))` along `axis`, in f32 and without overflow. A row that is all -∞ gives zeros.
     #[track_caller]
     pub fn softmax(&self, axis: isize) -> Array {
         if self.dim(axis) == 0 {
             return self.astype(self.dtype().floating());
         }
         self.in_f32(|x| {
-            let weights = (x - x.stop_gradient().max(KeepDims(axis))).exp();
-            &weights / weights.sum(KeepDims(axis))
+            let weights = x.below_largest(axis).exp();
+            &weights * (x.device().ones([], DType::F32) / weights.total_weight(axis))
         })
     }
 
-    /// The logarithm of [`softmax`](Array::softmax).
+    /// The logarithm of [`softmax`](Array::softmax). With a single class it is `x - x`, so NaN unless `x` is finite.
     #[track_caller]
     pub fn log_softmax(&self, axis: isize) -> Array {
-        if self.dim(axis) == 0 {
-            return self.astype(self.dtype().floating());
+        if self.dim(axis) <= 1 {
+            return self.in_f32(|x| x - x);
         }
         self.in_f32(|x| {
-            let shifted = x - x.stop_gradient().max(KeepDims(axis));
-            &shifted - shifted.exp().sum(KeepDims(axis)).log()
+            let shifted = x.below_largest(axis);
+            &shifted - shifted.exp().total_weight(axis).log()
         })
+    }
+
+    /// Each element less the largest along `axis`. A row that is all -∞ stays so.
+    #[track_caller]
+    fn below_largest(&self, axis: isize) -> Array {
+        self - self.stop_gradient().max(KeepDims(axis)).maximum(fixed(f32::MIN))
+    }
+
+    /// The sum of weights whose largest is 1, or a number that is safe to divide by if they are all 0.
+    #[track_caller]
+    fn total_weight(&self, axis: isize) -> Array {
+        self.sum(KeepDims(axis)).maximum(fixed(0.5))
     }
 
     /// `x / sqrt(mean(x²) + eps) * weight` along the last axis, in f32. The result has this array's dtype.

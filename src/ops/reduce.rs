@@ -208,6 +208,9 @@ impl Array {
         let x = folded.x.astype(DType::F32);
         let largest = Folded::reduce(&x.stop_gradient(), Reduction::Max);
         let shift = largest.isfinite().select(largest, fixed(0));
-        folded.finish(&(Folded::reduce(&(x - &shift).exp(), Reduction::Sum).log() + shift), self.dtype().floating())
+        let total = Folded::reduce(&(x - &shift).exp(), Reduction::Sum);
+        // The `select` gives a row that is all -∞ a gradient of 0.
+        let logarithm = total.equal(fixed(0)).select(fixed(f32::NEG_INFINITY), total.log() + shift);
+        folded.finish(&logarithm, self.dtype().floating())
     }
 }

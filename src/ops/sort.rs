@@ -91,12 +91,16 @@ impl Array {
             return self.device().zeros(values.shape(), DType::I32);
         }
         let dtype = common_dtype("searchsorted", &[self.into(), values.into()]);
-        let search = Search { len, values: values.shape()[rows.len()..].iter().product(), right: side == Side::Right };
-        self.device().node(
-            Op::Search(search),
-            &[&self.astype(dtype), &values.astype(dtype)],
-            DType::I32,
-            values.shape(),
-        )
+        Self::search_words(&[[&self.astype(dtype), &values.astype(dtype)]], side)
+    }
+
+    /// [`Array::searchsorted`] for keys of several `words`, the most significant first. Each is a pair of the sorted
+    /// rows, which are not empty, and the values.
+    #[track_caller]
+    pub(crate) fn search_words(words: &[[&Array; 2]], side: Side) -> Array {
+        let [sorted, values] = words[0];
+        let per_row = values.shape()[sorted.ndim() - 1..].iter().product();
+        let search = Search { len: sorted.dim(-1), values: per_row, right: side == Side::Right };
+        sorted.device().node(Op::Search(search), words.as_flattened(), DType::I32, values.shape())
     }
 }

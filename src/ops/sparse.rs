@@ -104,7 +104,7 @@ impl Array {
         assert!(self.dim(-1) == width, "sparse_matmul: {self:?} cannot be multiplied by [{rows}, {width}]");
         let (keep, map) = sparsity.resolve("sparse_matmul", tokens, rows);
         let (count, shape) = (keep.dim(0), sparsity.scores.shape());
-        let stored = self.shaped(&[count, width]).product("sparse_matmul", &weights, Some(&keep));
+        let stored = self.shaped(&[count, width]).product("sparse_matmul", &weights, Some(&keep), false);
         let Some(map) = map else { return stored.shaped(shape) };
         self.device()
             .zeros([count, shape[tokens.len()]], stored.dtype())
@@ -150,6 +150,7 @@ impl Array {
             turned: true,
             masked: true,
             routing: None,
+            skips_zeros: false,
         });
         self.device().node(op, &[vec![&factors], weights.arrays(), vec![&keep]].concat(), dtype, &shape)
     }

@@ -1,6 +1,8 @@
 //! Draws of floats.
 
 use super::Key;
+use super::fixed_point::U64;
+use crate::graph::Prim;
 use crate::ops::operand::fixed;
 use crate::{Array, DType};
 
@@ -25,23 +27,43 @@ impl Key {
         (steps.astype(DType::F32) * fixed(0.5f32.powi(mantissa))).astype(dtype)
     }
 
-    /// Standard normal f32 values. They have 23 random bits, so none is beyond ±5.5.
+    /// Standard normal f32 values. They are JAX's within rounding up to ±4.3. Beyond, where JAX's 23 random bits are too
+    /// few, they take 64, and so reach ±9.
     #[track_caller]
     pub fn normal(&self, shape: impl AsRef<[usize]>) -> Array {
-        // The point in -1..1 is made in integers. A compiler could rearrange a float sum, and lose the tails' last bits.
-        let point = ((self.bits(shape) >> fixed(9)) << fixed(2)).astype(DType::I32) + fixed(1 - (1 << 24));
-        (point * fixed(0.5f32.powi(24))).erfinv() * fixed(std::f32::consts::SQRT_2)
+        self.hash_positions(Prim::ThreefryNormal, shape.as_ref())
     }
 
-    /// Exponential f32 values with mean 1.
+    /// Exponential f32 values with mean 1. Like [`Key::normal`]'s, both of their tails take 64 random bits.
     #[track_caller]
     pub fn exponential(&self, shape: impl AsRef<[usize]>) -> Array {
-        -(-self.uniform(shape)).log1p()
+        negative_log(&self.quantiles(shape.as_ref()).map(|word| !word))
     }
 
-    /// Standard Gumbel f32 values.
+    /// Standard Gumbel f32 values. Like [`Key::normal`]'s, both of their tails take 64 random bits.
     #[track_caller]
     pub fn gumbel(&self, shape: impl AsRef<[usize]>) -> Array {
-        -(-self.uniform(shape).maximum(fixed(f32::MIN_POSITIVE)).log()).log()
+        gumbel_at(&self.quantiles(shape.as_ref()))
     }
+
+    /// The values of [`Key::uniform`] as fractions of 2⁶⁴, with all 64 bits random within 2⁻¹⁷ of either end.
+    #[track_caller]
+    fn quantiles(&self, shape: &[usize]) -> U64 {
+        const TAIL: u32 = 1 << 15;
+        let U64 { high, low } = self.wide_bits(shape);
+        let is_in_tail = (&high + fixed(TAIL)).less(fixed(2 * TAIL));
+        U64 { high: is_in_tail.select(&high, &high & fixed(u32::MAX << 9)), low: is_in_tail.select(low, fixed(0)) }
+    }
+}
+
+/// `-log(u)` for fractions `u` of 2⁶⁴. It is accurate at both ends, and neither 0 nor infinite.
+fn negative_log(u: &U64) -> Array {
+    let is_upper = u.high.greater_equal(fixed(1u32 << 31));
+    let from_end = u.map(|word| is_upper.select(!word, word)).to_fraction() + fixed(0.5f32.powi(65));
+    -is_upper.select((-&from_end).log1p(), from_end.log())
+}
+
+/// The standard Gumbel distribution's quantiles at fractions of 2⁶⁴.
+pub(super) fn gumbel_at(quantiles: &U64) -> Array {
+    -negative_log(quantiles).log()
 }

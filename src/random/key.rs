@@ -24,7 +24,7 @@ enum Words {
     Device([Array; 2]),
 }
 
-/// Threefry-2x32 of the block `(0, counter)`, as in `shaders/maths.wgsl`.
+/// Threefry-2x32 of the block `(0, counter)`, as in `shaders/random.wgsl`.
 fn threefry(key: [u32; 2], counter: u32) -> [u32; 2] {
     let schedule = [key[0], key[1], key[0] ^ key[1] ^ 0x1bd1_1bda];
     let (mut a, mut b) = (key[0], key[1].wrapping_add(counter));
@@ -118,7 +118,13 @@ impl Key {
     /// Uniform u32 values.
     #[track_caller]
     pub fn bits(&self, shape: impl AsRef<[usize]>) -> Array {
-        self.hash(Prim::ThreefryBits, &self.device.iota(count(shape.as_ref())).shaped(shape.as_ref()))
+        self.hash_positions(Prim::ThreefryBits, shape.as_ref())
+    }
+
+    /// Hashes each position of `shape` with each key.
+    #[track_caller]
+    pub(super) fn hash_positions(&self, prim: Prim, shape: &[usize]) -> Array {
+        self.hash(prim, &self.device.iota(count(shape)).shaped(shape))
     }
 
     /// The axes of `parameters` after the keys' own: what each key has to draw.

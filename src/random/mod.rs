@@ -13,6 +13,7 @@
 
 mod choice;
 mod continuous;
+mod fixed_point;
 mod key;
 
 pub use key::Key;

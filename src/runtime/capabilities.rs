@@ -128,8 +128,8 @@ pub fn capabilities(
         max_bindings: limits.max_storage_buffers_per_shader_stage.min(places - u32::from(guarded)) as usize,
         max_workgroups: limits.max_compute_workgroups_per_dimension.into(),
         max_threads: limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x) as usize,
-        // Older lavapipe silently ends all of a thread's loops after 65,535 iterations. The rest is left for the short
-        // loops inside maths functions.
+        // Older lavapipe silently ends all of a thread's loops after 65,535 iterations. The other half is a margin for
+        // the passes that leave loops, which only loop kernels count exactly.
         max_iterations: if info.device_type == wgpu::DeviceType::Cpu { 1 << 15 } else { 1 << 22 },
         immediate_bytes: if features.contains(Features::IMMEDIATES) { limits.max_immediate_size } else { 0 },
         workgroup_bytes: limits.max_compute_workgroup_storage_size as usize,

@@ -1,10 +1,10 @@
 //! Random graphs, fused, unfused, windowed and on the CPU.
 //!
-//! All values are small whole numbers, so every order of summation is exact and results must be equal.
+//! All values are small whole numbers, NaN or infinite, so every order of summation is exact and results must be equal.
 
 use crate::common::host::Host;
 use crate::common::{Rng, *};
-use lazuli::{Array, DType, Device, Error, KeepDims, Options, concatenate};
+use lazuli::{Array, DType, Device, Error, KeepDims, Options, concatenate, fori_loop};
 use proptest::prelude::*;
 use std::sync::LazyLock;
 
@@ -14,12 +14,70 @@ type Pair = (Array, Host);
 struct Graph<'a> {
     device: &'a Device,
     values: Vec<Pair>,
+    /// Whether its floats include NaN and the infinities.
+    has_specials: bool,
+}
+
+/// The larger of two values, or NaN if either is.
+fn maximum(a: f64, b: f64) -> f64 {
+    if a.is_nan() || a > b { a } else { b }
+}
+
+/// The value with its large finite elements made small again.
+fn tamed((x, h): Pair) -> Pair {
+    if !h.data.iter().any(|x| x.is_finite() && x.abs() > 60.0) {
+        return (x, h);
+    }
+    let tame = |x: f64| if x.is_finite() { x.clamp(0.0, 7.0) } else { x };
+    (x.isfinite().select(x.clip(0, 7), &x), Host::from_fn(&h.shape, h.dtype, |at| tame(h.get(at))))
+}
+
+/// One step of a chain along `axis`, which keeps the shape and keeps values from -8 to 8 or not finite.
+fn chain_step(x: &Array, kind: usize, axis: usize) -> Array {
+    let along = axis as isize;
+    let y = match kind {
+        0 => x - x.max(KeepDims(along)),
+        1 => x + x.greater(0).sum(KeepDims(along)).minimum(3).astype(x.dtype()),
+        2 => x.flip(along) - x,
+        3 => x * x.min(KeepDims(along)).sign() + 1,
+        _ => fori_loop(0..2, x.clone(), |_, x| x.abs() - 3),
+    };
+    y.isfinite().select(y.clip(-8, 8), &y)
+}
+
+/// [`chain_step`] on the CPU.
+fn host_chain_step(h: &Host, kind: usize, axis: usize) -> Host {
+    let size = h.shape[axis];
+    let of_rows = |reduce: &dyn Fn(&mut dyn Iterator<Item = f64>) -> f64| {
+        Host::from_fn(&h.resized(axis, 1), h.dtype, |at| reduce(&mut (0..size).map(|i| h.along(at, axis, i))))
+    };
+    let totals = match kind {
+        0 => of_rows(&|row| row.fold(f64::NEG_INFINITY, maximum)),
+        1 => of_rows(&|row| row.filter(|&x| x > 0.0).count().min(3) as f64),
+        _ => of_rows(&|row| -row.map(|x| -x).fold(f64::NEG_INFINITY, maximum)),
+    };
+    Host::from_fn(&h.shape, h.dtype, |at| {
+        let (x, total) = (h.get(at), totals.get(at));
+        let y = match kind {
+            0 => x - total,
+            1 => x + total,
+            2 => h.along(at, axis, size - 1 - at[axis]) - x,
+            3 => x * if total == 0.0 { 0.0 } else { total.signum() } + 1.0,
+            _ => (x.abs() - 3.0).abs() - 3.0,
+        };
+        if y.is_finite() { y.clamp(-8.0, 8.0) } else { y }
+    })
 }
 
 impl Graph<'_> {
     fn leaf(&self, rng: &mut Rng, shape: &[usize], dtype: DType) -> Pair {
         let low = if dtype.is_float() || dtype == DType::I32 { -4.0 } else { 0.0 };
-        let host = Host::from_fn(shape, dtype, |_| rng.below(9) as f64 + low);
+        // About two in each array, so that many rows have none.
+        let rarity = (self.has_specials && dtype.is_float()).then(|| 2 + shape.iter().product::<usize>() / 2);
+        let host = Host::from_fn(shape, dtype, |_| match rarity.map(|rarity| rng.below(rarity)) {
+            Some(0) => rng.pick(&[f64::NAN, f64::INFINITY, f64::NEG_INFINITY]),
+            _ => rng.below(9) as f64 + low,
+        });
         (host.upload(self.device), host)
     }
 
@@ -51,14 +109,17 @@ impl Graph<'_> {
                 let (z, op): (Array, fn(f64, f64) -> f64) = match choice {
                     0 => (&x + y, |a, b| a + b),
                     1 => (&x * y, |a, b| a * b),
-                    2 => (x.maximum(y), f64::max),
-                    _ => (x.greater(&y).select(&y, &x), f64::min),
+                    2 => (x.maximum(y), maximum),
+                    _ => (x.greater(&y).select(&y, &x), |a, b| if a > b { b } else { a }),
                 };
                 (z, Host::from_fn(&h.shape, dtype, |at| op(h.get(at), g.get(at))))
             }
             4 => {
                 let to = rng.pick(&DTYPES);
-                (x.abs().astype(to), Host::from_fn(&h.shape, to, |at| h.get(at).abs()))
+                // Infinity would saturate to a large integer.
+                let limit = if to.is_float() { f64::INFINITY } else { 60.0 };
+                let x = if dtype.is_float() { x.abs().minimum(limit) } else { x.abs() };
+                (x.astype(to), Host::from_fn(&h.shape, to, |at| h.get(at).abs().clamp(0.0, limit)))
             }
             5 => {
                 let order = rng.permutation(h.shape.len());
@@ -103,7 +164,7 @@ impl Graph<'_> {
                 let other = rng.below(h.shape.len());
                 let largest = |of: &Host, axis| {
                     Host::from_fn(&of.resized(axis, 1), dtype, |at| {
-                        (0..of.shape[axis]).map(|i| of.along(at, axis, i)).fold(f64::MIN, f64::max)
+                        (0..of.shape[axis]).map(|i| of.along(at, axis, i)).fold(f64::NEG_INFINITY, maximum)
                     })
                 };
                 let axes = if other == axis { vec![along] } else { vec![along, other as isize] };
@@ -146,8 +207,23 @@ impl Graph<'_> {
             }
             16 if h.shape[0] > 0 => {
                 let (_, rows) = lazuli::scan(x.at(0, 0), x.clone(), |carry, row| (carry.maximum(&row), carry));
-                let before = |at: &[usize]| (0..at[0].max(1)).map(|t| h.along(at, 0, t)).fold(f64::MIN, f64::max);
+                let before =
+                    |at: &[usize]| (0..at[0].max(1)).map(|t| h.along(at, 0, t)).fold(f64::NEG_INFINITY, maximum);
                 (rows, Host::from_fn(&h.shape, dtype, before))
+            }
+            // A long chain of reductions, and a loop whose body is a random one.
+            17 | 18 if !h.data.is_empty() && (dtype.is_float() || dtype == DType::I32) => {
+                let (len, steps) = if choice == 17 { (rng.pick(&[3, 12, 40]), 1) } else { (1 + rng.below(4), 5) };
+                let chain = Vec::from_iter((0..len).map(|_| {
+                    (
+                        rng.below(if choice == 17 { 2 } else { 5 }),
+                        if rng.below(4) > 0 { axis } else { rng.below(h.shape.len()) },
+                    )
+                }));
+                let body = |x: Array| chain.iter().fold(x, |x, &(kind, axis)| chain_step(&x, kind, axis));
+                let all = chain.iter().cycle().take(len * steps as usize);
+                let want = all.fold(h, |h, &(kind, axis)| host_chain_step(&h, kind, axis));
+                (if choice == 17 { body(x) } else { fori_loop(0..steps, x, |_, x| body(x)) }, want)
             }
             _ => (x.flip(along), Host::from_fn(&h.shape, dtype, |at| h.along(at, axis, size - 1 - at[axis]))),
         }
@@ -157,7 +233,7 @@ impl Graph<'_> {
 /// Builds the graph, keeps a few of its values, and checks those.
 fn check(device: &Device, seed: u64, steps: &[(usize, u64)]) -> lazuli::Result<()> {
     let mut rng = Rng(seed);
-    let mut graph = Graph { device, values: Vec::new() };
+    let mut graph = Graph { device, values: Vec::new(), has_specials: rng.below(2) == 0 };
     let shape: Vec<usize> =
         (0..1 + rng.below(3)).map(|_| rng.pick(&[0, 1, 2, 3, 3, 4, 5, 5, 8, 8, 17, 17, 33, 33, 70, 136])).collect();
     let dtype = rng.pick(&DTYPES);
@@ -167,10 +243,7 @@ fn check(device: &Device, seed: u64, steps: &[(usize, u64)]) -> lazuli::Result<(
         dtype,
     ));
     for &(choice, seed) in steps {
-        let (mut x, mut h) = graph.grow(choice, &mut Rng(seed));
-        if h.data.iter().any(|x| x.abs() > 60.0) {
-            (x, h) = (x.clip(0, 7), Host::from_fn(&h.shape, h.dtype, |at| h.get(at).clamp(0.0, 7.0)));
-        }
+        let (x, h) = tamed(graph.grow(choice, &mut Rng(seed)));
         assert_eq!((x.shape(), x.dtype()), (&h.shape[..], h.dtype));
         graph.values.push((x, h));
     }
@@ -184,7 +257,7 @@ fn check(device: &Device, seed: u64, steps: &[(usize, u64)]) -> lazuli::Result<(
 }
 
 fn steps() -> impl Strategy<Value = Vec<(usize, u64)>> {
-    prop::collection::vec((0..18usize, any::<u64>().no_shrink()), 1..12)
+    prop::collection::vec((0..20usize, any::<u64>().no_shrink()), 1..12)
 }
 
 mod properties {

@@ -3,6 +3,8 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod arithmetic;
+mod edges;
 mod elementwise;
 mod embedding;
 mod errors;
@@ -15,10 +17,12 @@ mod graphs;
 mod inspection;
 mod kernels;
 mod large;
+mod limits;
 mod loops;
 mod memory;
 mod one_vector;
 mod operations;
+mod outliers;
 mod products;
 mod random;
 mod scans;

@@ -90,8 +90,6 @@ fn resampling_a_million_weights() {
         let samplers: [&dyn Fn(&Array) -> Array; 2] =
             [&|weights| key.resample(weights), &|weights| key.categorical_n(weights, N)];
 
-        let parents = values(&key.resample(&gpu.zeros([N], DType::F32)));
-        assert!(parents.is_sorted() && parents.iter().zip(0..).all(|(parent, i)| (parent - f64::from(i)).abs() <= 1.0));
         for sample in samplers {
             for (hot, weight) in [(0, -800.0), (N - 1, 800.0), (1024, f32::INFINITY)] {
                 assert_eq!(values(&sample(&index.equal(hot).select(weight, f32::NEG_INFINITY))), vec![hot as f64; N]);
@@ -107,6 +105,106 @@ fn resampling_a_million_weights() {
             }
         }
         assert!(key.categorical(&gpu.full([3], f32::NAN, DType::F32)).eval().is_err());
+    }
+}
+
+#[test]
+fn equal_weights_get_one_copy_each() {
+    // A software adapter would take minutes over the last.
+    let sizes = [1, 2, 7, 1 << 16, 3_000_000, if gpu().adapter().software { 10_000_000 } else { 100_000_000 }];
+    for (size, seed) in sizes.into_iter().zip(0..).chain([(3_000_000, 10), (3_000_000, 11)]) {
+        let parents = Key::new(gpu(), seed).resample(&gpu().full([size], 1e6, DType::F32));
+        assert_eq!(parents.not_equal(gpu().arange(size)).sum(..).item::<i32>(), Ok(0), "{size} weights");
+    }
+}
+
+#[test]
+fn each_particle_gets_its_share_of_copies_rounded_up_or_down() {
+    let (size, key) = (2_000_003, Key::new(gpu(), 7));
+    let log_weights = key.fold_in(1).normal([size]) * 2;
+    let (weights, mut copies) = (Vec::from_iter(values(&log_weights).into_iter().map(f64::exp)), vec![0.0; size]);
+    values(&key.resample(&log_weights)).into_iter().for_each(|parent| copies[parent as usize] += 1.0);
+    let total: f64 = weights.iter().sum();
+    let shares = Vec::from_iter(weights.iter().map(|weight| weight / total * size as f64));
+    assert_within("copies", &copies, &shares, |i| 1.0 + 1e-5 * shares[i]);
+}
+
+#[test]
+fn many_tiny_weights_are_drawn_in_proportion() {
+    // One weight of 1, and a tail of weights of 10⁻⁸ that has 1 / 101 of the total.
+    let (tail, key) = (1_000_000, Key::new(gpu(), 8));
+    let logits = gpu().arange(1 + tail).equal(0).select(0.0, 1e-8f32.ln());
+    let drawn = key.categorical_n(&logits, DRAWS);
+    assert_frequencies(&drawn.greater(0), &[100.0 / 101.0, 1.0 / 101.0]);
+    assert_frequencies(
+        &(&drawn + 249_999).floor_divide(250_000),
+        &[400.0, 1.0, 1.0, 1.0, 1.0].map(|share| share / 404.0),
+    );
+    assert_frequencies(&key.resample(&logits).greater(0), &[100.0 / 101.0, 1.0 / 101.0]);
+}
+
+/// A key whose first bits are as wanted, found by search.
+fn key_with_bits(is_wanted: impl Fn(&Array) -> Array) -> Key {
+    let keys = Key::new(gpu(), 9).split_n(1 << 25);
+    let found = is_wanted(&keys.bits([])).argmax(0);
+    let key = Key::new(gpu(), 9).fold_in(found.item::<i32>().unwrap() as u32);
+    assert!(is_wanted(&key.bits([])).item::<bool>().unwrap());
+    key
+}
+
+#[test]
+fn the_tails_go_on_where_23_bits_end() {
+    // These are the draws that `uniform` gives as its least and its greatest value.
+    let (low, high) = (key_with_bits(|bits| bits.less(1u32 << 9)), key_with_bits(|bits| (!bits).less(1u32 << 9)));
+    assert_eq!(values(&low.uniform([])), [0.0]);
+    for (key, sign) in [(&low, -1.0), (&high, 1.0)] {
+        let quantile = (values(&key.bits([]))[0] + 0.5) / 2f64.powi(32);
+        let tail = quantile.min(1.0 - quantile);
+        let [normal, exponential, gumbel] =
+            [key.normal([]), key.exponential([]), key.gumbel([])].map(|x| values(&x)[0]);
+        let below = [0.5 * libm::erfc(-normal / 2f64.sqrt()), -(-exponential).exp_m1(), (-(-gumbel).exp()).exp()];
+        let tails = below.map(|below| if sign < 0.0 { below } else { 1.0 - below });
+        assert_within("tail probabilities", &tails, &[tail; 3], |_| 0.6 / 2f64.powi(32));
+    }
+    let (quantile, never) = (values(&low.bits([]))[0] / 2f64.powi(32), gpu().scalar(1e-12f32));
+    let events = [low.bernoulli([], 1e-12), low.bernoulli([], never), low.bernoulli([], quantile + 2.4e-10)];
+    assert_eq!(events.map(|event| values(&event)[0]), [0.0, 0.0, 1.0]);
+    assert_eq!([1.0 - 1e-12, 1.0 - 1e-6].map(|p| values(&high.bernoulli([], p))[0]), [1.0, 0.0]);
+}
+
+#[test]
+fn rare_events_are_rare_and_certain_ones_certain() {
+    let key = Key::new(gpu(), 10);
+    assert_eq!(key.bernoulli([1 << 26], 1e-12).sum(..).item::<i32>(), Ok(0));
+    let p = gpu().array(&[-1.0, 0.0, f32::NAN, 1.0, 2.0, f32::INFINITY], [6]);
+    assert_eq!(values(&key.bernoulli([1000, 6], p).mean(0)), [0.0, 0.0, 0.0, 1.0, 1.0, 1.0]);
+    // Elsewhere the streams are still those that follow from `uniform`, as in JAX.
+    let uniform = key.uniform([10_000]);
+    assert_eq!(values(&key.bernoulli([10_000], 0.3)), values(&uniform.less(0.3)));
+    assert_relative("exponential", &values(&key.exponential([10_000])), &values(&-(-&uniform).log1p()), 1e-6);
+    assert_relative("gumbel", &values(&key.gumbel([10_000])), &values(&-(-uniform.log()).log()), 1e-6);
+}
+
+#[test]
+fn draws_do_not_depend_on_a_common_offset_and_share_among_infinities() {
+    let (key, logits) = (Key::new(gpu(), 11), gpu().array(&[0.0f32, 4.0, 4.0, -4.0], [4]).broadcast_to([2000, 4]));
+    let samplers: [&dyn Fn(&Array) -> Array; 3] =
+        [&|logits| key.categorical(logits), &|logits| key.categorical_n(logits, 3), &|logits| key.resample(logits)];
+    for sample in samplers {
+        assert_eq!(values(&sample(&(&logits + 5e7))), values(&sample(&logits)));
+        assert_frequencies(&sample(&logits.greater(0).select(f32::INFINITY, 3e38)), &[0.0, 0.5, 0.5, 0.0]);
+    }
+}
+
+#[test]
+fn a_row_without_weight_is_marked_and_leaves_the_others_alone() {
+    let (key, healthy) = (Key::new(gpu(), 12), Rng(1).array(gpu(), &[3, 50]));
+    let samplers: [&dyn Fn(&Array) -> Array; 3] =
+        [&|logits| key.categorical(logits), &|logits| key.categorical_n(logits, 9), &|logits| key.resample(logits)];
+    for (sample, bad) in samplers.into_iter().flat_map(|sample| [(sample, f32::NAN), (sample, f32::NEG_INFINITY)]) {
+        let (got, want) = (sample(&gpu().arange(3).equal(1).expand_dims(1).select(bad, &healthy)), sample(&healthy));
+        assert_eq!(values(&got.slice_step(0, .., 2)), values(&want.slice_step(0, .., 2)));
+        assert!(values(&got.at(0, 1)).iter().all(|&position| position == -1.0));
     }
 }
 

@@ -50,6 +50,8 @@ fn metal(module: &Module, info: &ModuleInfo) -> String {
     }
     assert!(resources.resources.len() <= 29, "Metal has 31 places, and these two are needed");
     (resources.immediates_buffer, resources.sizes_buffer) = (Some(29), Some(30));
+    let shared = module.global_variables.iter().filter(|(_, global)| global.space == AddressSpace::WorkGroup);
+    assert!(shared.count() <= 31, "Metal has 31 threadgroup arguments");
     let options = msl::Options {
         lang_version: (3, 0),
         per_entry_point_map: [(module.entry_points[0].name.clone(), resources)].into(),

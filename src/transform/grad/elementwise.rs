@@ -2,6 +2,7 @@
 
 use super::tape::{Entry, Pass};
 use crate::graph::Prim;
+use crate::ops::elementwise::apply;
 use crate::ops::operand::fixed;
 use crate::{Array, DType};
 use std::f64::consts::{FRAC_2_SQRT_PI, PI};
@@ -10,8 +11,15 @@ impl Pass<'_> {
     pub(super) fn elementwise(&mut self, prim: Prim, entry: &Entry, g: &Array) {
         let wide = |x: &Array| if x.dtype().is_float() { x.astype(DType::F32) } else { x.clone() };
         let operands = Vec::from_iter(entry.inputs.iter().map(|&input| wide(self.tape.value(input))));
-        for (number, &input) in entry.inputs.iter().enumerate() {
-            self.add(input, || cotangent(prim, number, &operands, &wide(&entry.value), g));
+        // The second operand of `ZeroWhereZero` is only a condition.
+        let varying = if prim == Prim::ZeroWhereZero { &entry.inputs[..1] } else { &entry.inputs };
+        let has_slope = !(prim.only_selects() && prim != Prim::Abs || matches!(prim, Prim::Add | Prim::Subtract));
+        for (number, &input) in varying.iter().enumerate() {
+            self.add(input, || {
+                let term = cotangent(prim, number, &operands, &wide(&entry.value), g);
+                // A cotangent of zero contributes zero, even where the slope is infinite or NaN.
+                if has_slope { apply("grad", Prim::ZeroWhereZero, g.device(), &[term.into(), g.into()]) } else { term }
+            });
         }
     }
 }
@@ -51,6 +59,8 @@ fn cotangent(prim: Prim, number: usize, operands: &[Array], y: &Array, g: &Array
         (Prim::Minimum, _) => first_if(a.less(b) | a.isnan()),
         (Prim::LogAddExp, _) => g * (a.equal(b) & !a.isfinite()).select(fixed(0), own - other).sigmoid(),
         (Prim::Select, _) => first_if(operands[2].clone()),
+        // Where the first operand is a number, it is already 0 wherever the second is, and its slope is the true one.
+        (Prim::ZeroWhereZero, _) => (b.equal(fixed(0)) & a.isnan()).select(fixed(0), g),
         _ => unreachable!("{prim:?} gives no active floats"),
     }
 }
@@ -64,8 +74,7 @@ fn digamma(x: &Array) -> Array {
     let (r, square) = (inverse(SHIFT), inverse(SHIFT).square());
     let tail = ((&square * fixed(-1.0 / 252.0) + fixed(1.0 / 120.0)) * &square - fixed(1.0 / 12.0)) * &square;
     let series = (&z + fixed(SHIFT)).log() - r * fixed(0.5) + tail;
-    // Where it is not used, the angle must still have a finite cotangent, or a second derivative would be NaN.
-    let angle = is_reflected.select(x - x.round(), fixed(0.5)) * fixed(PI);
+    let angle = (x - x.round()) * fixed(PI);
     let reflection = is_reflected.select(angle.cos() / angle.sin() * fixed(PI), fixed(0));
     (0..SHIFT).fold(series, |sum, shift| sum - inverse(shift)) - reflection
 }

@@ -10,8 +10,8 @@ use std::ops::Range;
 /// The most elements that a loop stacks in order to postpone products.
 const MAX_POSTPONED: usize = 1 << 26;
 
-/// Terms `a.t() @ b` of the cotangents of a loop's captures. One product of the stacks of `a` and `b` sums such a term
-/// over all the steps, much faster than a small product at each.
+/// Terms `a.t() @ b` of the cotangents of a loop's captures, where `a` is a cotangent too. One product of the stacks of
+/// `a` and `b` sums such a term over all the steps, much faster than a small product at each.
 #[derive(Default)]
 pub struct Postponed {
     captures: Range<Slot>,
@@ -74,7 +74,7 @@ impl Pass<'_> {
         let (outer, inputs, carries) = (self.tape, &entry.inputs, repeated.carries);
         let (body, sources) = repeated.with_rows_as_params(steps);
         let (active, _) = settle(repeated, &outer.activity(inputs));
-        // A carry that the result does not depend on gets no cotangent: even a zero could become NaN on its way back.
+        // A carry that the result does not depend on gets no cotangent, which saves the work of carrying zeros back.
         let reached = reached_in_loop(&body, carries, &Vec::from_iter(cotangents.iter().map(Option::is_some)));
 
         // The way back carries the cotangent of each carry, and the sum so far for each capture. Those sums start from
@@ -95,9 +95,12 @@ impl Pass<'_> {
         let params =
             Vec::from_iter(arguments.zip(active.clone()).chain(rows).map(|(array, active)| tape.input(&array, active)));
         let results = tape.record(&body, &params);
-        // What the loop gave as an output is read back, where computing it again would take a kernel of its own.
+        // What the loop gave as an output is read back, where computing it again would take a kernel of its own. Not
+        // so a reduction: the gradient of `max` looks for its exact bits among inputs that have been computed again.
+        let is_read_back = |result: usize| result >= body.params && !matches!(body.nodes[result].op, Op::Reduce(_));
         if body.nodes[body.params..].iter().any(|node| node.op.pointwise_cost().is_none()) {
-            for (&result, stack) in results.iter().zip(&entry.parts).skip(carries).filter(|it| *it.0 >= body.params) {
+            let outputs = body.results.iter().zip(results.iter().zip(&entry.parts)).skip(carries);
+            for (_, (&result, stack)) in outputs.filter(|output| is_read_back(*output.0)) {
                 stack.iter().for_each(|&stack| tape.entries[result].value = row(outer.value(stack)));
             }
         }
@@ -139,7 +142,7 @@ impl Pass<'_> {
         stacked.into_iter().for_each(|(param, place)| self.add(inputs[param - 1], || stacks[place].clone()));
         for (param, factors) in postponed {
             let [a, b] = factors.map(|(width, place)| stacks[place].reshape([INFER, width]));
-            self.add(inputs[param - 1], || a.t().matmul(b));
+            self.add(inputs[param - 1], || a.t().cotangent_matmul(&b));
         }
     }
 }

@@ -7,7 +7,7 @@ use crate::{Array, DType, INFER, Quantized, Weight};
 
 impl Pass<'_> {
     pub(super) fn product(&mut self, product: &Product, entry: &Entry, g: &Array) {
-        let (Product { batch, m, n, k, format, turned, masked, routing }, tape) = (*product, self.tape);
+        let (Product { batch, m, n, k, format, turned, masked, routing, .. }, tape) = (*product, self.tape);
         // bf16 can use matrix units on the way back too. A cotangent is often too small for f16.
         let dtype = if entry.value.dtype() == DType::BF16 { DType::BF16 } else { DType::F32 };
         let (inputs, g) = (&entry.inputs, g.astype(dtype).shaped(&[batch, m, n]));
@@ -19,10 +19,10 @@ impl Pass<'_> {
         }
         self.add(inputs[0], || {
             if format.is_none() && !masked {
-                return g.matmul(tape.value(inputs[1]).shaped(&[batch, n, k]));
+                return g.cotangent_matmul(&tape.value(inputs[1]).shaped(&[batch, n, k]));
             }
             // The same stored weights, read the other way: a sparse product and its down projection swap.
-            let op = Op::Product(Product { n: k, k: n, turned: !turned, ..*product });
+            let op = Op::Product(Product { n: k, k: n, turned: !turned, skips_zeros: format.is_none(), ..*product });
             let operands = [&g].into_iter().chain(inputs[1..].iter().map(|&input| tape.value(input)));
             tape.device.node(op, &Vec::from_iter(operands), g.dtype(), &[batch, m, k])
         });
@@ -30,11 +30,13 @@ impl Pass<'_> {
             return;
         }
         let x = tape.value(inputs[0]).shaped(&[batch, m, k]);
-        let (for_rows, for_columns) = if turned { (x, g) } else { (g, x) };
-        let keep = masked.then(|| tape.value(inputs[2]).shaped(for_rows.shape()));
-        let for_rows = keep.map_or(for_rows.clone(), |keep| keep.select(&for_rows, fixed(0)));
-        if batch > 1 || !self.postponed.takes(inputs[1], [&for_rows, &for_columns]) {
-            self.add(inputs[1], || for_rows.t().matmul(for_columns));
+        let kept = |x: Array| if masked { tape.value(inputs[2]).shaped(x.shape()).select(x, fixed(0)) } else { x };
+        if turned {
+            return self.add(inputs[1], || g.t().cotangent_matmul(&kept(x)).t());
+        }
+        let g = kept(g);
+        if batch > 1 || !self.postponed.takes(inputs[1], [&g, &x]) {
+            self.add(inputs[1], || g.t().cotangent_matmul(&x));
         }
     }
 
@@ -71,7 +73,8 @@ impl Pass<'_> {
         self.update(inputs[1], |sum| {
             let tiled = |x: Array| x.pad(0, 0, 1, fixed(0)).take_trusted(&rows, 0);
             let x = tape.value(inputs[0]).shaped(&[sources, k]).take_trusted(source, 0);
-            sum.shaped(&[experts, n, k]).add_trusted(&expert, &tiled(g.shaped(&[m, n])).t().matmul(tiled(x)), 0)
+            let terms = tiled(g.shaped(&[m, n])).t().cotangent_matmul(&tiled(x));
+            sum.shaped(&[experts, n, k]).add_trusted(&expert, &terms, 0)
         });
     }
 
@@ -88,9 +91,13 @@ impl Pass<'_> {
                 key.less(length).expand_dims(1).select(cache, fixed(0))
             });
             let scores = (q.matmul(k.t()) * f32::from_bits(scale)).shaped(&[batch, heads, queries, keys]);
-            let scores = inputs.get(4).map_or(scores.clone(), |mask| &scores + mask.shaped(scores.shape()));
             let is_seen = if causal { (key + queries).less_equal(query + length) } else { key.less(length) };
-            let weights = is_seen.select(scores, fixed(f32::NEG_INFINITY)).softmax(-1);
+            let (scores, is_seen) = match inputs.get(4).map(|mask| mask.shaped(scores.shape())) {
+                Some(mask) => (scores + &mask, is_seen & mask.not_equal(fixed(f32::NEG_INFINITY))),
+                None => (scores, is_seen),
+            };
+            // The second `select` keeps whatever a hidden key's value holds out of the scores' cotangent.
+            let weights = is_seen.select(is_seen.select(scores, fixed(f32::NEG_INFINITY)).softmax(-1), fixed(0));
             weights.shaped(&[batch, kv_heads, group * queries, keys]).matmul(v)
         });
     }

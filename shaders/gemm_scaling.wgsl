@@ -1,0 +1,103 @@
+// How `gemm.wgsl` brings operands of a wider range into f16, for its matrix units.
+//
+// The first pass takes the values as they are, and watches each row. If one is too large or too small, the tile is done
+// again with every row scaled by a power of two that brings its ceiling, a bound on its values, to 2^14.
+//
+// A left row may span more than f16 can, if it has outliers. A scaled pass therefore takes only the band of its values
+// that lies within 2^28 of the ceiling, and further passes take the bands below, until one has more than 8 large values.
+// Those cannot all be outliers, so what is left is negligible. Values that are not finite are a band of their own.
+//
+// Rows are numbered with the left ones first. Magnitudes are held as their bits.
+
+var<workgroup> ceilings: array<u32, {{ rows + columns }}>;
+// The largest value that a pass did not deal with.
+var<workgroup> peaks: array<atomic<u32>, {{ rows + columns }}>;
+// For each left row, how many of its chunks were large, in units of LARGE, and whether any was small but not zero.
+var<workgroup> chunk_counts: array<atomic<u32>, {{ rows }}>;
+const LARGE = 0x10000u;
+
+// What one thread has seen of a left row, in the same forms.
+struct Seen { peak: u32, counts: u32 }
+
+fn start_pass(thread: u32) {
+    for (var row = thread; row < {{ rows + columns }}u; row += {{ threads }}u) {
+        atomicStore(&peaks[row], 0u);
+        if row < {{ rows }}u { atomicStore(&chunk_counts[row], 0u); }
+    }
+}
+
+// The exponent of what a row is multiplied by.
+fn gain_exponent(row: u32) -> i32 {
+    let exponent = i32(ceilings[row] >> 23u);
+    return select(min(141i - exponent, 126i), 0i, (ceilings[row] == 0u) | (exponent == 255i));
+}
+
+fn power_of_two(exponent: i32) -> f32 { return from_bits(u32(exponent + 127i) << 23u); }
+fn gain_of(row: u32) -> f32 { return power_of_two(gain_exponent(row)); }
+
+// A sum of two scaled rows' products, as it would have been. Two equal steps overflow only if the result does.
+fn unscaled(sum: f32, left_row: u32, right_row: u32) -> f32 {
+    let exponent = -gain_exponent(left_row) - gain_exponent(right_row);
+    return opaque(opaque(sum * power_of_two(exponent / 2i)) * power_of_two(exponent - exponent / 2i));
+}
+
+fn largest_magnitude(values: array<vec4f, 2>) -> f32 {
+    let sizes = max(abs(values[0]), abs(values[1]));
+    return max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
+}
+
+// Notes a chunk of a left row, and gives the values to multiply in this pass.
+fn watch(values: array<vec4f, 2>, row: u32, is_scaled: bool, seen: ptr<function, Seen>) -> array<vec4f, 2> {
+    if !is_scaled {
+        let bound = magnitude(sum_of_magnitudes(values));
+        *seen = Seen(max((*seen).peak, bound), (*seen).counts + select(min(bound, 1u), LARGE, bound >= (119u << 23u)));
+        return values;
+    }
+    let ceiling = vec4u(ceilings[row]);
+    let floor = select(max(ceiling, vec4u(28u << 23u)) - (28u << 23u), vec4u(INFINITY_BITS - 1u), ceiling >= vec4u(INFINITY_BITS));
+    var taken = values;
+    var rest = vec4u();
+{% for q in range(2) %}
+    let sizes{{ q }} = bitcast<vec4u>(values[{{ q }}]) & vec4u(hidden_bits(~SIGN_BIT));
+    taken[{{ q }}] = select(vec4f(), values[{{ q }}] * gain_of(row), (sizes{{ q }} > floor) & (sizes{{ q }} <= ceiling));
+    rest = max(rest, select(vec4u(), sizes{{ q }}, sizes{{ q }} <= floor));
+{% endfor %}
+    let is_large = magnitude(sum_of_magnitudes(taken)) >= (129u << 23u);
+    *seen = Seen(max((*seen).peak, max(max(rest.x, rest.y), max(rest.z, rest.w))), (*seen).counts + select(0u, LARGE, is_large));
+    return taken;
+}
+
+fn report_left(row: u32, seen: Seen) {
+    atomicMax(&peaks[row], seen.peak);
+    atomicAdd(&chunk_counts[row], min(seen.counts / LARGE, 9u) * LARGE + min(seen.counts % LARGE, 1u));
+}
+
+fn has_enough_large(row: u32) -> bool { return atomicLoad(&chunk_counts[row]) >= 9u * LARGE; }
+
+// A row's ceiling in the next pass, which is 0 for a left row that has nothing more to add.
+fn next_ceiling(row: u32, is_scaled: bool) -> u32 {
+    let peak = atomicLoad(&peaks[row]);
+    if !is_scaled { return peak; }
+    if row >= {{ rows }}u { return ceilings[row]; }
+    return select(peak, 0u, has_enough_large(row));
+}
+
+// Whether one of the rows that this thread looks after needs a scaled pass after the one that has just ended.
+fn needs_another_pass(thread: u32, is_scaled: bool) -> bool {
+    var needs = false;
+    for (var row = thread; row < {{ rows }}u + select({{ columns }}u, 0u, is_scaled); row += {{ threads }}u) {
+        let ceiling = next_ceiling(row, is_scaled);
+        let exponent = ceiling >> 23u;
+        // Nothing can be done for a right row that is not finite.
+        var fits = (exponent >= 119u && exponent <= 141u) || (exponent == 255u && row >= {{ rows }}u);
+        if row < {{ rows }}u { fits &= has_enough_large(row) || atomicLoad(&chunk_counts[row]) % LARGE == 0u; }
+        needs |= ceiling != 0u && (is_scaled || !fits);
+    }
+    return needs;
+}
+
+fn choose_ceilings(thread: u32, is_scaled: bool) {
+    workgroupBarrier();
+    for (var row = thread; row < {{ rows + columns }}u; row += {{ threads }}u) { ceilings[row] = next_ceiling(row, is_scaled); }
+    workgroupBarrier();
+}
