@@ -8,8 +8,9 @@ defines, for an operand `o` called NAME:
     NAME_dot(chunk, x)         the dot product with the values `x`
     NAME_add(sum, chunk, x)    `sum` plus the number `x` times the chunk
 
-Each weight is decoded before it is multiplied. Taking the bias out of a sum, as `scale * dot(codes, x) + bias * sum(x)`,
-would turn an infinite `x` into NaN, and leave the rounding error of a large one even where its weight is 0.
+These decode each weight before they multiply it. The quantized `NAME_add_apart` saves an instruction for each weight by
+adding up `x * scale * code` and `x * bias` apart, for `NAME_join` to put together. That turns an infinite `x` into NaN, and
+leaves the rounding error of a large one even where its weight is 0, so its user must check the result.
 
 Contiguous operands are read through `o.words(i)`, which gives `o.width` words. Others have `NAME_element(row, k)`.
 
@@ -106,6 +107,23 @@ fn {{ name }}_values(w: {{ name }}_chunk, gain: f32) -> array<vec4f, {{ o.quads 
 fn {{ name }}_peak(w: {{ name }}_chunk) -> f32 {
     let line = {{ name }}_scale_and_bias(w.group);
     return max(abs(line.y), abs(line.x * {{ 2 ** o.bits - 1 }}.0 + line.y));
+}
+
+// The sum of the terms `x * bias`, and the bits of the largest magnitude among them.
+struct {{ name }}_biases { sum: f32, peak: u32 }
+
+fn {{ name }}_add_apart(sum: {{ name }}_floats, biases: ptr<function, {{ name }}_biases>, w: {{ name }}_chunk, x: f32) -> {{ name }}_floats {
+    let line = {{ name }}_scale_and_bias(w.group) * x;
+    *biases = {{ name }}_biases((*biases).sum + line.y, max((*biases).peak, magnitude(line.y)));
+    return {{ name }}_floats(
+{% for q in range(o.quads) %}
+        sum[{{ q }}] + line.x{{ lift(o.halves) }} * vec4f({% for i in range(4) %}{{ code(o, 4 * q + i, o.halves) }}, {% endfor %}),
+{% endfor %}
+    );
+}
+
+fn {{ name }}_join(sum: {{ name }}_floats, biases: {{ name }}_biases) -> {{ name }}_floats {
+    return {{ name }}_floats({% for q in range(o.quads) %}sum[{{ q }}] * {{ places(o, q, o.halves) }} + biases.sum, {% endfor %});
 }
 {% endmacro %}
 

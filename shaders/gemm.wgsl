@@ -99,6 +99,25 @@ fn output_row(band: u32, i: u32) -> u32 {
 {%- endcall %}
 {% endmacro %}
 
+{% macro is_inside(o, per_row, chunk) %}
+{{ "step * " ~ per_row ~ "u + " ~ chunk ~ " < " ~ o.chunks if ragged else "true" }}
+{%- endmacro %}
+
+{# Puts the `values` of a slot's chunk in workgroup memory, or zeros if it is not `inside` its row. #}
+{% macro stage(o, slot, offset, row, chunk) %}
+                let at = ({{ offset }}u + {{ row }}) * {{ pitch }}u + {{ chunk }} * {{ o.quads }}u;
+{% for q in range(o.quads) %}
+{% if fragment and o.dtype == "f16" and o.words %}
+                let quad{{ q }} = bitcast<vec4<f16>>(select(vec2u(), vec2u({{ slot }}_chunk[{{ 2 * q }}], {{ slot }}_chunk[{{ 2 * q + 1 }}]), inside));
+{% else %}
+                let quad{{ q }} = vec4<{{ "f16" if fragment else "f32" }}>(select(vec4f(), values[{{ q }}], inside));
+{% endif %}
+{% for i in range(unit) %}
+                staged[(at + {{ q }}u) * {{ unit }}u + {{ i }}u] = quad{{ q }}{{ "[" ~ i ~ "]" if scalars else "" }};
+{% endfor %}
+{% endfor %}
+{% endmacro %}
+
 @compute @workgroup_size({{ threads }})
 fn main(
     @builtin(workgroup_id) group: vec3u,
@@ -145,6 +164,7 @@ fn main(
 {% endif %}
 {% if watched %}
         start_pass(thread);
+        if is_scaled { workgroupBarrier(); }
 {% call(name, o, slot, offset, per_row, exists, row, chunk) each_slot() %}
 {% if o.dtype != "f16" and name == "left" %}
         var {{ slot }}_seen = Seen();
@@ -187,30 +207,33 @@ fn main(
 {% set is_watched = fragment and o.dtype != "f16" %}
             if {{ exists }} {
                 let {{ slot }}_chunk = {{ slot }}_now{{ later }};
-                let at = ({{ offset }}u + {{ row }}) * {{ pitch }}u + {{ chunk }} * {{ o.quads }}u;
-                let inside = {{ "step * " ~ per_row ~ "u + " ~ chunk ~ " < " ~ o.chunks if ragged else "true" }};
+                let inside = {{ is_inside(o, per_row, chunk) }};
                 var values = {{ name }}_values({{ slot }}_chunk, {{ slot ~ "_gain" if is_watched and name == "right" else "1.0" }});
 {% if o.skips_zeros %}
                 if skips_dead_terms { values = only_live(values, {{ chunk }}); }
                 right_magnitudes += sum_of_magnitudes(values);
 {% endif %}
 {% if is_watched and name == "left" %}
-                if inside { values = watch(values, {{ row }}, is_scaled, &{{ slot }}_seen); }
+                {{ slot }}_seen = watch({{ slot }}_seen, values, inside);
 {% elif is_watched %}
                 {{ slot }}_peak = max({{ slot }}_peak, {{ "right_peak(" ~ slot ~ "_chunk)" if o.group_size else "largest_magnitude(values)" }});
 {% endif %}
-{% for q in range(o.quads) %}
-{% if fragment and o.dtype == "f16" and o.words %}
-                let quad{{ q }} = bitcast<vec4<f16>>(select(vec2u(), vec2u({{ slot }}_chunk[{{ 2 * q }}], {{ slot }}_chunk[{{ 2 * q + 1 }}]), inside));
-{% else %}
-                let quad{{ q }} = vec4<{{ "f16" if fragment else "f32" }}>(select(vec4f(), values[{{ q }}], inside));
-{% endif %}
-{% for i in range(unit) %}
-                staged[(at + {{ q }}u) * {{ unit }}u + {{ i }}u] = quad{{ q }}{{ "[" ~ i ~ "]" if scalars else "" }};
-{% endfor %}
-{% endfor %}
+{{ stage(o, slot, offset, row, chunk) }}
             }
 {%- endcall %}
+{% if fragment and left.dtype != "f16" %}
+            if is_scaled {
+{% call(name, o, slot, offset, per_row, exists, row, chunk) each_slot() %}
+{% if name == "left" %}
+                if {{ exists }} && {{ is_inside(o, per_row, chunk) }} {
+                    let inside = true;
+                    let values = take_band(left_values({{ slot }}_now{{ later }}, 1.0), {{ row }});
+{{ stage(o, slot, offset, row, chunk) }}
+                }
+{% endif %}
+{%- endcall %}
+            }
+{% endif %}
             workgroupBarrier();
 {% if later == 0 %}
             if step + {{ ahead }}u < {{ steps }} {
@@ -257,7 +280,7 @@ fn main(
 {% if repeats %}
 {% call(name, o, slot, offset, per_row, exists, row, chunk) each_slot() %}
 {% if fragment and o.dtype != "f16" and name == "left" %}
-        report_left({{ row }}, {{ slot }}_seen);
+        if !is_scaled { report_left({{ row }}, {{ slot }}_seen); }
 {% elif fragment and o.dtype != "f16" %}
         atomicMax(&peaks[{{ offset }}u + {{ row }}], magnitude({{ slot }}_peak));
 {% endif %}

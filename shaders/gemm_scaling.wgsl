@@ -46,13 +46,14 @@ fn largest_magnitude(values: array<vec4f, 2>) -> f32 {
     return max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
 }
 
-// Notes a chunk of a left row, and gives the values to multiply in this pass.
-fn watch(values: array<vec4f, 2>, row: u32, is_scaled: bool, seen: ptr<function, Seen>) -> array<vec4f, 2> {
-    if !is_scaled {
-        let bound = magnitude(sum_of_magnitudes(values));
-        *seen = Seen(max((*seen).peak, bound), (*seen).counts + select(min(bound, 1u), LARGE, bound >= (119u << 23u)));
-        return values;
-    }
+// Notes a chunk of a left row in a pass that is not scaled. One that is not `inside` the row repeats the last.
+fn watch(seen: Seen, values: array<vec4f, 2>, inside: bool) -> Seen {
+    let bound = select(0u, magnitude(sum_of_magnitudes(values)), inside);
+    return Seen(max(seen.peak, bound), seen.counts + select(min(bound, 1u), LARGE, bound >= (119u << 23u)));
+}
+
+// The scaled values of a chunk of a left row that are in this pass's band, and zeros for the others.
+fn take_band(values: array<vec4f, 2>, row: u32) -> array<vec4f, 2> {
     let ceiling = vec4u(ceilings[row]);
     let floor = select(max(ceiling, vec4u(28u << 23u)) - (28u << 23u), vec4u(INFINITY_BITS - 1u), ceiling >= vec4u(INFINITY_BITS));
     var taken = values;
@@ -63,7 +64,7 @@ fn watch(values: array<vec4f, 2>, row: u32, is_scaled: bool, seen: ptr<function,
     rest = max(rest, select(vec4u(), sizes{{ q }}, sizes{{ q }} <= floor));
 {% endfor %}
     let is_large = magnitude(sum_of_magnitudes(taken)) >= (129u << 23u);
-    *seen = Seen(max((*seen).peak, max(max(rest.x, rest.y), max(rest.z, rest.w))), (*seen).counts + select(0u, LARGE, is_large));
+    report_left(row, Seen(max(max(rest.x, rest.y), max(rest.z, rest.w)), select(0u, LARGE, is_large && !has_enough_large(row))));
     return taken;
 }
 

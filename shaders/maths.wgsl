@@ -104,23 +104,24 @@ fn erf(x: f32) -> f32 {
     return select(copy_sign(1.0 - series * exp(-size * size), x), small, (magnitude(x) < 0x3f800000u) | is_nan(x));
 }
 
-// erfinv(x) / x for x inside -1 to 1, from Giles, "Approximating the erfinv function". It needs the logarithm only to
-// an absolute accuracy, which the built-in has.
-fn erfinv_ratio(x: f32) -> f32 {
-    let w = -log(opaque(1.0 - x) * opaque(1.0 + x));
-    if w < 5.0 {
-        let u = w - 2.5;
-        let tail = 2.1858087e-4 + u * (-4.39150654e-6 + u * (-3.5233877e-6 + u * (3.43273939e-7 + u * 2.81022636e-8)));
-        return 1.50140941 + u * (2.46640727e-1 + u * (-4.17768164e-3 + u * (-1.25372503e-3 + u * tail)));
-    }
-    let u = sqrt(w) - 3.0;
-    let tail = 5.73950773e-3 + u * (-3.67342844e-3 + u * (1.34934322e-3 + u * (1.00950558e-4 + u * -2.00214257e-4)));
-    return 2.83297682 + u * (1.00167406 + u * (9.43887047e-3 + u * (-7.6224613e-3 + u * tail)));
+// erfinv(x), given `gap`, which is 1 - x^2 and at least 2^-62. The middle is from Giles, "Approximating the erfinv
+// function", and the tails are a Chebyshev fit. They need the logarithm only to an absolute accuracy, which the built-in
+// has. There is no branch, so that a thread can work on several draws at once.
+fn erfinv_by_gap(x: f32, gap: f32) -> f32 {
+    let w = -log(gap);
+    let u = w - 2.5;
+    let middle_end = 2.1858087e-4 + u * (-4.39150654e-6 + u * (-3.5233877e-6 + u * (3.43273939e-7 + u * 2.81022636e-8)));
+    let middle = 1.50140941 + u * (2.46640727e-1 + u * (-4.17768164e-3 + u * (-1.25372503e-3 + u * middle_end)));
+    let v = sqrt(max(w, 5.0)) - 4.5;
+    let tail_end = 7.75103262e-6 + v * (-3.47980213e-6 + v * (1.15414450e-6 + v * (1.46156319e-7 + v * -1.00317826e-7)));
+    let tail_middle = -4.32418708e-4 + v * (1.49610057e-4 + v * (-3.70340191e-5 + v * tail_end));
+    let tail = 4.34475388 + v * (1.01023344 + v * (3.26276789e-4 + v * tail_middle));
+    return select(copy_sign(tail, x), middle * x, w < 5.0);
 }
 
 fn erfinv(x: f32) -> f32 {
     let edge = select(nan(), copy_sign(infinity(), x), magnitude(x) == 0x3f800000u);
-    return select(edge, erfinv_ratio(x) * x, magnitude(x) < 0x3f800000u);
+    return select(edge, erfinv_by_gap(x, opaque(1.0 - x) * opaque(1.0 + x)), magnitude(x) < 0x3f800000u);
 }
 
 // Below 4.5, a Chebyshev fit around the zero at 2, reached by the recurrence, which keeps the relative accuracy at both

@@ -30,14 +30,10 @@ fn threefry_bits(k0: u32, k1: u32, counter: u32) -> u32 {
 fn threefry_normal(k0: u32, k1: u32, counter: u32) -> f32 {
     let words = threefry(k0, k1, counter);
     let bits = words.x ^ words.y;
-    // The point is made in integers. A compiler could rearrange a float sum, and lose the last bits near the ends.
-    let point = f32(i32((bits >> 9u) << 2u) + 1i - 0x1000000i) * 0x1p-24f;
-    if bits + 0x8000u >= 0x10000u { return erfinv_ratio(point) * (point * 1.41421356237); }
-
-    let from_end = select(vec2u(bits, words.y), ~vec2u(bits, words.y), bits >= SIGN_BIT);
-    let tail_probability = f32(from_end.x) * 0x1p-32f + f32(from_end.y | 1u) * 0x1p-64f;
-    // A Chebyshev fit of the quantile, within 1e-6 for probabilities from 2^-65 to 2^-17.
-    let u = sqrt(-log(tail_probability)) - 5.0;
-    let tail = 1.416193903e-3 + u * (-2.41520862e-4 + u * (4.785992295e-5 + u * -7.692169947e-6));
-    return copy_sign(6.657904437 + u * (1.470162072 + u * (-8.687085148e-3 + u * tail)), point);
+    // The point and its distance from the nearer end are made in integers, which no compiler rearranges.
+    let steps = i32((bits >> 9u) << 2u) + 1i - 0x1000000i;
+    let flip = bitcast<u32>(bitcast<i32>(bits) >> 31u);
+    let in_tail = f32(bits ^ flip) * 0x1p-31f + f32((words.y ^ flip) | 1u) * 0x1p-63f;
+    let distance = select(f32(0x1000000i - abs(steps)) * 0x1p-24f, in_tail, (bits ^ flip) < 0x8000u);
+    return 1.41421356237 * erfinv_by_gap(f32(steps) * 0x1p-24f, distance * (2.0 - distance));
 }

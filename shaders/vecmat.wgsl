@@ -6,6 +6,9 @@
 // are then added up in a fixed tree, and stored as one part. Products of the same vectors share a dispatch, as
 // segments with workgroups of their own.
 //
+// Quantized weights are first summed with their biases apart, which is faster. If a thread finds that its sums are not
+// finite, or far smaller than the terms that cancelled in them, the workgroup starts again and decodes each weight.
+//
 // The host guarantees that a band has no more columns than a workgroup has threads.
 
 {% from "decode.wgsl" import operand %}
@@ -19,6 +22,9 @@ var<workgroup> room: array<u32, {{ 2 * round }}>;
 // The rows kept by each thread, and by each group of 16 threads.
 var<workgroup> counts: array<u32, {{ threads }}>;
 var<workgroup> group_counts: array<u32, {{ threads // 16 }}>;
+{% endif %}
+{% if segments | selectattr("weights.0.group_size") | list %}
+var<workgroup> is_inaccurate: atomic<u32>;
 {% endif %}
 
 fn sum_at(at: u32) -> f32 { return from_bits(room[at]); }
@@ -45,7 +51,13 @@ fn segment{{ s.id }}(unit: u32, number: u32, thread: u32) {
     let c = min(first_chunk + thread % {{ band }}u, {{ weights.chunks }} - 1u);
 
     var sums = {{ w }}_floats();
-    for (var start = first_row; start < end; start += {{ round }}u) {
+{% if weights.group_size %}
+    var biases = {{ w }}_biases();
+    var is_careful = false;
+    if thread == 0u { atomicStore(&is_inaccurate, 0u); }
+{% endif %}
+    var start = first_row;
+    while start < end {
         let tested = start + {{ tests }}u * thread;
 {% for i in range(0, tests, run) %}
         let terms{{ i }} = terms{{ s.id }}_of(vector, min(tested + {{ i }}u, end - 1u) / {{ run }}u);
@@ -83,6 +95,11 @@ fn segment{{ s.id }}(unit: u32, number: u32, thread: u32) {
         var next{{ u }}: {{ w }}_chunk;
 {% endfor %}
         var i = thread / {{ band }}u;
+{% if weights.group_size %}
+        for (; is_careful && i < count; i += {{ teams }}u) {
+            sums = {{ w }}_add(sums, {{ w }}_fetch(room[2u * i], c), sum_at(2u * i + 1u));
+        }
+{% endif %}
         if i < count {
 {{ fetch(w, teams, "i") }}
         }
@@ -95,9 +112,21 @@ fn segment{{ s.id }}(unit: u32, number: u32, thread: u32) {
 {{ fetch(w, teams, "later") }}
             }
 {% for u in range(unroll) %}
-            if i + {{ u * teams }}u < count { sums = {{ w }}_add(sums, now{{ u }}, sum_at(2u * (i + {{ u * teams }}u) + 1u)); }
+            if i + {{ u * teams }}u < count { sums = {{ w }}_add{{ "_apart(sums, &biases" if weights.group_size else "(sums" }}, now{{ u }}, sum_at(2u * (i + {{ u * teams }}u) + 1u)); }
 {% endfor %}
         }
+        start += {{ round }}u;
+{% if weights.group_size %}
+        if start >= end && !is_careful {
+            sums = {{ w }}_join(sums, biases);
+            let size = dot({% for q in range(weights.quads) %}{{ "" if loop.first else " + " }}abs(sums[{{ q }}]){% endfor %}, vec4f(1.0));
+            if !is_finite(size) || biases.peak > magnitude(size * 0x1p6f) { atomicStore(&is_inaccurate, 1u); }
+            if workgroupUniformLoad(&is_inaccurate) == 0u { break; }
+            is_careful = true;
+            sums = {{ w }}_floats();
+            start = first_row;
+        }
+{% endif %}
         workgroupBarrier();
     }
 

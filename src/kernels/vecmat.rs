@@ -156,7 +156,7 @@ impl Splittable for Vecmat<'_> {
             label: Matrices::label(b.program, self.segments.iter().map(|segment| &segment.0)),
             workgroups: units.len() * slices,
             work: (units.len() * slices * slice_rows * band_columns(self.whole)) as u64 * 5,
-            iterations: slice_rows as u64 / 2 + 16,
+            iterations: slice_rows as u64 / 2 + 128,
         };
         b.finish("vecmat.wgsl", variables, launch)
     }

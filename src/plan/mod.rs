@@ -130,9 +130,9 @@ pub struct Kernel {
 pub enum Checks {
     /// Only integer division by zero is guarded.
     Fewest,
-    /// Indices and loops are bounded too.
+    /// Indices are bounded too.
     Usual,
-    /// For a user's shader: workgroup memory is zeroed too, and bindings may be as short as its arrays.
+    /// For a user's shader: loops are bounded and workgroup memory is zeroed too, and bindings may be as short as its arrays.
     All,
 }
 

@@ -96,12 +96,14 @@ pub fn compile(gpu: &Gpu, kernel: &Kernel) -> Result<Arc<Pipeline>> {
 
 fn module(device: &wgpu::Device, wgsl: &str, checks: Checks) -> wgpu::ShaderModule {
     let descriptor = wgpu::ShaderModuleDescriptor { label: None, source: wgpu::ShaderSource::Wgsl(wgsl.into()) };
-    if checks != Checks::Fewest {
+    if checks == Checks::All {
         return device.create_shader_module(descriptor);
     }
-    let checks = wgpu::ShaderRuntimeChecks { bounds_checks: false, force_loop_bounding: false, ..Default::default() };
-    // SAFETY: only product kernels ask for this. Their loops are bounded by sizes, an index from data has passed its own check
-    // before it gets there, and the tests run them on a guarded device, where every other index is checked.
+    let bounds_checks = checks == Checks::Usual;
+    let checks = wgpu::ShaderRuntimeChecks { bounds_checks, force_loop_bounding: false, ..Default::default() };
+    // SAFETY: every loop of our own kernels is bounded by sizes. Only product kernels go without checks of indices. An index
+    // from data has passed its own check before it gets there, and the tests run them on a guarded device, where every
+    // other index is checked.
     #[allow(unsafe_code)]
     unsafe {
         device.create_shader_module_trusted(descriptor, checks)
