@@ -39,6 +39,11 @@ fn copy_sign(size: f32, like: f32) -> f32 { return from_bits(magnitude(size) | (
 fn maximum(a: f32, b: f32) -> f32 { return select(nan(), max(a, b), ordered(a, b)); }
 fn minimum(a: f32, b: f32) -> f32 { return select(nan(), min(a, b), ordered(a, b)); }
 
+// As a mask, this costs nothing beyond the `opaque` that comes before it.
+fn zero_where_zero(x: f32, other: f32) -> f32 {
+    return from_bits(bitcast<u32>(x) & hidden_bits(select(0xffffffffu, 0u, magnitude(other) == 0u)));
+}
+
 // `x`, times 2^24 if it is subnormal. The result is normal or zero.
 fn normalized(x: f32) -> f32 { return opaque(x * select(1.0, 0x1p24f, is_subnormal_or_zero(x))); }
 

@@ -10,7 +10,7 @@
 
 {% from "bytes.wgsl" import integer_functions %}
 {% from "decode.wgsl" import operand %}
-{% from "staging.wgsl" import staging %}
+{% from "staging.wgsl" import outlier_test, staging %}
 {% set teams = threads // team %}
 {# NVIDIA reads workgroup memory faster if neighbouring lanes want the same words, so they are in different teams. #}
 {% set gap = [2, lanes // team] | min %}
@@ -22,7 +22,8 @@
 const NONE = 0xffffffffu;
 var<workgroup> staged: array<vec4u, {{ pitch * weights[0].quads // 2 }}>;
 var<workgroup> staged_terms: array<vec2f, {{ 8 * chunks }}>;
-var<workgroup> has_left_out: atomic<u32>;
+// A bit for each slot whose row has outliers.
+var<workgroup> slots_with_outliers: atomic<u32>;
 
 {{ operand("left", left) }}
 fn vector_at(source: u32, eight: u32) -> array<vec4f, 2> { return left_values(left_fetch(source, eight), 1.0); }
@@ -30,7 +31,11 @@ fn vector_at(source: u32, eight: u32) -> array<vec4f, 2> { return left_values(le
 {{ operand(w, weights[loop.index0]) }}
 {% endfor %}
 {{ integer_functions() }}
-{{ staging("x", {"weights": weights, "matrices": matrices, "piece": piece, "integers": true, "chunks": 8 * chunks, "pitch": pitch, "span": span}, lanes) }}
+{{ staging("x", {"weights": weights, "matrices": matrices, "piece": piece, "integers": true, "chunks": 8 * chunks, "pitch": pitch}) }}
+{# Each subgroup watches the units of some slots, and each lane those of some chunks of a slab. #}
+{% set watched_slots = range(0, 8, threads // lanes) %}
+{% set watched_chunks = range(0, chunks, lanes) %}
+{{ outlier_test("x", watched_chunks | length, outlier_gap, lanes) }}
 
 {% macro fetch(step) %}
 {% for j in range(share) %}
@@ -81,7 +86,10 @@ fn main(
     let source{{ round }} = subgroupShuffle(source, min(({{ round * threads }}u + thread) / {{ pieces }}u, 7u));
 {% endfor %}
 {{ fetch("0u") }}
-    if thread == 0u { atomicStore(&has_left_out, 0u); }
+    if thread == 0u { atomicStore(&slots_with_outliers, 0u); }
+{% for first in watched_slots %}
+    var units{{ first }} = array<u32, {{ watched_chunks | length }}>();
+{% endfor %}
 
     for (var start = 0u; start < {{ steps }}; start += {{ slab }}u) {
 {% for round in range(rounds) %}
@@ -100,6 +108,12 @@ fn main(
         ));
 {% endfor %}
         workgroupBarrier();
+{% for first in watched_slots %}
+{% for c in watched_chunks %}
+        let unit{{ first }}_{{ c }} = staged_terms[min({{ first }}u + subgroup, 7u) * {{ chunks }}u + min({{ c }}u + lane, {{ chunks - 1 }}u)].x;
+        units{{ first }}[{{ loop.index0 }}] = max(units{{ first }}[{{ loop.index0 }}], select(0u, bitcast<u32>(unit{{ first }}_{{ c }}), {{ c }}u + lane < {{ chunks }}u));
+{% endfor %}
+{% endfor %}
 
         // In a `for` loop, NVIDIA's compiler puts the loads off to the end of each step.
         let end = min(start + {{ slab }}u, {{ steps }});
@@ -128,22 +142,29 @@ fn main(
                 break if step == end;
             }
         }
+    }
+{% for first in watched_slots %}
+    if x_has_outliers(units{{ first }}) { atomicOr(&slots_with_outliers, 1u << min({{ first }}u + subgroup, 7u)); }
+{% endfor %}
+    workgroupBarrier();
 
-        if atomicLoad(&has_left_out) == 0u { continue; }
-        for (var i = 0u; i < 8u; i++) {
-            let vector = subgroupShuffle(source, i);
-            for (var step = start; step < end; step++) {
-                if !x_is_left_out(i * {{ chunks }}u + (step - start) * {{ team }}u + member) { continue; }
+    for (var slots = atomicLoad(&slots_with_outliers); slots != 0u; slots &= slots - 1u) {
+        let own_slot = firstTrailingBit(slots);
+        let vector = subgroupShuffle(source, own_slot);
+        if subgroupShuffle(slot_row, own_slot) == NONE { continue; }
 {% for w in matrices %}
 {% for j in range(share) %}
-                let {{ w }}_rest{{ j }} = {{ w }}_dot_in_floats(base + min(first_column + {{ j * teams }}u, {{ n }} - 1u), step * {{ team }}u + member, vector);
-{% for i in range(8) %}
-                {{ w }}_sum{{ i }}_{{ j }} += select(0.0, {{ w }}_rest{{ j }}, i == {{ i }}u);
-{% endfor %}
-{% endfor %}
-{% endfor %}
-            }
+        var {{ w }}_in_floats{{ j }} = 0.0;
+        for (var step = 0u; step < {{ steps }}; step++) {
+            let c = step * {{ team }}u + member;
+            let dot = {{ w }}_dot_in_floats(base + min(first_column + {{ j * teams }}u, {{ n }} - 1u), min(c, {{ weights[0].chunks }} - 1u), vector);
+            {{ w }}_in_floats{{ j }} += select(0.0, dot, c < {{ weights[0].chunks }});
         }
+{% for i in range(8) %}
+        {{ w }}_sum{{ i }}_{{ j }} = select({{ w }}_sum{{ i }}_{{ j }}, {{ w }}_in_floats{{ j }}, own_slot == {{ i }}u);
+{% endfor %}
+{% endfor %}
+{% endfor %}
     }
 
     // Each thread hands half of its sums to a partner, again and again, until it has the totals of its own rows.

@@ -10,12 +10,11 @@
 {% from "bytes.wgsl" import integer_functions %}
 {% from "decode.wgsl" import operand %}
 {% from "snippets.wgsl" import call_segment %}
-{% from "staging.wgsl" import staging %}
+{% from "staging.wgsl" import outlier_test, staging %}
 {% set subgroups = threads // lanes %}
 var<workgroup> staged: array<vec4u, {{ most_staged }}>;
 {% if integers %}
 var<workgroup> staged_terms: array<vec2f, {{ most_chunks }}>;
-var<workgroup> has_left_out: atomic<u32>;
 {% endif %}
 var<workgroup> stage_sums: array<f32, {{ subgroups }}>;
 {% if masked %}
@@ -59,7 +58,8 @@ var<private> total{{ stage }}: f32;
 {% for w in s.matrices %}
 {{ operand(w, s.weights[loop.index0]) }}
 {% endfor %}
-{{ staging(x, s, lanes) }}
+{{ staging(x, s) }}
+{{ outlier_test(x, (s.chunks + lanes - 1) // lanes, outlier_gap, lanes) if s.integers else "" }}
 
 fn segment{{ s.id }}(tile: u32, subgroup: u32, lane: u32) {
     let thread = subgroup * {{ lanes }}u + lane;
@@ -130,15 +130,19 @@ fn segment{{ s.id }}(tile: u32, subgroup: u32, lane: u32) {
         let values{{ round }}_{{ eight }} = vector_at(source, piece{{ round }} * {{ s.piece // 8 }}u + {{ eight }}u);
 {% endfor %}
 {% endfor %}
-{% if s.integers %}
-        if thread == 0u { atomicStore(&has_left_out, 0u); }
-{% endif %}
         workgroupBarrier();
 {% for round in range(0, pieces, threads) %}
         {{ x }}_stage({{ round }}u + thread, array({% for q in range(s.piece // 4) %}values{{ round }}_{{ q // 2 }}[{{ q % 2 }}], {% endfor %}));
 {% endfor %}
     }
     workgroupBarrier();
+{% if s.integers %}
+    let has_outliers = {{ x }}_has_outliers(array(
+{% for first in range(0, s.chunks, lanes) %}
+        select(0u, bitcast<u32>(staged_terms[min({{ first }}u + lane, {{ s.chunks - 1 }}u)].x), {{ first }}u + lane < {{ s.chunks }}u),
+{% endfor %}
+    ));
+{% endif %}
 
     // The lanes of a subgroup never part here. Each keeps the result of the row that has its number.
     for (var trip = 1u; goes_on; trip++) {
@@ -181,24 +185,16 @@ fn segment{{ s.id }}(tile: u32, subgroup: u32, lane: u32) {
     }
 
 {% if s.integers %}
-    if atomicLoad(&has_left_out) != 0u {
-        for (var place = 0u; place < {{ s.share }}{{ " && place * " ~ subgroups ~ "u + subgroup < all_kept" if masked else "" }}; place++) {
-            let row = base + min({{ row_of("place") }}, {{ s.n }} - 1u);
+    for (var place = 0u; has_outliers && place < {{ s.share }}{{ " && place * " ~ subgroups ~ "u + subgroup < all_kept" if masked else "" }}; place++) {
+        let row = base + min({{ row_of("place") }}, {{ s.n }} - 1u);
 {% for w in s.matrices %}
-            var {{ w }}_rest = 0.0;
-{% endfor %}
-            for (var first = 0u; first < {{ s.chunks }}u; first += {{ lanes }}u) {
-                let own = min(first + lane, {{ s.chunks - 1 }}u);
-                if own == first + lane && {{ x }}_is_left_out(own) {
-{% for w in s.matrices %}
-                    {{ w }}_rest += {{ w }}_dot_in_floats(row, own, source);
-{% endfor %}
-                }
-            }
-{% for w in s.matrices %}
-            {{ w }}_result += select(0.0, subgroupAdd({{ w }}_rest), lane == place);
-{% endfor %}
+        var {{ w }}_in_floats = 0.0;
+        for (var first = 0u; first < {{ s.chunks }}u; first += {{ lanes }}u) {
+            let dot = {{ w }}_dot_in_floats(row, min(first + lane, {{ s.chunks - 1 }}u), source);
+            {{ w }}_in_floats += select(0.0, dot, first + lane < {{ s.chunks }}u);
         }
+        {{ w }}_result = select({{ w }}_result, subgroupAdd({{ w }}_in_floats), lane == place);
+{% endfor %}
     }
 {% endif %}
     if lane >= {{ s.share }} { return; }

@@ -11,29 +11,39 @@ With `s.integers`, the values of a chunk become 16-bit multiples of a unit, 2^-1
 Their low and high bytes are packed apart, and each is multiplied by four codes at a time. That takes a third of the
 instructions of floats. A half type loses nothing unless a value is far smaller than its neighbours.
 
-An outlier would round its neighbours away, which matters where its own weight is 0. So each run of `s.span` pieces is
-tested. If more than 8 of its values are at least 2^-7 of the power of two below its largest, then whichever 8 are
-outliers, another is over 200 times its rounding error. A run that fails, or is not finite, is left out: its chunks add
-0, and the kernel's flag `has_left_out` is set, so that it multiplies them in floats afterwards.
+An outlier does round its neighbours away, which matters where its own weight is 0. So a kernel tests the units of each
+vector, with `has_outliers`, and if it must, computes that vector's results again in floats:
 
-    NAME_is_left_out(c)           whether chunk `c` was
     W_dot_in_floats(row, c, v)    the dot product of chunk `c` of a row with that of vector `v`, read by `vector_at`
 #}
 
 {% from "bytes.wgsl" import code_bytes, member %}
 
-{# Replaces `name` by its `operation` over each `count` neighbouring lanes. #}
-{% macro across_lanes(name, operation, count, lanes) %}
-{% if count == lanes %}
-    {{ name }} = {{ "subgroupMax" if operation == "max" else "subgroupAdd" }}({{ name }});
-{% else %}
-{% for gap in [1, 2, 4, 8, 16, 32] if gap < count %}
-    {{ name }} = {{ "max(" ~ name ~ ", " if operation == "max" else "(" ~ name ~ " + " }}subgroupShuffleXor({{ name }}, {{ gap }}u));
+{#
+Defines `NAME_has_outliers`, which a whole subgroup calls with the bits of a vector's units, `count` in each lane. A unit
+may be the largest of several, and 0 stands for none.
+
+A vector passes if more than 8 of them are at least 2^-`gap` of the largest. One of those then has no outlier, if there
+are at most 8, and the host chooses the gap so that a vector of such values is 200 times its rounding error. A vector that
+is not finite fails, as does one past 2^100, whose sums of codes times values could overflow where the product does not.
+#}
+{% macro outlier_test(name, count, gap, lanes) %}
+fn {{ name }}_has_outliers(units: array<u32, {{ count }}>) -> bool {
+    var own = units[0];
+{% for i in range(1, count) %}
+    own = max(own, units[{{ i }}]);
 {% endfor %}
-{% endif %}
+    let largest = subgroupMax(own);
+    let least_large = max(largest, {{ gap + 1 }}u << 23u) - ({{ gap }}u << 23u);
+    var large = vec4u();
+{% for i in range(count) %}
+    large += countOneBits(subgroupBallot(units[{{ i }}] >= least_large));
+{% endfor %}
+    return {% for i in range((lanes + 31) // 32) %}large[{{ i }}] + {% endfor %}0u <= 8u || largest > (213u << 23u);
+}
 {% endmacro %}
 
-{% macro staging(name, s, lanes) %}
+{% macro staging(name, s) %}
 {% set o = s.weights[0] %}
 {% set quads = s.piece // 4 %}
 {% set sharers = o.quads // quads %}
@@ -43,23 +53,15 @@ struct {{ name }}_staged { words: array<vec4u, {{ words * sharers }}>{{ ", unit_
 fn {{ name }}_stage(piece: u32, x: array<vec4f, {{ quads }}>) {
     let c = piece / {{ sharers }}u;
 {% if s.integers %}
-    // Each of these is the largest exponent among a quarter of the values.
     var peaks = vec4u();
 {% for q in range(quads) %}
-    peaks = max(peaks, bitcast<vec4u>(x[{{ q }}]) & vec4u(INFINITY_BITS));
+    peaks = max(peaks, bitcast<vec4u>(x[{{ q }}]) & vec4u(hidden_bits(INFINITY_BITS)));
 {% endfor %}
-    var peak = select(0u, max(max(peaks.x, peaks.y), max(peaks.z, peaks.w)), c < {{ s.chunks }}u);
-    var run_peak = peak;
-{{ across_lanes("peak", "max", sharers, lanes) }}
-{{ across_lanes("run_peak", "max", s.span, lanes) }}
-    let are_large = vec4u(peaks >= vec4u(max(run_peak, 22u << 23u) - (7u << 23u)));
-    var large = select(0u, are_large.x + are_large.y + are_large.z + are_large.w, c < {{ s.chunks }}u);
-{{ across_lanes("large", "add", s.span, lanes) }}
-    // Past 2^100, sums of codes times values could overflow where the product does not.
-    let is_left_out = ((large <= 8u) | (run_peak > (227u << 23u))) & (peak != 0u);
-
-    let exponent = max(peak >> 23u, 15u);
-    let unit = from_bits(select((exponent - 14u) << 23u, SIGN_BIT, is_left_out));
+    var exponent = max(max(max(peaks.x, peaks.y), max(peaks.z, peaks.w)) >> 23u, 15u);
+{% for gap in [1, 2] if gap < sharers %}
+    exponent = max(exponent, subgroupShuffleXor(exponent, {{ gap }}u));
+{% endfor %}
+    let unit = from_bits((exponent - 14u) << 23u);
     let gain = from_bits((268u - exponent) << 23u);
 {% for q in range(quads) %}
     let bytes{{ q }} = split_bytes(gain * vec4f({% for i in range(4) %}{% set at = member(o, q, i) | int %}x[{{ at // 4 }}][{{ at % 4 }}], {% endfor %}));
@@ -67,9 +69,9 @@ fn {{ name }}_stage(piece: u32, x: array<vec4f, {{ quads }}>) {
     let words = array({% for i in range(words) %}vec4u(bytes{{ 2 * i }}, bytes{{ 2 * i + 1 }}), {% endfor %});
     let sums = {% for q in range(quads) %}{{ "" if loop.first else " + " }}dot_bytes(0x01010101u, bytes{{ q }}){% endfor %};
     var sum = sums.x + 256 * sums.y;
-{{ across_lanes("sum", "add", sharers, lanes) }}
-    if c < {{ s.chunks }}u && piece % {{ sharers }}u == 0u { staged_terms[c] = vec2f(unit, unit * f32(sum)); }
-    if is_left_out { atomicStore(&has_left_out, 1u); }
+{% for gap in [1, 2] if gap < sharers %}
+    sum += subgroupShuffleXor(sum, {{ gap }}u);
+{% endfor %}
 {% else %}
     let words = array({% for q in range(quads) %}bitcast<vec4u>(x[{{ q }}]), {% endfor %});
 {% endif %}
@@ -77,17 +79,15 @@ fn {{ name }}_stage(piece: u32, x: array<vec4f, {{ quads }}>) {
 {% for i in range(words) %}
         staged[(piece % {{ sharers }}u * {{ words }}u + {{ i }}u) * {{ s.pitch }}u + c] = words[{{ i }}];
 {% endfor %}
+{% if s.integers %}
+        if piece % {{ sharers }}u == 0u { staged_terms[c] = vec2f(unit, unit * f32(sum)); }
+{% endif %}
     }
 }
 
 fn {{ name }}_load(c: u32) -> {{ name }}_staged {
     return {{ name }}_staged(array({% for i in range(words * sharers) %}staged[{{ i * s.pitch }}u + c], {% endfor %}){{ ", staged_terms[c]" if s.integers else "" }});
 }
-
-{% if s.integers %}
-// Such a chunk has the unit -0.
-fn {{ name }}_is_left_out(c: u32) -> bool { return bitcast<u32>(staged_terms[c].x) == SIGN_BIT; }
-{% endif %}
 
 {% for w in s.matrices %}
 fn {{ w }}_staged_add(sum: f32, w: {{ w }}_chunk, x: {{ name }}_staged) -> f32 {
@@ -107,11 +107,22 @@ fn {{ w }}_staged_add(sum: f32, w: {{ w }}_chunk, x: {{ name }}_staged) -> f32 {
 }
 
 {% if s.integers %}
+{% set piece_words = s.piece * o.bits // 32 %}
+// It takes a piece at a time, moving the codes down for the next, so that it needs fewer registers than the integers do.
 fn {{ w }}_dot_in_floats(row: u32, c: u32, vector: u32) -> f32 {
-{% for eight in range(o.quads // 2) %}
-    let x{{ eight }} = vector_at(vector, c * {{ o.quads // 2 }}u + {{ eight }}u);
+    var w = {{ w }}_fetch(row, c);
+    var sums = vec4f();
+    for (var piece = c * {{ sharers }}u; piece < (c + 1u) * {{ sharers }}u; piece++) {
+        let values = {{ w }}_values(w, 1.0);
+{% for eight in range(quads // 2) %}
+        let x{{ eight }} = vector_at(vector, piece * {{ quads // 2 }}u + {{ eight }}u);
+        sums += values[{{ 2 * eight }}] * x{{ eight }}[0] + values[{{ 2 * eight + 1 }}] * x{{ eight }}[1];
 {% endfor %}
-    return {{ w }}_dot({{ w }}_fetch(row, c), array({% for q in range(o.quads) %}x{{ q // 2 }}[{{ q % 2 }}], {% endfor %}));
+{% for i in range(piece_words, piece_words * sharers) %}
+        w.codes[{{ i - piece_words }}] = w.codes[{{ i }}];
+{% endfor %}
+    }
+    return (sums.x + sums.y) + (sums.z + sums.w);
 }
 {% endif %}
 {% endfor %}

@@ -68,7 +68,7 @@ prims! {
     ShiftLeft 2: "", "select($a << u32($b), 0i, u32($b) > 31u)", "select($a << $b, 0u, $b > 31u)";
     ShiftRight 2: "", "$a >> min(u32($b), 31u)", "select($a >> $b, 0u, $b > 31u)";
     // The first operand, or 0 wherever the second is 0. It keeps a zero cotangent zero, whatever it is multiplied by.
-    ZeroWhereZero 2: "select($a, constant(0u), magnitude($b) == 0u)";
+    ZeroWhereZero 2: "zero_where_zero($a, $b)";
     HighProduct 10: "", "", "high_product($a, $b)";
 
     ThreefryFirst 72: "", "", "threefry($a, $b, $c).x";

@@ -4,7 +4,7 @@ use super::bindings::Mode;
 use super::builder::register;
 use super::index::Index;
 use super::{Builder, Role, Value};
-use crate::graph::{Check, DType, Indexed, Node, Op, Prim, Search};
+use crate::graph::{Check, DType, Indexed, Node, Op, Prim, Reduction, Search};
 use crate::plan::Param;
 use crate::quant::{Format, Spec};
 use std::ops::Range;
@@ -136,7 +136,10 @@ impl Builder<'_> {
             (_, Op::Concat(widths)) => return self.concatenated(widths, inputs, at),
             (_, Op::Elementwise(prim)) => self.multiply_add(*prim, inputs, at).unwrap_or_else(|| {
                 let operands: Vec<String> = inputs.iter().map(|&input| self.element(input, at)).collect();
-                elementwise(*prim, operand, &operands)
+                match *prim == Prim::Multiply && ty.dtype == DType::F32 && self.is_safe_in_the_open(value) {
+                    true => operands.join(" * "),
+                    false => elementwise(*prim, operand, &operands),
+                }
             }),
             (_, Op::Cast) => cast(&self.element(inputs[0], at), operand, ty.dtype),
             (_, Op::Bitcast) => from_memory(&to_bits(&self.element(inputs[0], at), operand), "0u", ty.dtype),
@@ -148,12 +151,24 @@ impl Builder<'_> {
         self.name(expression)
     }
 
+    /// Whether the f32 product `value` needs no barrier, because its one user gives a driver nothing to rearrange. Norms,
+    /// which every workgroup of a matvec repeats, are mostly such products.
+    fn is_safe_in_the_open(&self, value: Value) -> bool {
+        let factors = &self.program.nodes[value].inputs;
+        self.program.only_user(value).is_some_and(|user| match user.op {
+            Op::Cast => matches!(user.ty.dtype, DType::F16 | DType::BF16),
+            // Squares have no common factor to take out of their sum. A loop kernel may compute one sum in two places.
+            Op::Reduce(reduce) => reduce.kind == Reduction::Sum && factors[0] == factors[1] && self.lanes.is_none(),
+            _ => false,
+        })
+    }
+
     /// The factors of `value`, if it is an f32 product that may be contracted with the sum that uses it.
     ///
     /// That sum must be its only use. Any other would see it rounded, and a value has the same bits at every use.
     pub(super) fn contractible(&self, value: Value) -> Option<[Value; 2]> {
         let Node { op: Op::Elementwise(Prim::Multiply), inputs, ty } = &self.program.nodes[value] else { return None };
-        let is_private = self.program.uses.get(value) == Some(&1) && !self.program.stored[value];
+        let is_private = self.program.only_user(value).is_some() && !self.program.stored[value];
         (is_private && ty.dtype == DType::F32 && !self.is_loaded(value)).then(|| [inputs[0], inputs[1]])
     }
 

@@ -2,7 +2,7 @@
 
 use super::builder::{Launch, span, wrapped};
 use super::matvec::Matrices;
-use super::operand::Operand;
+use super::operand::{Operand, outlier_gap};
 use super::{Builder, Built, Context, Job, Program, Splittable, Value, tuning};
 use crate::graph::Product;
 use crate::plan::Caps;
@@ -29,8 +29,15 @@ pub fn takes(context: Context, product: Product, vectors: Value) -> bool {
         }
     };
     is_few
+        && iterations(product.k) <= context.caps.max_iterations
         && context.caps.subgroup_size().is_some_and(|lanes| lanes >= BAND)
         && context.takes_integers(product, vectors)
+}
+
+/// The most loop iterations in one thread, which it takes if every row has outliers: a team has at least 4 threads, and
+/// each of them loops over the pieces of its chunks.
+fn iterations(terms: usize) -> u64 {
+    ((BAND * TEAM_COLUMNS + 1) * (terms / 16 + 8)) as u64
 }
 
 /// Whether it can do a twin too. A routed product binds all its experts, which may take many windows.
@@ -101,12 +108,12 @@ impl Splittable for MatvecFew<'_> {
         b.go_unchecked();
         let steps = k.div_ceil(team * chunk);
         let slabs = steps.div_ceil(tuning::FEW_SLAB_CHUNKS.min(b.caps.workgroup_bytes / CHUNK_BYTES) / team);
-        let (slab, piece) = (steps.div_ceil(slabs), operands[0].chunk(8));
-        let lanes = b.caps.subgroup_size().expect("this kernel is chosen only if the size is known");
         let variables = context! {
-            left, team, slab, piece, lanes,
-            // A run that is tested for outliers stays within one row's pieces.
-            span => lanes.min(1 << (slab * team * chunk / piece).trailing_zeros()),
+            left, team,
+            slab => steps.div_ceil(slabs),
+            outlier_gap => outlier_gap(k),
+            lanes => b.caps.subgroup_size(),
+            piece => operands[0].chunk(8),
             threads => THREADS,
             share => TEAM_COLUMNS / twins,
             has_short_step => !k.is_multiple_of(team * chunk),
@@ -122,7 +129,7 @@ impl Splittable for MatvecFew<'_> {
             label: Matrices::label(b.program, std::iter::once(&self.matrices)),
             workgroups: units.len(),
             work: (units.len() * BAND * columns) as u64 * ((twins * k) as u64 + b.cost),
-            iterations: (20 * slabs + 9 * steps) as u64,
+            iterations: iterations(k),
         };
         b.finish("matvec_few.wgsl", variables, launch)
     }

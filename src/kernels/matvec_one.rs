@@ -3,6 +3,7 @@
 use super::builder::{Launch, span, wrapped};
 use super::index::Index;
 use super::matvec::{Matrices, overlap};
+use super::operand::outlier_gap;
 use super::{Builder, Built, Context, Core, Job, Splittable, Value, tuning};
 use crate::graph::{Product, Routing};
 use crate::plan::Caps;
@@ -70,7 +71,7 @@ impl<'a> MatvecOne<'a> {
             lanes,
         };
         let most_rows = subgroups * kernel.most(|segment| segment.share);
-        let words = 2 * kernel.most(Segment::chunks) + subgroups + 4 + if masked { subgroups + most_rows } else { 0 };
+        let words = 2 * kernel.most(Segment::chunks) + subgroups + if masked { subgroups + most_rows } else { 0 };
         let bytes = 16 * kernel.most(Segment::staged) + 4 * words;
         // A workgroup's rows cannot be split among dispatches, and it has many more than in the other kernel.
         let is_bound = (most_rows * k * 4) as u64 <= caps.max_binding_bytes;
@@ -86,7 +87,7 @@ impl<'a> MatvecOne<'a> {
         self.segments.iter().any(|segment| segment.integers)
     }
 
-    fn most(&self, count: fn(&Segment<'a>) -> usize) -> usize {
+    fn most(&self, count: impl Fn(&Segment<'a>) -> usize) -> usize {
         self.segments.iter().map(count).fold(1, usize::max)
     }
 }
@@ -107,20 +108,12 @@ impl Segment<'_> {
     }
 
     /// Writes the functions for some `units` of this segment, counted from its first, and describes it to the template.
-    fn describe(
-        &self,
-        b: &mut Builder,
-        id: usize,
-        units: Range<usize>,
-        subgroups: usize,
-        lanes: usize,
-    ) -> minijinja::Value {
+    fn describe(&self, b: &mut Builder, id: usize, units: Range<usize>, subgroups: usize) -> minijinja::Value {
         let (Product { m, n, .. }, &Self { piece, integers, rows, unroll, .. }) = (self.matrices.product, self);
         let tiles = self.units.len() / m;
         let outputs = [span(&units, tiles, 1, m), span(&wrapped(&units, tiles), 1, subgroups * self.share, n)];
         context! {
             id, piece, integers, rows, unroll,
-            span => lanes,
             is_one_pass => self.share == rows,
             chunks => self.chunks(),
             pitch => self.pitch(),
@@ -181,7 +174,7 @@ impl Splittable for MatvecOne<'_> {
         });
 
         let parts = self.segments.iter().enumerate().filter_map(|(id, segment)| {
-            Some(segment.describe(&mut b, id, overlap(&units, &segment.units)?, threads / lanes, lanes))
+            Some(segment.describe(&mut b, id, overlap(&units, &segment.units)?, threads / lanes))
         });
         let segments = Vec::from_iter(parts);
         // wgpu's checks cost decoding 4% of its speed on an H200.
@@ -189,6 +182,7 @@ impl Splittable for MatvecOne<'_> {
         let variables = context! {
             segments, threads, lanes, k, masked, kept,
             stages => stages.len(),
+            outlier_gap => outlier_gap(k),
             most_share => self.most(|segment| segment.share),
             routed => routing.is_some(),
             integers => self.has_integers(),
@@ -202,7 +196,7 @@ impl Splittable for MatvecOne<'_> {
             label: Matrices::label(b.program, self.segments.iter().map(|segment| &segment.matrices)),
             workgroups: units.len(),
             work: (units.len() * k) as u64 * (4 * rows as u64 + b.cost / 8),
-            iterations: (2 * self.most(|segment| segment.share * segment.chunks()) / lanes + 128) as u64,
+            iterations: (14 * self.most(|segment| segment.share * segment.chunks().div_ceil(lanes)) + 128) as u64,
         };
         b.finish("matvec_one.wgsl", variables, launch)
     }

@@ -45,11 +45,24 @@ impl<'a> Operand<'a> {
     }
 }
 
+/// A shorter vector has too few chunks for the test of outliers, which needs more than 8 to be large.
+const MIN_INTEGER_TERMS: usize = 512;
+
+/// By how many powers of two the largest of `terms` activations may pass the typical ones, if they meet codes in
+/// integers. Eight outliers of `P` leave an error of `P / 3500`, against a vector whose norm is at least half its typical
+/// peak times the root of `terms`.
+pub fn outlier_gap(terms: usize) -> usize {
+    if terms >= 1024 { 8 } else { 7 }
+}
+
 impl Context<'_> {
     /// Whether the codes of `product` can meet its `vectors` in integers, as `shaders/staging.wgsl` describes.
     pub(super) fn takes_integers(self, product: Product, vectors: Value) -> bool {
         let is_half = matches!(self.program.ty(vectors).dtype, DType::F16 | DType::BF16);
-        self.caps.byte_dots && is_half && product.format.is_some_and(|format| format.bits() < 8)
+        self.caps.byte_dots
+            && is_half
+            && product.k >= MIN_INTEGER_TERMS
+            && product.format.is_some_and(|format| format.bits() < 8)
     }
 }
 

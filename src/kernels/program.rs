@@ -33,6 +33,8 @@ pub struct Program {
     pub stored: Vec<bool>,
     /// How often each value is used. It is empty until lowering has finished.
     pub uses: Vec<usize>,
+    /// The last node that has each value as an input. It is filled in with `uses`.
+    last_users: Vec<Option<Value>>,
     pub bodies: FxHashMap<Value, Body>,
     /// The number of each `Checked` node.
     pub checks: FxHashMap<Value, usize>,
@@ -100,12 +102,22 @@ impl Program {
         self.nodes[value].ty
     }
 
-    /// Fills in `uses`.
+    /// Fills in `uses` and `last_users`.
     pub fn count_uses(&mut self) {
         self.uses = vec![0; self.nodes.len()];
         let by_loops = self.bodies.values().flat_map(|body| body.next.iter().chain(&body.rows));
         let by_nodes = self.nodes.iter().flat_map(|node| &node.inputs);
         by_nodes.chain(by_loops).chain(&self.results).for_each(|&value| self.uses[value] += 1);
+        self.last_users = vec![None; self.nodes.len()];
+        for (user, node) in self.nodes.iter().enumerate() {
+            node.inputs.iter().for_each(|&input| self.last_users[input] = Some(user));
+        }
+    }
+
+    /// The node that uses `value`, if nothing else does.
+    pub fn only_user(&self, value: Value) -> Option<&Node> {
+        let user = (*self.last_users.get(value)?).filter(|_| self.uses[value] == 1)?;
+        Some(&self.nodes[user])
     }
 
     /// Whether `value` needs neither a kernel nor a buffer.

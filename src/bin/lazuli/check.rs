@@ -157,9 +157,9 @@ fn weights(
 }
 
 fn product(gpu: &Device, rows: usize, dtype: DType, format: Option<Format>, gain: f32) -> Result<()> {
-    let (x, (weight, w)) = (noise(gpu, &[rows, 448]).astype(dtype), weights(gpu, &[70, 448], dtype, format, gain)?);
+    let (x, (weight, w)) = (noise(gpu, &[rows, 576]).astype(dtype), weights(gpu, &[70, 576], dtype, format, gain)?);
     let host = read(&x)?;
-    let want = host.chunks(448).flat_map(|x| w.chunks(448).map(move |w| dot(x, w)));
+    let want = host.chunks(576).flat_map(|x| w.chunks(576).map(move |w| dot(x, w)));
     compare("product", &x.matmul(weight.t()), want, if dtype == DType::F32 { 1e-5 } else { 6e-3 })
 }
 
@@ -170,18 +170,18 @@ fn one_vector(gpu: &Device) -> Result<()> {
 }
 
 fn small_batch(gpu: &Device) -> Result<()> {
-    let x = noise(gpu, &[11, 64]).astype(DType::F16);
-    let [a, b] = [1.0, -0.3].map(|gain| weights(gpu, &[3850, 64], DType::F16, FOUR_BITS, gain));
+    let x = noise(gpu, &[11, 512]).astype(DType::F16);
+    let [a, b] = [1.0, -0.3].map(|gain| weights(gpu, &[3850, 512], DType::F16, FOUR_BITS, gain));
     let ((a, b), host) = ((a?, b?), read(&x)?);
-    let want = host.chunks(64).flat_map(|x| a.1.chunks(64).zip(b.1.chunks(64)).map(|(a, b)| dot(x, a) - dot(x, b)));
+    let want = host.chunks(512).flat_map(|x| a.1.chunks(512).zip(b.1.chunks(512)).map(|(a, b)| dot(x, a) - dot(x, b)));
     compare("product", &(x.matmul(a.0.t()) - x.matmul(b.0.t())), want, 2e-3)
 }
 
 fn normed(gpu: &Device) -> Result<()> {
-    let (x, (weight, w)) = (noise(gpu, &[448]), weights(gpu, &[448, 448], DType::F32, FOUR_BITS, 1.0)?);
+    let (x, (weight, w)) = (noise(gpu, &[576]), weights(gpu, &[576, 576], DType::F32, FOUR_BITS, 1.0)?);
     let host = read(&x)?;
-    let (gain, y) = ((448.0 / dot(&host, &host)).sqrt(), x.rms_norm(None, 0.0));
-    compare("product", &y.matmul(weight.t()), w.chunks(448).map(|w| gain * dot(&host, w)), 1e-5)?;
+    let (gain, y) = ((576.0 / dot(&host, &host)).sqrt(), x.rms_norm(None, 0.0));
+    compare("product", &y.matmul(weight.t()), w.chunks(576).map(|w| gain * dot(&host, w)), 1e-5)?;
     compare("norm", &y, host.iter().map(|x| gain * x), 1e-6)
 }
 

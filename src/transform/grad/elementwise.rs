@@ -11,8 +11,13 @@ impl Pass<'_> {
     pub(super) fn elementwise(&mut self, prim: Prim, entry: &Entry, g: &Array) {
         let wide = |x: &Array| if x.dtype().is_float() { x.astype(DType::F32) } else { x.clone() };
         let operands = Vec::from_iter(entry.inputs.iter().map(|&input| wide(self.tape.value(input))));
-        // The second operand of `ZeroWhereZero` is only a condition.
-        let varying = if prim == Prim::ZeroWhereZero { &entry.inputs[..1] } else { &entry.inputs };
+        let (varying, g) = match (prim, &entry.inputs[..]) {
+            // The second operand is only a condition.
+            (Prim::ZeroWhereZero, [first, _]) => (std::slice::from_ref(first), g),
+            // The two terms of a square are equal.
+            (Prim::Multiply, [first, second]) if first == second => (std::slice::from_ref(first), &(g + g)),
+            (_, all) => (all, g),
+        };
         let has_slope = !(prim.only_selects() && prim != Prim::Abs || matches!(prim, Prim::Add | Prim::Subtract));
         for (number, &input) in varying.iter().enumerate() {
             self.add(input, || {
