@@ -8,9 +8,9 @@ defines, for an operand `o` called NAME:
     NAME_dot(chunk, x)         the dot product with the values `x`
     NAME_add(sum, chunk, x)    `sum` plus the number `x` times the chunk
 
-These decode each weight before they multiply it. The quantized `NAME_add_apart` saves an instruction for each weight by
-adding up `x * scale * code` and `x * bias` apart, for `NAME_join` to put together. That turns an infinite `x` into NaN, and
-leaves the rounding error of a large one even where its weight is 0, so its user must check the result.
+These decode each weight before they multiply it. For quantized ones, `NAME_dot_apart` and `NAME_add_apart` save an
+instruction for each weight by adding up `x * scale * code` and `x * bias` apart. That turns an infinite `x` into NaN, and
+leaves the rounding error of a large one even where its weight is 0, so their users must check for such values.
 
 Contiguous operands are read through `o.words(i)`, which gives `o.width` words. Others have `NAME_element(row, k)`.
 
@@ -107,6 +107,15 @@ fn {{ name }}_values(w: {{ name }}_chunk, gain: f32) -> array<vec4f, {{ o.quads 
 fn {{ name }}_peak(w: {{ name }}_chunk) -> f32 {
     let line = {{ name }}_scale_and_bias(w.group);
     return max(abs(line.y), abs(line.x * {{ 2 ** o.bits - 1 }}.0 + line.y));
+}
+
+// `scaled` is `x` times the `places` of its codes, and `sum` the sum of `x`.
+fn {{ name }}_dot_apart(w: {{ name }}_chunk, scaled: array<vec4f, {{ o.quads }}>, sum: f32) -> f32 {
+    var total = 0.0;
+{% for i in range(4 * o.quads) %}
+    total += {{ code(o, i, false) }} * scaled[{{ i // 4 }}][{{ i % 4 }}];
+{% endfor %}
+    return dot({{ name }}_scale_and_bias(w.group), vec2f(total, sum));
 }
 
 // The sum of the terms `x * bias`, and the bits of the largest magnitude among them.

@@ -164,7 +164,6 @@ fn main(
 {% endif %}
 {% if watched %}
         start_pass(thread);
-        if is_scaled { workgroupBarrier(); }
 {% call(name, o, slot, offset, per_row, exists, row, chunk) each_slot() %}
 {% if o.dtype != "f16" and name == "left" %}
         var {{ slot }}_seen = Seen();
@@ -221,23 +220,25 @@ fn main(
 {{ stage(o, slot, offset, row, chunk) }}
             }
 {%- endcall %}
+            workgroupBarrier();
+{% if later == 0 %}
+            if step + {{ ahead }}u < {{ steps }} {
+{{ fetch("step + " ~ ahead ~ "u") }}
+            }
+{% endif %}
 {% if fragment and left.dtype != "f16" %}
+            // The left chunks are loaded and staged again here, because a branch in the staging above costs every pass 4%.
             if is_scaled {
 {% call(name, o, slot, offset, per_row, exists, row, chunk) each_slot() %}
 {% if name == "left" %}
                 if {{ exists }} && {{ is_inside(o, per_row, chunk) }} {
                     let inside = true;
-                    let values = take_band(left_values({{ slot }}_now{{ later }}, 1.0), {{ row }});
+                    let values = take_band(left_values(left_fetch({{ slot }}_source, step * {{ per_row }}u + {{ chunk }}), 1.0), {{ row }});
 {{ stage(o, slot, offset, row, chunk) }}
                 }
 {% endif %}
 {%- endcall %}
-            }
-{% endif %}
-            workgroupBarrier();
-{% if later == 0 %}
-            if step + {{ ahead }}u < {{ steps }} {
-{{ fetch("step + " ~ ahead ~ "u") }}
+                workgroupBarrier();
             }
 {% endif %}
 {% if fragment %}

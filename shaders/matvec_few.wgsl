@@ -31,7 +31,7 @@ fn vector_at(source: u32, eight: u32) -> array<vec4f, 2> { return left_values(le
 {{ operand(w, weights[loop.index0]) }}
 {% endfor %}
 {{ integer_functions() }}
-{{ staging("x", {"weights": weights, "matrices": matrices, "piece": piece, "integers": true, "chunks": 8 * chunks, "pitch": pitch}) }}
+{{ staging("x", {"weights": weights, "matrices": matrices, "piece": piece, "integers": true, "sums_apart": true, "chunks": 8 * chunks, "pitch": pitch}) }}
 {# Each subgroup watches the units of some slots, and each lane those of some chunks of a slab. #}
 {% set watched_slots = range(0, 8, threads // lanes) %}
 {% set watched_chunks = range(0, chunks, lanes) %}

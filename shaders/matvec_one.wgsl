@@ -13,9 +13,7 @@
 {% from "staging.wgsl" import outlier_test, staging %}
 {% set subgroups = threads // lanes %}
 var<workgroup> staged: array<vec4u, {{ most_staged }}>;
-{% if integers %}
 var<workgroup> staged_terms: array<vec2f, {{ most_chunks }}>;
-{% endif %}
 var<workgroup> stage_sums: array<f32, {{ subgroups }}>;
 {% if masked %}
 // The rows that each subgroup found to be kept, and the workgroup's rows with those first.
@@ -59,7 +57,7 @@ var<private> total{{ stage }}: f32;
 {{ operand(w, s.weights[loop.index0]) }}
 {% endfor %}
 {{ staging(x, s) }}
-{{ outlier_test(x, (s.chunks + lanes - 1) // lanes, outlier_gap, lanes) if s.integers else "" }}
+{{ outlier_test(x, (s.chunks + lanes - 1) // lanes, s.outlier_gap, lanes) if s.sums_apart else "" }}
 
 fn segment{{ s.id }}(tile: u32, subgroup: u32, lane: u32) {
     let thread = subgroup * {{ lanes }}u + lane;
@@ -136,7 +134,7 @@ fn segment{{ s.id }}(tile: u32, subgroup: u32, lane: u32) {
 {% endfor %}
     }
     workgroupBarrier();
-{% if s.integers %}
+{% if s.sums_apart %}
     let has_outliers = {{ x }}_has_outliers(array(
 {% for first in range(0, s.chunks, lanes) %}
         select(0u, bitcast<u32>(staged_terms[min({{ first }}u + lane, {{ s.chunks - 1 }}u)].x), {{ first }}u + lane < {{ s.chunks }}u),
@@ -184,7 +182,7 @@ fn segment{{ s.id }}(tile: u32, subgroup: u32, lane: u32) {
         }
     }
 
-{% if s.integers %}
+{% if s.sums_apart %}
     for (var place = 0u; has_outliers && place < {{ s.share }}{{ " && place * " ~ subgroups ~ "u + subgroup < all_kept" if masked else "" }}; place++) {
         let row = base + min({{ row_of("place") }}, {{ s.n }} - 1u);
 {% for w in s.matrices %}

@@ -121,6 +121,8 @@ impl Splittable for Attend<'_> {
         let width = value_dim + if splits > 1 { 2 } else { 0 };
         b.epilogue(self.job, &[own_rows, 0..splits, 0..width], &[splits, width]);
 
+        // wgpu's checks slow these kernels, which index workgroup memory in their inner loops.
+        b.go_unchecked();
         let variables = context! {
             dim, value_dim, causal, rows, query_rows,
             masked => self.attention.masked,

@@ -111,7 +111,7 @@ impl Splittable for MatvecFew<'_> {
         let variables = context! {
             left, team,
             slab => steps.div_ceil(slabs),
-            outlier_gap => outlier_gap(k),
+            outlier_gap => outlier_gap(k, true),
             lanes => b.caps.subgroup_size(),
             piece => operands[0].chunk(8),
             threads => THREADS,

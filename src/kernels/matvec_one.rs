@@ -3,7 +3,7 @@
 use super::builder::{Launch, span, wrapped};
 use super::index::Index;
 use super::matvec::{Matrices, overlap};
-use super::operand::outlier_gap;
+use super::operand::{can_sum_apart, outlier_gap};
 use super::{Builder, Built, Context, Core, Job, Splittable, Value, tuning};
 use crate::graph::{Product, Routing};
 use crate::plan::Caps;
@@ -114,6 +114,8 @@ impl Segment<'_> {
         let outputs = [span(&units, tiles, 1, m), span(&wrapped(&units, tiles), 1, subgroups * self.share, n)];
         context! {
             id, piece, integers, rows, unroll,
+            sums_apart => can_sum_apart(self.matrices.product),
+            outlier_gap => outlier_gap(self.matrices.product.k, integers),
             is_one_pass => self.share == rows,
             chunks => self.chunks(),
             pitch => self.pitch(),
@@ -182,7 +184,6 @@ impl Splittable for MatvecOne<'_> {
         let variables = context! {
             segments, threads, lanes, k, masked, kept,
             stages => stages.len(),
-            outlier_gap => outlier_gap(k),
             most_share => self.most(|segment| segment.share),
             routed => routing.is_some(),
             integers => self.has_integers(),

@@ -45,14 +45,18 @@ impl<'a> Operand<'a> {
     }
 }
 
-/// A shorter vector has too few chunks for the test of outliers, which needs more than 8 to be large.
-const MIN_INTEGER_TERMS: usize = 512;
+/// Whether a kernel may take the biases of `product` out of its sums, as `shaders/staging.wgsl` describes. A shorter
+/// vector has too few chunks for the test of outliers, which needs more than 8 to be large.
+pub fn can_sum_apart(product: Product) -> bool {
+    product.format.is_some() && product.k >= 512
+}
 
-/// By how many powers of two the largest of `terms` activations may pass the typical ones, if they meet codes in
-/// integers. Eight outliers of `P` leave an error of `P / 3500`, against a vector whose norm is at least half its typical
-/// peak times the root of `terms`.
-pub fn outlier_gap(terms: usize) -> usize {
-    if terms >= 1024 { 8 } else { 7 }
+/// By how many powers of two the largest of `terms` activations may then pass the typical ones.
+///
+/// Eight outliers of `P` leave an error of `P / 3500` in `integers`, and under `P / 500,000` in floats. The vector's norm
+/// is about half its typical peak times the root of `terms`.
+pub fn outlier_gap(terms: usize, integers: bool) -> usize {
+    (if integers { 7 } else { 13 }) + usize::from(terms >= 1024)
 }
 
 impl Context<'_> {
@@ -61,7 +65,7 @@ impl Context<'_> {
         let is_half = matches!(self.program.ty(vectors).dtype, DType::F16 | DType::BF16);
         self.caps.byte_dots
             && is_half
-            && product.k >= MIN_INTEGER_TERMS
+            && can_sum_apart(product)
             && product.format.is_some_and(|format| format.bits() < 8)
     }
 }

@@ -90,6 +90,17 @@ fn so_they_do_in_transposed_sparse_and_routed_products() {
 }
 
 #[test]
+fn so_they_do_after_a_norm_that_the_product_absorbs() {
+    for format in [Format::Q4_0, Format::Q8_0, Format::Affine { bits: 5, group_size: 32 }] {
+        let (packed, w) = weights(64, 1024, format, false);
+        for outlier in [30.0, 5e3, 1e5, 1e7, 1e17] {
+            let normed = || activations(1, 1024, outlier, DType::F32).rms_norm(None, 0.0);
+            assert_accurate(&format!("{format}, {outlier:e}"), &normed().matmul(packed.t()), &normed(), &w);
+        }
+    }
+}
+
+#[test]
 fn tiny_activations_survive_beside_an_ordinary_one() {
     let (packed, w) = weights(64, 512, Format::Q4_0, false);
     for vectors in [1, 40] {
