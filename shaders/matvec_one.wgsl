@@ -49,6 +49,15 @@ var<private> total{{ stage }}: f32;
 {% endfor %}
 {% endmacro %}
 
+{# After a norm this is faster before the main loop, and otherwise after it, by up to a tenth on an H200. #}
+{% macro test_for_outliers(s) %}
+    let has_outliers = x{{ s.id }}_has_outliers(array(
+{% for first in range(0, s.chunks, lanes) %}
+        select(0u, bitcast<u32>(staged_terms[min({{ first }}u + lane, {{ s.chunks - 1 }}u)].x), {{ first }}u + lane < {{ s.chunks }}u),
+{% endfor %}
+    ));
+{% endmacro %}
+
 {% for s in segments %}
 {% set x = "x" ~ s.id %}
 {% set blocks = (s.chunks + s.unroll * lanes - 1) // (s.unroll * lanes) %}
@@ -134,13 +143,7 @@ fn segment{{ s.id }}(tile: u32, subgroup: u32, lane: u32) {
 {% endfor %}
     }
     workgroupBarrier();
-{% if s.sums_apart %}
-    let has_outliers = {{ x }}_has_outliers(array(
-{% for first in range(0, s.chunks, lanes) %}
-        select(0u, bitcast<u32>(staged_terms[min({{ first }}u + lane, {{ s.chunks - 1 }}u)].x), {{ first }}u + lane < {{ s.chunks }}u),
-{% endfor %}
-    ));
-{% endif %}
+{{ test_for_outliers(s) if s.sums_apart and stages > 0 else "" }}
 
     // The lanes of a subgroup never part here. Each keeps the result of the row that has its number.
     for (var trip = 1u; goes_on; trip++) {
@@ -183,16 +186,23 @@ fn segment{{ s.id }}(tile: u32, subgroup: u32, lane: u32) {
     }
 
 {% if s.sums_apart %}
-    for (var place = 0u; has_outliers && place < {{ s.share }}{{ " && place * " ~ subgroups ~ "u + subgroup < all_kept" if masked else "" }}; place++) {
-        let row = base + min({{ row_of("place") }}, {{ s.n }} - 1u);
+{% set steps = (s.chunks + lanes - 1) // lanes %}
+{{ test_for_outliers(s) if stages == 0 else "" }}
+    if has_outliers {
 {% for w in s.matrices %}
-        var {{ w }}_in_floats = 0.0;
-        for (var first = 0u; first < {{ s.chunks }}u; first += {{ lanes }}u) {
-            let dot = {{ w }}_dot_in_floats(row, min(first + lane, {{ s.chunks - 1 }}u), source);
-            {{ w }}_in_floats += select(0.0, dot, first + lane < {{ s.chunks }}u);
-        }
-        {{ w }}_result = select({{ w }}_result, subgroupAdd({{ w }}_in_floats), lane == place);
+        {{ w }}_result = 0.0;
 {% endfor %}
+        let own_row_count = {{ "(all_kept + " ~ (subgroups - 1) ~ "u - subgroup) / " ~ subgroups ~ "u" if masked else s.share }};
+        // The count is hidden so that the driver does not unroll this loop, which seldom runs.
+        for (var trip = 0u; trip < hidden_bits(own_row_count * {{ steps }}u); trip++) {
+            let place = trip / {{ steps }}u;
+            let row = base + min({{ row_of("place") }}, {{ s.n }} - 1u);
+            let own = trip % {{ steps }}u * {{ lanes }}u + lane;
+{% for w in s.matrices %}
+            let {{ w }}_term = select(0.0, {{ w }}_dot_in_floats(row, min(own, {{ s.chunks - 1 }}u), source), own < {{ s.chunks }}u);
+            {{ w }}_result += select(0.0, subgroupAdd({{ w }}_term), lane == place);
+{% endfor %}
+        }
     }
 {% endif %}
     if lane >= {{ s.share }} { return; }

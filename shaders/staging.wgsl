@@ -119,7 +119,7 @@ fn {{ w }}_staged_add(sum: f32, w: {{ w }}_chunk, x: {{ name }}_staged) -> f32 {
 fn {{ w }}_dot_in_floats(row: u32, c: u32, vector: u32) -> f32 {
     var w = {{ w }}_fetch(row, c);
     var sums = vec4f();
-    for (var piece = c * {{ sharers }}u; piece < (c + 1u) * {{ sharers }}u; piece++) {
+    for (var piece = c * {{ sharers }}u; piece < hidden_bits((c + 1u) * {{ sharers }}u); piece++) {
         let values = {{ w }}_values(w, 1.0);
 {% for eight in range(quads // 2) %}
         let x{{ eight }} = vector_at(vector, piece * {{ quads // 2 }}u + {{ eight }}u);
