@@ -10,6 +10,9 @@ use std::sync::{Arc, Mutex};
 
 /// The values in one piece: a whole number of groups of any format.
 const PIECE: usize = 1 << 20;
+/// A tensor whose values are all smaller keeps under 5 bits of them in f16, whose steps are 6e-8, or in an affine
+/// format, whose scales are at least 1e-7.
+const LEAST_PEAK: f32 = 1e-6;
 
 /// A source that makes whole pieces, of `piece_bytes` each, given the range of values that each stands for.
 struct Pieces<F> {
@@ -47,7 +50,8 @@ fn derived(
     )
 }
 
-fn narrow(values: &[f32], dtype: DType) -> Vec<u8> {
+/// The bytes of `values` in `dtype`. It is an error if a finite one would become infinite.
+fn narrow(values: &[f32], dtype: DType) -> Result<Vec<u8>> {
     fn halves<T: bytemuck::Pod>(values: &[f32]) -> Vec<u8>
     where
         [T]: HalfFloatSliceExt,
@@ -56,12 +60,31 @@ fn narrow(values: &[f32], dtype: DType) -> Vec<u8> {
         halves.convert_from_f32_slice(values);
         bytemuck::cast_slice(&halves).to_vec()
     }
-    match dtype {
+    // From halfway between the largest value and the next power of two.
+    let overflows_from = match dtype {
+        DType::F16 => 65_520.0,
+        DType::BF16 => f32::from_bits(0x7f7f_8000),
+        _ => f32::INFINITY,
+    };
+    let largest = largest_finite(values);
+    if largest >= overflows_from {
+        return Err(Error::Invalid(format!("it has a value of size {largest:e}, which is too large for {dtype}")));
+    }
+    Ok(match dtype {
         DType::F16 => halves::<f16>(values),
         DType::BF16 => halves::<bf16>(values),
         DType::U8 => values.iter().map(|&x| x as u8).collect(),
         _ => bytemuck::cast_slice(values).to_vec(),
-    }
+    })
+}
+
+fn largest_finite(values: &[f32]) -> f32 {
+    let sizes = values.iter().map(|x| if x.is_finite() { x.abs().to_bits() } else { 0 });
+    f32::from_bits(sizes.max().unwrap_or(0))
+}
+
+fn require_finite(values: &[f32], cause: &str) -> Result<()> {
+    if values.iter().fold(true, |all, x| all & x.is_finite()) { Ok(()) } else { Err(Error::Invalid(cause.into())) }
 }
 
 impl Tensor {
@@ -100,18 +123,45 @@ impl Tensor {
         }
     }
 
+    /// Fails if these floats are a matrix that is not all zero, and yet all below `least`. Usually the first piece
+    /// settles it. A vector may well be that small: it is added to larger numbers, as a bias is.
+    fn require_some_above(&self, least: f32, target: impl std::fmt::Display) -> Result<()> {
+        if self.shape().len() < 2 {
+            return Ok(());
+        }
+        let mut largest = 0f32;
+        for start in (0..self.len()).step_by(PIECE) {
+            largest = largest.max(largest_finite(&self.numbers(start..self.len().min(start + PIECE))?));
+            if largest >= least {
+                return Ok(());
+            }
+        }
+        let too_small = Error::Invalid(format!("its largest value is {largest:e}, which is too small for {target}"));
+        if largest == 0.0 { Ok(()) } else { Err(too_small) }
+    }
+
     /// These floats in another float dtype.
+    ///
+    /// Reading the result is an error if a value would overflow, or if all of a matrix's are so small that f16 would
+    /// lose them.
     pub fn astype(&self, dtype: DType) -> Result<Self> {
         let (from, source) = (self.floats_only("convert")?, self.clone());
         if !dtype.is_float() {
             return Err(Error::Invalid(format!("cannot convert {self:?} to {dtype}: that is not a float")));
         }
-        let converted =
-            derived(self.len(), self.shape().to_vec(), dtype, move |range| Ok(narrow(&source.numbers(range)?, dtype)));
+        let converted = derived(self.len(), self.shape().to_vec(), dtype, move |range| {
+            if range.start == 0 && dtype == DType::F16 {
+                source.require_some_above(LEAST_PEAK, dtype)?;
+            }
+            narrow(&source.numbers(range)?, dtype)
+        });
         Ok(if dtype == from { self.clone() } else { converted })
     }
 
     /// The codes, scales and, for an affine format, biases of these floats, as MLX stores them.
+    ///
+    /// Reading them is an error if a value is not finite, or if all are too small for the least scale of an affine
+    /// format.
     pub fn quantize(&self, format: Format) -> Result<Vec<Self>> {
         let float = self.floats_only("quantize")?;
         format.check(self.shape().last().copied().unwrap_or(1))?;
@@ -134,14 +184,16 @@ impl Tensor {
                 if let Some(bytes) = spare.remove(&(part, range.start)) {
                     return Ok(bytes);
                 }
-                let Encoded { codes, scales, biases } = quant::encode(format, &source.numbers(range.clone())?)?;
-                spare.extend(
-                    [scales, biases]
-                        .iter()
-                        .zip(&dtypes[1..])
-                        .zip(1..)
-                        .map(|((x, &dtype), part)| ((part, range.start), narrow(x, dtype))),
-                );
+                if range.start == 0 && format != Format::Mxfp4 {
+                    source.require_some_above(LEAST_PEAK, format)?;
+                }
+                let values = source.numbers(range.clone())?;
+                require_finite(&values, "it has a value that is infinite or NaN, which cannot be quantized")?;
+                let Encoded { codes, scales, biases } = quant::encode(format, &values)?;
+                require_finite(&scales, "its values are too far apart to be quantized")?;
+                for ((numbers, &dtype), part) in [scales, biases].iter().zip(&dtypes[1..]).zip(1..) {
+                    spare.insert((part, range.start), narrow(numbers, dtype)?);
+                }
                 Ok(spare.remove(&(part, range.start)).unwrap_or_else(|| bytemuck::cast_slice(&codes).to_vec()))
             })
         });
@@ -170,7 +222,7 @@ impl Tensor {
                 scales: numbers(1)?,
                 biases: numbers(2)?,
             };
-            Ok(narrow(&quant::decode(format, &encoded)?, dtype))
+            narrow(&quant::decode(format, &encoded)?, dtype)
         }))
     }
 }

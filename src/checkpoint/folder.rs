@@ -1,6 +1,7 @@
 //! Which files make up a checkpoint.
 
-use super::file::OpenFile;
+use super::file::{OpenFile, Stamp};
+use super::journal::{self, Journal, is_plain_name};
 use super::{Files, gguf, read_json, safetensors};
 use crate::{Error, Result, Source};
 use serde::Deserialize;
@@ -12,23 +13,71 @@ pub(super) const INDEX: &str = "model.safetensors.index.json";
 /// The key of a safetensors header under which `save` puts [`Files::quantization`].
 pub(super) const QUANTIZATION: &str = "quantization";
 
+/// How often to open a checkpoint again, because a save replaced it meanwhile.
+const MAX_ATTEMPTS: usize = 100;
+
 #[derive(Deserialize)]
 struct Index {
-    weight_map: BTreeMap<String, PathBuf>,
+    weight_map: BTreeMap<String, String>,
 }
 
 /// Opens a checkpoint and reads its headers.
 ///
 /// `path` is a `.safetensors` file, a `.gguf` file or any part of a split one, or a folder. A folder has the files
 /// that its index names or, without one, its `model*.safetensors`, its `*.safetensors` or one GGUF.
+///
+/// If a save to the folder was killed, this first finishes it or clears it away. Where it may not write, and while a
+/// save is running, it still reads one whole checkpoint.
 pub fn open(path: impl AsRef<Path>) -> Result<Files> {
     let path = path.as_ref();
-    let (folder, mut files) = match path.is_dir() {
-        true if path.join(INDEX).exists() => (path, indexed(path)?),
-        true => (path, unindexed(path)?),
-        false => (path.parent().unwrap_or(path), whole(path)?),
+    let look = || Folder::at(if path.is_dir() { path } else { path.parent().unwrap_or(path) });
+    let mut before = look()?;
+    for _ in 1..MAX_ATTEMPTS {
+        let (files, after) = (open_in(&before, path), look()?);
+        if after == before && (files.is_ok() || after.journal.is_none()) {
+            return files;
+        }
+        before = after;
+    }
+    open_in(&before, path)
+}
+
+/// The file `name` of the checkpoint in `folder`, such as `config.json`, if it has one.
+///
+/// That is `folder.join(name)`, except while a save has yet to move it there: see [`open`].
+pub fn companion(folder: impl AsRef<Path>, name: &str) -> Result<Option<PathBuf>> {
+    Ok(Some(Folder::at(folder.as_ref())?.file(name)).filter(|file| file.exists()))
+}
+
+/// A folder at one moment. Two are equal if no save has changed its checkpoint in between.
+#[derive(PartialEq)]
+struct Folder<'a> {
+    path: &'a Path,
+    journal: Option<Journal>,
+    /// Every save writes a new index.
+    index: Option<Stamp>,
+}
+
+impl<'a> Folder<'a> {
+    fn at(path: &'a Path) -> Result<Self> {
+        // If this fails, the journal says where the files are.
+        let _ = journal::recover(path, false);
+        let folder = Self { path, journal: Journal::read(path)?, index: None };
+        Ok(Self { index: folder.file(INDEX).metadata().ok().map(|index| Stamp::of(&index)), ..folder })
+    }
+
+    fn file(&self, name: &str) -> PathBuf {
+        self.journal.as_ref().map_or_else(|| self.path.join(name), |journal| journal.locate(self.path, name))
+    }
+}
+
+fn open_in(folder: &Folder, path: &Path) -> Result<Files> {
+    let mut files = match path.is_dir() {
+        true if folder.index.is_some() => indexed(folder)?,
+        true => unindexed(path)?,
+        false => whole(&path.file_name().and_then(|name| name.to_str()).map_or(path.into(), |name| folder.file(name)))?,
     };
-    let config = folder.join("config.json");
+    let config = folder.file("config.json");
     // Anything but an object is someone else's note under the same name.
     let note = files.metadata.get(QUANTIZATION).and_then(Value::as_str);
     if let Some(Ok(settings @ Value::Object(_))) = note.map(serde_json::from_str) {
@@ -76,18 +125,19 @@ fn whole(path: &Path) -> Result<Files> {
     }
 }
 
-fn indexed(folder: &Path) -> Result<Files> {
-    let index = folder.join(INDEX);
+fn indexed(folder: &Folder) -> Result<Files> {
+    let index = folder.file(INDEX);
     let Index { weight_map } = read_json(&index)?;
-    if let Some(outside) = weight_map.values().find(|file| file.file_name() != Some(file.as_os_str())) {
-        return Err(Error::file(&index, format!("it points outside its folder, to {}", outside.display())));
+    if let Some(outside) = weight_map.values().find(|file| !is_plain_name(file)) {
+        return Err(Error::file(&index, format!("it points outside its folder, to {outside}")));
     }
-    let files = merge(weight_map.values().map(|file| folder.join(file)).collect::<BTreeSet<_>>())?;
-    let is_there = |name: &str, file: &Path| {
-        files.tensors.get(name).is_some_and(|tensor| tensor.file() == Some(&folder.join(file)))
-    };
-    if let Some((name, file)) = weight_map.iter().find(|(name, file)| !is_there(name, file)) {
-        return Err(Error::file(&index, format!("it puts `{name}` in {}, which does not have it", file.display())));
+    let shards = BTreeSet::from_iter(weight_map.values());
+    let paths = BTreeMap::from_iter(shards.into_iter().map(|shard| (shard, folder.file(shard))));
+    let files = merge(paths.values().cloned())?;
+    let is_there =
+        |name: &str, shard| files.tensors.get(name).is_some_and(|tensor| tensor.file() == Some(&paths[shard]));
+    if let Some((name, shard)) = weight_map.iter().find(|(name, shard)| !is_there(name, *shard)) {
+        return Err(Error::file(&index, format!("it puts `{name}` in {shard}, which does not have it")));
     }
     match files.tensors.keys().find(|name| !weight_map.contains_key(*name)) {
         Some(name) => Err(Error::file(&index, format!("it does not list `{name}`, which a shard has"))),

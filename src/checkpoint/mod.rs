@@ -17,6 +17,7 @@ mod convert;
 mod file;
 mod folder;
 mod gguf;
+mod journal;
 mod load;
 #[cfg(feature = "npy")]
 mod npy;
@@ -27,7 +28,7 @@ mod tensor;
 mod text;
 mod weights;
 
-pub use folder::open;
+pub use folder::{companion, open};
 pub use load::{Checkpoint, load};
 #[cfg(feature = "npy")]
 pub use npy::{load_npy, save_npy};

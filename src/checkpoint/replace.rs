@@ -1,138 +1,140 @@
-//! Replacing several files of a folder in one step.
-//!
-//! No rename can do that, but two folders can be exchanged. So the new files are written to a hidden folder beside the
-//! real one, which also gets a hard link to everything else, and the two are exchanged. The real folder, now hidden, is
-//! brought up to date and exchanged back: it may be someone's working directory, and it keeps its owner and permissions.
+//! Replacing several files of a folder, all or none, and touching nothing else. [`super::journal`] has the protocol.
 
+use super::journal::{self, COMMITTED, Changes, JOURNAL, follow_links, staged, sync_folder};
 use crate::{Error, Result};
-use std::ffi::OsString;
-use std::fs::{self, File};
-use std::io;
+use std::fs::{self, File, Metadata, OpenOptions};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use tempfile::TempDir;
 
-/// In the hidden folder, a file that its maker keeps locked.
-const LOCK: &str = "lock";
-/// Present while the hidden folder may hold the real one, which must then never be deleted.
-const EXCHANGED: &str = "exchanged";
-
+/// A save under way. Dropping it before the commit takes back all that it did.
 pub struct Replacement {
-    target: PathBuf,
-    hidden: TempDir,
-    staged: PathBuf,
-    _lock: File,
+    folder: PathBuf,
+    changes: Changes,
+    /// It stays locked, so saves to one folder take turns.
+    journal: File,
+    /// Whether the journal must stay, because some renames are done and others are not.
+    is_half_done: bool,
+    /// The folders that had to be made, innermost first.
+    made: Vec<PathBuf>,
 }
 
-#[cfg(any(target_os = "linux", target_os = "macos"))]
-fn exchange(a: &Path, b: &Path) -> io::Result<()> {
-    use rustix::fs::{CWD, RenameFlags, renameat_with};
-    renameat_with(CWD, a, CWD, b, RenameFlags::EXCHANGE)?;
-    File::open(a.parent().unwrap_or(a))?.sync_all()
+/// Creates the file `path`, which is to replace the `old` one. It gets the same mode, and where it can the same owner.
+pub fn create_like(path: &Path, old: Option<&Metadata>) -> io::Result<File> {
+    let mut options = OpenOptions::new();
+    options.write(true).create_new(true);
+    let Some(old) = old else { return options.open(path) };
+    #[cfg(unix)]
+    let file = {
+        use std::os::unix::fs::{MetadataExt, OpenOptionsExt, fchown};
+        let file = options.mode(old.mode() & 0o600).open(path)?;
+        let _ = fchown(&file, Some(old.uid()), Some(old.gid())).or_else(|_| fchown(&file, None, Some(old.gid())));
+        file
+    };
+    #[cfg(not(unix))]
+    let file = options.open(path)?;
+    // A file system without modes may refuse, and has none to keep.
+    let _ = file.set_permissions(old.permissions());
+    Ok(file)
 }
 
-#[cfg(not(any(target_os = "linux", target_os = "macos")))]
-fn exchange(_: &Path, _: &Path) -> io::Result<()> {
-    Err(io::ErrorKind::Unsupported.into())
-}
-
-fn names(folder: &Path) -> io::Result<Vec<OsString>> {
-    folder.read_dir()?.map(|entry| Ok(entry?.file_name())).collect()
-}
-
-/// Makes `to` show what `from` does, sharing its files.
-fn mirror(from: &Path, to: &Path) -> io::Result<()> {
-    let metadata = from.symlink_metadata()?;
-    if !metadata.is_dir() {
-        return fs::hard_link(from, to);
+/// A new journal in `folder`, locked, once any other save there has ended.
+fn take_turn(folder: &Path) -> Result<File> {
+    loop {
+        match File::create_new(folder.join(JOURNAL)) {
+            Ok(file) => {
+                let _ = file.lock();
+                // Another process may have found it first, and taken it for what a killed save left.
+                if !journal::is_deleted(&file, folder) {
+                    return Ok(file);
+                }
+            }
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => journal::recover(folder, true)?,
+            Err(error) => return Err(Error::file(folder, format!("cannot save in it: {error}"))),
+        }
     }
-    fs::create_dir(to)?;
-    names(from)?.iter().try_for_each(|name| mirror(&from.join(name), &to.join(name)))?;
-    fs::set_permissions(to, metadata.permissions())
 }
 
 impl Replacement {
-    pub fn begin(folder: &Path) -> Result<Self> {
-        Self::try_begin(folder).map_err(|error| Error::file(folder, format!("cannot start to save: {error}")))
+    /// Starts to replace the files `written`, which appear in that order, and to remove the others that are `outdated`.
+    pub fn begin(folder: &Path, written: Vec<String>, outdated: impl Fn(&str) -> bool) -> Result<Self> {
+        let folder = &follow_links(Path::new(".").join(folder).components().as_path());
+        let failed = |error| Error::file(folder, format!("cannot save in it: {error}"));
+        let made = folder.ancestors().take_while(|ancestor| !ancestor.exists()).map(Path::to_owned).collect();
+        fs::create_dir_all(folder).map_err(failed)?;
+        let (journal, changes) = (take_turn(folder)?, Changes::new(written, Vec::new()));
+        let mut replacement = Self { folder: folder.clone(), changes, journal, is_half_done: false, made };
+
+        let changes = &mut replacement.changes;
+        for entry in folder.read_dir().map_err(failed)? {
+            let name = entry.map_err(failed)?.file_name().into_string().ok();
+            let is_removed =
+                |name: &String| outdated(name) && !changes.written.contains(name) && !folder.join(name).is_dir();
+            changes.removed.extend(name.filter(is_removed));
+        }
+        let line = serde_json::to_string(changes).expect("names are text") + "\n";
+        replacement.journal.write_all(line.as_bytes()).and_then(|()| replacement.journal.sync_all()).map_err(failed)?;
+        Ok(replacement)
     }
 
-    fn try_begin(folder: &Path) -> io::Result<Self> {
-        let target =
-            if folder.exists() { folder.canonicalize()? } else { std::path::absolute(folder)?.components().collect() };
-        let (Some(parent), Some(name), false) = (target.parent(), target.file_name(), target.is_file()) else {
-            return Err(io::Error::other("it must be a folder inside another"));
-        };
-        fs::create_dir_all(parent)?;
-        let prefix = format!(".{}.saving-", name.display());
-        // What a killed save left behind.
-        for old in names(parent)?
-            .iter()
-            .filter(|name| name.to_string_lossy().starts_with(&prefix))
-            .map(|name| parent.join(name))
-        {
-            if !old.join(EXCHANGED).exists() && File::open(old.join(LOCK)).is_ok_and(|lock| lock.try_lock().is_ok()) {
-                let _ = fs::remove_dir_all(old);
+    /// Creates the new file `name`. If there is no old one, it is like the first file for which `is_kin` holds.
+    pub fn create(&self, name: &str, is_kin: impl Fn(&str) -> bool) -> io::Result<File> {
+        let place = follow_links(&self.folder.join(name));
+        let old = match place.metadata() {
+            Ok(old) if !old.is_file() => return Err(io::Error::other("it is not a file, so it cannot be replaced")),
+            Ok(old) => Some(old),
+            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+            Err(_) => {
+                let mut kin = self.changes.removed.iter().chain(&self.changes.written).filter(|other| is_kin(other));
+                kin.find_map(|other| self.folder.join(other).metadata().ok())
             }
-        }
-        let hidden = tempfile::Builder::new().prefix(&prefix).tempdir_in(parent)?;
-        let (lock, staged) = (File::create(hidden.path().join(LOCK))?, hidden.path().join("files"));
-        lock.lock()?;
-        fs::create_dir(&staged)?;
-        Ok(Self { target, hidden, staged, _lock: lock })
-    }
-
-    /// Where to write the new files.
-    pub fn path(&self) -> &Path {
-        &self.staged
-    }
-
-    /// Puts the new files in place, and removes the old ones that are `outdated`. `step` is called before each change,
-    /// and until the first exchange an error from it cancels.
-    pub fn commit(mut self, outdated: &dyn Fn(&str) -> bool, step: &dyn Fn() -> Result<()>) -> Result<()> {
-        let target = self.target.clone();
-        let failed = |error: io::Error| {
-            Error::file(&target, format!("cannot replace its checkpoint, so save to a new folder: {error}"))
         };
-        // Saves take turns from here, or one could exchange the other's stand-in.
-        let turn = File::open(self.hidden.path().join("..")).ok();
-        turn.iter().for_each(|parent| drop(parent.lock()));
-        step()?;
-        if !target.exists() {
-            return fs::rename(&self.staged, &target).map_err(failed);
-        }
-        let new = names(&self.staged).map_err(failed)?;
-        let is_replaced = |name: &OsString| new.contains(name) || name.to_str().is_some_and(outdated);
-        let (old, others): (Vec<_>, Vec<_>) = names(&target).map_err(failed)?.into_iter().partition(is_replaced);
-        others.iter().try_for_each(|name| mirror(&target.join(name), &self.staged.join(name))).map_err(failed)?;
-        target
-            .metadata()
-            .and_then(|metadata| fs::set_permissions(&self.staged, metadata.permissions()))
-            .map_err(failed)?;
-        step()?;
-        File::create(self.hidden.path().join(EXCHANGED))
-            .and_then(|_| exchange(&target, &self.staged))
-            .map_err(failed)?;
+        create_like(&staged(&place), old.as_ref())
+    }
 
-        // The new checkpoint is in place. If the real folder cannot be brought back, it is left hidden, not deleted.
-        let restored = self.restore(&old, &new, &others, &|| drop(step()));
-        self.hidden.disable_cleanup(restored.is_err());
+    /// Puts the new files in place. `step` is called before each change, and only its first call can cancel the save.
+    pub fn commit(mut self, step: &dyn Fn() -> Result<()>) -> Result<()> {
+        let path = self.folder.join(JOURNAL);
+        let failed = |error| Error::file(&path, error);
+        step()?;
+        sync_folder(&self.folder);
+        let uncommitted = self.journal.metadata().map_err(failed)?.len();
+        let mut done = Vec::new();
+        let outcome =
+            self.journal.write_all(COMMITTED.as_bytes()).and_then(|()| self.journal.sync_all()).map_err(failed);
+        self.is_half_done = true;
+        let outcome = outcome.and_then(|()| self.rename_all(&mut done, &|| drop(step())));
+        let undo = || {
+            done.iter().rev().try_for_each(|[from, to]| fs::rename(to, from))?;
+            self.journal.set_len(uncommitted)
+        };
+        self.is_half_done = outcome.is_err() && undo().is_err();
+        outcome
+    }
+
+    /// Does the renames, and notes each in `done`.
+    fn rename_all(&self, done: &mut Vec<[PathBuf; 2]>, step: &dyn Fn()) -> Result<()> {
+        // The file that a user knows is the first of a retirement, and the second of the other kind.
+        for (known, renames) in self.changes.renames(&self.folder).into_iter().enumerate() {
+            for rename in renames {
+                step();
+                let failed = |error| Error::file(&rename[known], format!("cannot replace it: {error}"));
+                fs::rename(&rename[0], &rename[1]).map_err(failed)?;
+                done.push(rename);
+            }
+            sync_folder(&self.folder);
+        }
+        step();
         Ok(())
     }
+}
 
-    fn restore(&self, old: &[OsString], new: &[OsString], others: &[OsString], step: &dyn Fn()) -> io::Result<()> {
-        let (target, staged) = (&self.target, &self.staged);
-        for name in old {
-            step();
-            fs::remove_file(staged.join(name))?;
+impl Drop for Replacement {
+    fn drop(&mut self) {
+        if !self.is_half_done {
+            // If this fails the journal stays, and the next save or reader tries again.
+            let _ = self.changes.clean_up(&self.folder);
+            // Only a save that failed leaves them empty.
+            let _ = self.made.iter().try_for_each(fs::remove_dir);
         }
-        for name in new {
-            step();
-            fs::hard_link(target.join(name), staged.join(name))?;
-        }
-        step();
-        exchange(target, staged)?;
-        step();
-        // Whatever another program put in the stand-in during those moments.
-        let added = names(staged)?.into_iter().filter(|name| !new.contains(name) && !others.contains(name));
-        added.into_iter().try_for_each(|name| fs::rename(staged.join(&name), target.join(name)))
     }
 }

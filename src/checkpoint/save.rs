@@ -1,13 +1,13 @@
 //! Writing sharded safetensors, as mlx-lm and transformers read them.
 
 use super::folder::{INDEX, QUANTIZATION, shard_name, shard_number};
+use super::journal::{JOURNAL, is_plain_name};
 use super::replace::Replacement;
 use super::{Files, Tensor, safetensors};
 use crate::{Error, Result, Source};
 use positioned_io::WriteAt;
 use serde_json::{Value, json};
 use std::collections::{BTreeMap, HashMap};
-use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
 
@@ -20,7 +20,8 @@ pub struct SaveOptions<'a> {
     pub max_shard_bytes: u64,
     /// More files that are part of the checkpoint, such as `config.json`, by name.
     pub files: BTreeMap<String, Vec<u8>>,
-    /// Told the bytes written and the bytes in all, before each step. An error from it cancels the save.
+    /// Told the bytes written and the bytes in all, before each step. An error from it cancels the save,
+    /// unless the new files have begun to replace the old.
     pub progress: &'a dyn Fn(u64, u64) -> Result<()>,
 }
 
@@ -48,14 +49,16 @@ fn shard_ranges(sizes: impl IntoIterator<Item = u64>, limit: u64) -> Vec<Range<u
 
 /// Saves `files` in `folder`, as `model.safetensors` or as numbered shards, with an index.
 ///
-/// The new checkpoint replaces the old in one step, so a save that fails or is killed leaves one of them, whole. The
-/// folder's other files stay as they are, and so do arrays that were lazily loaded from the old checkpoint. The files
-/// are first written beside the folder, so its parent must be writable. Saving into a folder that exists needs a file
-/// system that can exchange two folders, as the usual local ones of Linux and macOS can.
+/// A save that fails or is killed leaves the old checkpoint or the new one, whole. The folder's other files stay as
+/// they are, and so do arrays that were lazily loaded from the old checkpoint. A file that is replaced keeps its mode,
+/// and one that is a symbolic link stays one: its target is replaced. Saves to one folder take turns.
 pub fn save(folder: impl AsRef<Path>, files: &Files, options: &SaveOptions) -> Result<()> {
     let folder = folder.as_ref();
-    if let Some(name) = options.files.keys().find(|name| Path::new(name).file_name() != Some(name.as_ref())) {
+    if let Some(name) = options.files.keys().find(|name| !is_plain_name(name)) {
         return Err(Error::Invalid(format!("`{name}` is not the name of a file in the checkpoint's folder")));
+    } else if let Some(name) = options.files.keys().find(|name| is_shard(name) || [INDEX, JOURNAL].contains(&&***name))
+    {
+        return Err(Error::Invalid(format!("`{name}` is the name of one of the checkpoint's own files")));
     }
     let tensors: Vec<(&String, &Tensor)> = files.tensors.iter().collect();
     let shards = shard_ranges(tensors.iter().map(|(_, tensor)| tensor.bytes()), options.max_shard_bytes);
@@ -63,18 +66,23 @@ pub fn save(folder: impl AsRef<Path>, files: &Files, options: &SaveOptions) -> R
     let headers: Vec<_> =
         shards.iter().map(|shard| safetensors::header(&tensors[shard.clone()], &metadata)).collect::<Result<_>>()?;
 
-    let replacement = Replacement::begin(folder)?;
+    let names = options.files.keys().cloned().chain([INDEX.to_owned()]);
+    let names = names.chain((1..=shards.len()).map(|number| shard_name(number, shards.len())));
+    let replacement = Replacement::begin(folder, names.collect(), is_shard)?;
     let (mut done, mut piece, mut weight_map) = (0, Vec::new(), BTreeMap::new());
     for ((shard, (header, offsets)), number) in shards.iter().zip(headers).zip(1..) {
         let name = shard_name(number, shards.len());
         let failed = |error| Error::file(&folder.join(&name), error);
-        let mut file = File::create_new(replacement.path().join(&name)).map_err(failed)?;
+        let mut file = replacement.create(&name, is_shard).map_err(failed)?;
         file.write_all_at(0, &header).map_err(failed)?;
         for (&(tensor_name, tensor), offset) in tensors[shard.clone()].iter().zip(offsets) {
             for start in (0..tensor.bytes()).step_by(PIECE_BYTES as usize) {
                 (options.progress)(done, total)?;
                 piece.resize(PIECE_BYTES.min(tensor.bytes() - start) as usize, 0);
-                tensor.read(start, &mut piece)?;
+                tensor.read(start, &mut piece).map_err(|error| match error {
+                    Error::Invalid(cause) => Error::Invalid(format!("cannot save `{tensor_name}`: {cause}")),
+                    other => other,
+                })?;
                 file.write_all_at(offset + start, &piece).map_err(failed)?;
                 done += piece.len() as u64;
             }
@@ -88,12 +96,16 @@ pub fn save(folder: impl AsRef<Path>, files: &Files, options: &SaveOptions) -> R
     let index = format!("{index:#}\n").into_bytes();
     for (name, bytes) in options.files.iter().map(|(name, bytes)| (name.as_str(), bytes)).chain([(INDEX, &index)]) {
         (options.progress)(done, total)?;
-        let written = File::create_new(replacement.path().join(name))
+        let written = replacement
+            .create(name, |_| false)
             .and_then(|mut file| file.write_all_at(0, bytes).and_then(|()| file.sync_all()));
         written.map_err(|error| Error::file(&folder.join(name), error))?;
     }
-    replacement
-        .commit(&|name| name == shard_name(1, 1) || shard_number(name).is_some(), &|| (options.progress)(done, total))
+    replacement.commit(&|| (options.progress)(done, total))
+}
+
+fn is_shard(name: &str) -> bool {
+    name == shard_name(1, 1) || shard_number(name).is_some()
 }
 
 fn header_metadata(files: &Files) -> HashMap<String, String> {

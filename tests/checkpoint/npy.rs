@@ -36,3 +36,29 @@ fn column_order_is_read_and_bad_files_are_errors() {
     assert!(read("<f8", "(1,)").unwrap_err().contains("astype('float32')"));
     assert!(read("<f4", "(99999999999,)").unwrap_err().contains("x.npy: it is cut short"));
 }
+
+#[test]
+fn a_tiny_file_cannot_claim_a_huge_header() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("x.npy");
+    for (bytes, cause) in
+        [(&b"\x93NUMPY\x02\x00\xff\xff\xff\xff{"[..], "not 4294967295"), (b"\x93NUMPY\x01\x00\x50\x00{", "cut short")]
+    {
+        fs::write(&path, bytes).unwrap();
+        assert!(load_npy(gpu(), &path).unwrap_err().to_string().contains(cause));
+    }
+}
+
+#[test]
+fn saving_writes_through_a_link_and_keeps_the_mode() {
+    use std::os::unix::fs::{PermissionsExt, symlink};
+    let folder = tempfile::tempdir().unwrap();
+    let [link, file] = ["link.npy", "file.npy"].map(|name| folder.path().join(name));
+    symlink("file.npy", &link).unwrap();
+    save_npy(&link, &gpu().arange(2)).unwrap();
+    fs::set_permissions(&file, fs::Permissions::from_mode(0o600)).unwrap();
+    save_npy(&link, &gpu().arange(3)).unwrap();
+    assert_eq!(values(&load_npy(gpu(), &file).unwrap()), [0.0, 1.0, 2.0]);
+    assert!(link.is_symlink() && file.metadata().unwrap().permissions().mode() & 0o777 == 0o600);
+    assert_eq!(crate::listing(&folder), ["file.npy", "link.npy"]);
+}
