@@ -46,7 +46,7 @@ pub mod random;
 mod runtime;
 mod transform;
 
-pub use array::{Array, Device, Element, Options, Pending};
+pub use array::{Array, Device, Element, Options, Pending, WeakArray};
 pub use error::{Error, Result};
 pub use graph::DType;
 pub use half::{bf16, f16};
@@ -67,6 +67,7 @@ pub use wgpu;
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/arrays.md")]
+#[doc = include_str!("../docs/arithmetic.md")]
 #[doc = include_str!("../docs/memory.md")]
 #[doc = include_str!("../docs/loops.md")]
 #[doc = include_str!("../docs/gradients.md")]

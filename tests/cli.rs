@@ -3,6 +3,8 @@
 
 use serde_json::Value;
 use std::io::Write;
+use std::net::{SocketAddr, TcpListener};
+use std::path::Path;
 use std::process::{Command, Output, Stdio};
 
 const TINY: &str = "tests/reference/data/tiny_llama";
@@ -123,6 +125,98 @@ fn chat_answers_each_line_and_its_first_as_generate_does() {
     let turns: Vec<Value> = serde_json::Deserializer::from_slice(&output).into_iter().map(Result::unwrap).collect();
     assert_eq!(turns.len(), 2);
     assert_eq!(turns[0]["ids"], json(&[&["generate", "--prompt", "The ferry"], &settings[..]].concat())["ids"]);
+}
+
+/// The command, started by a shell after `setup`.
+fn in_shell(setup: &str, arguments: &[&str]) -> Command {
+    let mut shell = Command::new("sh");
+    shell.args(["-c", &format!("{setup}; exec \"$0\" \"$@\""), env!("CARGO_BIN_EXE_lazuli")]).args(arguments);
+    shell
+}
+
+fn copy_tiny_to(folder: &Path) {
+    std::fs::create_dir_all(folder).unwrap();
+    for file in Path::new(TINY).read_dir().unwrap().map(Result::unwrap) {
+        std::fs::write(folder.join(file.file_name()), std::fs::read(file.path()).unwrap()).unwrap();
+    }
+}
+
+#[test]
+fn a_cached_model_loads_when_the_hub_refuses_is_silent_or_is_switched_off() {
+    let (cache, commit) = (tempfile::tempdir().unwrap(), "0123456789".repeat(4));
+    let repository = cache.path().join("models--someone--tiny");
+    copy_tiny_to(&repository.join("snapshots").join(&commit));
+    std::fs::create_dir(repository.join("refs"))
+        .and_then(|()| std::fs::write(repository.join("refs/main"), commit))
+        .unwrap();
+    let inspect = |id: &str, hub: SocketAddr, offline: &str| {
+        let mut command = command(&["inspect", id]);
+        command.env("HF_HUB_CACHE", cache.path()).env("HF_ENDPOINT", format!("http://{hub}"));
+        command.env("HF_HUB_OFFLINE", offline).env("NO_PROXY", "127.0.0.1");
+        command
+    };
+    let [silent, unasked, closed] = [(); 3].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+    let hubs = [&silent, &unasked, &closed].map(|listener| listener.local_addr().unwrap());
+    drop(closed);
+    for (hub, offline) in hubs.into_iter().zip(["0", "1", "0"]) {
+        assert!(inspect("someone/tiny", hub, offline).output().unwrap().status.success());
+    }
+    assert_fails(&mut inspect("someone/other", hubs[1], "true"), 1, "HF_HUB_OFFLINE is set");
+    assert!(unasked.set_nonblocking(true).is_ok() && unasked.accept().is_err());
+}
+
+#[test]
+fn a_closed_or_full_stream_changes_no_exit_status() {
+    let generate = ["generate", TINY, "--prompt", "a", "--max-tokens", "2"];
+    let closed_pipe = || std::io::pipe().unwrap().1;
+    for (arguments, code) in [(&generate[..], 0), (&["inspect", "./nowhere"], 1), (&["inspect"], 2), (&["--help"], 0)] {
+        assert_eq!(command(arguments).stderr(closed_pipe()).output().unwrap().status.code(), Some(code));
+        assert_eq!(command(arguments).stdout(closed_pipe()).output().unwrap().status.code(), Some(code));
+        for setup in ["exec 2>&-", "exec 2>/dev/full"].iter().take(1 + usize::from(cfg!(target_os = "linux"))) {
+            assert_eq!(in_shell(setup, arguments).output().unwrap().status.code(), Some(code), "{setup}");
+        }
+    }
+}
+
+#[test]
+fn a_model_that_gives_nan_is_a_failure() {
+    use lazuli::checkpoint::{self, SaveOptions, Tensor};
+    let folder = tempfile::tempdir().unwrap();
+    copy_tiny_to(folder.path());
+    let mut files = checkpoint::open(&folder).unwrap();
+    files.tensors["model.norm.weight"] = Tensor::new(vec![f32::NAN; 128], [128], lazuli::DType::F32);
+    checkpoint::save(&folder, &files, &SaveOptions::default()).unwrap();
+    let (model, text) = (folder.path().to_str().unwrap(), "tests/reference/data/gguf/text.txt");
+    assert_fails(&mut command(&["perplexity", model, text]), 1, "logits are not finite");
+    assert_fails(&mut command(&["generate", model, "--prompt", "a"]), 1, "logits are not finite");
+}
+
+#[test]
+fn no_template_or_tokenizer_can_hang_or_abort_the_command() {
+    let folder = tempfile::tempdir().unwrap();
+    copy_tiny_to(folder.path());
+    let generate = ["generate", folder.path().to_str().unwrap(), "--prompt", "a"];
+    let repeated = |step: &str, times: u32| {
+        format!(
+            "{{% set ns = namespace(x='ab') %}}{{% for _ in range({times}) %}}\
+             {{% set ns.x = {step} %}}{{% endfor %}}{{{{ ns.x }}}}"
+        )
+    };
+    let templates = [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}".to_owned(),
+        repeated("ns.x ~ ns.x", 60),
+        repeated("[ns.x, ns.x]", 99_999),
+    ];
+    for template in templates {
+        std::fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
+        assert_fails(&mut command(&generate), 1, "the chat template failed");
+    }
+
+    let file = folder.path().join("tokenizer.json");
+    let mut tokenizer: Value = lazuli::checkpoint::read_json(&file).unwrap();
+    tokenizer["model"]["vocab"]["a"] = u32::MAX.into();
+    std::fs::write(file, tokenizer.to_string()).unwrap();
+    assert_fails(&mut command(&generate), 1, "a token with the id 4294967295");
 }
 
 fn reference(name: &str) -> Value {

@@ -11,12 +11,14 @@ mod options;
 mod pending;
 mod read;
 mod suspicion;
+mod weak;
 
 pub use device::Device;
 pub use element::Element;
 pub(crate) use evaluate::Data;
 pub use options::Options;
 pub use pending::Pending;
+pub use weak::WeakArray;
 
 use crate::graph::{DType, Escaped, Id, Inputs, Node, Op, Type};
 use std::fmt;

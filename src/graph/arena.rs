@@ -65,6 +65,10 @@ impl<P> Arena<P> {
         self.entries.len()
     }
 
+    pub fn contains(&self, id: Id) -> bool {
+        self.entries.contains_key(id)
+    }
+
     pub fn data(&self, id: Id) -> Option<&P> {
         self.entries[id].data.as_ref()
     }
@@ -139,6 +143,11 @@ impl<P> Arena<P> {
 
     pub fn close_trace(&mut self, trace: Trace) {
         self.open_traces.remove(&trace);
+    }
+
+    /// Adds a handle, and says whether the node was still there to take it.
+    pub fn retain(&mut self, id: Id) -> bool {
+        self.entries.get_mut(id).map(|entry| entry.handles += 1).is_some()
     }
 
     /// Drops one handle, and frees whatever only it kept alive.

@@ -1,14 +1,14 @@
 //! A model's settings, from `config.json` or from GGUF's keys.
 
-use super::gguf;
-use crate::checkpoint::{Files, read_json};
+use super::settings::{MAX_SIZE, Parsed, flag, number, require, size};
+use super::{gguf, rope, tokenizer};
+use crate::checkpoint::{Files, companion, read_json};
 use crate::{Error, Result};
 use serde_json::{Map, Value, json};
 use std::path::Path;
 
-/// More than any model has. They keep a damaged file from taking all memory.
+/// More than any model has. It keeps a damaged file from taking all memory.
 const MAX_LAYERS: usize = 1024;
-const MAX_SIZE: usize = 1 << 24;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Architecture {
@@ -70,107 +70,71 @@ pub struct Config {
     pub end_tokens: Vec<u32>,
 }
 
-type Parsed<T> = Result<T, String>;
-
-/// The value of the first of `keys` that is set.
-fn first<'a>(json: &'a Value, keys: &[&str]) -> &'a Value {
-    keys.iter().map(|&key| &json[key]).find(|value| !value.is_null()).unwrap_or(&Value::Null)
-}
-
-fn size(json: &Value, keys: &[&str], default: Option<usize>) -> Parsed<usize> {
-    match first(json, keys) {
-        Value::Null => default.ok_or_else(|| format!("it has no {}", keys[0])),
-        value => {
-            let size = value.as_f64().filter(|size| size.fract() == 0.0 && (1.0..=MAX_SIZE as f64).contains(size));
-            size.map(|size| size as usize)
-                .ok_or_else(|| format!("its {} is {value}, not a size from 1 to {MAX_SIZE}", keys[0]))
-        }
-    }
-}
-
-fn number(json: &Value, key: &str, default: Option<f64>) -> Parsed<f64> {
-    let value = if json[key].is_null() { default } else { json[key].as_f64().filter(|&number| number > 0.0) };
-    value.ok_or_else(|| format!("its {key} is {}, not a positive number", json[key]))
-}
-
-fn flag(json: &Value, key: &str) -> Parsed<bool> {
-    json[key]
-        .as_bool()
-        .or(json[key].is_null().then_some(false))
-        .ok_or_else(|| format!("its {key} is {}, not true or false", json[key]))
-}
-
-fn frequencies(json: &Value, head_dim: usize) -> Parsed<Vec<f32>> {
-    let rope = first(json, &["rope_parameters", "rope_scaling"]);
-    let base = number(rope, "rope_theta", Some(number(json, "rope_theta", Some(10_000.0))?))?;
-    let plain = (0..head_dim / 2).map(|pair| base.powf(-2.0 * pair as f64 / head_dim as f64));
-    let slowing: Box<dyn Fn(f64) -> f64> = match first(rope, &["rope_type", "type"]).as_str().unwrap_or("default") {
-        "default" | "none" => Box::new(|_| 1.0),
-        "linear" => Box::new(number(rope, "factor", None).map(|factor| move |_| 1.0 / factor)?),
-        "llama3" => {
-            let [factor, low, high, context] =
-                ["factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"]
-                    .map(|key| number(rope, key, None));
-            let (factor, low, high, context) = (factor?, low?, high?, context?);
-            // Pairs that turn seldom within the original context are slowed, and those that turn often are not.
-            Box::new(move |frequency| {
-                let kept = ((context * frequency / std::f64::consts::TAU - low) / (high - low)).clamp(0.0, 1.0);
-                kept + (1.0 - kept) / factor
-            })
-        }
-        other => return Err(format!("the rope type {other} is not supported")),
+/// What transformers takes for a key that `config.json` lacks, where the tensors' shapes do not have to agree with it.
+fn defaults(architecture: Architecture) -> Value {
+    let mut defaults = match architecture {
+        Architecture::Llama | Architecture::GraniteMoe => json!({ "max_position_embeddings": 2048, "eos_token_id": 2 }),
+        _ => json!({
+            "max_position_embeddings": 32768, "num_key_value_heads": 32,
+            "use_sliding_window": false, "sliding_window": 4096,
+        }),
     };
-    Ok(plain.map(|frequency| (frequency * slowing(frequency)) as f32).collect())
+    let own: &[(&str, usize)] = match architecture {
+        Architecture::Llama => &[],
+        Architecture::Qwen2 => &[("max_window_layers", 28)],
+        Architecture::Qwen3 => &[("max_window_layers", 28), ("head_dim", 128)],
+        Architecture::Qwen3Moe => {
+            &[("num_key_value_heads", 4), ("num_experts_per_tok", 8), ("moe_intermediate_size", 768)]
+        }
+        Architecture::GraniteMoe => &[("num_experts_per_tok", 2)],
+    };
+    own.iter().for_each(|&(key, value)| defaults[key] = value.into());
+    defaults
 }
 
 /// Refuses what would otherwise be ignored.
-fn check_supported(json: &Value, context: usize) -> Parsed<()> {
-    let is_window = json["use_sliding_window"] != false
-        && json["sliding_window"].as_u64().is_some_and(|window| (1..context as u64).contains(&window));
-    let has_other_layers = json["layer_types"].as_array().into_iter().flatten().any(|kind| kind != "full_attention");
-    if is_window || has_other_layers {
+fn check_supported(json: &Value, architecture: Architecture, layers: usize, context: usize) -> Parsed<()> {
+    let is_short = json["use_sliding_window"] != false
+        && json["sliding_window"].as_f64().is_some_and(|window| (1.0..context as f64).contains(&window));
+    let is_dense_qwen = matches!(architecture, Architecture::Qwen2 | Architecture::Qwen3);
+    let has_window = match json["layer_types"].as_array() {
+        Some(kinds) => kinds.iter().any(|kind| kind != "full_attention") || is_short && !is_dense_qwen,
+        None if is_dense_qwen => is_short && json["max_window_layers"].as_u64().is_none_or(|full| full < layers as u64),
+        None => is_short,
+    };
+    if has_window {
         return Err("a sliding window is not supported".into());
     }
-    let rope = first(json, &["rope_parameters", "rope_scaling"]);
-    let only = [
-        ("hidden_act", &json["hidden_act"], json!("silu")),
-        ("partial_rotary_factor", &json["partial_rotary_factor"], json!(1.0)),
-        ("partial_rotary_factor", &rope["partial_rotary_factor"], json!(1.0)),
-        ("quantization method", &json["quantization_config"]["quant_method"], Value::Null),
-    ];
-    let differs = |value: &Value, only: &Value| {
-        !value.is_null() && value != only && (value.as_f64().is_none() || value.as_f64() != only.as_f64())
-    };
-    only.iter()
-        .find(|(_, value, only)| differs(value, only))
-        .map_or(Ok(()), |(key, value, _)| Err(format!("the {key} {value} is not supported")))
+    require("hidden_act", &json["hidden_act"], &[json!("silu"), json!("swish")])?;
+    require("setting is_causal =", &json["is_causal"], &[json!(true)])?;
+    check_quantization(json)
+}
+
+/// Refuses weights that another library has quantized. Their tensors mean something else than they seem to.
+pub fn check_quantization(json: &Value) -> Parsed<()> {
+    require("quantization method", &json["quantization_config"]["quant_method"], &[])
 }
 
 impl Config {
     /// The settings of the model at `path`, whose tensors are `files`.
     pub fn read(path: &Path, files: &Files) -> Result<Self> {
         if let Some(name) = gguf::architecture(files) {
-            let config = gguf::config_json(name, files)
-                .and_then(|json| Self::parse(&json))
-                .map_err(|cause| Error::file(path, cause))?;
-            return Ok(Self {
-                rope_pairs: matches!(config.architecture, Architecture::Llama | Architecture::GraniteMoe),
-                ..config
-            });
+            return gguf::config(name, files).map_err(|cause| Error::file(path, cause));
         }
-        let [config, generation] = ["config.json", "generation_config.json"].map(|name| super::folder(path).join(name));
-        let mut json: Map<String, Value> = read_json(&config)?;
-        if generation.exists() {
-            json.extend(
-                read_json::<Map<String, Value>>(&generation)?
-                    .remove_entry("eos_token_id")
-                    .filter(|ends| !ends.1.is_null()),
-            );
+        let folder = super::folder(path);
+        let file = companion(folder, "config.json")?.unwrap_or_else(|| folder.join("config.json"));
+        let mut json: Map<String, Value> = read_json(&file)?;
+        if let Some(generation) = companion(folder, "generation_config.json")? {
+            let ends = read_json::<Map<String, Value>>(&generation)?.remove_entry("eos_token_id");
+            json.extend(ends.filter(|ends| !ends.1.is_null()));
         }
-        Self::parse(&json.into()).map_err(|cause| Error::file(&config, cause))
+        let mut config = Self::parse(json.into()).map_err(|cause| Error::file(&file, cause))?;
+        // Fine-tuning often gives the tokenizer a new end token, and leaves the old one in the configs.
+        config.end_tokens.extend(tokenizer::folder::end_token(folder)?.filter(|id| !config.end_tokens.contains(id)));
+        Ok(config)
     }
 
-    fn parse(json: &Value) -> Parsed<Self> {
+    pub fn parse(mut json: Value) -> Parsed<Self> {
         let Some(&(architecture, ..)) = ARCHITECTURES.iter().find(|known| json["model_type"] == known.1) else {
             return Err(format!(
                 "the architecture {} is not supported. These are: {}",
@@ -178,6 +142,12 @@ impl Config {
                 ARCHITECTURES.map(|known| known.1).join(", ")
             ));
         };
+        for (key, value) in defaults(architecture).as_object().into_iter().flatten() {
+            if json.get(key).is_none() {
+                json[key] = value.clone();
+            }
+        }
+        let json = &json;
         let required = |key| size(json, &[key], None);
         let (layers, width, heads) =
             (required("num_hidden_layers")?, required("hidden_size")?, required("num_attention_heads")?);
@@ -193,14 +163,15 @@ impl Config {
             return Err(format!("it has {layers} layers, and a model may have {MAX_LAYERS}"));
         }
         let context = required("max_position_embeddings")?;
-        check_supported(json, context)?;
+        check_supported(json, architecture, layers, context)?;
 
         let is_granite = architecture == Architecture::GraniteMoe;
         let hidden = size(json, &["intermediate_size", "moe_intermediate_size"], None)?;
         let experts = if is_granite || architecture == Architecture::Qwen3Moe {
             let (count, chosen) =
                 (size(json, &["num_experts", "num_local_experts"], None)?, required("num_experts_per_tok")?);
-            let (every, listed) = (size(json, &["decoder_sparse_step"], Some(1))?, json["mlp_only_layers"].as_array());
+            let qwen = if is_granite { &Value::Null } else { json };
+            let (every, listed) = (size(qwen, &["decoder_sparse_step"], Some(1))?, qwen["mlp_only_layers"].as_array());
             let is_dense = |layer: &usize| {
                 !(layer + 1).is_multiple_of(every) || listed.is_some_and(|listed| listed.contains(&json!(layer)))
             };
@@ -215,13 +186,17 @@ impl Config {
         };
         let gain = |key| if is_granite { number(json, key, Some(1.0)).map(|gain| gain as f32) } else { Ok(1.0) };
         let ends = &json["eos_token_id"];
+        let ends = ends.as_array().map_or(std::slice::from_ref(ends), Vec::as_slice).iter().filter(|id| !id.is_null());
+        let ends = ends.map(|id| id.as_i64().ok_or_else(|| format!("its eos_token_id has {id}, which is no token id")));
+        // Some configs say with -1 that there is none.
+        let end_tokens = ends.collect::<Parsed<Vec<_>>>()?.into_iter().filter_map(|id| id.try_into().ok()).collect();
         Ok(Self {
             vocabulary: required("vocab_size")?,
             eps: number(json, "rms_norm_eps", Some(1e-6))? as f32,
-            frequencies: frequencies(json, head_dim)?,
+            frequencies: rope::frequencies(json, head_dim, context)?,
             rope_pairs: false,
-            attention_bias: flag(json, "attention_bias")?,
-            mlp_bias: flag(json, "mlp_bias")?,
+            attention_bias: architecture != Architecture::Qwen2 && flag(json, "attention_bias")?,
+            mlp_bias: architecture == Architecture::Llama && flag(json, "mlp_bias")?,
             gains: Gains {
                 embedding: gain("embedding_multiplier")?,
                 attention: is_granite.then(|| gain("attention_multiplier")).transpose()?,
@@ -229,12 +204,7 @@ impl Config {
                 logits: 1.0 / gain("logits_scaling")?,
             },
             tied: flag(json, "tie_word_embeddings")?,
-            end_tokens: ends
-                .as_array()
-                .map_or(std::slice::from_ref(ends), Vec::as_slice)
-                .iter()
-                .filter_map(|id| id.as_u64()?.try_into().ok())
-                .collect(),
+            end_tokens,
             architecture,
             layers,
             width,

@@ -1,10 +1,11 @@
 //! Quantizing, casting and resharding a model's folder, without a GPU.
 
-use super::{gguf, names};
-use crate::checkpoint::{self, Files, SaveOptions, Tensor, read_json};
+use super::config::check_quantization;
+use super::{gguf, names, rope};
+use crate::checkpoint::{self, Files, SaveOptions, Tensor, TensorType, companion, read_json};
 use crate::quant::Format;
 use crate::{DType, Error, Result};
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 use std::collections::BTreeMap;
 use std::path::Path;
 
@@ -36,10 +37,11 @@ pub struct ConvertOptions<'a> {
 
 /// Writes the safetensors model at `from` to the new folder `to`, with its config and tokenizer files.
 ///
-/// Tensors stream through in pieces, and those that are not floats are copied as they are.
+/// Tensors stream through in pieces, and those that are not floats are copied as they are. A conversion that would
+/// damage values is an error, as is any but resharding of a model that another library has quantized.
 pub fn convert(from: impl AsRef<Path>, to: impl AsRef<Path>, options: ConvertOptions) -> Result<()> {
     let (from, to, ConvertOptions { format, dequantize, dtype, mut save }) = (from.as_ref(), to.as_ref(), options);
-    if to.symlink_metadata().is_ok() {
+    if to.symlink_metadata().is_ok() && !is_left_over(to) {
         return Err(Error::file(to, "it exists already: name a new folder"));
     }
     format.map_or(Ok(()), |format| format.check(0))?;
@@ -47,11 +49,19 @@ pub fn convert(from: impl AsRef<Path>, to: impl AsRef<Path>, options: ConvertOpt
     if gguf::architecture(&source).is_some() {
         return Err(Error::file(from, "GGUF cannot be converted. It can be run as it is"));
     }
-    let config = folder.join("config.json");
-    let config: Option<Map<String, Value>> = config.exists().then(|| read_json(&config)).transpose()?;
+    let mut config: Option<Map<String, Value>> =
+        companion(folder, "config.json")?.map(|file| read_json(&file)).transpose()?;
+    if format.is_some() || dequantize || dtype.is_some() {
+        check_convertible(&source, &config.clone().into())
+            .map_err(|cause| Error::file(from, format!("{cause}, so it can only be resharded")))?;
+    }
     if format.is_some() {
-        let is_tied = config.as_ref().is_some_and(|config| config.get("tie_word_embeddings") == Some(&json!(true)));
-        source = names::arrange(source, is_tied)?;
+        if let Some(Value::Bool(is_tied @ true)) =
+            config.as_mut().and_then(|config| config.get_mut("tie_word_embeddings"))
+        {
+            *is_tied = names::tie(&mut source)?;
+        }
+        source = names::arrange(source)?;
         source.metadata.insert("format".into(), "mlx".into());
     }
 
@@ -77,14 +87,33 @@ pub fn convert(from: impl AsRef<Path>, to: impl AsRef<Path>, options: ConvertOpt
     }
     converted.quantization = with_defaults(&converted.quantization);
 
-    let companions = COMPANIONS.iter().map(|&name| (name, folder.join(name))).filter(|(_, path)| path.exists());
-    let companions = companions
-        .map(|(name, path)| Ok((name.to_owned(), std::fs::read(&path).map_err(|error| Error::file(&path, error))?)));
-    save.files.extend(companions.collect::<Result<BTreeMap<_, _>>>()?);
+    for name in COMPANIONS {
+        if let Some(path) = companion(folder, name)? {
+            save.files.insert(name.into(), std::fs::read(&path).map_err(|error| Error::file(&path, error))?);
+        }
+    }
     save.files.extend(config.map(|config| {
         ("config.json".into(), format!("{:#}\n", updated(config, &converted.quantization, dtype)).into_bytes())
     }));
     checkpoint::save(to, &converted, &save)
+}
+
+/// Whether `folder` has the hidden files of a conversion that was killed, and nothing else.
+fn is_left_over(folder: &Path) -> bool {
+    let names = Vec::from_iter(folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.file_name()));
+    let is_hidden = |name: &str| name.starts_with('.') && name.contains(".lazuli-");
+    !names.is_empty() && names.iter().all(|name| name.to_str().is_some_and(is_hidden))
+}
+
+/// Refuses a model whose values would change their meaning, or stay as they are while the config says otherwise.
+fn check_convertible(files: &Files, config: &Value) -> Result<(), String> {
+    check_quantization(config)?;
+    let is_foreign_float =
+        |tensor: &Tensor| matches!(tensor.dtype(), TensorType::Other(name) if name.starts_with(['F', 'f']));
+    match files.tensors.iter().find(|(_, tensor)| is_foreign_float(tensor)) {
+        Some((name, tensor)) => Err(format!("`{name}` is {}, which lazuli cannot convert", tensor.dtype())),
+        None => Ok(()),
+    }
 }
 
 fn unpacked_shape(format: Option<Format>, tensors: &[Tensor]) -> Vec<usize> {
@@ -131,8 +160,7 @@ fn updated(mut config: Map<String, Value>, quantization: &Value, dtype: Option<D
     };
     both("torch_dtype", "dtype", dtype.map(float).into());
 
-    let given = [&json["rope_parameters"], &json["rope_scaling"]].into_iter().find_map(Value::as_object);
-    let mut rope = given.cloned().unwrap_or_default();
+    let mut rope = rope::settings(&json).as_object().cloned().unwrap_or_default();
     if let Some(base) = rope.remove("rope_theta").or_else(|| json.get("rope_theta").cloned()) {
         let kind = rope.get("rope_type").or(rope.get("type")).cloned().unwrap_or("default".into());
         if kind != "default" {

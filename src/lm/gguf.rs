@@ -1,100 +1,92 @@
-//! The keys of a GGUF file, as the JSON files that a Hugging Face folder has.
+//! A model's settings from the keys of a GGUF file, read as llama.cpp reads them.
 
-use super::config::ARCHITECTURES;
+use super::config::{ARCHITECTURES, Architecture, Config};
+use super::settings::{Parsed, require};
+use super::tokenizer;
 use crate::checkpoint::Files;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
-const QWEN2: &str =
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-
-/// GGUF's token types for control tokens, and for others that are matched whole.
-const CONTROL: u64 = 3;
-const USER_DEFINED: u64 = 4;
+/// The keys of `config.json`, and GGUF's for the same settings.
+const KEYS: [(&str, &str); 13] = [
+    ("num_hidden_layers", "block_count"),
+    ("hidden_size", "embedding_length"),
+    ("intermediate_size", "feed_forward_length"),
+    ("moe_intermediate_size", "expert_feed_forward_length"),
+    ("num_attention_heads", "attention.head_count"),
+    ("num_key_value_heads", "attention.head_count_kv"),
+    ("head_dim", "attention.key_length"),
+    ("max_position_embeddings", "context_length"),
+    ("rms_norm_eps", "attention.layer_norm_rms_epsilon"),
+    ("rope_theta", "rope.freq_base"),
+    ("sliding_window", "attention.sliding_window"),
+    ("num_experts", "expert_count"),
+    ("num_experts_per_tok", "expert_used_count"),
+];
 
 /// The name of the model's architecture, if `files` came from GGUF.
 pub fn architecture(files: &Files) -> Option<&str> {
     files.metadata.get("general.architecture")?.as_str()
 }
 
-/// The settings of a model of the architecture `name`, under the keys that `config.json` gives them.
-pub fn config_json(name: &str, files: &Files) -> Result<Value, String> {
-    const KEYS: [(&str, &str); 19] = [
-        ("num_hidden_layers", "block_count"),
-        ("hidden_size", "embedding_length"),
-        ("intermediate_size", "feed_forward_length"),
-        ("moe_intermediate_size", "expert_feed_forward_length"),
-        ("num_attention_heads", "attention.head_count"),
-        ("num_key_value_heads", "attention.head_count_kv"),
-        ("head_dim", "attention.key_length"),
-        ("max_position_embeddings", "context_length"),
-        ("rms_norm_eps", "attention.layer_norm_rms_epsilon"),
-        ("rope_theta", "rope.freq_base"),
-        ("sliding_window", "attention.sliding_window"),
-        ("num_experts", "expert_count"),
-        ("num_experts_per_tok", "expert_used_count"),
-        ("embedding_multiplier", "embedding_scale"),
-        ("attention_multiplier", "attention.scale"),
-        ("residual_multiplier", "residual_scale"),
-        ("logits_scaling", "logit_scale"),
-        ("rope_type", "rope.scaling.type"),
-        ("factor", "rope.scaling.factor"),
+/// Refuses the keys that would change the result, and that the network does not apply.
+fn check_supported(name: &str, key: impl Fn(&str) -> Value) -> Parsed<()> {
+    let (zero, zero_or_one) = (&[json!(0)][..], &[json!(0), json!(1)][..]);
+    let supported = [
+        ("attention.causal", &[json!(true)][..]),
+        ("attention.clamp_kqv", zero),
+        ("attention.max_alibi_bias", zero),
+        ("attention.temperature_scale", zero),
+        ("attn_logit_softcapping", zero),
+        ("final_logit_softcapping", zero),
+        ("rope.dimension_sections", &[]),
+        ("expert_weights_scale", zero_or_one),
+        ("expert_gating_func", zero_or_one),
+        ("expert_group_count", zero_or_one),
+        ("expert_shared_count", zero),
+        ("expert_shared_feed_forward_length", zero),
     ];
+    supported
+        .into_iter()
+        .try_for_each(|(setting, values)| require(&format!("setting {setting} ="), &key(setting), values))?;
+    // For Granite alone, this says whether there are rotary positions at all.
+    let has_rope = if name == "granitemoe" { key("rope.scaling.finetuned") } else { Value::Null };
+    require("setting rope.scaling.finetuned =", &has_rope, &[json!(true)])
+}
+
+/// The settings of the model in `files`, whose architecture is called `name`.
+pub fn config(name: &str, files: &Files) -> Parsed<Config> {
     let key = |key: &str| files.metadata.get(&format!("{name}.{key}")).cloned().unwrap_or_default();
-    let mut json: Value = KEYS.iter().map(|&(ours, theirs)| (ours, key(theirs))).collect();
+    // A scale of zero stands for none.
+    let scale = |name: &str| Some(key(name)).filter(|scale| !scale.is_null() && scale.as_f64() != Some(0.0));
     let has = |tensor: &str| files.tensors.contains_key(tensor);
     let embedding = files.tensors.get("token_embd.weight").ok_or("it has no token_embd.weight")?;
-    let ends =
-        ["eos", "eot", "eom"].iter().filter_map(|end| files.metadata.get(&format!("tokenizer.ggml.{end}_token_id")));
+
+    let mut json: Value = KEYS.iter().map(|&(ours, theirs)| (ours, key(theirs))).collect();
     json["model_type"] = ARCHITECTURES.iter().find(|known| known.2 == name).map_or(name, |known| known.1).into();
-    json["rope_parameters"] = json!({ "rope_type": json["rope_type"], "factor": json["factor"] });
+    json["rope_parameters"] = json!({
+        "rope_type": Some(key("rope.scaling.type")).filter(|kind| !kind.is_null()).unwrap_or("linear".into()),
+        "factor": scale(if key("rope.scaling.factor").is_null() { "rope.scale_linear" } else { "rope.scaling.factor" })
+            .unwrap_or(1.into()),
+    });
+    json["embedding_multiplier"] = scale("embedding_scale").into();
+    json["attention_multiplier"] = scale("attention.scale").into();
+    json["residual_multiplier"] = scale("residual_scale").into();
+    json["logits_scaling"] = scale("logit_scale").into();
     json["vocab_size"] = embedding.shape().first().copied().into();
     json["tie_word_embeddings"] = (!has("output.weight")).into();
     json["attention_bias"] = has("blk.0.attn_output.bias").into();
     json["mlp_bias"] = has("blk.0.ffn_up.bias").into();
     json["norm_topk_prob"] = true.into();
-    json["eos_token_id"] = ends.cloned().collect();
-    let head_dim = json["head_dim"]
-        .as_f64()
-        .or_else(|| Some(json["hidden_size"].as_f64()? / json["num_attention_heads"].as_f64()?));
-    json["partial_rotary_factor"] =
-        key("rope.dimension_count").as_f64().zip(head_dim).map(|(turned, all)| turned / all).into();
-    Ok(json)
-}
+    json["eos_token_id"] = tokenizer::gguf::end_tokens(&files.metadata).into();
 
-pub fn tokenizer_json(metadata: &Map<String, Value>) -> Result<Value, String> {
-    let key = |key: &str| metadata.get(&format!("tokenizer.ggml.{key}")).unwrap_or(&Value::Null);
-    let list = |name: &str| key(name).as_array().ok_or_else(|| format!("it has no tokenizer.ggml.{name}"));
-    if key("model") != "gpt2" {
-        return Err(format!("its tokenizer is {}, and only byte-level BPE (\"gpt2\") is supported", key("model")));
-    }
-    let bytes = |use_regex: bool| json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": use_regex });
-    let split = |pattern: &str| json!({ "type": "Split", "pattern": { "Regex": pattern }, "behavior": "Isolated", "invert": false });
-    // GGUF only names the way in which text is cut before merging.
-    let name = key("pre").as_str().unwrap_or("gpt-2");
-    let is_llama3 = matches!(name, "llama-bpe" | "llama3" | "llama-v3");
-    let cuts = match name {
-        "gpt-2" => vec![bytes(true)],
-        "smollm" | "refact" | "starcoder" => vec![json!({ "type": "Digits", "individual_digits": true }), bytes(true)],
-        "qwen2" | "deepseek-r1-qwen" => vec![split(QWEN2), bytes(false)],
-        _ if is_llama3 => vec![split(&QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")), bytes(false)],
-        other => return Err(format!("its pre-tokenizer {other} is not supported")),
-    };
-
-    let tokens: Vec<&str> =
-        list("tokens")?.iter().map(Value::as_str).collect::<Option<_>>().ok_or("its tokens are not text")?;
-    let kinds = key("token_type").as_array().into_iter().flatten().map(|kind| kind.as_u64().unwrap_or(1));
-    let whole = tokens.iter().zip(kinds).enumerate().filter(|(_, (_, kind))| [CONTROL, USER_DEFINED].contains(kind));
-    let added = whole.map(|(id, (text, kind))| {
-        json!({ "id": id, "content": text, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false, "special": kind == CONTROL })
-    });
-    let vocabulary: Map<String, Value> =
-        tokens.iter().enumerate().map(|(id, &text)| (text.to_owned(), id.into())).collect();
-    Ok(json!({
-        "version": "1.0",
-        "added_tokens": added.collect::<Value>(),
-        "normalizer": (name == "qwen2").then(|| json!({ "type": "NFC" })),
-        "pre_tokenizer": { "type": "Sequence", "pretokenizers": cuts },
-        "decoder": bytes(true),
-        "model": { "type": "BPE", "vocab": vocabulary, "merges": list("merges")?, "ignore_merges": is_llama3 },
-    }))
+    let mut config = Config::parse(json)?;
+    check_supported(name, key)?;
+    require("setting rope.dimension_count =", &key("rope.dimension_count"), &[config.head_dim.into()])?;
+    config.rope_pairs = matches!(config.architecture, Architecture::Llama | Architecture::GraniteMoe);
+    let usual = (config.head_dim as f32).sqrt().recip();
+    let attention = config.gains.attention.filter(|_| scale("attention.scale").is_some());
+    // This multiplies the queries and the keys.
+    let length = key("rope.scaling.attn_factor").as_f64().map(|factor| factor as f32);
+    config.gains.attention = length.map(|length| attention.unwrap_or(usual) * length * length).or(attention);
+    Ok(config)
 }

@@ -19,7 +19,10 @@ mod gguf;
 mod model;
 mod names;
 mod network;
+mod rope;
 mod sampling;
+mod settings;
+mod template;
 mod tokenizer;
 
 pub use cache::Cache;
@@ -27,6 +30,7 @@ pub use convert::{ConvertOptions, convert};
 pub use generate::Generation;
 pub use model::{LoadOptions, Model};
 pub use sampling::Sampling;
+pub use template::ChatTemplate;
 pub use tokenizer::{Message, TextStream, Tokenizer};
 
 use std::path::Path;

@@ -1,5 +1,6 @@
 //! A loaded model.
 
+use super::cache::FIRST_CAPACITY;
 use super::config::Config;
 use super::network::Network;
 use super::{Cache, names};
@@ -12,7 +13,6 @@ use std::path::Path;
 
 /// A prompt is read this many tokens at a time, which bounds the temporaries.
 const PREFILL_CHUNK: usize = 512;
-const FIRST_CAPACITY: usize = 256;
 /// Weights are loaded in evaluations of about this many bytes, between which progress is reported.
 const LOAD_BYTES: u64 = 1 << 28;
 
@@ -79,9 +79,10 @@ impl Model {
             let advice = "there is no such file or folder. A model on Hugging Face needs `hf download` first";
             return Err(Error::file(path, advice));
         }
-        let files = checkpoint::open(path)?;
-        let config = Config::read(path, &files)?;
-        let weights = Checkpoint::new(device, names::arrange(files, config.tied)?, path).weights()?;
+        let mut files = checkpoint::open(path)?;
+        let mut config = Config::read(path, &files)?;
+        config.tied = config.tied && names::tie(&mut files)?;
+        let weights = Checkpoint::new(device, names::arrange(files)?, path).weights()?;
         let mut weights: BTreeMap<String, Weight> =
             weights.into_iter().map(|(name, weight)| (names::in_network(&name), weight)).collect();
         if let Some((name, weight)) =
@@ -138,30 +139,32 @@ impl Model {
 
     /// A cache for a new sequence.
     pub fn cache(&self) -> Cache {
-        Cache { layers: self.empty.clone(), len: 0 }
+        Cache::new(&self.empty)
     }
 
     /// Adds `tokens` to the sequence, and gives the f32 logits after each as `[tokens, vocabulary]`. It is lazy.
     pub fn logits(&self, cache: &mut Cache, tokens: &[u32]) -> Result<Array> {
         self.check(cache, tokens)?;
-        Ok(self.feed(cache, self.device.array(tokens, [tokens.len()])).0)
+        Ok(self.feed(cache, tokens, 0).0)
     }
 
     /// Adds `tokens` to the sequence, in chunks, and gives the logits after the last as `[vocabulary]`.
     ///
-    /// The work for all but the last chunk is submitted.
+    /// The work for all but the last chunk is submitted. If that fails, the cache is as it was. If reading the logits
+    /// fails, [`Cache::truncate`] takes the tokens back.
     pub fn prefill(&self, cache: &mut Cache, tokens: &[u32]) -> Result<Array> {
         self.check(cache, tokens)?;
-        cache.layers.iter_mut().for_each(|layer| layer.reserve(cache.len + tokens.len()));
+        let (mark, room) = (cache.mark(), cache.len() + tokens.len());
         let (early, last) = tokens.split_at((tokens.len() - 1) / PREFILL_CHUNK * PREFILL_CHUNK);
         for chunk in early.chunks(PREFILL_CHUNK) {
-            self.feed(cache, self.device.array(chunk, [chunk.len()]));
-            self.device.eval_async(cache.layers.iter().flat_map(|layer| [&layer.keys, &layer.values]))?;
+            self.feed(cache, chunk, room);
+            let submitted = self.device.eval_async(cache.layers.iter().flat_map(|layer| [&layer.keys, &layer.values]));
+            submitted.inspect_err(|_| cache.roll_back(mark))?;
         }
-        Ok(self.feed(cache, self.device.array(last, [last.len()])).1)
+        Ok(self.feed(cache, last, room).1)
     }
 
-    /// `-ln p` of each of `tokens` after the first, given those before it.
+    /// `-ln p` of each of `tokens` after the first, given those before it. It is an error if the model gives NaN.
     pub fn negative_log_likelihoods(&self, tokens: &[u32]) -> Result<Vec<f32>> {
         let (mut cache, mut all) = (self.cache(), Vec::new());
         self.check(&cache, tokens)?;
@@ -169,15 +172,15 @@ impl Model {
             let (logits, next) = (self.logits(&mut cache, given)?, self.device.array(next, [next.len()]));
             all.extend(loss::cross_entropy(&logits, &next).to_vec::<f32>()?);
         }
-        Ok(all)
+        if all.iter().any(|x| x.is_nan()) { Err(not_finite()) } else { Ok(all) }
     }
 
     fn check(&self, cache: &Cache, tokens: &[u32]) -> Result<()> {
         let Config { vocabulary, context, .. } = self.config;
         let cause = if tokens.is_empty() {
             "the text has no tokens".to_owned()
-        } else if cache.len + tokens.len() > context {
-            format!("the text makes {} tokens, and the model's context holds {context}", cache.len + tokens.len())
+        } else if cache.len() + tokens.len() > context {
+            format!("the text makes {} tokens, and the model's context holds {context}", cache.len() + tokens.len())
         } else if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocabulary) {
             format!("token {token} is not among the model's {vocabulary}")
         } else {
@@ -186,13 +189,25 @@ impl Model {
         Err(Error::Invalid(cause))
     }
 
+    /// Adds `tokens` to a cache that is given `room` for at least so many in all.
+    fn feed(&self, cache: &mut Cache, tokens: &[u32], room: usize) -> (Array, Array) {
+        let logits = self.step(cache, self.device.array(tokens, [tokens.len()]), room);
+        cache.tokens.extend(tokens);
+        logits
+    }
+
     /// The logits after each of `tokens`, and those after the last. Whichever is dropped is not computed.
-    pub(super) fn feed(&self, cache: &mut Cache, tokens: Array) -> (Array, Array) {
-        let position = self.device.scalar(cache.len as u32);
-        cache.len += tokens.size();
-        cache.layers.iter_mut().for_each(|layer| layer.reserve(cache.len));
+    ///
+    /// The caller adds the tokens to those of the cache, once it knows them.
+    pub(super) fn step(&self, cache: &mut Cache, tokens: Array, room: usize) -> (Array, Array) {
+        let position = self.device.scalar(cache.len() as u32);
+        cache.begin_step(room.max(cache.len() + tokens.size()));
         let (all, last);
         (all, last, cache.layers) = self.step.call((tokens, position, std::mem::take(&mut cache.layers)));
         (all, last)
     }
+}
+
+pub(super) fn not_finite() -> Error {
+    Error::Invalid("the model's logits are not finite: its weights are damaged, or it needs f32 activations".into())
 }

@@ -2,8 +2,10 @@
 
 use crate::checkpoint::{Files, Tensor};
 use crate::quant::Format;
-use crate::{Error, Result};
+use crate::{Error, Result, Source};
 use indexmap::IndexMap;
+use rayon::prelude::*;
+use std::collections::BTreeMap;
 
 /// GGUF's names for modules, outside and inside a layer.
 const GGUF: [(&str, &str); 18] = [
@@ -50,15 +52,60 @@ pub fn format_for(name: &str, shape: &[usize], format: Format) -> Option<Format>
     (is_matrix && format.check(shape[shape.len() - 1]).is_ok()).then_some(format)
 }
 
+/// Leaves one copy of the embedding in a model whose config ties the output layer to it, and says whether it could.
+///
+/// As in transformers, a stored output layer that differs from the embedding is used after all.
+pub fn tie(files: &mut Files) -> Result<bool> {
+    const HEAD: &str = "lm_head";
+    const EMBEDDING: &str = "model.embed_tokens";
+    let [head, embedding] = [HEAD, EMBEDDING].map(|module| {
+        let parts = files
+            .tensors
+            .iter()
+            .filter_map(|(name, tensor)| Some((name.strip_prefix(module)?.to_owned(), tensor.clone())));
+        BTreeMap::from_iter(parts.filter(|part| part.0.starts_with('.')))
+    });
+    if embedding.is_empty() {
+        files.tensors.extend(head.iter().map(|(part, tensor)| (format!("{EMBEDDING}{part}"), tensor.clone())));
+        if let Some(settings) = files.quantization.get(HEAD).cloned() {
+            files.quantization[EMBEDDING] = settings;
+        }
+    } else if !head.is_empty() {
+        for (part, tensor) in &head {
+            if head.len() != embedding.len()
+                || !embedding.get(part).map_or(Ok(false), |other| are_equal(tensor, other))?
+            {
+                return Ok(false);
+            }
+        }
+    }
+    files.tensors.retain(|name, _| name.strip_prefix(HEAD).is_none_or(|part| !head.contains_key(part)));
+    Ok(true)
+}
+
+fn are_equal(a: &Tensor, b: &Tensor) -> Result<bool> {
+    const PIECE_BYTES: u64 = 1 << 20;
+    if (a.dtype(), a.shape()) != (b.dtype(), b.shape()) {
+        return Ok(false);
+    }
+    let piece = |tensor: &Tensor, number: u64| {
+        let mut bytes = vec![0; PIECE_BYTES.min(tensor.bytes() - number * PIECE_BYTES) as usize];
+        tensor.read(number * PIECE_BYTES, &mut bytes).map(|()| bytes)
+    };
+    let outcomes =
+        (0..a.bytes().div_ceil(PIECE_BYTES)).into_par_iter().map(|number| Ok(piece(a, number)? == piece(b, number)?));
+    outcomes.find_any(|outcome| *outcome != Ok(true)).unwrap_or(Ok(true))
+}
+
 /// Stacks and splits experts as mlx-lm does, and drops the tensors that it does not use. Nothing is read.
-pub fn arrange(files: Files, tied: bool) -> Result<Files> {
+pub fn arrange(files: Files) -> Result<Files> {
     // The experts of each stack, by number. Other tensors are alone, with none.
     let mut groups: IndexMap<String, Vec<(Option<usize>, Tensor)>> = IndexMap::new();
     for (name, tensor) in files.tensors {
         let mut put = |name: String, number, tensor| groups.entry(name).or_default().push((number, tensor));
         let expert = name.split_once(".experts.").and_then(|(layer, rest)| Some((layer, rest.split_once('.')?)));
         let fused = name.split_once(".input_linear.").or_else(|| name.split_once(".experts.gate_up_proj"));
-        if name.ends_with("rotary_emb.inv_freq") || tied && name.starts_with("lm_head.") {
+        if name.ends_with("rotary_emb.inv_freq") {
             continue;
         } else if let Some((layer, (Ok(number), rest))) =
             expert.map(|(layer, (number, rest))| (layer, (number.parse(), rest)))

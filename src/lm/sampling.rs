@@ -74,13 +74,13 @@ impl Sampling {
             let likeliest = relative.equal(0).select(&tokens, tokens.size()).min(-1);
             return tokens.take(&likeliest, 0).astype(DType::U32);
         }
+        // A row without a draw has a position that is out of range, which `take` reports.
         let draw = |scores: Array| {
-            key.categorical(
-                &(scores.greater_equal(self.min_p.ln()).select(scores, f32::NEG_INFINITY) / self.temperature),
-            )
+            let kept = scores.greater_equal(self.min_p.ln()).select(scores, f32::NEG_INFINITY);
+            key.categorical(&(kept / self.temperature)).astype(DType::U32)
         };
         if self.top_k == 0 && self.top_p >= 1.0 {
-            return draw(relative).astype(DType::U32);
+            return tokens.take(&draw(relative), 0).astype(DType::U32);
         }
         let (best, order) =
             relative.top_k(if self.top_k == 0 { tokens.size() } else { self.top_k.min(tokens.size()) }, -1);

@@ -1,12 +1,11 @@
-//! Converting models, and the settings that loading refuses.
+//! Converting models.
 
 use crate::common::*;
 use crate::*;
+use lazuli::Error;
 use lazuli::checkpoint::read_json;
-use lazuli::lm::{ConvertOptions, LoadOptions, Model, Sampling, convert};
+use lazuli::lm::{ConvertOptions, LoadOptions, Model, convert};
 use lazuli::quant::Format;
-use lazuli::random::Key;
-use lazuli::{Error, Options};
 use serde_json::{Value, json};
 use std::path::PathBuf;
 
@@ -109,58 +108,58 @@ fn tensors_are_converted_across_pieces() {
 }
 
 #[test]
-fn settings_that_would_be_ignored_or_do_not_fit_are_errors() {
+fn a_conversion_that_would_damage_values_is_an_error_and_leaves_nothing() {
+    let (to_f16, to_4_bits) = ((Some(DType::F16), None), (None, FOUR_BITS));
     let cases = [
-        (json!({ "model_type": "mamba" }), r#"the architecture "mamba" is not supported"#),
-        (json!({ "rope_parameters": { "rope_type": "yarn" } }), "the rope type yarn"),
-        (json!({ "rope_parameters": null, "rope_scaling": { "type": "dynamic" } }), "the rope type dynamic"),
-        (json!({ "sliding_window": 64 }), "a sliding window"),
-        (json!({ "hidden_act": "gelu" }), r#"the hidden_act "gelu""#),
-        (json!({ "num_attention_heads": 0 }), "its num_attention_heads is 0"),
-        (json!({ "num_hidden_layers": 1_000_000 }), "a model may have 1024"),
-        (json!({ "num_hidden_layers": 1 }), "Extra: model.layers.1.input_layernorm.weight"),
-        (json!({ "vocab_size": 321 }), "model.embed_tokens.weight is [320, 128], not [321, 128]"),
+        ([1e5, 1.0], to_f16, "`up.weight`: it has a value of size 1e5, which is too large for f16"),
+        ([1e-9, 0.0], to_f16, "`up.weight`: its largest value is 1e-9, which is too small for f16"),
+        ([f32::MAX, 1.0], (Some(DType::BF16), None), "too large for bf16"),
+        ([f32::NAN, 1.0], to_4_bits, "`up.weight`: it has a value that is infinite or NaN"),
+        ([3e38, -3e38], to_4_bits, "too far apart"),
     ];
-    let root = tempfile::tempdir().unwrap();
-    let folder = root.path().join("model");
-    convert(data("tiny_llama"), &folder, ConvertOptions::default()).unwrap();
-    for (changes, cause) in cases {
-        let mut config: serde_json::Map<String, Value> = read_json(&data("tiny_llama/config.json")).unwrap();
-        config.extend(changes.as_object().unwrap().clone());
-        std::fs::write(folder.join("config.json"), Value::from(config).to_string()).unwrap();
-        let error = Model::load(gpu(), &folder, &LoadOptions::default()).err().unwrap().to_string();
-        assert!(error.contains(cause) && error.starts_with(folder.to_str().unwrap()), "{error}");
+    for (pair, (dtype, format), cause) in cases {
+        let root = tempfile::tempdir().unwrap();
+        let tensors = [("up.weight".into(), Tensor::new(pair.repeat(64), [2, 64], DType::F32))].into();
+        save(root.path().join("from"), &Files { tensors, ..Files::default() }, 9000);
+        let options = ConvertOptions { dtype, format, ..ConvertOptions::default() };
+        let error = convert(root.path().join("from"), root.path().join("new/to"), options).unwrap_err().to_string();
+        assert!(error.contains(cause) && listing(&root) == ["from"], "{error}");
     }
-
-    let small = with(Options { memory_budget: Some(400_000), ..Options::default() });
-    let error = Model::load(&small, data("tiny_llama"), &LoadOptions::default()).err().unwrap().to_string();
-    assert!(error.contains("the model's 656640 bytes do not fit") && small.counters().uploaded_bytes == 0, "{error}");
 }
 
 #[test]
-fn each_sampling_setting_keeps_the_tokens_that_it_should() {
-    let logits = gpu().array(&[0.05f32, 0.5, 0.15, 0.3], [4]).log().broadcast_to([4000, 4]) + 1.0;
-    let warm = Sampling { temperature: 1.0, ..Sampling::default() };
-    let cases = [
-        (Sampling::default(), [0.0, 1.0, 0.0, 0.0]),
-        (warm.clone(), [0.05, 0.5, 0.15, 0.3]),
-        (Sampling { temperature: 0.5, ..warm.clone() }, [0.0025, 0.25, 0.0225, 0.09]),
-        (Sampling { top_k: 2, ..warm.clone() }, [0.0, 0.5, 0.0, 0.3]),
-        (Sampling { top_p: 0.81, ..warm.clone() }, [0.0, 0.5, 0.15, 0.3]),
-        (Sampling { top_p: 0.0, ..warm.clone() }, [0.0, 1.0, 0.0, 0.0]),
-        (Sampling { min_p: 0.4, ..warm.clone() }, [0.0, 0.5, 0.0, 0.3]),
-        // The logits of tokens 1 and 2, one positive and one negative, are halved and doubled.
-        (
-            Sampling { repetition_penalty: 2.0, ..warm.clone() },
-            [0.05, (0.5 / 1f64.exp()).sqrt(), 0.0225 * 1f64.exp(), 0.3],
-        ),
-    ];
-    let (recent, key) = (gpu().array(&[1, 2, 2, u32::MAX], [4]), Key::new(gpu(), 1));
-    for (sampling, weights) in cases {
-        let drawn = values(&sampling.choose(&logits, &recent, &key));
-        let want = weights.map(|weight| 4000.0 * weight / weights.iter().sum::<f64>());
-        let counts = [0.0, 1.0, 2.0, 3.0].map(|token| drawn.iter().filter(|&&drawn| drawn == token).count() as f64);
-        assert_within(&format!("{sampling:?}"), &counts, &want, |i| 4.0 * want[i].sqrt());
-        assert!(sampling.choose(&gpu().array(&[1.0, f32::NAN, 0.0], [3]), &recent, &key).eval().is_err());
+fn a_model_that_another_library_has_quantized_is_only_resharded() {
+    let root = tempfile::tempdir().unwrap();
+    let [from, to] = ["from", "to"].map(|name| root.path().join(name));
+    let header = json!({ "up.weight": { "dtype": "F8_E4M3", "shape": [2, 64], "data_offsets": [0, 128] } }).to_string();
+    std::fs::create_dir(&from).unwrap();
+    let bytes = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &[0x38; 128]].concat();
+    std::fs::write(from.join("model.safetensors"), bytes).unwrap();
+    let fp8 = json!({ "quantization_config": { "quant_method": "fp8" } });
+    for (config, cause) in [(&json!({}), "`up.weight` is f8_e4m3"), (&fp8, r#"the quantization method "fp8""#)] {
+        std::fs::write(from.join("config.json"), config.to_string()).unwrap();
+        for (format, dtype, dequantize) in
+            [(FOUR_BITS, None, false), (None, Some(DType::F16), false), (None, None, true)]
+        {
+            let options = ConvertOptions { format, dtype, dequantize, ..ConvertOptions::default() };
+            assert!(convert(&from, &to, options).unwrap_err().to_string().contains(cause) && !to.exists());
+        }
     }
+    convert(&from, &to, ConvertOptions::default()).unwrap();
+    assert_eq!(read_json::<Value>(&to.join("config.json")).unwrap(), fp8);
+    assert_eq!(contents(&checkpoint::open(to).unwrap()), contents(&checkpoint::open(from).unwrap()));
+}
+
+#[test]
+fn a_killed_conversion_can_be_run_again() {
+    if let Some(to) = child_argument() {
+        let progress = &|done, _| if done > 0 { std::process::abort() } else { Ok(()) };
+        let save = SaveOptions { progress, ..SaveOptions::default() };
+        return convert(data("tiny_llama"), to, ConvertOptions { save, ..ConvertOptions::default() }).unwrap();
+    }
+    let root = tempfile::tempdir().unwrap();
+    let to = root.path().join("to");
+    assert!(!in_child("ulimit -c 0", to.to_str().unwrap()).status.success() && to.exists());
+    convert(data("tiny_llama"), &to, ConvertOptions::default()).unwrap();
+    assert!(listing(&to).iter().all(|name| !name.starts_with('.')));
 }

@@ -14,7 +14,7 @@ const USAGE: &str = "usage: cargo xtask TASK
   demo                         scan, quantize and multiply sparsely, and watch the memory go back
   test [FILTER]                run all the tests that need no download
   test-adapters [--all]        after `test`: run kernels as other adapters would, and list any that no test ran
-  test-models [--all]          check the command on real models, which it downloads
+  test-models [--all]          check chat templates and the command on real ones, which it downloads
   fuzz [SECONDS]               run the property tests with fresh seeds; 60 seconds by default
   soak [SECONDS]               check that memory levels off; 600 seconds on a CPU and 180 on a GPU by default
   interop [PYTHON]             check that mlx-lm and transformers read our checkpoints; installs them unless given a Python

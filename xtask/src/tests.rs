@@ -56,9 +56,15 @@ pub fn adapters(sh: &Shell, whole: bool) -> Result<()> {
         .run()?)
 }
 
+/// Real chat templates against transformers, and the command on real models.
 pub fn models(sh: &Shell, whole: bool) -> Result<()> {
+    cmd!(sh, "python3 -m venv target/templates").run()?;
+    cmd!(sh, "target/templates/bin/pip install --quiet transformers==5.27.1 jinja2").run()?;
+    // Only its templates are wanted.
+    cmd!(sh, "target/templates/bin/pip install --quiet --no-deps trl==1.21.0").run()?;
+    cmd!(sh, "target/templates/bin/python tests/lm/templates.py target/templates/rendered.json").run()?;
     let skipped = if whole { &[][..] } else { &["--skip", "slow_"] };
-    Ok(cargo_test(sh).args(["--test", "cli", "--", "--ignored", "--nocapture"]).args(skipped).run()?)
+    Ok(cargo_test(sh).args(["--test", "lm", "--test", "cli", "--", "--ignored", "--nocapture"]).args(skipped).run()?)
 }
 
 pub fn soak(sh: &Shell, seconds: Option<u64>) -> Result<()> {

@@ -1,6 +1,7 @@
 //! `lazuli bench`
 
 use crate::model::Running;
+use crate::progress::tell;
 use indicatif::HumanBytes;
 use lazuli::lm::{Cache, Sampling};
 use lazuli::{Device, Result};
@@ -62,7 +63,7 @@ pub fn run(arguments: &Arguments, json: bool) -> anyhow::Result<()> {
             }
         }
         if arguments.profile {
-            eprintln!("{}", device.profile(|| work(&mut cache))?);
+            tell(format!("{}\n", device.profile(|| work(&mut cache))?));
         }
         seconds.sort_by(f64::total_cmp);
         Result::<f64>::Ok(count as f64 / seconds[seconds.len() / 2])

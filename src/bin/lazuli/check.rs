@@ -10,6 +10,7 @@ type Check = (&'static str, fn(&Device) -> Result<()>);
 const FOUR_BITS: Option<Format> = Some(Format::Affine { bits: 4, group_size: 64 });
 
 pub const CHECKS: &[Check] = &[
+    ("arithmetic as written", arithmetic),
     ("maths", maths),
     ("half types", half_types),
     ("reductions", reductions),
@@ -63,6 +64,15 @@ fn compare(what: &str, got: &Array, want: impl IntoIterator<Item = f64>, toleran
 
 fn dot(a: &[f64], b: &[f64]) -> f64 {
     a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+/// The expressions that a compiler would simplify.
+fn arithmetic(gpu: &Device) -> Result<()> {
+    let (a, b) = (gpu.array(&[1e8, f32::INFINITY, f32::NAN], [3]), gpu.array(&[1f32; 3], [3]));
+    compare("the error of a sum", &(&b - ((&a + &b) - &a)), [1.0, f64::NAN, f64::NAN], 0.0)?;
+    compare("a product with zero", &(&a * a.zeros_like()), [0.0, f64::NAN, f64::NAN], 0.0)?;
+    let masked = gpu.arange(3).equal(1).select(f32::NEG_INFINITY, b);
+    compare("a masked softmax", &masked.softmax(0), [0.5, 0.0, 0.5], 1e-6)
 }
 
 /// The arguments on which a compiler's fast maths goes wrong.

@@ -1,7 +1,7 @@
 //! `lazuli convert`
 
 use crate::model::{Precision, Quantization};
-use crate::progress::{byte_bar, show};
+use crate::progress::{byte_bar, show, tell};
 use crate::source::Source;
 use bytesize::ByteSize;
 use lazuli::checkpoint::SaveOptions;
@@ -37,6 +37,6 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let save = SaveOptions { max_shard_bytes: arguments.max_shard_size.as_u64(), progress, ..SaveOptions::default() };
     convert(path, &arguments.out, ConvertOptions { format, dequantize: arguments.dequantize, dtype, save })?;
     bar.finish_and_clear();
-    eprintln!("wrote {} of tensors to {}", ByteSize(bar.position()), arguments.out.display());
+    tell(format!("wrote {} of tensors to {}\n", ByteSize(bar.position()), arguments.out.display()));
     Ok(())
 }

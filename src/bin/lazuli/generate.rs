@@ -1,6 +1,8 @@
 //! `lazuli generate` and `lazuli chat`
 
 use crate::model::{Running, wrong_usage};
+use crate::progress::tell;
+use crate::template;
 use anyhow::Result;
 use indicatif::HumanBytes;
 use lazuli::Device;
@@ -68,7 +70,6 @@ struct Session<'a> {
     tokenizer: Tokenizer,
     model: Model,
     cache: Cache,
-    seen: Vec<u32>,
     messages: Vec<Message>,
     json: bool,
 }
@@ -85,19 +86,19 @@ impl<'a> Session<'a> {
         });
         let (model, tokenizer) = (model?, tokenizer?);
         let messages = writing.system.iter().map(|content| Message::new("system", content)).collect();
-        Ok(Self { cache: model.cache(), seen: Vec::new(), writing, sampling, device, tokenizer, model, messages, json })
+        Ok(Self { cache: model.cache(), writing, sampling, device, tokenizer, model, messages, json })
     }
 
     fn answer(&mut self, question: &str) -> Result<()> {
         self.messages.push(Message::new("user", question));
-        let content = self.write(self.tokenizer.encode_chat(&self.messages)?)?;
+        let content = self.write(self.tokenizer.encode_chat_with(&self.messages, template::render)?)?;
         self.messages.push(Message::new("assistant", content));
         Ok(())
     }
 
     /// Continues `prompt_ids`, printing the text as it comes. What the cache already has of them is not read again.
     fn write(&mut self, prompt_ids: Vec<u32>) -> Result<String> {
-        let known = self.seen.iter().zip(&prompt_ids).take_while(|(seen, id)| seen == id).count();
+        let known = self.cache.tokens().iter().zip(&prompt_ids).take_while(|(seen, id)| seen == id).count();
         self.cache.truncate(known.min(prompt_ids.len().saturating_sub(1)));
         let (cached, start, mut first) = (self.cache.len(), Instant::now(), None);
         let (mut ids, mut text, mut stream, mut out) =
@@ -124,12 +125,11 @@ impl<'a> Session<'a> {
         writeln!(out)?;
         let speed = ids.len().saturating_sub(1) as f64 / (end - first).as_secs_f64().max(1e-9);
         let (read, memory) = (prompt_ids.len() - cached, HumanBytes(self.device.memory().peak_bytes));
-        eprintln!(
-            "read {read} tokens in {:.2?}, wrote {} at {speed:.1} a second; peak GPU memory {memory}",
+        tell(format!(
+            "read {read} tokens in {:.2?}, wrote {} at {speed:.1} a second; peak GPU memory {memory}\n",
             first - start,
             ids.len()
-        );
-        self.seen = [prompt_ids, ids].concat();
+        ));
         Ok(text)
     }
 }
@@ -145,7 +145,7 @@ pub fn run(arguments: &Arguments, json: bool) -> Result<()> {
 
 pub fn chat(arguments: &ChatArguments, json: bool) -> Result<()> {
     let mut session = Session::new(&arguments.writing, json)?;
-    let invite = || eprint!("{}", if stdin().is_terminal() { "> " } else { "" });
+    let invite = || tell(if stdin().is_terminal() { "> " } else { "" });
     invite();
     for line in stdin().lines() {
         let line = line?;

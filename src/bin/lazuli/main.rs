@@ -1,5 +1,8 @@
 //! The `lazuli` command. Results go to standard output, progress and errors to standard error.
 
+// These macros panic if the stream is closed or full.
+#![deny(clippy::print_stdout, clippy::print_stderr)]
+
 mod bench;
 mod check;
 mod convert;
@@ -10,6 +13,7 @@ mod model;
 mod perplexity;
 mod progress;
 mod source;
+mod template;
 
 use clap::{Parser, Subcommand};
 use std::process::ExitCode;
@@ -45,6 +49,8 @@ enum Command {
     Convert(convert::Arguments),
     /// List a checkpoint's tensors
     Inspect(source::Source),
+    #[command(name = template::COMMAND, hide = true)]
+    RenderTemplate,
 }
 
 fn main() -> ExitCode {
@@ -58,6 +64,7 @@ fn main() -> ExitCode {
         Command::Bench(arguments) => bench::run(&arguments, json),
         Command::Convert(arguments) => convert::run(&arguments),
         Command::Inspect(source) => inspect::run(&source, json),
+        Command::RenderTemplate => template::serve(),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
@@ -70,7 +77,7 @@ fn main() -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            eprintln!("error: {error:#}");
+            progress::tell(format!("error: {error:#}\n"));
             ExitCode::FAILURE
         }
     }

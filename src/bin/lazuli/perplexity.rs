@@ -25,6 +25,7 @@ pub fn run(arguments: &Arguments, json: bool) -> anyhow::Result<()> {
     anyhow::ensure!(ids.len() > 1, "{}: it needs at least two tokens", arguments.file.display());
     let nll = arguments.running.load(&Device::new()?, &path)?.negative_log_likelihoods(&ids)?;
     let perplexity = (nll.iter().map(|&x| f64::from(x)).sum::<f64>() / nll.len() as f64).exp();
+    anyhow::ensure!(perplexity.is_finite(), "the perplexity is infinite: the model gives some token no chance at all");
     if json {
         return Ok(writeln!(stdout(), "{}", serde_json::json!({ "ids": ids, "nll": nll, "perplexity": perplexity }))?);
     }

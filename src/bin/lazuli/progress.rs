@@ -1,6 +1,12 @@
-//! Progress bars, on standard error.
+//! Progress bars and remarks, on standard error.
 
 use indicatif::{ProgressBar, ProgressStyle};
+use std::io::{Write, stderr};
+
+/// Writes to standard error. If nobody can read it, the work still goes on.
+pub fn tell(text: impl std::fmt::Display) {
+    let _ = write!(stderr(), "{text}");
+}
 
 pub fn byte_bar(verb: &'static str) -> ProgressBar {
     let style = ProgressStyle::with_template("{prefix} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}")

@@ -3,10 +3,24 @@
 use crate::progress::byte_bar;
 use anyhow::{Context, bail};
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
+use hf_hub::{HFClient, HFClientSync};
 use indicatif::ProgressBar;
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Mutex;
+use std::time::Duration;
+
+const WANTED: [&str; 7] = [
+    "model*.safetensors",
+    "model*.json",
+    "*config.json",
+    "tokenizer.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+];
+/// How long to wait for the hub, when the cache has the model.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Source {
@@ -35,6 +49,7 @@ impl ProgressHandler for Download {
 
 impl Source {
     /// Where the model is on this machine. A Hugging Face id is downloaded to the usual cache first.
+    /// Without the hub, what the cache has is used.
     pub fn path(&self) -> anyhow::Result<PathBuf> {
         if self.model.exists() {
             return Ok(self.model.clone());
@@ -50,20 +65,35 @@ impl Source {
         else {
             bail!("{id}: there is no such file or folder");
         };
-        let wanted = [
-            "model*.safetensors",
-            "model*.json",
-            "*config.json",
-            "tokenizer.json",
-            "special_tokens_map.json",
-            "chat_template.jinja",
-        ];
-        let download = hf_hub::HFClientSync::new()?
-            .model(owner, name)
+        let failed = || format!("{id} is not a folder here, and could not be downloaded from Hugging Face");
+        let repository = HFClientSync::new().with_context(failed)?.model(owner, name);
+        let cached = repository.snapshot_download().local_files_only(true).send();
+        if is_offline() {
+            return cached
+                .ok()
+                .with_context(|| format!("{id} is not a folder here or in the cache, and HF_HUB_OFFLINE is set"));
+        } else if cached.is_ok() && !hub_answers(owner, name) {
+            return Ok(cached?);
+        }
+        let download = repository
             .snapshot_download()
-            .allow_patterns(wanted.map(String::from).to_vec())
+            .allow_patterns(WANTED.map(String::from).to_vec())
             .progress(Download(byte_bar("downloading"), Mutex::default()))
             .send();
-        download.with_context(|| format!("{id} is not a folder here, and could not be downloaded from Hugging Face"))
+        download.or_else(|error| cached.map_err(|_| error)).with_context(failed)
     }
+}
+
+/// As Hugging Face's own tools read these variables.
+fn is_offline() -> bool {
+    let value = std::env::var("HF_HUB_OFFLINE").or_else(|_| std::env::var("TRANSFORMERS_OFFLINE"));
+    value.is_ok_and(|value| ["1", "ON", "YES", "TRUE"].contains(&&*value.to_uppercase()))
+}
+
+/// Whether the hub knows the model, and says so in time. A network that drops packets would keep a request for minutes.
+fn hub_answers(owner: &str, name: &str) -> bool {
+    let (sender, receiver) = std::sync::mpsc::channel();
+    let repository = HFClient::builder().retry_max_attempts(0).build_sync().map(|client| client.model(owner, name));
+    std::thread::spawn(move || sender.send(repository.and_then(|repository| repository.info().send()).is_ok()));
+    receiver.recv_timeout(PATIENCE).unwrap_or(false)
 }
