@@ -7,9 +7,9 @@
 // With matrix units, the operands are f16 and each of `across` x `down` subgroups takes a block of fragments. Without
 // them, the operands are f32 and each of 16 x 16 threads keeps its share of the tile in registers.
 //
-// A tile nearly always takes one pass over its operands. It takes more if that pass finds values that do not fit in f16,
-// as `gemm_scaling.wgsl` describes, or if the left operand is a cotangent and the right one is not finite. Then the
-// terms at which all of the tile's left rows are zero are left out.
+// A tile nearly always takes one pass over its operands. It takes more if that pass finds values that do not fit in
+// f16, as `gemm_scaling.wgsl` describes, or if the left operand is a cotangent and the right one is not finite. Then
+// the terms at which all of the tile's left rows are zero are left out.
 //
 // A routed product gives each tile its own expert and its own list of rows, in which NONE marks a gap.
 
@@ -37,8 +37,8 @@ var<workgroup> finished: array<f32, {{ across * down * fragment * fragment }}>;
 
 {% set repeats = watched or right.skips_zeros %}
 {% if repeats %}
-// What the threads found in a pass. Fragments must be aligned to 16 bytes, which WGSL cannot ask for, so every workgroup
-// variable here is a multiple of that size.
+// What the threads found in a pass. Fragments must be aligned to 16 bytes, which WGSL cannot ask for, so every
+// workgroup variable here is a multiple of that size.
 var<workgroup> findings: array<atomic<u32>, 4>;
 const NEEDS_SCALING = 1u;
 const NOT_FINITE = 2u;
@@ -227,7 +227,8 @@ fn main(
             }
 {% endif %}
 {% if fragment and left.dtype != "f16" %}
-            // The left chunks are loaded and staged again here, because a branch in the staging above costs every pass 4%.
+            // The left chunks are loaded and staged again here, because a branch in the staging above costs every pass
+            // 4%.
             if is_scaled {
 {% call(name, o, slot, offset, per_row, exists, row, chunk) each_slot() %}
 {% if name == "left" %}

@@ -4,8 +4,9 @@
 // again with every row scaled by a power of two that brings its ceiling, a bound on its values, to 2^14.
 //
 // A left row may span more than f16 can, if it has outliers. A scaled pass therefore takes only the band of its values
-// that lies within 2^28 of the ceiling, and further passes take the bands below, until one has more than 8 large values.
-// Those cannot all be outliers, so what is left is negligible. Values that are not finite are a band of their own.
+// that lies within 2^28 of the ceiling, and further passes take the bands below, until one has more than 8 large
+// values. Those cannot all be outliers, so what is left is negligible. Values that are not finite are a band of their
+// own.
 //
 // Rows are numbered with the left ones first. Magnitudes are held as their bits.
 

@@ -24,7 +24,8 @@ fn log_near_one(f: f32) -> f32 {
     return f - s * (f - z * (2.0 / 3.0 + z * (2.0 / 5.0 + z * (2.0 / 7.0 + z * (2.0 / 9.0)))));
 }
 
-// A positive number as a mantissa from 0.71 to 1.42, times 2 to a whole exponent. It gives the mantissa less 1, exactly.
+// A positive number as a mantissa from 0.71 to 1.42, times 2 to a whole exponent. It gives the mantissa less 1,
+// exactly.
 fn split_near_one(x: f32) -> vec2f {
     let bits = magnitude(normalized(x));
     let exponent = bitcast<i32>(bits - 0x3f3504f3u) >> 23u;
@@ -105,8 +106,8 @@ fn erf(x: f32) -> f32 {
 }
 
 // erfinv(x), given `gap`, which is 1 - x^2 and at least 2^-62. The middle is from Giles, "Approximating the erfinv
-// function", and the tails are a Chebyshev fit. They need the logarithm only to an absolute accuracy, which the built-in
-// has. There is no branch, so that a thread can work on several draws at once.
+// function", and the tails are a Chebyshev fit. They need the logarithm only to an absolute accuracy, which the
+// built-in has. There is no branch, so that a thread can work on several draws at once.
 fn erfinv_by_gap(x: f32, gap: f32) -> f32 {
     let w = -log(gap);
     let u = w - 2.5;

@@ -115,7 +115,8 @@ fn {{ w }}_staged_add(sum: f32, w: {{ w }}_chunk, x: {{ name }}_staged) -> f32 {
 
 {% if s.sums_apart %}
 {% set piece_words = s.piece * o.bits // 32 %}
-// It takes a piece at a time, moving the codes down for the next, so that it needs fewer registers than the integers do.
+// It takes a piece at a time, moving the codes down for the next, so that it needs fewer registers than the integers
+// do.
 fn {{ w }}_dot_in_floats(row: u32, c: u32, vector: u32) -> f32 {
     var w = {{ w }}_fetch(row, c);
     var sums = vec4f();

@@ -151,8 +151,8 @@ impl Builder<'_> {
         self.name(expression)
     }
 
-    /// Whether the f32 product `value` needs no barrier, because its one user gives a driver nothing to rearrange. Norms,
-    /// which every workgroup of a matvec repeats, are mostly such products.
+    /// Whether the f32 product `value` needs no barrier, because its one user gives a driver nothing to rearrange.
+    /// Norms, which every workgroup of a matvec repeats, are mostly such products.
     fn is_safe_in_the_open(&self, value: Value) -> bool {
         let factors = &self.program.nodes[value].inputs;
         self.program.only_user(value).is_some_and(|user| match user.op {

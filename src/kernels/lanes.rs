@@ -305,8 +305,8 @@ impl Builder<'_> {
 
     /// Counts the cost and the iterations of a loop of `trips` that `generate` writes.
     ///
-    /// An adapter that caps iterations also counts the pass that leaves a loop. It runs the body once more with no thread
-    /// active, and so counts one for each loop inside too.
+    /// An adapter that caps iterations also counts the pass that leaves a loop. It runs the body once more with no
+    /// thread active, and so counts one for each loop inside too.
     pub(super) fn repeated<T>(&mut self, trips: usize, generate: impl FnOnce(&mut Self) -> T) -> T {
         let (cost, iterations, loops) = (self.cost, self.state().iterations, self.state().loops);
         let result = generate(self);

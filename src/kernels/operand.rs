@@ -53,8 +53,8 @@ pub fn can_sum_apart(product: Product) -> bool {
 
 /// By how many powers of two the largest of `terms` activations may then pass the typical ones.
 ///
-/// Eight outliers of `P` leave an error of `P / 3500` in `integers`, and under `P / 500,000` in floats. The vector's norm
-/// is about half its typical peak times the root of `terms`.
+/// Eight outliers of `P` leave an error of `P / 3500` in `integers`, and under `P / 500,000` in floats. The vector's
+/// norm is about half its typical peak times the root of `terms`.
 pub fn outlier_gap(terms: usize, integers: bool) -> usize {
     (if integers { 7 } else { 13 }) + usize::from(terms >= 1024)
 }

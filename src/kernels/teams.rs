@@ -73,8 +73,8 @@ impl Builder<'_> {
 
     /// Element `at` of the reduction of `input`.
     ///
-    /// A long one is cut into a part for each helper. The cuts are the same where the helpers are already apart, and one
-    /// thread does all the parts, so that the result has the same bits in both places.
+    /// A long one is cut into a part for each helper. The cuts are the same where the helpers are already apart, and
+    /// one thread does all the parts, so that the result has the same bits in both places.
     pub(super) fn reduced(&mut self, input: Value, Reduce { kind, rows }: &Reduce, at: &Index) -> String {
         let (dtype, prim, stride) = (self.program.ty(input).dtype, kind.prim(), rows.inner);
         let first = &self.quotient(at, stride) * (rows.len * stride) as i64 + &self.remainder(at, stride);

@@ -20,6 +20,7 @@ impl Array {
     #[track_caller]
     pub fn log_softmax(&self, axis: isize) -> Array {
         if self.dim(axis) <= 1 {
+            #[allow(clippy::eq_op, reason = "this is NaN for what is not finite")]
             return self.in_f32(|x| x - x);
         }
         self.in_f32(|x| {

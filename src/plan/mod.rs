@@ -132,7 +132,8 @@ pub enum Checks {
     Fewest,
     /// Indices are bounded too.
     Usual,
-    /// For a user's shader: loops are bounded and workgroup memory is zeroed too, and bindings may be as short as its arrays.
+    /// For a user's shader: loops are bounded and workgroup memory is zeroed too, and bindings may be as short as its
+    /// arrays.
     All,
 }
 

@@ -40,7 +40,8 @@ impl LogWeights {
         (sums, total)
     }
 
-    /// The positions `chosen` for each row, but -1 for a row without weight. If that is the only row, it fails with `message`.
+    /// The positions `chosen` for each row, but -1 for a row without weight. If that is the only row, it fails with
+    /// `message`.
     #[track_caller]
     fn unless_dead(&self, chosen: &Array, message: &'static str) -> Array {
         let marked = self.is_alive.select(chosen, fixed(-1));
@@ -125,8 +126,8 @@ impl Key {
     pub fn resample(&self, log_weights: &Array) -> Array {
         let weights = LogWeights::new("resample", log_weights);
         let ((sums, total), count) = (weights.distribution(), log_weights.dim(-1));
-        // Point `i` is `(i + shift) / count` of the total. Dividing by a power of two only takes shifts, so the total is
-        // stretched by as much as that power exceeds the count.
+        // Point `i` is `(i + shift) / count` of the total. Dividing by a power of two only takes shifts, so the total
+        // is stretched by as much as that power exceeds the count.
         let bits = count.next_power_of_two().ilog2();
         let excess = (((1u128 << bits) - count as u128) << 64) / count as u128;
         let stretched = total.add(&total.scaled(&U64::scalar(self.device(), excess as u64)));

@@ -27,8 +27,8 @@ impl Key {
         (steps.astype(DType::F32) * fixed(0.5f32.powi(mantissa))).astype(dtype)
     }
 
-    /// Standard normal f32 values. They are JAX's within rounding up to ±4.3. Beyond, where JAX's 23 random bits are too
-    /// few, they take 64, and so reach ±9.
+    /// Standard normal f32 values. They are JAX's within rounding up to ±4.3. Beyond, where JAX's 23 random bits are
+    /// too few, they take 64, and so reach ±9.
     #[track_caller]
     pub fn normal(&self, shape: impl AsRef<[usize]>) -> Array {
         self.hash_positions(Prim::ThreefryNormal, shape.as_ref())

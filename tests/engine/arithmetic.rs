@@ -190,7 +190,8 @@ fn every_operation_treats_a_subnormal_number_alike() {
     let x = floats(&[1e-39]);
     // Whether it counts as zero is the adapter's choice.
     let counts_as = if x.greater(0).item().unwrap() { f64::from(1e-39f32) } else { 0.0 };
-    let cases: [(&str, Array, fn(f64) -> f64); 9] = [
+    type Case = (&'static str, Array, fn(f64) -> f64);
+    let cases: [Case; 9] = [
         ("x / x", &x / &x, |x| x / x),
         ("1e-9 / x", 1e-9 / &x, |x| 1e-9 / x),
         ("x / 2", &x / 2, |x| x / 2.0),

@@ -146,7 +146,8 @@ fn a_cotangent_that_happens_to_be_zero_keeps_its_own_derivative() {
 
 #[test]
 fn rows_and_columns_that_a_loss_leaves_out_do_not_spoil_the_gradient_of_a_product() {
-    // A sum, the kernels for a few vectors, the tiled product in parts, and the tiled product with and without matrix units.
+    // A sum, the kernels for a few vectors, the tiled product in parts, and the tiled product with and without matrix
+    // units.
     let shapes = [(5, 4, 3), (3, 1024, 1100), (3000, 40, 50), (190, 170, 150)];
     let cases = shapes.map(|shape| (shape, DType::F32)).into_iter().chain([(shapes[3], DType::BF16)]);
     for (((m, k, n), dtype), is_by_rows) in cases.flat_map(|case| [(case, true), (case, false)]) {
@@ -179,7 +180,8 @@ fn a_token_that_a_loss_leaves_out_does_not_spoil_the_gradient_of_sparse_or_route
     let mut rng = Rng(4);
     let (x, w, scores) = (rng.array(gpu(), &[6, 16]), rng.array(gpu(), &[16, 16]), rng.array(gpu(), &[6, 16]));
     let (has_row, sparsity) = (gpu().arange(6).not_equal(1).expand_dims(1), Sparsity::new(scores));
-    let products: [&dyn Fn(&Array, &Array) -> Array; 3] =
+    type Product<'a> = &'a dyn Fn(&Array, &Array) -> Array;
+    let products: [Product; 3] =
         [&|x, w| x.sparse_matmul(w, &sparsity), &|x, w| x.sparse_matmul_down(w, &sparsity), &|x, w| {
             x.expand_dims(1).gather_matmul(w.reshape([2, 16, 8]), None, Some(&(gpu().arange(6) % 2))).squeeze(1)
         }];

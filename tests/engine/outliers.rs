@@ -28,7 +28,8 @@ fn weights(rows: usize, terms: usize, format: Format, is_turned: bool) -> (Quant
     (packed.clone(), unpack(&packed).0)
 }
 
-/// Activations near 0.05. Vector `i` has `i % 8 + 1` outliers, each smaller than the last, except that the third has none.
+/// Activations near 0.05. Vector `i` has `i % 8 + 1` outliers, each smaller than the last, except that the third has
+/// none.
 fn activations(vectors: usize, terms: usize, outlier: f32, dtype: DType) -> Array {
     let mut x = Vec::from_iter(Rng(2).floats(vectors * terms).iter().map(|x| 0.1 * x));
     for (i, row) in x.chunks_mut(terms).enumerate().filter(|row| row.0 != 2) {
