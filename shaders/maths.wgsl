@@ -180,7 +180,7 @@ fn wide_exp2(upper: f32, rest: f32) -> f32 {
     let sum = opaque(1.0 + leading);
     let mantissa = opaque(sum + opaque(opaque(leading - opaque(sum - 1.0)) + trailing));
     let exponent = clamp(i32(whole), -160i, 160i);
-    let halves = bitcast<vec2f>(vec2i(exponent / 2i + 127i, exponent - exponent / 2i + 127i) << vec2u(23u));
+    let halves = bitcast<vec2f>(vec2u(vec2i(exponent / 2i, exponent - exponent / 2i) + 127i) << vec2u(23u));
     return opaque(mantissa * halves.x) * halves.y;
 }
 

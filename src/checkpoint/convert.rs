@@ -10,9 +10,6 @@ use std::sync::{Arc, Mutex};
 
 /// The values in one piece: a whole number of groups of any format.
 const PIECE: usize = 1 << 20;
-/// A tensor whose values are all smaller keeps under 5 bits of them in f16, whose steps are 6e-8, or in an affine
-/// format, whose scales are at least 1e-7.
-const LEAST_PEAK: f32 = 1e-6;
 
 /// A source that makes whole pieces, of `piece_bytes` each, given the range of values that each stands for.
 struct Pieces<F> {
@@ -123,45 +120,32 @@ impl Tensor {
         }
     }
 
-    /// Fails if these floats are a matrix that is not all zero, and yet all below `least`. Usually the first piece
-    /// settles it. A vector may well be that small: it is added to larger numbers, as a bias is.
-    fn require_some_above(&self, least: f32, target: impl std::fmt::Display) -> Result<()> {
-        if self.shape().len() < 2 {
-            return Ok(());
-        }
-        let mut largest = 0f32;
+    /// Whether some of these floats is at least `size` in magnitude, and finite. It reads no further than the first.
+    pub fn reaches(&self, size: f32) -> Result<bool> {
         for start in (0..self.len()).step_by(PIECE) {
-            largest = largest.max(largest_finite(&self.numbers(start..self.len().min(start + PIECE))?));
-            if largest >= least {
-                return Ok(());
+            if largest_finite(&self.numbers(start..self.len().min(start + PIECE))?) >= size {
+                return Ok(true);
             }
         }
-        let too_small = Error::Invalid(format!("its largest value is {largest:e}, which is too small for {target}"));
-        if largest == 0.0 { Ok(()) } else { Err(too_small) }
+        Ok(false)
     }
 
     /// These floats in another float dtype.
     ///
-    /// Reading the result is an error if a value would overflow, or if all of a matrix's are so small that f16 would
-    /// lose them.
+    /// Reading the result is an error if a value would overflow.
     pub fn astype(&self, dtype: DType) -> Result<Self> {
         let (from, source) = (self.floats_only("convert")?, self.clone());
         if !dtype.is_float() {
             return Err(Error::Invalid(format!("cannot convert {self:?} to {dtype}: that is not a float")));
         }
-        let converted = derived(self.len(), self.shape().to_vec(), dtype, move |range| {
-            if range.start == 0 && dtype == DType::F16 {
-                source.require_some_above(LEAST_PEAK, dtype)?;
-            }
-            narrow(&source.numbers(range)?, dtype)
-        });
+        let converted =
+            derived(self.len(), self.shape().to_vec(), dtype, move |range| narrow(&source.numbers(range)?, dtype));
         Ok(if dtype == from { self.clone() } else { converted })
     }
 
     /// The codes, scales and, for an affine format, biases of these floats, as MLX stores them.
     ///
-    /// Reading them is an error if a value is not finite, or if all are too small for the least scale of an affine
-    /// format.
+    /// Reading them is an error if a value is not finite.
     pub fn quantize(&self, format: Format) -> Result<Vec<Self>> {
         let float = self.floats_only("quantize")?;
         format.check(self.shape().last().copied().unwrap_or(1))?;
@@ -183,9 +167,6 @@ impl Tensor {
                 let mut spare = spare.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
                 if let Some(bytes) = spare.remove(&(part, range.start)) {
                     return Ok(bytes);
-                }
-                if range.start == 0 && format != Format::Mxfp4 {
-                    source.require_some_above(LEAST_PEAK, format)?;
                 }
                 let values = source.numbers(range.clone())?;
                 require_finite(&values, "it has a value that is infinite or NaN, which cannot be quantized")?;

@@ -2,6 +2,7 @@
 
 use super::file::{OpenFile, Stamp};
 use super::journal::{self, Journal, is_plain_name};
+use super::shards::{shard_name, shard_number};
 use super::{Files, gguf, read_json, safetensors};
 use crate::{Error, Result, Source};
 use serde::Deserialize;
@@ -143,16 +144,6 @@ fn indexed(folder: &Folder) -> Result<Files> {
         Some(name) => Err(Error::file(&index, format!("it does not list `{name}`, which a shard has"))),
         None => Ok(files),
     }
-}
-
-/// The number of a shard and how many there are, if `name` is like `model-00001-of-00002.safetensors`.
-pub(super) fn shard_number(name: &str) -> Option<(usize, usize)> {
-    let (number, count) = name.strip_prefix("model-")?.strip_suffix(".safetensors")?.split_once("-of-")?;
-    number.parse().ok().zip(count.parse().ok())
-}
-
-pub(super) fn shard_name(number: usize, count: usize) -> String {
-    if count == 1 { "model.safetensors".into() } else { format!("model-{number:05}-of-{count:05}.safetensors") }
 }
 
 fn unindexed(folder: &Path) -> Result<Files> {

@@ -1,16 +1,18 @@
 //! The journal of a save: which files of a folder it replaces, and whether it has passed the point of no return.
 //!
 //! A save first lists its files in `.lazuli-journal`, as one line of JSON, and keeps that file locked. It writes each
-//! new file beside its place, as `.NAME.lazuli-new`. A second line, `committed`, then makes the new checkpoint the
-//! valid one. Renames follow: first every old file to `.NAME.lazuli-old`, then every new one into place. So a reader
+//! new file beside its place, as `.NAME.lazuli-ID-new`. A second line, `committed`, then makes the new checkpoint the
+//! valid one. Renames follow: first every old file to `.NAME.lazuli-ID-old`, then every new one into place. So a reader
 //! that knows nothing of journals finds some files of one checkpoint, and never files of both.
 //!
 //! Whoever finds the journal of a killed save finishes those renames if it was committed, and deletes its hidden files.
 
+use super::shards::is_shard;
 use crate::{Error, Result};
 use serde::{Deserialize, Serialize};
 use std::ffi::OsString;
 use std::fs::{self, File, OpenOptions};
+use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
@@ -25,6 +27,8 @@ const MAX_LINKS: usize = 40;
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Changes {
     version: u32,
+    /// It is in the names of the hidden files, since links can lead saves to different folders to the same place.
+    id: u32,
     /// In the order in which they appear. The weights come last, so that they are never whole without the rest.
     pub written: Vec<String>,
     pub removed: Vec<String>,
@@ -48,20 +52,6 @@ pub fn follow_links(path: &Path) -> PathBuf {
     std::iter::successors(Some(path.to_owned()), next).take(MAX_LINKS).last().unwrap_or_default()
 }
 
-fn hidden_beside(place: &Path, ending: &str) -> PathBuf {
-    place.with_file_name(OsString::from_iter([".".as_ref(), place.file_name().unwrap_or_default(), ending.as_ref()]))
-}
-
-/// Where the new file for `place` is written.
-pub fn staged(place: &Path) -> PathBuf {
-    hidden_beside(place, ".lazuli-new")
-}
-
-/// Where the old file of `place` waits until the save has succeeded.
-fn retired(place: &Path) -> PathBuf {
-    hidden_beside(place, ".lazuli-old")
-}
-
 fn is_there(path: &Path) -> bool {
     path.symlink_metadata().is_ok()
 }
@@ -79,7 +69,22 @@ pub fn sync_folder(folder: &Path) {
 
 impl Changes {
     pub fn new(written: Vec<String>, removed: Vec<String>) -> Self {
-        Self { version: VERSION, written, removed }
+        Self { version: VERSION, id: RandomState::new().hash_one(()) as u32, written, removed }
+    }
+
+    fn hidden_beside(&self, place: &Path, ending: &str) -> PathBuf {
+        let (name, ending) = (place.file_name().unwrap_or_default(), format!(".lazuli-{}-{ending}", self.id));
+        place.with_file_name(OsString::from_iter([".".as_ref(), name, ending.as_ref()]))
+    }
+
+    /// Where the new file for `place` is written.
+    pub fn staged(&self, place: &Path) -> PathBuf {
+        self.hidden_beside(place, "new")
+    }
+
+    /// Where the old file of `place` waits until the save has succeeded.
+    fn retired(&self, place: &Path) -> PathBuf {
+        self.hidden_beside(place, "old")
     }
 
     /// The places of the written files, which are beyond any links, and those of the removed ones, which are not.
@@ -92,17 +97,20 @@ impl Changes {
     /// ones.
     pub fn renames(&self, folder: &Path) -> [Vec<[PathBuf; 2]>; 2] {
         let (mut written, removed) = self.places(folder);
-        written.retain(|place| is_there(&staged(place)));
+        written.retain(|place| is_there(&self.staged(place)));
         let old = removed.iter().chain(written.iter().rev()).filter(|place| is_there(place));
-        let retirements = old.map(|place| [place.clone(), retired(place)]).collect();
-        [retirements, written.into_iter().map(|place| [staged(&place), place]).collect()]
+        let retirements = old.map(|place| [place.clone(), self.retired(place)]).collect();
+        [retirements, written.into_iter().map(|place| [self.staged(&place), place]).collect()]
     }
 
     /// Deletes the hidden files, and last the journal.
     pub fn clean_up(&self, folder: &Path) -> io::Result<()> {
         let (written, removed) = self.places(folder);
-        let hidden =
-            written.iter().chain(&removed).map(|place| retired(place)).chain(written.iter().map(|it| staged(it)));
+        let hidden = written
+            .iter()
+            .chain(&removed)
+            .map(|place| self.retired(place))
+            .chain(written.iter().map(|it| self.staged(it)));
         hidden.chain([folder.join(JOURNAL)]).filter(|path| is_there(path)).try_for_each(fs::remove_file)
     }
 }
@@ -120,7 +128,9 @@ impl Journal {
             return Ok(Some(Self { changes: Changes::new(Vec::new(), Vec::new()), is_committed: false }));
         };
         let changes = serde_json::from_str::<Changes>(first).ok().filter(|changes| {
-            changes.version == VERSION && changes.written.iter().chain(&changes.removed).all(|name| is_plain_name(name))
+            changes.version == VERSION
+                && changes.written.iter().all(|name| is_plain_name(name))
+                && changes.removed.iter().all(|name| is_shard(name))
         });
         let unknown = || Error::file(&path, format!("it is not the journal of a save, of version {VERSION}"));
         Ok(Some(Self { changes: changes.ok_or_else(unknown)?, is_committed: rest == COMMITTED }))
@@ -130,7 +140,7 @@ impl Journal {
     pub fn locate(&self, folder: &Path, name: &str) -> PathBuf {
         let (usual, has) =
             (folder.join(name), |names: &[String]| self.is_committed && names.iter().any(|it| it == name));
-        let new = staged(&follow_links(&usual));
+        let new = self.changes.staged(&follow_links(&usual));
         if has(&self.changes.removed) || has(&self.changes.written) && is_there(&new) { new } else { usual }
     }
 }

@@ -24,6 +24,7 @@ mod npy;
 mod replace;
 mod safetensors;
 mod save;
+mod shards;
 mod tensor;
 mod text;
 mod weights;

@@ -1,6 +1,6 @@
 //! Replacing several files of a folder, all or none, and touching nothing else. [`super::journal`] has the protocol.
 
-use super::journal::{self, COMMITTED, Changes, JOURNAL, follow_links, staged, sync_folder};
+use super::journal::{self, COMMITTED, Changes, JOURNAL, follow_links, sync_folder};
 use crate::{Error, Result};
 use std::fs::{self, File, Metadata, OpenOptions};
 use std::io::{self, Write};
@@ -88,7 +88,7 @@ impl Replacement {
                 kin.find_map(|other| self.folder.join(other).metadata().ok())
             }
         };
-        create_like(&staged(&place), old.as_ref())
+        create_like(&self.changes.staged(&place), old.as_ref())
     }
 
     /// Puts the new files in place. `step` is called before each change, and only its first call can cancel the save.

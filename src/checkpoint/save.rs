@@ -1,8 +1,9 @@
 //! Writing sharded safetensors, as mlx-lm and transformers read them.
 
-use super::folder::{INDEX, QUANTIZATION, shard_name, shard_number};
+use super::folder::{INDEX, QUANTIZATION};
 use super::journal::{JOURNAL, is_plain_name};
 use super::replace::Replacement;
+use super::shards::{is_shard, shard_name};
 use super::{Files, Tensor, safetensors};
 use crate::{Error, Result, Source};
 use positioned_io::WriteAt;
@@ -102,10 +103,6 @@ pub fn save(folder: impl AsRef<Path>, files: &Files, options: &SaveOptions) -> R
         written.map_err(|error| Error::file(&folder.join(name), error))?;
     }
     replacement.commit(&|| (options.progress)(done, total))
-}
-
-fn is_shard(name: &str) -> bool {
-    name == shard_name(1, 1) || shard_number(name).is_some()
 }
 
 fn header_metadata(files: &Files) -> HashMap<String, String> {

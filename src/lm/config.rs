@@ -9,6 +9,9 @@ use std::path::Path;
 
 /// More than any model has. It keeps a damaged file from taking all memory.
 const MAX_LAYERS: usize = 1024;
+/// The keys of `generation_config.json` that ban or force tokens, whatever the sampling.
+const FORCED_TOKENS: [&str; 5] =
+    ["suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "forced_bos_token_id"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Architecture {
@@ -112,7 +115,10 @@ fn check_supported(json: &Value, architecture: Architecture, layers: usize, cont
 
 /// Refuses weights that another library has quantized. Their tensors mean something else than they seem to.
 pub fn check_quantization(json: &Value) -> Parsed<()> {
-    require("quantization method", &json["quantization_config"]["quant_method"], &[])
+    let settings = &json["quantization_config"];
+    require("quantization method", &settings["quant_method"], &[])?;
+    // MLX writes its settings under both names.
+    if json["quantization"].is_null() { require("quantization_config", settings, &[json!({})]) } else { Ok(()) }
 }
 
 impl Config {
@@ -125,12 +131,18 @@ impl Config {
         let file = companion(folder, "config.json")?.unwrap_or_else(|| folder.join("config.json"));
         let mut json: Map<String, Value> = read_json(&file)?;
         if let Some(generation) = companion(folder, "generation_config.json")? {
-            let ends = read_json::<Map<String, Value>>(&generation)?.remove_entry("eos_token_id");
-            json.extend(ends.filter(|ends| !ends.1.is_null()));
+            let mut settings: Map<String, Value> = read_json(&generation)?;
+            for (key, value) in settings.iter().filter(|setting| FORCED_TOKENS.contains(&setting.0.as_str())) {
+                require(&format!("setting {key} ="), value, &[json!([])])
+                    .map_err(|cause| Error::file(&generation, cause))?;
+            }
+            json.extend(settings.remove_entry("eos_token_id").filter(|ends| !ends.1.is_null()));
         }
         let mut config = Self::parse(json.into()).map_err(|cause| Error::file(&file, cause))?;
-        // Fine-tuning often gives the tokenizer a new end token, and leaves the old one in the configs.
-        config.end_tokens.extend(tokenizer::folder::end_token(folder)?.filter(|id| !config.end_tokens.contains(id)));
+        // Fine-tuning often gives the tokenizer a new end token, and leaves the old one in the configs. A tokenizer
+        // that cannot be read is an error only for those who load it.
+        let end = tokenizer::folder::end_token(folder).unwrap_or(None);
+        config.end_tokens.extend(end.filter(|id| !config.end_tokens.contains(id)));
         Ok(config)
     }
 
@@ -187,7 +199,12 @@ impl Config {
         let gain = |key| if is_granite { number(json, key, Some(1.0)).map(|gain| gain as f32) } else { Ok(1.0) };
         let ends = &json["eos_token_id"];
         let ends = ends.as_array().map_or(std::slice::from_ref(ends), Vec::as_slice).iter().filter(|id| !id.is_null());
-        let ends = ends.map(|id| id.as_i64().ok_or_else(|| format!("its eos_token_id has {id}, which is no token id")));
+        let ends = ends.map(|id| {
+            id.as_f64()
+                .filter(|id| id.fract() == 0.0)
+                .map(|id| id as i64)
+                .ok_or_else(|| format!("its eos_token_id has {id}, which is no token id"))
+        });
         // Some configs say with -1 that there is none.
         let end_tokens = ends.collect::<Parsed<Vec<_>>>()?.into_iter().filter_map(|id| id.try_into().ok()).collect();
         Ok(Self {

@@ -2,7 +2,7 @@
 
 use super::config::check_quantization;
 use super::{gguf, names, rope};
-use crate::checkpoint::{self, Files, SaveOptions, Tensor, TensorType, companion, read_json};
+use crate::checkpoint::{self, Files, SaveOptions, Tensor, TensorType, companion, read_json, read_text};
 use crate::quant::Format;
 use crate::{DType, Error, Result};
 use serde_json::{Map, Value};
@@ -41,8 +41,9 @@ pub struct ConvertOptions<'a> {
 /// damage values is an error, as is any but resharding of a model that another library has quantized.
 pub fn convert(from: impl AsRef<Path>, to: impl AsRef<Path>, options: ConvertOptions) -> Result<()> {
     let (from, to, ConvertOptions { format, dequantize, dtype, mut save }) = (from.as_ref(), to.as_ref(), options);
-    if to.symlink_metadata().is_ok() && !is_left_over(to) {
-        return Err(Error::file(to, "it exists already: name a new folder"));
+    let exists = || Error::file(to, "it exists already: name a new folder");
+    if to.symlink_metadata().is_ok() && !has_only_a_save(to) {
+        return Err(exists());
     }
     format.map_or(Ok(()), |format| format.check(0))?;
     let (mut source, folder) = (checkpoint::open(from)?, super::folder(from));
@@ -73,6 +74,7 @@ pub fn convert(from: impl AsRef<Path>, to: impl AsRef<Path>, options: ConvertOpt
             let float = dtype.or(tensors[1].float_dtype()).unwrap_or(DType::BF16);
             (stored, tensors) = (None, vec![Tensor::dequantize(old, &tensors, float)?]);
         }
+        check_size(name, stored, &tensors, wanted, dtype)?;
         // Only affine formats can have their scales in any dtype.
         let dtype = dtype.filter(|_| matches!(stored, None | Some(Format::Affine { .. })));
         for tensor in &mut tensors {
@@ -92,14 +94,21 @@ pub fn convert(from: impl AsRef<Path>, to: impl AsRef<Path>, options: ConvertOpt
             save.files.insert(name.into(), std::fs::read(&path).map_err(|error| Error::file(&path, error))?);
         }
     }
+    if let Some(path) = companion(folder, "additional_chat_templates/default.jinja")? {
+        save.files.insert("chat_template.jinja".into(), read_text(&path)?.into());
+    }
     save.files.extend(config.map(|config| {
         ("config.json".into(), format!("{:#}\n", updated(config, &converted.quantization, dtype)).into_bytes())
     }));
-    checkpoint::save(to, &converted, &save)
+    // By the first step, any other conversion to the same folder has finished or has been cleared away.
+    let (report, is_first_step) = (save.progress, std::cell::Cell::new(true));
+    let progress =
+        &|done, total| if is_first_step.take() && !has_only_a_save(to) { Err(exists()) } else { report(done, total) };
+    checkpoint::save(to, &converted, &SaveOptions { progress, ..save })
 }
 
-/// Whether `folder` has the hidden files of a conversion that was killed, and nothing else.
-fn is_left_over(folder: &Path) -> bool {
+/// Whether `folder` has the hidden files of a save that is running or was killed, and nothing else.
+fn has_only_a_save(folder: &Path) -> bool {
     let names = Vec::from_iter(folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.file_name()));
     let is_hidden = |name: &str| name.starts_with('.') && name.contains(".lazuli-");
     !names.is_empty() && names.iter().all(|name| name.to_str().is_some_and(is_hidden))
@@ -109,11 +118,38 @@ fn is_left_over(folder: &Path) -> bool {
 fn check_convertible(files: &Files, config: &Value) -> Result<(), String> {
     check_quantization(config)?;
     let is_foreign_float =
-        |tensor: &Tensor| matches!(tensor.dtype(), TensorType::Other(name) if name.starts_with(['F', 'f']));
+        |tensor: &Tensor| matches!(tensor.dtype(), TensorType::Other(name) if name.starts_with('F') && name != "F64");
     match files.tensors.iter().find(|(_, tensor)| is_foreign_float(tensor)) {
         Some((name, tensor)) => Err(format!("`{name}` is {}, which lazuli cannot convert", tensor.dtype())),
         None => Ok(()),
     }
+}
+
+/// Refuses a weight whose values are all so small that its `new_format` or `new_dtype` would lose them.
+fn check_size(
+    name: &str,
+    format: Option<Format>,
+    tensors: &[Tensor],
+    new_format: Option<Format>,
+    new_dtype: Option<DType>,
+) -> Result<()> {
+    /// Steps of f16 are 6e-8, and a scale of an affine format is at least 1e-7.
+    const LEAST: f32 = 1e-6;
+    let Some(floats) = tensors[usize::from(format.is_some())].float_dtype() else { return Ok(()) };
+    let is_narrowed = new_dtype == Some(DType::F16) && floats != DType::F16;
+    let (least, target) = match format.or(new_format) {
+        // The scale is the part that must fit.
+        Some(Format::Affine { bits, .. }) if is_narrowed => (LEAST * (1 << bits) as f32, "scales in f16"),
+        Some(Format::Affine { .. }) if format.is_none() => (LEAST, "an affine format"),
+        // A bias is added to larger numbers, so nothing is lost with it.
+        _ if is_narrowed && format.is_none() && !name.ends_with("bias") => (LEAST, "f16"),
+        _ => return Ok(()),
+    };
+    let values = format.map_or(Ok(tensors[0].clone()), |format| Tensor::dequantize(format, tensors, DType::F32))?;
+    if !values.reaches(least)? && values.reaches(f32::MIN_POSITIVE)? {
+        return Err(Error::Invalid(format!("the values of `{name}` are all below {least:e}, too small for {target}")));
+    }
+    Ok(())
 }
 
 fn unpacked_shape(format: Option<Format>, tensors: &[Tensor]) -> Vec<usize> {

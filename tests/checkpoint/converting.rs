@@ -112,7 +112,8 @@ fn a_conversion_that_would_damage_values_is_an_error_and_leaves_nothing() {
     let (to_f16, to_4_bits) = ((Some(DType::F16), None), (None, FOUR_BITS));
     let cases = [
         ([1e5, 1.0], to_f16, "`up.weight`: it has a value of size 1e5, which is too large for f16"),
-        ([1e-9, 0.0], to_f16, "`up.weight`: its largest value is 1e-9, which is too small for f16"),
+        ([1e-9, 0.0], to_f16, "`up.weight` are all below 1e-6, too small for f16"),
+        ([1e-5, 0.0], (Some(DType::F16), FOUR_BITS), "too small for scales in f16"),
         ([f32::MAX, 1.0], (Some(DType::BF16), None), "too large for bf16"),
         ([f32::NAN, 1.0], to_4_bits, "`up.weight`: it has a value that is infinite or NaN"),
         ([3e38, -3e38], to_4_bits, "too far apart"),
@@ -136,7 +137,10 @@ fn a_model_that_another_library_has_quantized_is_only_resharded() {
     let bytes = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &[0x38; 128]].concat();
     std::fs::write(from.join("model.safetensors"), bytes).unwrap();
     let fp8 = json!({ "quantization_config": { "quant_method": "fp8" } });
-    for (config, cause) in [(&json!({}), "`up.weight` is f8_e4m3"), (&fp8, r#"the quantization method "fp8""#)] {
+    let older = json!({ "quantization_config": { "load_in_8bit": true } });
+    for (config, cause) in
+        [(&json!({}), "`up.weight` is f8_e4m3"), (&older, "load_in_8bit"), (&fp8, r#"the quantization method "fp8""#)]
+    {
         std::fs::write(from.join("config.json"), config.to_string()).unwrap();
         for (format, dtype, dequantize) in
             [(FOUR_BITS, None, false), (None, Some(DType::F16), false), (None, None, true)]
@@ -162,4 +166,19 @@ fn a_killed_conversion_can_be_run_again() {
     assert!(!in_child("ulimit -c 0", to.to_str().unwrap()).status.success() && to.exists());
     convert(data("tiny_llama"), &to, ConvertOptions::default()).unwrap();
     assert!(listing(&to).iter().all(|name| !name.starts_with('.')));
+}
+
+#[test]
+fn of_two_conversions_to_one_folder_the_second_is_refused() {
+    let root = tempfile::tempdir().unwrap();
+    let (to, second) = (root.path().join("to"), std::sync::OnceLock::new());
+    let progress = &|_, _| {
+        let to = to.clone();
+        second.get_or_init(|| std::thread::spawn(|| convert(data("tiny_qwen2"), to, ConvertOptions::default())));
+        Ok(())
+    };
+    let save = SaveOptions { progress, ..SaveOptions::default() };
+    convert(data("tiny_llama"), &to, ConvertOptions { save, ..ConvertOptions::default() }).unwrap();
+    assert!(second.into_inner().unwrap().join().unwrap().unwrap_err().to_string().contains("exists already"));
+    assert_eq!(contents(&checkpoint::open(to).unwrap()), contents(&checkpoint::open(data("tiny_llama")).unwrap()));
 }

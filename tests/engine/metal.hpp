@@ -67,6 +67,8 @@ float4x4 transpose(float4x4);
 #define BINARY(name) template <class T> T name(T, T);
 UNARY(abs) UNARY(sign) UNARY(floor) UNARY(ceil) UNARY(rint) UNARY(trunc) UNARY(fract) UNARY(sqrt) UNARY(rsqrt)
 UNARY(clz) UNARY(ctz) UNARY(exp) UNARY(exp2) UNARY(popcount) UNARY(simd_sum) UNARY(simd_max) BINARY(min) BINARY(max)
+UNARY(log)
+template <class T> T extract_bits(T, uint, uint);
 template <class T> T simd_shuffle(T, uint);
 template <class T> T simd_shuffle_xor(T, uint);
 uint64_t simd_ballot(bool);

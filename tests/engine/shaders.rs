@@ -136,8 +136,9 @@ fn fixed_pieces(template: &str) -> Vec<Vec<String>> {
 #[test]
 #[ignore = "`cargo xtask test-adapters` runs it last"]
 fn every_line_of_every_template_was_in_a_shader_that_ran() {
-    // Some kernels run only on a guarded device, which adds to their exits.
-    let sources = Vec::from_iter(recorded().iter().map(|source| source.replace("report(); ", "")));
+    // Some kernels run only on a guarded device, which adds to their exits and indices.
+    let unguarded = |source: &String| source.replace("report(); ", "").replace("[guarded(", "[");
+    let sources = Vec::from_iter(recorded().iter().map(unguarded));
     let lines: BTreeSet<&str> = sources.iter().flat_map(|source| source.lines()).collect();
     let mut missed = Vec::new();
     for (path, template) in files("shaders".as_ref()) {

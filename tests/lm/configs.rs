@@ -102,4 +102,6 @@ fn the_tokenizers_end_token_ends_a_text_too() {
     assert_eq!(load(&folder).unwrap().end_tokens(), [7, 8, a]);
     edit(&folder, "generation_config.json", json!({ "eos_token_id": "</s>" }), &[]);
     assert_refused(load(&folder), "which is no token id");
+    edit(&folder, "generation_config.json", json!({ "suppress_tokens": [3] }), &["eos_token_id"]);
+    assert_refused(load(&folder), "suppress_tokens = [3]");
 }

@@ -3,10 +3,11 @@
 use crate::progress::byte_bar;
 use anyhow::{Context, bail};
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
+use hf_hub::repository::RepoTreeEntry;
 use hf_hub::{HFClient, HFClientSync};
 use indicatif::ProgressBar;
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -80,8 +81,41 @@ impl Source {
             .allow_patterns(WANTED.map(String::from).to_vec())
             .progress(Download(byte_bar("downloading"), Mutex::default()))
             .send();
-        download.or_else(|error| cached.map_err(|_| error)).with_context(failed)
+        let folder = match download {
+            Ok(folder) => folder,
+            Err(error) => return cached.map_err(|_| error).with_context(failed),
+        };
+        let commit = folder.file_name().unwrap_or_default().to_string_lossy();
+        let listing = repository.list_tree().revision(commit).send().unwrap_or_default();
+        discard_damaged(&folder, listing).with_context(failed)?;
+        Ok(folder)
     }
+}
+
+/// Deletes each downloaded file that does not have the size in the hub's `listing`, and then fails. The client takes an
+/// error page for the file that it asked for, and would keep it for good.
+fn discard_damaged(folder: &Path, listing: Vec<RepoTreeEntry>) -> anyhow::Result<()> {
+    let mut damaged = Vec::new();
+    for entry in listing {
+        let RepoTreeEntry::File { path: name, size, .. } = entry else { continue };
+        let link = folder.join(Path::new(&name).file_name().unwrap_or_default());
+        if link.metadata().is_ok_and(|file| file.is_file() && file.len() != size) && is_wanted(&name) {
+            std::fs::remove_file(link.canonicalize()?)?;
+            let _ = std::fs::remove_file(link);
+            // Without the name of its revision, the incomplete folder is not taken for a cached model.
+            let _ = std::fs::remove_file(folder.join("../../refs/main"));
+            damaged.push(name);
+        }
+    }
+    anyhow::ensure!(damaged.is_empty(), "the hub sent something else for {}. Try again", damaged.join(", "));
+    Ok(())
+}
+
+fn is_wanted(name: &str) -> bool {
+    WANTED.iter().any(|pattern| match pattern.split_once('*') {
+        Some((start, end)) => name.starts_with(start) && name.ends_with(end) && !name.contains('/'),
+        None => name == *pattern,
+    })
 }
 
 /// As Hugging Face's own tools read these variables.

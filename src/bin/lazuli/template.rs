@@ -15,7 +15,9 @@ const MAX_TIME: Duration = Duration::from_secs(10);
 
 pub fn render(template: &ChatTemplate, messages: &[Message]) -> lazuli::Result<String> {
     let run = || {
-        let mut command = Command::new(std::env::current_exe()?);
+        // This name still works after an upgrade has replaced the program's file.
+        let program = if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };
+        let mut command = Command::new(program);
         let mut child =
             command.arg(COMMAND).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
         // If this fails the child has ended, which its output shows.

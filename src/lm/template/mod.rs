@@ -6,6 +6,7 @@ mod python;
 
 use super::Message;
 use crate::{Error, Result};
+use jiff::fmt::strtime::{BrokenDownTime, Config, PosixCustom};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind, Value, context};
@@ -63,7 +64,8 @@ fn environment() -> Result<Environment<'static>, minijinja::Error> {
     jinja.add_filter("tojson", json::tojson);
     jinja.add_function("raise_exception", |text: Value| Err::<(), _>(python::failure(text)));
     jinja.add_function("strftime_now", |format: String| {
-        jiff::fmt::strtime::format(&format, &jiff::Zoned::now()).map_err(python::failure)
+        let now = BrokenDownTime::from(&jiff::Zoned::now());
+        now.to_string_with_config(&Config::new().custom(PosixCustom::new()), &format).map_err(python::failure)
     });
     Ok(jinja)
 }

@@ -45,6 +45,10 @@ pub fn as_float(value: &Value) -> Option<f64> {
     f64::try_from(value.clone()).ok().filter(|_| value.is_number() && !value.is_integer())
 }
 
+fn trimmed(value: &Value) -> Value {
+    value.as_str().map_or_else(|| value.clone(), |text| text.trim().into())
+}
+
 fn escape(value: &Value) -> Value {
     let entities = [("&", "&amp;"), ("<", "&lt;"), (">", "&gt;"), ("'", "&#39;"), ("\"", "&#34;")];
     Value::from_safe_string(entities.iter().fold(value.to_string(), |text, (from, to)| text.replace(from, to)))
@@ -82,18 +86,19 @@ fn add_filters(jinja: &mut Environment) {
         "int",
         |state: &State, value: &Value, default: Option<Value>, base: Option<u32>, named: Kwargs| {
             let default = default.or_else(|| (!named.has("default")).then(|| 0.into()));
-            filters::int(state, value, default, base, named)
+            filters::int(state, &trimmed(value), default, base, named)
         },
     );
     jinja.add_filter("float", |state: &State, value: &Value, default: Option<Value>, named: Kwargs| {
         let default = default.or_else(|| (!named.has("default")).then(|| 0.0.into()));
-        filters::float(state, value, default, named)
+        filters::float(state, &trimmed(value), default, named)
     });
     for (filter, method) in [("trim", "strip"), ("center", "center")] {
         jinja.add_filter(filter, move |state: &mut State, value: &Value, arguments: Arguments| {
             methods::call(state, &value.to_string().into(), method, &values(arguments))
         });
     }
+    jinja.add_filter("string", |value: &Value| as_float(value).map_or_else(|| value.to_string(), float_text));
     jinja.add_filter("indent", indent);
     jinja.add_filter("truncate", |state: &mut State, value: &Value, arguments: Arguments| {
         minijinja_contrib::filters::truncate(state, value, named(arguments, ["length", "killwords", "end", "leeway"])?)

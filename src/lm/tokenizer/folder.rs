@@ -37,6 +37,11 @@ fn settings(folder: &Path) -> Result<Value> {
             settings.insert(key, token);
         }
     }
+    if !settings.contains_key("tokenizer_class")
+        && optional::<Value>(folder, "config.json")?["model_type"].as_str().is_some_and(|name| name.starts_with("qwen"))
+    {
+        settings.insert("tokenizer_class".into(), "Qwen2Tokenizer".into());
+    }
     for &(key, text) in class_defaults(settings.get("tokenizer_class").and_then(Value::as_str).unwrap_or_default()) {
         settings.entry(key).or_insert(text.into());
     }
@@ -125,12 +130,17 @@ fn tokenizer_json(folder: &Path, settings: &Value) -> Result<Value> {
         return Err(Error::file(&file, format!("it has a token with the id {id}, and only {} tokens", ids.len())));
     }
     json["added_tokens"] = added.into();
+    let is_gpt2 = settings["tokenizer_class"].as_str().is_some_and(|class| class.starts_with("GPT2Tokenizer"));
+    if is_gpt2 && json["pre_tokenizer"]["type"] == "ByteLevel" && settings["add_prefix_space"].is_boolean() {
+        json["pre_tokenizer"]["add_prefix_space"] = settings["add_prefix_space"].clone();
+    }
     Ok(json)
 }
 
 /// The source of the chat template. A model may have several, of which one is called `default`.
 fn template(folder: &Path, settings: &Value) -> Result<Option<Result<String>>> {
-    if let Some(file) = companion(folder, "chat_template.jinja")? {
+    let named = companion(folder, "additional_chat_templates/default.jinja")?;
+    if let Some(file) = named.or(companion(folder, "chat_template.jinja")?) {
         return Ok(Some(Ok(read_text(&file)?)));
     }
     let source = match &settings["chat_template"] {
