@@ -44,6 +44,8 @@ mod plan;
 pub mod quant;
 pub mod random;
 mod runtime;
+#[cfg(test)]
+mod snapshots;
 mod transform;
 
 pub use array::{Array, Device, Element, Options, Pending, WeakArray};

@@ -4,7 +4,7 @@ use super::suspicion::{Evidence, Suspicion, Trials};
 use super::{Array, Device, Handle};
 use crate::compile::{self, Role};
 use crate::graph::{Function, Id, Snapshot};
-use crate::plan::Plan;
+use crate::plan::{Caps, Plan};
 use crate::runtime::{Executable, Input, Lease, Outputs, Runner};
 use crate::{Error, Result, Source};
 use lru::LruCache;
@@ -121,8 +121,14 @@ impl Device {
     /// ```
     #[track_caller]
     pub fn plan<'a>(&self, arrays: impl IntoIterator<Item = &'a Array>) -> Result<Plan> {
+        self.plan_for(arrays, &self.0.caps)
+    }
+
+    /// The plan that another adapter would get.
+    #[track_caller]
+    pub(crate) fn plan_for<'a>(&self, arrays: impl IntoIterator<Item = &'a Array>, caps: &Caps) -> Result<Plan> {
         let snapshot = self.snapshot(&self.ids(arrays))?;
-        compile::plan(&snapshot.function, &roles(&snapshot)?, &self.0.caps)
+        compile::plan(&snapshot.function, &roles(&snapshot)?, caps)
     }
 
     /// The work that is left to do for `arrays`, before fusion, in the language of Graphviz. Values there are flat, so
