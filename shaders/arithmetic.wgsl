@@ -15,6 +15,8 @@ const LEAST_NORMAL_BITS = 0x800000u;
 // The least finite number. Differences from it are defined, where those from minus infinity may not be.
 const LOWEST = -0x1.fffffep127f;
 
+// The first parameter of every kernel is 0.
+fn hidden_zero() -> u32 { return params.w0.x; }
 // `x`, rounded to f32, as a value about which the compiler knows nothing.
 fn opaque(x: f32) -> f32 { return from_bits(bitcast<u32>(x) | hidden_zero()); }
 fn hidden_bits(bits: u32) -> u32 { return bits + hidden_zero(); }

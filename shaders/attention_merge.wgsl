@@ -1,29 +1,32 @@
-// Merges the parts that `attention_split.wgsl` made of each row, each weighted by how its largest score compares.
+// Merges the splits that `attention_share.wgsl` made of each row, each weighted by how its largest score compares.
 //
 // A workgroup takes a row and a thread one feature. The host guarantees at most 128 splits.
 
-var<workgroup> largest: array<f32, 128>;
+var<workgroup> peaks: array<f32, 128>;
 var<workgroup> totals: array<f32, 128>;
 var<workgroup> factors: array<f32, 128>;
 
 @compute @workgroup_size(128)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
-    let row = {{ first }} + group.x;
-    let own = load(row, min(thread, {{ splits - 1 }}u), {{ value_dim }}u);
-    largest[thread] = own;
-    totals[thread] = load(row, min(thread, {{ splits - 1 }}u), {{ value_dim + 1 }}u);
+    let row = size::first + group.x;
+    let own = min(thread, SPLITS - 1u);
+    var softmax = Softmax(fused::load(row, own, VALUE_DIM), fused::load(row, own, VALUE_DIM + 1u));
+    peaks[thread] = softmax.largest;
     workgroupBarrier();
-    var overall = LOWEST;
-{% for split in range(splits) %}
-    overall = max(overall, largest[{{ split }}]);
-{% endfor %}
-    factors[thread] = ieee_exp(own - overall);
+    var largest = LOWEST;
+    @unroll for (var split = 0u; split < SPLITS; split++) {
+        largest = max(largest, peaks[split]);
+    }
+    factors[thread] = rescale(&softmax, largest);
+    totals[thread] = softmax.total;
     workgroupBarrier();
-    for (var d = thread; d < {{ value_dim }}u; d += 128u) {
-        var sum = vec2f();
-{% for split in range(splits) %}
-        sum += factors[{{ split }}] * vec2f(load(row, {{ split }}u, d), totals[{{ split }}]);
-{% endfor %}
-        store(row, d, weighted_mean(sum.x, sum.y));
+    for (var d = thread; d < VALUE_DIM; d += 128u) {
+        var sum = 0.0;
+        var total = 0.0;
+        @unroll for (var split = 0u; split < SPLITS; split++) {
+            sum += factors[split] * fused::load(row, split, d);
+            total += totals[split];
+        }
+        fused::store(row, d, weighted_mean(sum, total));
     }
 }

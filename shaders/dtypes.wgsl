@@ -35,3 +35,4 @@ fn to_u32(x: f32) -> u32 { return select(select(u32(x), 0xffffffffu, x >= 429496
 
 // The 4-bit floats at the bottom of each half of a word, times 2^-14: their bits are moved into place as f16.
 fn e2m1_pair(codes: u32) -> vec2f { return unpack2x16float(((codes & 0x70007u) << 9u) | ((codes & 0x80008u) << 12u)); }
+fn e2m1(code: u32) -> f32 { return e2m1_pair(code).x * 0x1p14f; }

@@ -10,20 +10,20 @@
 //
 // Rows are numbered with the left ones first. Magnitudes are held as their bits.
 
-var<workgroup> ceilings: array<u32, {{ rows + columns }}>;
+var<workgroup> ceilings: array<u32, ROWS + COLUMNS>;
 // The largest value that a pass did not deal with.
-var<workgroup> peaks: array<atomic<u32>, {{ rows + columns }}>;
+var<workgroup> peaks: array<atomic<u32>, ROWS + COLUMNS>;
 // For each left row, how many of its chunks were large, in units of LARGE, and whether any was small but not zero.
-var<workgroup> chunk_counts: array<atomic<u32>, {{ rows }}>;
+var<workgroup> chunk_counts: array<atomic<u32>, ROWS>;
 const LARGE = 0x10000u;
 
 // What one thread has seen of a left row, in the same forms.
 struct Seen { peak: u32, counts: u32 }
 
 fn start_pass(thread: u32) {
-    for (var row = thread; row < {{ rows + columns }}u; row += {{ threads }}u) {
+    for (var row = thread; row < ROWS + COLUMNS; row += THREADS) {
         atomicStore(&peaks[row], 0u);
-        if row < {{ rows }}u { atomicStore(&chunk_counts[row], 0u); }
+        if row < ROWS { atomicStore(&chunk_counts[row], 0u); }
     }
 }
 
@@ -56,16 +56,18 @@ fn watch(seen: Seen, values: array<vec4f, 2>, inside: bool) -> Seen {
 // The scaled values of a chunk of a left row that are in this pass's band, and zeros for the others.
 fn take_band(values: array<vec4f, 2>, row: u32) -> array<vec4f, 2> {
     let ceiling = vec4u(ceilings[row]);
-    let floor = select(max(ceiling, vec4u(28u << 23u)) - (28u << 23u), vec4u(INFINITY_BITS - 1u), ceiling >= vec4u(INFINITY_BITS));
+    let finite_floor = max(ceiling, vec4u(28u << 23u)) - (28u << 23u);
+    let floor = select(finite_floor, vec4u(INFINITY_BITS - 1u), ceiling >= vec4u(INFINITY_BITS));
     var taken = values;
     var rest = vec4u();
-{% for q in range(2) %}
-    let sizes{{ q }} = bitcast<vec4u>(values[{{ q }}]) & vec4u(hidden_bits(~SIGN_BIT));
-    taken[{{ q }}] = select(vec4f(), values[{{ q }}] * gain_of(row), (sizes{{ q }} > floor) & (sizes{{ q }} <= ceiling));
-    rest = max(rest, select(vec4u(), sizes{{ q }}, sizes{{ q }} <= floor));
-{% endfor %}
+    @unroll for (var q = 0u; q < 2u; q++) {
+        let sizes = bitcast<vec4u>(values[q]) & vec4u(hidden_bits(~SIGN_BIT));
+        taken[q] = select(vec4f(), values[q] * gain_of(row), (sizes > floor) & (sizes <= ceiling));
+        rest = max(rest, select(vec4u(), sizes, sizes <= floor));
+    }
     let is_large = magnitude(sum_of_magnitudes(taken)) >= (129u << 23u);
-    report_left(row, Seen(max(max(rest.x, rest.y), max(rest.z, rest.w)), select(0u, LARGE, is_large && !has_enough_large(row))));
+    let peak = max(max(rest.x, rest.y), max(rest.z, rest.w));
+    report_left(row, Seen(peak, select(0u, LARGE, is_large && !has_enough_large(row))));
     return taken;
 }
 
@@ -80,19 +82,19 @@ fn has_enough_large(row: u32) -> bool { return atomicLoad(&chunk_counts[row]) >=
 fn next_ceiling(row: u32, is_scaled: bool) -> u32 {
     let peak = atomicLoad(&peaks[row]);
     if !is_scaled { return peak; }
-    if row >= {{ rows }}u { return ceilings[row]; }
+    if row >= ROWS { return ceilings[row]; }
     return select(peak, 0u, has_enough_large(row));
 }
 
 // Whether one of the rows that this thread looks after needs a scaled pass after the one that has just ended.
 fn needs_another_pass(thread: u32, is_scaled: bool) -> bool {
     var needs = false;
-    for (var row = thread; row < {{ rows }}u + select({{ columns }}u, 0u, is_scaled); row += {{ threads }}u) {
+    for (var row = thread; row < ROWS + select(COLUMNS, 0u, is_scaled); row += THREADS) {
         let ceiling = next_ceiling(row, is_scaled);
         let exponent = ceiling >> 23u;
         // Nothing can be done for a right row that is not finite.
-        var fits = (exponent >= 119u && exponent <= 141u) || (exponent == 255u && row >= {{ rows }}u);
-        if row < {{ rows }}u { fits &= has_enough_large(row) || atomicLoad(&chunk_counts[row]) % LARGE == 0u; }
+        var fits = (exponent >= 119u && exponent <= 141u) || (exponent == 255u && row >= ROWS);
+        if row < ROWS { fits &= has_enough_large(row) || atomicLoad(&chunk_counts[row]) % LARGE == 0u; }
         needs |= ceiling != 0u && (is_scaled || !fits);
     }
     return needs;
@@ -100,6 +102,6 @@ fn needs_another_pass(thread: u32, is_scaled: bool) -> bool {
 
 fn choose_ceilings(thread: u32, is_scaled: bool) {
     workgroupBarrier();
-    for (var row = thread; row < {{ rows + columns }}u; row += {{ threads }}u) { ceilings[row] = next_ceiling(row, is_scaled); }
+    for (var row = thread; row < ROWS + COLUMNS; row += THREADS) { ceilings[row] = next_ceiling(row, is_scaled); }
     workgroupBarrier();
 }

@@ -213,10 +213,9 @@ fn power(a: f32, b: f32) -> f32 {
     return select(size, nan(), is_negative(a) & !is_zero(a) & is_finite(a) & !is_infinite(b));
 }
 
-// A score of attention with its mask added. Minus infinity hides the key, whatever the score.
-fn masked_score(score: f32, mask: f32) -> f32 {
-    return select(opaque(opaque(score) + mask), mask, is_infinite(mask) & is_negative(mask));
+// `total` plus the dot product, one term after another.
+fn add_dot(total: f32, a: vec4f, b: vec4f) -> f32 {
+    return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, total))));
 }
 
-// A weighted sum over its total weight, which is 0 for a query that sees no key.
-fn weighted_mean(sum: f32, total: f32) -> f32 { return select(ieee_divide(sum, total), 0.0, magnitude(total) == 0u); }
+fn sum_of_magnitudes(values: array<vec4f, 2>) -> f32 { return dot(abs(values[0]) + abs(values[1]), vec4f(1.0)); }

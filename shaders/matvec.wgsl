@@ -1,159 +1,118 @@
-// A few vectors times the rows of a matrix: store(v, row, dot(x[v], w[row])), in f32.
+// A few vectors times the rows of a matrix: store(v, row, dot(vectors[v], w[row])), in f32.
 //
-// A workgroup takes `rows` rows and `vectors` vectors, and all its threads lie along the rows. A thread loads one
-// chunk of each row at a time, and uses its activations for all of them. The host guarantees that a row is a whole
-// number of chunks. Rows and vectors past the end repeat the last one and are not stored. In a masked product, a row
-// that no vector keeps is not read. In a routed one, a workgroup has one vector, which names its source and its matrix.
+// A workgroup takes ROWS rows and VECTORS vectors, and all its threads lie along the rows. A thread loads one chunk of
+// each row at a time, and uses its activations for all of them. The host guarantees that a row is a whole number of
+// chunks. Rows and vectors past the end repeat the last one and are not stored. In a masked product, a row that no
+// vector keeps is not read. In a routed one, a workgroup has one vector, which names its source and its matrix.
 //
-// Products of the same vectors share a dispatch. Those whose results meet, as in SwiGLU, are the `matrices` of one
+// Products of the same vectors share a dispatch. Those whose results meet, as in SwiGLU, are the MATRICES of one
 // segment, and a workgroup takes the same rows of each. Others are segments with workgroups of their own.
 
-{% from "decode.wgsl" import operand %}
-{% from "snippets.wgsl" import call_segment %}
-{% set parts = (threads + subgroup - 1) // subgroup if subgroup else threads %}
-var<workgroup> partial: array<f32, {{ most_sums * parts }}>;
+// A line is one row of one matrix.
+const LINES = ROWS * MATRICES;
+const OUTPUTS = ROWS * VECTORS;
+alias Sums = array<array<f32, VECTORS>, LINES>;
 
-{# Adds `count` chunks of each row, from chunk `c` on. If `choosy`, it passes over the rows that are not needed. #}
-{% macro accumulate(s, count, choosy) %}
-{% for u in range(count) %}
-{% for w in s.matrices if not choosy %}
-{% for r in range(s.rows) %}
-        let {{ w }}_{{ u }}_{{ r }} = {{ w }}_fetch(base + row{{ r }}, c + {{ u * threads }}u);
-{% endfor %}
-{% endfor %}
-{% for v in range(vectors) %}
-        let x{{ u }}_{{ v }} = x{{ s.id }}_values(x{{ s.id }}_fetch(source{{ v }}, c + {{ u * threads }}u), 1.0);
-{% endfor %}
-{% endfor %}
-{% for r in range(s.rows) %}
-        {{ "if needed" ~ r ~ " " if choosy else "" }}{
-{% for u in range(count) if choosy %}
-{% for w in s.matrices %}
-            let {{ w }}_{{ u }}_{{ r }} = {{ w }}_fetch(base + row{{ r }}, c + {{ u * threads }}u);
-{% endfor %}
-{% endfor %}
-{% for u in range(count) %}
-{% for w in s.matrices %}
-{% for v in range(vectors) %}
-            {{ w }}_sum{{ r }}_{{ v }} += {{ w }}_dot({{ w }}_{{ u }}_{{ r }}, x{{ u }}_{{ v }});
-{% endfor %}
-{% endfor %}
-{% endfor %}
+// Each subgroup's sums. Without subgroups, each thread is its own.
+var<workgroup> partial: array<f32, MOST_SUMS * MOST_SUBGROUPS>;
+
+struct Tile {
+    sources: array<u32, VECTORS>,
+    rows: array<u32, ROWS>,
+    is_needed: array<bool, ROWS>,
+    needed_rows: u32,
+}
+
+fn tile_at(first_row: u32, first_vector: u32) -> Tile {
+    var tile: Tile;
+    let base = fused::first_weight_row(first_vector);
+    @unroll for (var v = 0u; v < VECTORS; v++) {
+        tile.sources[v] = fused::source(min(first_vector + v, size::vectors - 1u));
+    }
+    @unroll for (var r = 0u; r < ROWS; r++) {
+        let row = min(first_row + r, size::rows - 1u);
+        tile.rows[r] = base + row;
+        @unroll for (var v = 0u; v < VECTORS; v++) {
+            tile.is_needed[r] |= fused::keeps(min(first_vector + v, size::vectors - 1u), row);
         }
-{% endfor %}
-{% endmacro %}
+        tile.needed_rows += u32(tile.is_needed[r]);
+    }
+    return tile;
+}
 
-{% macro whole_rows(s, choosy) %}
-{% set stride = threads * s.unroll %}
-{% set whole = s.chunks // stride * stride %}
-{% if whole == stride %}
-    {
-        let c = thread;
-{{ accumulate(s, s.unroll, choosy) }}
+// One thread's share of the dot products.
+fn multiply(tile: Tile, thread: u32) -> Sums {
+    var sums: Sums;
+    // A branch for each row makes its loads wait for the row before, so there is also a copy of the loops without any.
+    @unroll for (var copy = 0u; copy < select(1u, 2u, MASKED); copy++) {
+        const PICKS_ROWS = copy == 1u;
+        if tile.needed_rows > 0u && (tile.needed_rows < ROWS) == PICKS_ROWS {
+            // Threads take UNROLL chunks at a time, then all of those that are left for each, and then some take one.
+            @unroll for (var phase = 0u; phase < 3u; phase++) {
+                const START = select(CHUNKS - CHUNKS % (select(UNROLL, 1u, phase == 2u) * THREADS), 0u, phase == 0u);
+                const COUNT = select(max((CHUNKS - START) / THREADS, 1u), UNROLL, phase == 0u);
+                const END = select(CHUNKS - (CHUNKS - START) % (COUNT * THREADS), CHUNKS, phase == 2u);
+                @if(START < END)
+                for (var c = START + thread; c < END || END - START == COUNT * THREADS; c += COUNT * THREADS) {
+                    var chunks: array<array<w::Chunk, COUNT>, LINES>;
+                    var x: array<array<vectors::Values, COUNT>, VECTORS>;
+                    @unroll for (var u = 0u; u < COUNT; u++) {
+                        @unroll for (var line = 0u; line < LINES && !PICKS_ROWS; line++) {
+                            chunks[line][u] = w[line % MATRICES]::fetch(tile.rows[line / MATRICES], c + u * THREADS);
+                        }
+                        @unroll for (var v = 0u; v < VECTORS; v++) {
+                            x[v][u] = vectors::decode(vectors::fetch(tile.sources[v], c + u * THREADS), 1.0);
+                        }
+                    }
+                    @unroll for (var r = 0u; r < ROWS; r++) {
+                        if tile.is_needed[r] || !PICKS_ROWS {
+                            @unroll for (var i = 0u; i < COUNT * MATRICES && PICKS_ROWS; i++) {
+                                const U = i / MATRICES;
+                                let chunk = w[i % MATRICES]::fetch(tile.rows[r], c + U * THREADS);
+                                chunks[r * MATRICES + i % MATRICES][U] = chunk;
+                            }
+                            @unroll for (var i = 0u; i < COUNT * MATRICES * VECTORS; i++) {
+                                const U = i / VECTORS / MATRICES;
+                                const LINE = r * MATRICES + i / VECTORS % MATRICES;
+                                const V = i % VECTORS;
+                                sums[LINE][V] += w[LINE % MATRICES]::dot_product(chunks[LINE][U], x[V][U]);
+                            }
+                        }
+                    }
+                    if END - START <= COUNT * THREADS { break; }
+                }
+            }
+        }
     }
-{% elif whole > 0 %}
-    for (var c = thread; c < {{ whole }}u; c += {{ stride }}u) {
-{{ accumulate(s, s.unroll, choosy) }}
-    }
-{% endif %}
-{% if s.chunks - whole >= threads %}
-    {
-        let c = {{ whole }}u + thread;
-{{ accumulate(s, (s.chunks - whole) // threads, choosy) }}
-    }
-{% endif %}
-{% if s.chunks % threads > 0 %}
-    if thread < {{ s.chunks % threads }}u {
-        let c = {{ s.chunks // threads * threads }}u + thread;
-{{ accumulate(s, 1, choosy) }}
-    }
-{% endif %}
-{% endmacro %}
+    return sums;
+}
 
-{% for s in segments %}
-{% set outputs = s.rows * vectors %}
-{% set sums = outputs * s.matrices | length %}
-{{ operand("x" ~ s.id, s.activations) }}
-{% for w in s.matrices %}
-{{ operand(w, s.weights[loop.index0]) }}
-{% endfor %}
+fn run(unit: u32, thread: u32, subgroup: u32, lane: u32, subgroups: u32) {
+    let first_row = unit / size::vector_tiles * ROWS;
+    let first_vector = unit % size::vector_tiles * VECTORS;
+    let tile = tile_at(first_row, first_vector);
+    let sums = multiply(tile, thread);
 
-// `place` is the thread's subgroup, its lane in that, and the number of subgroups.
-fn segment{{ s.id }}(tile: u32, thread: u32, place: vec3u) {
-{% if vector_tiles %}
-    let first_row = tile / {{ vector_tiles }} * {{ s.rows }}u;
-    let first_vector = tile % {{ vector_tiles }} * {{ vectors }}u;
-{% else %}
-    let first_row = tile * {{ s.rows }}u;
-    let first_vector = 0u;
-{% endif %}
-{% for v in range(vectors) %}
-    let vector{{ v }} = min(first_vector + {{ v }}u, {{ m }} - 1u);
-    let source{{ v }} = {{ "source_of(vector0)" if routed else "vector" ~ v }};
-{% endfor %}
-    let base = {{ "expert_of(vector0) * " ~ s.n if routed else "0u" }};
-{% for r in range(s.rows) %}
-    let row{{ r }} = min(first_row + {{ r }}u, {{ s.n }} - 1u);
-{% if masked %}
-    let needed{{ r }} = {% for v in range(vectors) %}{{ "" if loop.first else " | " }}keep{{ s.id }}(vector{{ v }}, row{{ r }}){% endfor %};
-{% endif %}
-{% for w in s.matrices %}
-{% for v in range(vectors) %}
-    var {{ w }}_sum{{ r }}_{{ v }} = 0.0;
-{% endfor %}
-{% endfor %}
-{% endfor %}
-
-{% if masked %}
-    if {% for r in range(s.rows) %}{{ "" if loop.first else " & " }}needed{{ r }}{% endfor %} {
-{{ whole_rows(s, false) }}
-    } else if {% for r in range(s.rows) %}{{ "" if loop.first else " | " }}needed{{ r }}{% endfor %} {
-{{ whole_rows(s, true) }}
+    @unroll for (var line = 0u; line < LINES; line++) {
+        if tile.is_needed[line / MATRICES] {
+            @unroll for (var v = 0u; v < VECTORS; v++) {
+                var sum = sums[line][v];
+                @if(HAS_SUBGROUPS) sum = subgroupAdd(sum);
+                let at = (subgroup * MATRICES + line % MATRICES) * OUTPUTS + v * ROWS + line / MATRICES;
+                if lane == 0u { partial[at] = sum; }
+            }
+        }
     }
-{% else %}
-{{ whole_rows(s, false) }}
-{% endif %}
-
-{% for w in s.matrices %}
-{% set first_sum = loop.index0 * outputs %}
-{% for r in range(s.rows) %}
-    {{ "if needed" ~ r ~ " " if masked else "" }}{
-{% for v in range(vectors) %}
-        let sum{{ v }} = {{ "subgroupAdd" if subgroup else "" }}({{ w }}_sum{{ r }}_{{ v }});
-        if place.y == 0u { partial[place.x * {{ sums }}u + {{ first_sum + v * s.rows + r }}u] = sum{{ v }}; }
-{% endfor %}
-    }
-{% endfor %}
-{% endfor %}
     workgroupBarrier();
 
-    let row = first_row + thread % {{ s.rows }}u;
-    let vector = first_vector + thread / {{ s.rows }}u;
-    if thread < {{ outputs }}u && row < {{ s.n }} && vector < {{ m }} {
-        var totals = array<f32, {{ s.matrices | length }}>();
-{% for part in range(parts) %}
-        if {{ part }}u < place.z{{ " && keep" ~ s.id ~ "(vector, row)" if masked else "" }} {
-{% for w in s.matrices %}
-            totals[{{ loop.index0 }}] += partial[{{ part * sums + loop.index0 * outputs }}u + thread];
-{% endfor %}
+    let row = first_row + thread % ROWS;
+    let vector = first_vector + thread / ROWS;
+    if thread < OUTPUTS && row < size::rows && vector < size::vectors {
+        var totals: array<f32, MATRICES>;
+        let is_kept = fused::keeps(vector, row);
+        @unroll for (var i = 0u; i < MOST_SUBGROUPS * MATRICES; i++) {
+            if i / MATRICES < subgroups && is_kept { totals[i % MATRICES] += partial[i * OUTPUTS + thread]; }
         }
-{% endfor %}
-        store{{ s.id }}(vector, row{% for w in s.matrices %}, totals[{{ loop.index0 }}]{% endfor %});
+        fused::store(vector, row, totals);
     }
-}
-{% endfor %}
-
-@compute @workgroup_size({{ threads }})
-fn main(
-    @builtin(workgroup_id) group: vec3u,
-    @builtin(local_invocation_index) thread: u32,
-{% if subgroup %}
-    @builtin(subgroup_id) subgroup: u32,
-    @builtin(num_subgroups) subgroups: u32,
-    @builtin(subgroup_invocation_id) lane: u32,
-{% endif %}
-) {
-    // Without subgroups, each thread is its own.
-    let place = vec3u({{ "subgroup, lane, subgroups" if subgroup else "thread, 0u, " ~ threads ~ "u" }});
-{{ call_segment("thread, place") }}
 }

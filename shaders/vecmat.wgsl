@@ -2,170 +2,180 @@
 //
 // A workgroup takes one vector, a band of columns and a slice of the rows. In each round, a thread tests a few rows, and
 // those that are kept go into a list in a fixed order. So the sum is the same on every run, and the other rows are not
-// read. A team has one thread for each chunk of the band, and takes a share of the list. The sums of `slices` workgroups
-// are then added up in a fixed tree, and stored as one part. Products of the same vectors share a dispatch, as
-// segments with workgroups of their own.
+// read. A set of threads has one for each chunk of the band, and takes a share of the list. The sums of SLICES
+// workgroups are then added up in a fixed tree, and stored as one part. Products of the same vectors share a dispatch,
+// as segments with workgroups of their own.
 //
-// Quantized weights are first summed with their biases apart, which is faster. If a thread finds that its sums are not
-// finite, or far smaller than the terms that cancelled in them, the workgroup starts again and decodes each weight.
+// Quantized weights are first summed with their biases apart, which saves an instruction for each. If a thread finds
+// that its sums are not finite, or far smaller than the terms that cancelled in them, the workgroup starts again and
+// decodes each weight.
 //
 // The host guarantees that a band has no more columns than a workgroup has threads.
 
-{% from "decode.wgsl" import operand %}
-{% from "snippets.wgsl" import call_segment %}
-{% set round = tests * threads %}
-{% set eighth = threads // 8 %}
+const ROUND = TESTS * THREADS;
+const BAND_CHUNKS = COLUMNS / w::CHUNK;
+const SETS = THREADS / BAND_CHUNKS;
 
 // The number and the factor of each listed row. At the end, eight sums of each thread.
-var<workgroup> room: array<u32, {{ 2 * round }}>;
-{% if masked %}
-// The rows kept by each thread, and by each group of 16 threads.
-var<workgroup> counts: array<u32, {{ threads }}>;
-var<workgroup> group_counts: array<u32, {{ threads // 16 }}>;
-{% endif %}
-{% if segments | selectattr("weights.0.group_size") | list %}
-var<workgroup> is_inaccurate: atomic<u32>;
-{% endif %}
+var<workgroup> room: array<u32, 2u * ROUND>;
 
-fn sum_at(at: u32) -> f32 { return from_bits(room[at]); }
+fn float_at(at: u32) -> f32 { return from_bits(room[at]); }
+fn factor_of(listed: u32) -> f32 { return float_at(2u * listed + 1u); }
 
-{# Past the end, the first of the rows in flight is loaded again. A branch would make each load wait for the one before. #}
-{% macro fetch(w, teams, first) %}
-{% for u in range(unroll) %}
-            next{{ u }} = {{ w }}_fetch(room[2u * select({{ first }}, {{ first }} + {{ u * teams }}u, {{ first }} + {{ u * teams }}u < count)], c);
-{% endfor %}
-{% endmacro %}
-
-{% for s in segments %}
-{% set w, weights, band, bands = s.matrices[0], s.weights[0], s.band, s.bands %}
-{% set teams = threads // band %}
-{{ operand(w, weights) }}
-
-fn segment{{ s.id }}(unit: u32, number: u32, thread: u32) {
-    let first_chunk = unit % {{ bands }} * {{ band }}u;
-    let vector = unit / {{ bands }} % {{ m }};
-    let part = unit / {{ bands }} / {{ m }};
-    let slice = number % {{ slices }}u;
-    let first_row = (part * {{ slices }}u + slice) * {{ slice_rows }};
-    let end = min(first_row + {{ slice_rows }}, {{ k }});
-    let c = min(first_chunk + thread % {{ band }}u, {{ weights.chunks }} - 1u);
-
-    var sums = {{ w }}_floats();
-{% if weights.group_size %}
-    var biases = {{ w }}_biases();
-    var is_careful = false;
-    if thread == 0u { atomicStore(&is_inaccurate, 0u); }
-{% endif %}
-    var start = first_row;
-    while start < end {
-        let tested = start + {{ tests }}u * thread;
-{% for i in range(0, tests, run) %}
-        let terms{{ i }} = terms{{ s.id }}_of(vector, min(tested + {{ i }}u, end - 1u) / {{ run }}u);
-{% endfor %}
-{% for i in range(tests) %}
-        let term{{ i }} = terms{{ i // run * run }}[{{ i % run }}];
-        let is_kept{{ i }} = (tested + {{ i }}u < end) & (term{{ i }}.y != 0u);
-{% endfor %}
-{% if masked %}
-        let kept = {% for i in range(tests) %}{{ "" if loop.first else " + " }}u32(is_kept{{ i }}){% endfor %};
-        counts[thread] = kept;
-        workgroupBarrier();
-        var place = {% for i in range(15) %}{{ "" if loop.first else " + " }}select(0u, counts[thread / 16u * 16u + {{ i }}u], {{ i }}u < thread % 16u){% endfor %};
-        if thread % 16u == 15u { group_counts[thread / 16u] = place + kept; }
-        workgroupBarrier();
-        var count = 0u;
-{% for g in range(threads // 16) %}
-        place += select(0u, group_counts[{{ g }}], {{ g }}u < thread / 16u);
-        count += group_counts[{{ g }}];
-{% endfor %}
-{% else %}
-        var place = {{ tests }}u * thread;
-        let count = min(end - start, {{ round }}u);
-{% endif %}
-{% for i in range(tests) %}
-        if is_kept{{ i }} {
-            room[2u * place] = tested + {{ i }}u;
-            room[2u * place + 1u] = term{{ i }}.x;
+// Lists the kept rows of the round from `start` on, and gives their count.
+fn list_rows(vector: u32, start: u32, end: u32, thread: u32) -> u32 {
+    let first = start + TESTS * thread;
+    // For each row of a run, the bits of its factor and whether it is kept.
+    var runs: array<array<vec2u, RUN>, TESTS / RUN>;
+    @unroll for (var i = 0u; i < TESTS / RUN; i++) {
+        runs[i] = fused::terms(vector, min(first + i * RUN, end - 1u) / RUN);
+    }
+    var is_kept: array<bool, TESTS>;
+    var kept = 0u;
+    @unroll for (var i = 0u; i < TESTS; i++) {
+        is_kept[i] = (first + i < end) & (runs[i / RUN][i % RUN].y != 0u);
+        kept += u32(is_kept[i]);
+    }
+    @if(MASKED) let before_and_all = prefix::sums(thread, kept);
+    @else let before_and_all = vec2u(TESTS * thread, min(end - start, ROUND));
+    var place = before_and_all.x;
+    @unroll for (var i = 0u; i < TESTS; i++) {
+        if is_kept[i] {
+            room[2u * place] = first + i;
+            room[2u * place + 1u] = runs[i / RUN][i % RUN].x;
             place++;
         }
-{% endfor %}
-        workgroupBarrier();
+    }
+    workgroupBarrier();
+    return before_and_all.y;
+}
 
-{% for u in range(unroll) %}
-        var next{{ u }}: {{ w }}_chunk;
-{% endfor %}
-        var i = thread / {{ band }}u;
-{% if weights.group_size %}
-        for (; is_careful && i < count; i += {{ teams }}u) {
-            sums = {{ w }}_add(sums, {{ w }}_fetch(room[2u * i], c), sum_at(2u * i + 1u));
+// Past the end, the first of the rows in flight is loaded again. A branch would make each load wait for the one before.
+fn fetch_listed(first: u32, count: u32, c: u32) -> array<w::Chunk, UNROLL> {
+    var chunks: array<w::Chunk, UNROLL>;
+    @unroll for (var u = 0u; u < UNROLL; u++) {
+        chunks[u] = w::fetch(room[2u * select(first, first + u * SETS, first + u * SETS < count)], c);
+    }
+    return chunks;
+}
+
+// With quantized weights, the sum of the terms `x * bias` is kept apart, with the bits of the largest magnitude in it.
+struct Sums { columns: w::Values, biases: f32, peak: u32 }
+
+@if(w::IS_QUANTIZED) {
+    var<workgroup> is_inaccurate: atomic<u32>;
+
+    fn add_row(sums: ptr<function, Sums>, chunk: w::Chunk, factor: f32) {
+        let line = w::scale_and_bias(chunk) * factor;
+        let codes = w::codes_of(chunk);
+        (*sums).biases += line.y;
+        (*sums).peak = max((*sums).peak, magnitude(line.y));
+        @unroll for (var q = 0u; q < w::QUADS; q++) {
+            (*sums).columns[q] += line.x * w::LIFT * codes[q];
         }
-{% endif %}
-        if i < count {
-{{ fetch(w, teams, "i") }}
+    }
+
+    // Puts the biases back in, and tells whether all the sums of the workgroup can be trusted.
+    fn join_biases(sums: ptr<function, Sums>) -> bool {
+        let places = w::places();
+        var sizes = vec4f();
+        @unroll for (var q = 0u; q < w::QUADS; q++) {
+            (*sums).columns[q] = (*sums).columns[q] * places[q] + (*sums).biases;
+            sizes += abs((*sums).columns[q]);
         }
-        for (; i < count; i += {{ unroll * teams }}u) {
-{% for u in range(unroll) %}
-            let now{{ u }} = next{{ u }};
-{% endfor %}
-            let later = i + {{ unroll * teams }}u;
-            if later < count {
-{{ fetch(w, teams, "later") }}
+        let total = dot(sizes, vec4f(1.0));
+        if !is_finite(total) || (*sums).peak > magnitude(total * 0x1p6f) { atomicStore(&is_inaccurate, 1u); }
+        return workgroupUniformLoad(&is_inaccurate) == 0u;
+    }
+} @else {
+    fn add_row(sums: ptr<function, Sums>, chunk: w::Chunk, factor: f32) {
+        (*sums).columns = w::add_multiple((*sums).columns, chunk, factor);
+    }
+}
+
+// One thread's share of the sums of chunk `c`, over the rows from `first_row` to `end`.
+fn multiply(vector: u32, first_row: u32, end: u32, c: u32, thread: u32) -> w::Values {
+    var sums: Sums;
+    var is_careful = false;
+    @if(w::IS_QUANTIZED) if thread == 0u { atomicStore(&is_inaccurate, 0u); }
+    var start = first_row;
+    while start < end {
+        let count = list_rows(vector, start, end, thread);
+        var i = thread / BAND_CHUNKS;
+        @if(w::IS_QUANTIZED)
+        for (; is_careful && i < count; i += SETS) {
+            sums.columns = w::add_multiple(sums.columns, w::fetch(room[2u * i], c), factor_of(i));
+        }
+        var next: array<w::Chunk, UNROLL>;
+        if i < count { next = fetch_listed(i, count, c); }
+        for (; i < count; i += UNROLL * SETS) {
+            let chunks = next;
+            if i + UNROLL * SETS < count { next = fetch_listed(i + UNROLL * SETS, count, c); }
+            @unroll for (var u = 0u; u < UNROLL; u++) {
+                if i + u * SETS < count { add_row(&sums, chunks[u], factor_of(i + u * SETS)); }
             }
-{% for u in range(unroll) %}
-            if i + {{ u * teams }}u < count { sums = {{ w }}_add{{ "_apart(sums, &biases" if weights.group_size else "(sums" }}, now{{ u }}, sum_at(2u * (i + {{ u * teams }}u) + 1u)); }
-{% endfor %}
         }
-        start += {{ round }}u;
-{% if weights.group_size %}
+        start += ROUND;
+        @if(w::IS_QUANTIZED)
         if start >= end && !is_careful {
-            sums = {{ w }}_join(sums, biases);
-            let size = dot({% for q in range(weights.quads) %}{{ "" if loop.first else " + " }}abs(sums[{{ q }}]){% endfor %}, vec4f(1.0));
-            if !is_finite(size) || biases.peak > magnitude(size * 0x1p6f) { atomicStore(&is_inaccurate, 1u); }
-            if workgroupUniformLoad(&is_inaccurate) == 0u { break; }
+            if join_biases(&sums) { break; }
             is_careful = true;
-            sums = {{ w }}_floats();
+            sums.columns = w::Values();
             start = first_row;
         }
-{% endif %}
         workgroupBarrier();
     }
+    return sums.columns;
+}
 
-    // The teams' sums are added up in two stages, eight columns of each chunk at a time. Each thread keeps one column.
-    let own = thread / {{ band }}u;
-    var total = 0u;
-{% for pass in range(weights.quads // 2) %}
-    {
-{% if not loop.first %}
+// Adds up the sets' sums in two stages, eight columns of each chunk at a time. Each thread ends with one column of its
+// chunk: the one that has its set's number.
+fn add_up_sets(sums: w::Values, thread: u32) -> f32 {
+    const EIGHTH = THREADS / 8u;
+    let own = thread / BAND_CHUNKS;
+    var total = 0.0;
+    @unroll for (var eight = 0u; eight < w::QUADS / 2u; eight++) {
+        if eight > 0u { workgroupBarrier(); }
+        @unroll for (var i = 0u; i < 8u; i++) {
+            room[i * THREADS + thread] = bitcast<u32>(sums[2u * eight + i / 4u][i % 4u]);
+        }
         workgroupBarrier();
-{% endif %}
-{% for i in range(8) %}
-        room[{{ i * threads }}u + thread] = bitcast<u32>(sums[{{ 2 * pass + i // 4 }}][{{ i % 4 }}]);
-{% endfor %}
+        let at = thread / EIGHTH * THREADS + thread % EIGHTH;
+        var sum = float_at(at);
+        @unroll for (var i = 1u; i < 8u; i++) {
+            sum += float_at(at + i * EIGHTH);
+        }
+        room[at] = bitcast<u32>(sum);
         workgroupBarrier();
-        let at = thread / {{ eighth }}u * {{ threads }}u + thread % {{ eighth }}u;
-        room[at] = bitcast<u32>({% for j in range(8) %}{{ "" if loop.first else " + " }}sum_at(at + {{ j * eighth }}u){% endfor %});
-        workgroupBarrier();
-        if own / 8u == {{ pass }}u {
-            let first = own % 8u * {{ threads }}u + thread % {{ band }}u;
-            total = bitcast<u32>({% for j in range(0, eighth, band) %}{{ "" if loop.first else " + " }}sum_at(first + {{ j }}u){% endfor %});
+        if own / 8u == eight {
+            let first = own % 8u * THREADS + thread % BAND_CHUNKS;
+            total = float_at(first);
+            @unroll for (var i = BAND_CHUNKS; i < EIGHTH; i += BAND_CHUNKS) {
+                total += float_at(first + i);
+            }
         }
     }
-{% endfor %}
-    let column = (first_chunk + thread % {{ band }}u) * {{ 4 * weights.quads }}u + own;
-    if own >= {{ 4 * weights.quads }}u || column >= {{ s.n }} { return; }
-{% if slices > 1 %}
-    // At each fork of the tree, the second to arrive goes on. Both would get the same sum. Only a NaN is all ones.
-    for (var fork = ({{ slices }}u + slice) / 2u; fork > 0u; fork /= 2u) {
-        let other = meet((number - slice + fork) * {{ threads }}u + thread, max(~total, 1u));
-        if other == 0u { return; }
-        total = bitcast<u32>(from_bits(total) + from_bits(~other));
-    }
-{% endif %}
-    store{{ s.id }}(part, vector, column, from_bits(total));
+    return total;
 }
-{% endfor %}
 
-@compute @workgroup_size({{ threads }})
-fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
-{{ call_segment("group.x, thread", slices) }}
+// `number` is that of the workgroup in its dispatch.
+fn run(unit: u32, number: u32, thread: u32) {
+    let own_chunk = unit % size::bands * BAND_CHUNKS + thread % BAND_CHUNKS;
+    let vector = unit / size::bands % size::vectors;
+    let part = unit / size::bands / size::vectors;
+    let slice = number % SLICES;
+    let first_row = (part * SLICES + slice) * size::slice_rows;
+    let end = min(first_row + size::slice_rows, size::rows);
+    var total = add_up_sets(multiply(vector, first_row, end, min(own_chunk, size::chunks - 1u), thread), thread);
+
+    let column = own_chunk * w::CHUNK + thread / BAND_CHUNKS;
+    if thread / BAND_CHUNKS >= w::CHUNK || column >= size::columns { return; }
+    // At each fork of the tree, the second to arrive goes on. Both would get the same sum. Only a NaN is all ones.
+    @if(SLICES > 1u)
+    for (var fork = (SLICES + slice) / 2u; fork > 0u; fork /= 2u) {
+        let other = meet((number - slice + fork) * THREADS + thread, max(~bitcast<u32>(total), 1u));
+        if other == 0u { return; }
+        total += from_bits(~other);
+    }
+    fused::store(part, vector, column, total);
 }

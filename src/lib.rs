@@ -34,6 +34,7 @@ pub mod checkpoint;
 mod compile;
 mod error;
 mod graph;
+mod ir;
 mod kernels;
 #[cfg(feature = "lm")]
 pub mod lm;
@@ -41,12 +42,14 @@ pub mod nn;
 mod ops;
 mod parallel;
 mod plan;
+mod program;
 pub mod quant;
 pub mod random;
 mod runtime;
 #[cfg(test)]
 mod snapshots;
 mod transform;
+mod wgsl;
 
 pub use array::{Array, Device, Element, Options, Pending, WeakArray};
 pub use error::{Error, Result};

@@ -4,7 +4,7 @@
 //! with `LAZULI_UPDATE_PLANS=1`, and read the difference.
 
 use crate::nn::{KvCache, Linear, Module, RmsNorm, SelfAttention, SwiGlu, SwitchGlu, loss, top_k_router};
-use crate::plan::{Caps, Plan, Step};
+use crate::plan::{Caps, Plan, Step, Target};
 use crate::quant::Format;
 use crate::random::Key;
 use crate::{Array, Attention, DType, Device, Options, Quantized, Rope, Side, Sparsity, Weight, fori_loop, grad, scan};
@@ -12,7 +12,7 @@ use DType::{BF16, F16, F32, I32};
 use std::fmt::Write;
 
 /// An adapter with a name.
-fn adapters() -> [(&'static str, Caps); 3] {
+fn adapters() -> [(&'static str, Target); 3] {
     let webgpu = Caps {
         max_buffer_bytes: 4 << 30,
         max_binding_bytes: 128 << 20,
@@ -28,8 +28,6 @@ fn adapters() -> [(&'static str, Caps); 3] {
         int16: false,
         fails_silently: false,
         guarded: false,
-        fuse: true,
-        tuning: Default::default(),
     };
     let apple = Caps {
         max_binding_bytes: 2 << 30,
@@ -43,7 +41,7 @@ fn adapters() -> [(&'static str, Caps); 3] {
         ..webgpu.clone()
     };
     let nvidia = Caps { workgroup_bytes: 48 << 10, matrix_side: Some(16), byte_dots: true, ..apple.clone() };
-    [("webgpu", webgpu), ("apple", apple), ("nvidia", nvidia)]
+    [("webgpu", webgpu), ("apple", apple), ("nvidia", nvidia)].map(|(name, caps)| (name, Target::new(caps)))
 }
 
 /// Makes arrays that are only planned, and never read.
@@ -206,8 +204,8 @@ fn summary(plan: &Plan) -> String {
 fn plans_are_those_that_were_recorded() {
     let inputs = Inputs(Device::with_options(Options::default()).unwrap());
     let programs = [operations, products, transformer, loops].map(|family| family(&inputs)).concat();
-    for (adapter, caps) in adapters() {
-        let describe = |(name, arrays): &(String, Vec<Array>)| match inputs.0.plan_for(arrays, &caps) {
+    for (adapter, target) in adapters() {
+        let describe = |(name, arrays): &(String, Vec<Array>)| match inputs.0.plan_for(arrays, &target) {
             Ok(plan) => format!("{name}\n{}", summary(&plan)),
             Err(error) => format!("{name}\n    {error}\n"),
         };

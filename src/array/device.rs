@@ -2,7 +2,7 @@
 
 use super::evaluate::{Data, Engine};
 use crate::graph::Arena;
-use crate::plan::Caps;
+use crate::plan::{Caps, Target};
 use crate::runtime::{self, Connection, Gpu, Runner, lock};
 use crate::{Adapter, Array, Counters, Error, Fault, Memory, Options, Profile, Result};
 use std::fmt;
@@ -25,7 +25,7 @@ pub struct Device(pub(super) Arc<Shared>);
 
 pub(super) struct Shared {
     pub gpu: Arc<Gpu>,
-    pub caps: Caps,
+    pub target: Target,
     adapter: Adapter,
     /// Never held across user code, I/O, wgpu or the drop of a payload, so building arrays never waits long.
     arena: Mutex<Arena<Data>>,
@@ -70,7 +70,7 @@ impl Device {
     }
 
     pub(crate) fn max_binding_bytes(&self) -> u64 {
-        self.0.caps.max_binding_bytes
+        self.0.target.caps.max_binding_bytes
     }
 
     pub(super) fn on(connection: Connection, options: Options) -> Result<Self> {
@@ -78,7 +78,6 @@ impl Device {
             return Err(Error::Invalid(format!("{:?} is outside the documented ranges", options.tuning)));
         }
         let mut caps = runtime::capabilities(&connection, options.restriction, options.guarded)?;
-        (caps.fuse, caps.tuning) = (options.fuse, options.tuning);
         if let Some(bytes) = options.max_binding_bytes {
             caps.max_binding_bytes =
                 caps.max_binding_bytes.min(bytes.max(1024) / Caps::WINDOW_ALIGNMENT * Caps::WINDOW_ALIGNMENT);
@@ -89,7 +88,8 @@ impl Device {
         gpu.set_cap(options.pool_cap);
         gpu.set_budget(options.memory_budget);
         let engine = Mutex::new(Engine::new(Runner::new(gpu.clone(), &caps)?));
-        Ok(Self(Arc::new(Shared { engine, gpu, caps, adapter, arena: Mutex::default(), driver: Mutex::default() })))
+        let target = Target { fuse: options.fuse, overrides: options.tuning, ..Target::new(caps) };
+        Ok(Self(Arc::new(Shared { engine, gpu, target, adapter, arena: Mutex::default(), driver: Mutex::default() })))
     }
 
     /// Waits for other threads' evaluations. One inside this thread's own would wait for ever, and is refused.
@@ -162,10 +162,10 @@ impl Device {
     /// Nothing is computed or read, so a model that is too large is found out before it is loaded.
     pub fn reserve<'a>(&self, arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
         let sizes: Vec<u64> = arrays.into_iter().map(Array::bytes).collect();
-        if let Some(bytes) = sizes.iter().find(|&&bytes| bytes > self.0.caps.max_buffer_bytes) {
+        if let Some(bytes) = sizes.iter().find(|&&bytes| bytes > self.0.target.caps.max_buffer_bytes) {
             return Err(Error::Limit(format!(
                 "an array takes {bytes} bytes, and a buffer can hold {}",
-                self.0.caps.max_buffer_bytes
+                self.0.target.caps.max_buffer_bytes
             )));
         }
         self.engine()?.runner.reserve(&sizes)
@@ -220,6 +220,6 @@ impl std::hash::Hash for Device {
 impl fmt::Debug for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Device({} on {})", self.adapter().name, self.adapter().backend)?;
-        if f.alternate() { write!(f, " {:?}", self.0.caps) } else { Ok(()) }
+        if f.alternate() { write!(f, " {:?}", self.0.target.caps) } else { Ok(()) }
     }
 }

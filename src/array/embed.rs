@@ -64,7 +64,7 @@ impl Device {
         let bytes = (count(shape.as_ref()) * dtype.size()) as u64;
         check_fits(bytes.next_multiple_of(4), buffer, offset)?;
         let buffer = Arc::new(self.engine()?.runner.import(buffer, offset, bytes)?);
-        Ok(self.leaf(Data::Stored(Stored { buffer, suspicion: Default::default() }), dtype, shape.as_ref()))
+        Ok(self.leaf(Data::Stored(Stored { buffer, checks: Default::default() }), dtype, shape.as_ref()))
     }
 }
 
@@ -94,6 +94,6 @@ impl Array {
 
     fn checked_value(&self) -> Result<Stored> {
         let stored = self.device().evaluate(&[self.id()], |_, mut stored| Ok(stored.remove(0)))?;
-        stored.suspicion.verdict().map(|()| stored)
+        stored.checks.wait().map(|()| stored)
     }
 }

@@ -1,10 +1,11 @@
 //! Evaluation: snapshot the graph, find or make its plan, run it, and commit the results.
 
-use super::suspicion::{Evidence, Suspicion, Trials};
+use super::checks::{CheckInputs, OpenCheckSets, PendingChecks};
 use super::{Array, Device, Handle};
-use crate::compile::{self, Role};
+use crate::compile;
 use crate::graph::{Function, Id, Snapshot};
-use crate::plan::{Caps, Plan};
+use crate::plan::{Plan, Target};
+use crate::program::Role;
 use crate::runtime::{Executable, Input, Lease, Outputs, Runner};
 use crate::{Error, Result, Source};
 use lru::LruCache;
@@ -29,7 +30,7 @@ pub(crate) enum Data {
 #[derive(Clone)]
 pub(crate) struct Stored {
     pub(super) buffer: Arc<Lease>,
-    pub(super) suspicion: Suspicion,
+    pub(super) checks: PendingChecks,
 }
 
 impl Data {
@@ -43,7 +44,7 @@ pub(super) struct Engine {
     /// Plans own no arrays, and numbers are inputs, so the key is the graph's structure and sizes alone.
     plans: LruCache<(Function, Vec<Role>), Arc<Executable>, FxBuildHasher>,
     cached_slots: usize,
-    trials: Trials,
+    open_checks: OpenCheckSets,
 }
 
 impl Engine {
@@ -52,7 +53,7 @@ impl Engine {
             runner,
             plans: LruCache::unbounded_with_hasher(FxBuildHasher),
             cached_slots: 0,
-            trials: Trials::default(),
+            open_checks: OpenCheckSets::default(),
         }
     }
 
@@ -60,8 +61,8 @@ impl Engine {
         if let Some(known) = self.plans.get(&key) {
             return Ok(known.clone());
         }
-        let (caps, _span) = (&device.0.caps, tracing::debug_span!("plan", nodes = key.0.nodes.len()).entered());
-        let executable = Arc::new(self.runner.prepare(compile::plan(&key.0, &key.1, caps)?, caps)?);
+        let (target, _span) = (&device.0.target, tracing::debug_span!("plan", nodes = key.0.nodes.len()).entered());
+        let executable = Arc::new(self.runner.prepare(compile::plan(&key.0, &key.1, target)?, &target.caps)?);
         device.0.gpu.count(|counters| counters.plans_created += 1);
         while (self.plans.len() >= MAX_PLANS || self.cached_slots > MAX_CACHED_SLOTS)
             && let Some((_, oldest)) = self.plans.pop_lru()
@@ -99,7 +100,7 @@ impl Device {
     pub fn eval<'a>(&self, arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
         let (stored, fence) = self.evaluate(&self.ids(arrays), |runner, stored| Ok((stored, runner.fence()?)))?;
         fence.wait()?;
-        stored.iter().try_for_each(|stored| stored.suspicion.verdict())
+        stored.iter().try_for_each(|stored| stored.checks.wait())
     }
 
     /// Hands the work for `arrays` to the GPU, and returns without waiting for it.
@@ -121,14 +122,14 @@ impl Device {
     /// ```
     #[track_caller]
     pub fn plan<'a>(&self, arrays: impl IntoIterator<Item = &'a Array>) -> Result<Plan> {
-        self.plan_for(arrays, &self.0.caps)
+        self.plan_for(arrays, &self.0.target)
     }
 
     /// The plan that another adapter would get.
     #[track_caller]
-    pub(crate) fn plan_for<'a>(&self, arrays: impl IntoIterator<Item = &'a Array>, caps: &Caps) -> Result<Plan> {
-        let snapshot = self.snapshot(&self.ids(arrays))?;
-        compile::plan(&snapshot.function, &roles(&snapshot)?, caps)
+    pub(crate) fn plan_for<'a>(&self, arrays: impl IntoIterator<Item = &'a Array>, target: &Target) -> Result<Plan> {
+        let snapshot = self.snapshot(&self.ids(arrays), target)?;
+        compile::plan(&snapshot.function, &roles(&snapshot)?, target)
     }
 
     /// The work that is left to do for `arrays`, before fusion, in the language of Graphviz. Values there are flat, so
@@ -142,17 +143,17 @@ impl Device {
     /// ```
     #[track_caller]
     pub fn graphviz<'a>(&self, arrays: impl IntoIterator<Item = &'a Array>) -> Result<String> {
-        Ok(self.snapshot(&self.ids(arrays))?.function.to_graphviz())
+        Ok(self.snapshot(&self.ids(arrays), &self.0.target)?.function.to_graphviz())
     }
 
-    fn snapshot(&self, roots: &[Id]) -> Result<Snapshot<Data>> {
+    fn snapshot(&self, roots: &[Id], target: &Target) -> Result<Snapshot<Data>> {
         let mut arena = self.arena();
         if roots.iter().any(|&root| arena.is_traced(root)) {
             return Err(Error::Tracer);
         }
         let roots: Vec<Id> =
             roots.iter().copied().filter(|&root| arena.data(root).and_then(Data::stored).is_none()).collect();
-        Ok(arena.snapshot(&roots, |data| matches!(data, Data::Host(_))))
+        Ok(arena.snapshot(&roots, |data| matches!(data, Data::Host(_)), target.caps.max_binding_bytes))
     }
 
     /// Submits the work for `roots`, then calls `next` with their values before any other work is submitted.
@@ -186,17 +187,16 @@ impl Device {
     }
 
     fn submit(&self, engine: &mut Engine, roots: &[Id]) -> Result<()> {
-        let snapshot = self.snapshot(roots)?;
+        let snapshot = self.snapshot(roots, &self.0.target)?;
         if snapshot.function.results.is_empty() {
             return Ok(());
         }
         let roles = roles(&snapshot)?;
-        let Snapshot { function, ids, inputs } = snapshot;
-        engine.trials.close_arrived();
-        let suspects = inputs.iter().enumerate();
-        let suspects = suspects
-            .filter_map(|(input, (data, _))| Some((input, data.stored()?.suspicion.unless_cleared()?)))
-            .collect();
+        let Snapshot { function, ids, inputs, offsets } = snapshot;
+        engine.open_checks.close_arrived();
+        let unchecked = inputs.iter().enumerate();
+        let unchecked =
+            unchecked.filter_map(|(input, (data, _))| Some((input, data.stored()?.checks.unless_passed()?))).collect();
         let results: Vec<Id> = function.results.iter().map(|&result| ids[result]).collect();
         let executable = engine.executable(self, (function, roles))?;
         let inputs = inputs.into_iter().map(|(data, needed_later)| match data {
@@ -209,12 +209,15 @@ impl Device {
             Data::Lost(_) => unreachable!("it has no role"),
         });
 
-        let (values, outcome): (Vec<(Id, Data)>, _) = match engine.runner.run(&executable, &inputs.collect::<Vec<_>>())
-        {
+        let inputs = Vec::from_iter(inputs.chain(offsets.into_iter().map(Input::Scalar)));
+        let outcome = engine.runner.run(&executable, &inputs);
+        drop(inputs);
+        let (values, outcome): (Vec<(Id, Data)>, _) = match outcome {
             Ok(Outputs { buffers, status }) => {
-                let evidence = Evidence { blame: executable.plan.blame.clone(), status, inputs: suspects };
-                let each = buffers.into_iter().zip(engine.trials.open(evidence));
-                let values = each.map(|(buffer, suspicion)| Data::Stored(Stored { buffer, suspicion }));
+                let checks =
+                    CheckInputs { dependents: executable.plan.check_dependents.clone(), status, inputs: unchecked };
+                let each = buffers.into_iter().zip(engine.open_checks.open(checks));
+                let values = each.map(|(buffer, checks)| Data::Stored(Stored { buffer, checks }));
                 (results.into_iter().zip(values).collect(), Ok(()))
             }
             Err(failure) => (

@@ -1,5 +1,6 @@
 //! The handles that users hold: [`Device`] and [`Array`].
 
+mod checks;
 mod device;
 mod display;
 mod element;
@@ -10,7 +11,7 @@ mod ndarray;
 mod options;
 mod pending;
 mod read;
-mod suspicion;
+pub(crate) mod trace;
 mod weak;
 
 pub use device::Device;

@@ -28,7 +28,7 @@ impl Array {
             Ok((stored.remove(0), first))
         })?;
         let _span = tracing::debug_span!("read", bytes = self.bytes()).entered();
-        stored.suspicion.verdict()?;
+        stored.checks.wait()?;
         let mut values = Vec::with_capacity(self.size());
         while let Some(readback) = current {
             current = pieces.next().map(|piece| device.engine()?.runner.read(&stored.buffer, piece)).transpose()?;
@@ -62,9 +62,9 @@ impl Array {
         self.device().evaluate(&[self.id()], |runner, mut stored| {
             let stored = stored.remove(0);
             let pieces = pieces.map(|piece| runner.read(&stored.buffer, piece)).collect::<Result<_>>()?;
-            let suspicion = stored.suspicion;
+            let checks = stored.checks;
             let finish = move |pieces: Vec<Readback>| {
-                suspicion.verdict()?;
+                checks.wait()?;
                 let mut values = Vec::new();
                 pieces.iter().try_for_each(|piece| piece.wait(|bytes| T::extend(&mut values, bytes)))?;
                 Ok(values)

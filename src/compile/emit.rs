@@ -1,11 +1,12 @@
-//! Turns jobs into steps, cutting each kernel until it is within the adapter's limits.
+//! Turns groups into steps, cutting each kernel until it is within the adapter's limits.
 
 use super::fuse::Item;
-use super::lower::{Lowering, MAX_ELEMENTS};
 use super::release::with_releases;
-use crate::graph::{Node, Op, Trips};
-use crate::kernels::{self, Body, Built, Chunks, Context, Job, Program, Role, Splittable, Value};
-use crate::plan::{Binding, Caps, Checks, Dispatch, Kernel, LoopPath, Plan, Repeat, Slot, Step};
+use super::{MAX_ELEMENTS, select};
+use crate::graph::{Op, Trips};
+use crate::kernels::{self, Built, Context, KernelGenerator, LoopKernel};
+use crate::plan::{Binding, Caps, Checks, Dispatch, Kernel, LoopPath, Plan, Repeat, Slot, Step, Target};
+use crate::program::{Body, Group, Node, Placement, Program, Role, Value};
 use crate::{Error, Result};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
@@ -14,18 +15,18 @@ use std::sync::Arc;
 struct Emitter<'a> {
     program: &'a Program,
     regions: &'a FxHashMap<usize, Vec<Item>>,
-    caps: &'a Caps,
+    target: &'a Target,
     plan: Plan,
     kernels: FxHashMap<Arc<Kernel>, usize>,
     counters: Vec<(Value, Range<usize>)>,
     reported: FxHashSet<Value>,
 }
 
-pub fn emit(lowered: Lowering, regions: &FxHashMap<usize, Vec<Item>>, caps: &Caps) -> Result<Plan> {
-    let (program, blame) = (&lowered.program, Arc::new(lowered.blame));
-    let plan = Plan { outputs: program.results.clone(), slots: program.nodes.len(), blame, ..Plan::default() };
+pub fn emit(program: &Program, regions: &FxHashMap<usize, Vec<Item>>, target: &Target) -> Result<Plan> {
+    let (caps, plan) =
+        (&target.caps, Plan { outputs: program.results.clone(), slots: program.nodes.len(), ..Plan::default() });
     let (kernels, counters, reported) = Default::default();
-    let mut emitter = Emitter { program, regions, caps, plan, kernels, counters, reported };
+    let mut emitter = Emitter { program, regions, target, plan, kernels, counters, reported };
     for value in (0..program.nodes.len()).filter(|&value| program.stored[value]) {
         let ty = program.ty(value);
         if ty.bytes() > caps.max_buffer_bytes || ty.len > MAX_ELEMENTS {
@@ -37,7 +38,7 @@ pub fn emit(lowered: Lowering, regions: &FxHashMap<usize, Vec<Item>>, caps: &Cap
     let mut steps = Vec::new();
     emitter.region(0, &mut steps)?;
     let (steps, inputs) = with_releases(with_uploads(steps, program), &program.results);
-    let inputs = inputs.into_iter().filter_map(|slot| match program.roles[slot] {
+    let inputs = inputs.into_iter().filter_map(|slot| match program.nodes[slot].role {
         Role::Buffer(input) => Some((slot, input)),
         _ => None,
     });
@@ -55,7 +56,7 @@ fn with_uploads(steps: Vec<Step>, program: &Program) -> Vec<Step> {
     let (mut all, mut uploaded) = (Vec::new(), FxHashSet::default());
     for step in steps.into_iter().map(Some).chain([None]) {
         for slot in step.as_ref().map_or_else(|| program.results.clone(), needs) {
-            if let Some(&Role::Host(input)) = program.roles.get(slot)
+            if let Some(Role::Host(input)) = program.nodes.get(slot).map(|node| node.role)
                 && uploaded.insert(slot)
             {
                 all.push(Step::Upload { slot, bytes: program.ty(slot).bytes(), input });
@@ -79,7 +80,7 @@ impl Emitter<'_> {
         for item in self.regions.get(&region).into_iter().flatten() {
             match item {
                 Item::Blank(value) => steps.push(self.acquire(*value)),
-                Item::Job(job) => self.job(job, steps)?,
+                Item::Group(group) => self.group(group, steps)?,
                 Item::Custom(value) => self.custom(*value, steps)?,
                 Item::Loop(value) => self.repeat(*value, steps)?,
             }
@@ -87,18 +88,21 @@ impl Emitter<'_> {
         Ok(())
     }
 
-    fn job(&mut self, job: &Job, steps: &mut Vec<Step>) -> Result<()> {
-        let outputs: Vec<Value> =
-            job.with_companions().chain(job.prologue.as_deref()).flat_map(|job| job.outputs.iter().copied()).collect();
+    fn group(&mut self, group: &Group, steps: &mut Vec<Step>) -> Result<()> {
+        let outputs: Vec<Value> = group
+            .with_siblings()
+            .chain(group.prologue.as_deref())
+            .flat_map(|group| group.outputs.iter().copied())
+            .collect();
         for &slot in &outputs {
             match &self.program.nodes[slot] {
-                Node { op: Op::Scatter(_), inputs, ty } => {
+                Node { op: Op::Update(_), inputs, ty, .. } => {
                     steps.extend([Step::Share { from: inputs[0], to: slot }, Step::Own { slot, bytes: ty.bytes() }]);
                 }
                 _ => steps.push(self.acquire(slot)),
             }
         }
-        let kernel = kernels::for_job(Context { program: self.program, caps: self.caps, counters: &[] }, job);
+        let kernel = kernels::for_group(self.program, group, select::schedule(self.program, self.target, group));
         self.dispatch(&*kernel, &outputs, 0..kernel.units(), steps)
     }
 
@@ -108,12 +112,12 @@ impl Emitter<'_> {
         };
         let sizes = Vec::from_iter(inputs.iter().map(|&input| self.program.ty(input).bytes()));
         let needs = [
-            ("buffers", inputs.len() as u64, self.caps.max_bindings as u64),
-            ("bytes in one buffer", sizes.iter().copied().fold(0, u64::max), self.caps.max_binding_bytes),
+            ("buffers", inputs.len() as u64, self.target.caps.max_bindings as u64),
+            ("bytes in one buffer", sizes.iter().copied().fold(0, u64::max), self.target.caps.max_binding_bytes),
             (
                 "workgroups along one axis",
                 custom.workgroups.into_iter().fold(0, usize::max) as u64,
-                self.caps.max_workgroups,
+                self.target.caps.max_workgroups,
             ),
         ];
         if let Some((what, needed, most)) = needs.into_iter().find(|need| need.1 > need.2) {
@@ -148,8 +152,11 @@ impl Emitter<'_> {
     fn repeat(&mut self, value: Value, steps: &mut Vec<Step>) -> Result<()> {
         let body = &self.program.bodies[&value];
         if self.reported.insert(value) {
-            let path = body.lanes.clone().map(|(division, _)| LoopPath::Kernel { lanes: division.lanes });
-            self.plan.loops.push(path.unwrap_or_else(|reason| LoopPath::Replay { reason }));
+            self.plan.loops.push(match &body.placement {
+                Placement::Kernel { division, .. } => LoopPath::Kernel { lanes: division.lanes },
+                Placement::Replay(reason) => LoopPath::Replay { reason: reason.clone() },
+                Placement::Inside => unreachable!("such a loop is part of a kernel"),
+            });
         }
         steps.extend(shares(&body.inits, &body.carries));
         let (lasts, stacks) = body.outputs.split_at(body.carries.len());
@@ -166,9 +173,12 @@ impl Emitter<'_> {
                     segments.reverse();
                 }
                 for segment in segments {
-                    let (range, body) = match body.lanes {
-                        Ok((lanes, most)) => (0..segment.len().div_ceil(most), self.chunk(body, lanes, segment, most)?),
-                        Err(_) => (segment.clone(), self.replay(body, segment)?),
+                    let (range, body) = match body.placement {
+                        Placement::Kernel { division, most_steps } => {
+                            let (count, depth) = (segment.len().div_ceil(most_steps), self.counters.len());
+                            (0..count, self.chunk(&LoopKernel { body, division, steps: segment, most_steps, depth })?)
+                        }
+                        _ => (segment.clone(), self.replay(body, segment)?),
                     };
                     steps.push(Step::Loop {
                         repeat: Repeat::Count { range: range.start as u32..range.end as u32, reverse },
@@ -184,13 +194,13 @@ impl Emitter<'_> {
     /// The most steps whose rows, read or written, fit in one binding.
     fn segment_length(&self, value: Value, body: &Body) -> usize {
         let indexed = self.program.nodes[body.step..value].iter().filter_map(|node| match &node.op {
-            Op::Gather(at) | Op::Scatter(at) if self.program.base(node.inputs[node.inputs.len() - 1]) == body.step => {
+            Op::Gather(at) | Op::Update(at) if self.program.base(node.inputs[node.inputs.len() - 1]) == body.step => {
                 Some((at.stride * node.ty.dtype.size()) as u64)
             }
             _ => None,
         });
         let widest = indexed.chain(body.rows.iter().map(|&row| self.program.ty(row).bytes())).max();
-        let room = self.caps.max_binding_bytes - Caps::WINDOW_ALIGNMENT;
+        let room = self.target.caps.max_binding_bytes - Caps::WINDOW_ALIGNMENT;
         widest.map_or(u32::MAX as usize, |bytes| (room / bytes.max(1)).max(1) as usize)
     }
 
@@ -208,17 +218,10 @@ impl Emitter<'_> {
     }
 
     /// One dispatch's worth of the steps of a loop kernel.
-    fn chunk(
-        &mut self,
-        body: &Body,
-        lanes: kernels::Division,
-        segment: Range<usize>,
-        chunk_steps: usize,
-    ) -> Result<Vec<Step>> {
+    fn chunk(&mut self, kernel @ LoopKernel { body, .. }: &LoopKernel) -> Result<Vec<Step>> {
         let lasts = &body.outputs[..body.carries.len()];
         let mut steps: Vec<Step> = lasts.iter().map(|&last| self.acquire(last)).collect();
-        let chunks = Chunks { steps: segment, chunk_steps, depth: self.counters.len() };
-        self.dispatch(&kernels::for_loop(body, lanes, chunks), &[], 0..lanes.teams(), &mut steps)?;
+        self.dispatch(kernel, &[], 0..kernel.units(), &mut steps)?;
         steps.extend(shares(lasts, &body.carries));
         Ok(steps)
     }
@@ -226,13 +229,13 @@ impl Emitter<'_> {
     /// Dispatches some `units` of a kernel, halving them while that brings it nearer to the limits.
     fn dispatch(
         &mut self,
-        kernel: &dyn Splittable,
+        kernel: &dyn KernelGenerator,
         computed: &[Value],
         units: Range<usize>,
         steps: &mut Vec<Step>,
     ) -> Result<()> {
-        let caps = self.caps;
-        let context = Context { program: self.program, caps, counters: &self.counters };
+        let caps = &self.target.caps;
+        let context = Context { program: self.program, target: self.target, counters: &self.counters };
         let Built { kernel: shader, bindings, params, launch, extra_windows } =
             kernels::build(context, kernel, computed, units.clone());
         let binds_too_many = caps.is_short_of(bindings.len());

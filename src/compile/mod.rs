@@ -1,28 +1,47 @@
-//! From a snapshot of the graph to a plan. Everything here is a pure function of the snapshot and the adapter.
+//! From a snapshot of the graph to a plan. Everything here is a pure function of the snapshot and the target.
 //!
-//! [`lower`] inlines calls, drops what nothing needs, and picks algorithms; [`fuse`] decides which values get a
-//! buffer and which kernel computes the rest; [`emit`] cuts kernels to the adapter's limits and orders the steps;
-//! [`release`] returns each buffer after its last use.
+//! | Stage | Does |
+//! |---|---|
+//! | [`inline`] | Flattens calls into one program, drops what nothing needs, and merges equal nodes |
+//! | [`place`] | Decides whether each loop is one kernel or is replayed |
+//! | [`select`] | Chooses an algorithm for each operation that needs a kernel of its own |
+//! | [`checks`] | Finds the outputs that depend on each check of an index |
+//! | [`fuse`] | Decides which values get a buffer, and which kernel computes the rest |
+//! | [`emit`] | Generates each kernel, cuts it to the adapter's limits, and orders the steps |
+//! | [`release`] | Returns each buffer after its last use |
 
-mod algorithms;
+mod builder;
+mod checks;
 mod emit;
 mod fuse;
-mod loops;
-mod lower;
-mod merge;
-mod prologue;
+mod inline;
+mod place;
 mod release;
+mod select;
+#[cfg(test)]
+mod tests;
 
 use crate::Result;
 use crate::graph::Function;
-pub use crate::kernels::Role;
-use crate::plan::{Caps, Plan};
+use crate::plan::{Plan, Target};
+use crate::program::{Program, Role};
+
+/// Kernels count elements in u32, with room to round up to a workgroup.
+const MAX_ELEMENTS: usize = 1 << 31;
 
 /// Plans `function`, whose parameters arrive as `roles` says.
-pub fn plan(function: &Function, roles: &[Role], caps: &Caps) -> Result<Plan> {
-    let mut lowered = lower::lower(function, roles, caps)?;
-    let regions = fuse::fuse(&mut lowered.program, caps);
-    let plan = emit::emit(lowered, &regions, caps)?;
+pub fn plan(function: &Function, roles: &[Role], target: &Target) -> Result<Plan> {
+    let mut program = selected(function, roles, target)?;
+    let check_dependents = checks::number_checks(&mut program, target.caps.guarded).into();
+    let regions = fuse::fuse(&mut program, target);
+    let plan = Plan { check_dependents, ..emit::emit(&program, &regions, target)? };
     assert_eq!(plan.check(), Ok(()), "the compiler made an unbalanced plan:\n{plan}");
     Ok(plan)
+}
+
+/// The stages before fusion.
+fn selected(function: &Function, roles: &[Role], target: &Target) -> Result<Program> {
+    let mut program = inline::inline(function, roles)?;
+    place::place_loops(&mut program, target);
+    Ok(select::select(program, target))
 }

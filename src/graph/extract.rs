@@ -1,6 +1,7 @@
 //! Copies part of the arena out as a function: for an evaluation, or at the end of a trace.
 
 use super::arena::Entry;
+use super::offsets::detach_offsets;
 use super::{Arena, Escaped, Function, Id, Node, Op, Trace};
 
 /// All the unevaluated work behind some nodes.
@@ -10,6 +11,8 @@ pub struct Snapshot<P> {
     pub ids: Vec<Id>,
     /// For each parameter, its value and whether anything will need it after this work.
     pub inputs: Vec<(P, bool)>,
+    /// The further inputs that the shifts of its views name.
+    pub offsets: Vec<u32>,
 }
 
 /// Nodes in the order in which they were made, after the outside nodes that they use. Each entry knows its `place`.
@@ -86,11 +89,13 @@ impl<P> Arena<P> {
     ///
     /// Its results are the roots and every other node on the way that outlives it, so that nothing is computed
     /// twice. `worth_keeping` says the same of parameters, such as data that has yet to be uploaded.
-    pub fn snapshot(&mut self, roots: &[Id], worth_keeping: impl Fn(&P) -> bool) -> Snapshot<P>
+    ///
+    /// The offsets of slices are not part of the function, unless a value has more than `max_binding_bytes`.
+    pub fn snapshot(&mut self, roots: &[Id], worth_keeping: impl Fn(&P) -> bool, max_binding_bytes: u64) -> Snapshot<P>
     where
         P: Clone,
     {
-        let Cut { ids, params, nodes } = self.cut(&[], roots, |entry| entry.data.is_none());
+        let Cut { ids, params, mut nodes } = self.cut(&[], roots, |entry| entry.data.is_none());
         let mut outside: Vec<u32> = ids.iter().map(|&id| self.entries[id].handles + self.entries[id].uses).collect();
         let mut is_result = vec![false; nodes.len()];
         for &root in roots {
@@ -109,6 +114,7 @@ impl<P> Arena<P> {
         debug_assert!(nodes[params..].iter().all(|node| node.op != Op::Input), "tracers have no value");
         let data = ids[..params].iter().filter_map(|&id| self.data(id).cloned());
         let inputs = data.zip(outside).map(|(data, outside)| (data, outside > 0)).collect();
-        Snapshot { function: Function::new(params, nodes, results), ids, inputs }
+        let offsets = detach_offsets(&mut nodes, params, max_binding_bytes);
+        Snapshot { function: Function::new(params, nodes, results), ids, inputs, offsets }
     }
 }

@@ -85,7 +85,6 @@ impl Function {
                 needs.results.entry(node.inputs[0]).or_insert_with(|| vec![false; callee.results.len()])[part] = true;
             }
             let used = match (&node.op, needs.results.get_mut(&index)) {
-                (Op::Stop, _) => vec![true, false],
                 (Op::Call(callee, _), Some(wanted)) => callee.needs(wanted).nodes,
                 (Op::Loop(callee), Some(wanted)) => callee.needs(wanted),
                 _ => Vec::new(),

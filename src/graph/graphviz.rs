@@ -1,6 +1,6 @@
 //! Functions as pictures.
 
-use super::{Function, Op, Trips};
+use super::{Callee, Function, Op, Trips};
 use std::fmt::{self, Write};
 
 impl Function {
@@ -36,11 +36,16 @@ fn label(op: &Op) -> String {
         Op::Reduce(reduce) => format!("{:?}", reduce.kind),
         Op::Part(part) => format!("Part {part}"),
         Op::Custom(custom) => custom.name.clone(),
+        Op::Call(_, Callee::Composite(composite)) => first_word(composite),
         Op::Call(..) => "Call".into(),
         Op::Loop(repeated) => match repeated.trips {
             Trips::Counted { steps, .. } => format!("Loop of {steps} steps"),
             Trips::While => "While".into(),
         },
-        other => format!("{other:?}").chars().take_while(char::is_ascii_alphabetic).collect(),
+        other => first_word(other),
     }
+}
+
+fn first_word(of: &impl fmt::Debug) -> String {
+    format!("{of:?}").chars().take_while(char::is_ascii_alphabetic).collect()
 }

@@ -6,9 +6,22 @@ pub struct Layout {
     pub offset: usize,
     /// Size and stride, outermost first.
     pub axes: Vec<(usize, isize)>,
+    pub shift: Option<Shift>,
+}
+
+/// A further offset that is known only when a plan runs: `step` times one of its inputs, which is below `count`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Shift {
+    pub input: u32,
+    pub step: u32,
+    pub count: u32,
 }
 
 impl Layout {
+    pub fn new(axes: Vec<(usize, isize)>) -> Self {
+        Self { offset: 0, axes, shift: None }
+    }
+
     pub fn contiguous(shape: &[usize]) -> Self {
         let mut axes = vec![(0, 0); shape.len()];
         let mut stride = 1isize;
@@ -16,11 +29,11 @@ impl Layout {
             *axis = (size, stride);
             stride = stride.saturating_mul(size as isize);
         }
-        Self { offset: 0, axes }
+        Self::new(axes)
     }
 
     pub fn strided(axes: &[(usize, usize)]) -> Self {
-        Self { offset: 0, axes: axes.iter().map(|&(size, stride)| (size, stride as isize)).collect() }
+        Self::new(axes.iter().map(|&(size, stride)| (size, stride as isize)).collect())
     }
 
     pub fn shape(&self) -> Vec<usize> {
@@ -29,6 +42,21 @@ impl Layout {
 
     pub fn len(&self) -> usize {
         self.axes.iter().map(|axis| axis.0).product()
+    }
+
+    /// This layout of a value of its own shape, repeated along new leading axes and along axes of size 1.
+    pub fn broadcast(&self, shape: &[usize]) -> Self {
+        let mut axes = Vec::from_iter(shape.iter().map(|&size| (size, 0)));
+        for (axis, own) in axes.iter_mut().rev().zip(self.axes.iter().rev()).filter(|(_, own)| own.0 != 1) {
+            *axis = *own;
+        }
+        Self { axes, ..*self }
+    }
+
+    /// How far its positions go below `offset`, and how far above.
+    pub fn reach(&self) -> (usize, usize) {
+        let lengths = || self.axes.iter().map(|&(size, stride)| (size as isize - 1) * stride);
+        (lengths().map(|length| (-length).max(0) as usize).sum(), lengths().map(|length| length.max(0) as usize).sum())
     }
 
     /// The same mapping with as few axes as possible.
@@ -40,7 +68,7 @@ impl Layout {
                 _ => axes.push((size, stride)),
             }
         }
-        Self { offset: self.offset, axes }
+        Self { axes, ..*self }
     }
 
     /// Whether the elements are consecutive, from `offset` on.
@@ -50,7 +78,7 @@ impl Layout {
 
     /// Whether this is the whole of a value of `len` elements, in order.
     pub fn is_identity(&self, len: usize) -> bool {
-        self.offset == 0 && self.len() == len && self.is_contiguous()
+        self.offset == 0 && self.shift.is_none() && self.len() == len && self.is_contiguous()
     }
 
     /// The length of the runs within which this layout only moves elements around, or 0 if it is not like that.
@@ -62,11 +90,14 @@ impl Layout {
             self.offset as isize
                 + inner.iter().map(|&(size, stride)| pick(0, (size as isize - 1) * stride)).sum::<isize>()
         };
-        if reach(isize::min) >= 0 && reach(isize::max) < run as isize { run } else { 0 }
+        if self.shift.is_none() && reach(isize::min) >= 0 && reach(isize::max) < run as isize { run } else { 0 }
     }
 
     /// One layout for this view of the view `inner`, if every axis stays inside one axis of `inner`.
     pub fn through(&self, inner: &Self) -> Option<Self> {
+        if self.shift.is_some() {
+            return None;
+        }
         let inner = inner.collapsed();
         let places = Self::contiguous(&inner.shape()).axes;
         let start: Vec<isize> =
@@ -87,8 +118,8 @@ impl Layout {
             }
             axes.push((size, step * inner.axes[axis].1));
         }
-        let shift: isize = start.iter().zip(&inner.axes).map(|(digit, axis)| digit * axis.1).sum();
-        Some(Self { offset: inner.offset.checked_add_signed(shift)?, axes })
+        let skipped: isize = start.iter().zip(&inner.axes).map(|(digit, axis)| digit * axis.1).sum();
+        Some(Self { offset: inner.offset.checked_add_signed(skipped)?, axes, shift: inner.shift })
     }
 }
 

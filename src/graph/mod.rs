@@ -9,6 +9,7 @@ mod extract;
 mod function;
 mod graphviz;
 mod layout;
+mod offsets;
 mod op;
 mod prim;
 
@@ -16,6 +17,9 @@ pub use arena::{Arena, Escaped, Id, Trace};
 pub use dtype::{DType, Type};
 pub use extract::Snapshot;
 pub use function::{Function, Inputs, Loop, Node, Trips, join};
-pub use layout::Layout;
-pub use op::{Attention, Check, Custom, Indexed, Op, Product, Reduce, Reduction, Routing, Rows, Search};
+pub use layout::{Layout, Shift};
+pub use op::{
+    Attention, Callee, Check, Combine, Composite, Custom, Grouping, Indexed, Matmul, Op, Reduce, Reduction, Routing,
+    Rows, Scatter, Search, Sort,
+};
 pub use prim::Prim;

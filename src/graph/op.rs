@@ -1,4 +1,4 @@
-//! The operations that a node can be.
+//! The operations that a node can be. They say what is computed, and never how.
 
 use super::{DType, Function, Layout, Loop, Prim};
 use crate::quant::Format;
@@ -18,7 +18,7 @@ pub enum Op {
     Empty,
     /// `x`
     View(Layout),
-    /// `x, stand_in?`: `x` itself, with the gradient of the stand-in, or with none.
+    /// `x` itself, without a gradient.
     Stop,
 
     /// Operands of the output's length.
@@ -27,7 +27,7 @@ pub enum Op {
     Cast,
     /// `x`, whose bits are read as another dtype of the same size.
     Bitcast,
-    /// `x` again, in memory of its own.
+    /// `x` again, in memory of its own. Only the compiler asks for that.
     Copy,
     /// `pieces...`. Each row of the output takes this many consecutive elements from each piece.
     Concat(Vec<usize>),
@@ -42,30 +42,26 @@ pub enum Op {
     Search(Search),
 
     /// `target, values, index`: the target with the values written in. Values for one place must be equal.
-    Scatter(Indexed),
+    Update(Indexed),
+    /// `target, values, index`: as `Update`, where several values may go to one place.
+    Scatter(Scatter),
     /// `x`
     Reduce(Reduce),
-    /// `x, weights...`, then `keep` if it is masked, or `sources` and `experts` or `table` if it is routed.
-    Product(Product),
-    /// A `Product` that the compiler gave to the matvec kernel, with `x` and the weights contiguous.
-    Matvec(Product),
-    /// A turned `Product` with contiguous weights, giving partial sums of `[parts, m, n]`.
-    Vecmat(Product),
+    /// `x`: the running sums of each row.
+    PrefixSum(Rows),
+    /// `keys`, which are u32: the positions of the smallest of each row, in order.
+    Sort(Sort),
+    /// `group of each row`: a table that deals the rows into tiles.
+    GroupRows(Grouping),
+    /// `x, weights...`, then `keep` if it is masked, or `source of each row, expert of each row` if it is routed.
+    Matmul(Matmul),
     /// `queries, keys, values, length, mask?`
     Attention(Attention),
-    /// The parts that an `Attention` with several splits gave.
-    MergeAttention(Attention),
-    /// `x`: running sums that start again at each run.
-    RunningSums(Rows),
-    /// `keys`: a pair of u32 for each, its key and its position in the row, with each run of pairs in order.
-    SortRuns(Rows),
-    /// `pairs`, with each two neighbouring runs merged.
-    MergeRuns(Rows),
 
     /// `x`, giving the inputs of `Dequantize` as parts.
     Quantize(Format),
-    /// `arguments...`, giving the function's results as parts. The second function is a `custom_vjp`'s rule.
-    Call(Arc<Function>, Option<Arc<Function>>),
+    /// `arguments...`, giving the function's results as parts.
+    Call(Arc<Function>, Callee),
     /// `buffers...`, giving those that the shader writes as parts.
     Custom(Arc<Custom>),
     /// `carries..., captures...`, giving the last carries and then the stacks as parts.
@@ -98,6 +94,25 @@ impl Op {
     }
 }
 
+/// What a called function is.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Callee {
+    /// A user's function.
+    Plain,
+    /// The definition of an operation in plainer ones. Whatever has no rule of its own for it uses that.
+    Composite(Composite),
+    /// A function whose gradient is this other function, from `custom_vjp`.
+    WithGradient(Arc<Function>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Composite {
+    /// `[..., size, size]`
+    Cholesky { size: usize },
+    /// `[..., size, size], [..., size, columns]`
+    Solve { size: usize, columns: usize },
+}
+
 /// One call of a user's shader.
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub struct Custom {
@@ -126,6 +141,37 @@ pub struct Indexed {
     pub limit: usize,
     /// For each axis of `base`, whether the index can change along it.
     pub varies: Vec<bool>,
+}
+
+impl Indexed {
+    /// Where indices of `index_shape`, broadcast to `shape`, point along `axis` of an array of `source_shape`. That axis
+    /// becomes the next `rank` axes of `shape`.
+    pub fn along(source_shape: &[usize], index_shape: &[usize], axis: usize, shape: &[usize], rank: usize) -> Self {
+        let leading = std::iter::repeat_n(false, shape.len() - index_shape.len());
+        let varies = leading.chain(index_shape.iter().map(|&size| size > 1)).collect();
+        let mut axes = Layout::contiguous(source_shape).axes;
+        let (limit, stride) = axes[axis];
+        axes.splice(axis..=axis, vec![(1, 0); rank]);
+        let axes = axes.iter().zip(shape).map(|(&(own, stride), &size)| (size, if own == 1 { 0 } else { stride }));
+        Self { base: Layout::new(axes.collect()), stride: stride as usize, limit, varies }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Scatter {
+    pub place: Indexed,
+    /// Only values that differ in nothing but this axis can go to one place.
+    pub axis: usize,
+    pub combine: Combine,
+}
+
+/// What becomes of the values that go to one place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Combine {
+    /// The last replaces what was there.
+    Last,
+    /// All are added to what was there. They have the dtype in which the target's sums accumulate.
+    Add,
 }
 
 /// A binary search of rows of `len` for `values` values each.
@@ -171,48 +217,63 @@ impl Reduction {
     }
 }
 
-/// A value seen as `[outer, len, inner]`, with the middle axis cut into runs of at most `run`.
+/// A value seen as `[outer, len, inner]`. A row runs along the middle axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Rows {
     pub outer: usize,
     pub len: usize,
     pub inner: usize,
-    pub run: usize,
 }
 
 impl Rows {
-    /// The longest run that a workgroup can sort or sum.
-    pub const TILE: usize = 1024;
-
-    /// Contiguous rows, cut into runs that are a power of two and fit in a tile.
-    pub fn tiled(outer: usize, len: usize) -> Self {
-        Self { outer, len, inner: 1, run: len.next_power_of_two().min(Self::TILE) }
+    pub fn new(outer: usize, len: usize, inner: usize) -> Self {
+        Self { outer, len, inner }
     }
 
-    pub fn whole(outer: usize, len: usize, inner: usize) -> Self {
-        Self { outer, len, inner, run: len }
+    /// The rows along `axis` of an array of `shape`.
+    pub fn along(shape: &[usize], axis: usize) -> Self {
+        Self::new(shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product())
     }
 
-    pub fn runs(self) -> usize {
-        self.len.div_ceil(self.run)
-    }
-
-    /// How many runs there are in all: they are numbered as `[outer, runs, inner]`.
-    pub fn count(self) -> usize {
-        self.outer * self.runs() * self.inner
+    pub fn shape(self) -> [usize; 3] {
+        [self.outer, self.len, self.inner]
     }
 }
 
-/// Combines each run into one element.
+/// Combines each row into one element.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Reduce {
     pub kind: Reduction,
     pub rows: Rows,
 }
 
+/// Gives `[outer, keep, inner]`. Of equal keys, the earlier comes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Sort {
+    pub rows: Rows,
+    pub keep: usize,
+}
+
+/// A table whose tiles each have rows of one group, in their order. A line of it is a tile's group and then its
+/// `tile_rows` rows, with `u32::MAX` in the places that are left over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Grouping {
+    pub rows: usize,
+    pub groups: usize,
+    /// A power of two.
+    pub tile_rows: usize,
+}
+
+impl Grouping {
+    /// The lines of the table. Some tiles may stay empty.
+    pub fn tiles(self) -> usize {
+        self.rows / self.tile_rows + self.groups
+    }
+}
+
 /// `[batch, m, k]` times the transpose of `[batch, n, k]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Product {
+pub struct Matmul {
     pub batch: usize,
     pub m: usize,
     pub n: usize,
@@ -220,8 +281,8 @@ pub struct Product {
     /// The weights are the inputs of `Dequantize` in this format.
     pub format: Option<Format>,
     /// The stored weights are `[batch, k, n]`. No view can turn quantized ones.
-    pub turned: bool,
-    /// Bools say which stored rows count for each row of `x`: `[m, n]`, or `[m, k]` if turned.
+    pub transposed: bool,
+    /// Bools say which stored rows count for each row of `x`: `[m, n]`, or `[m, k]` if transposed.
     pub masked: bool,
     pub routing: Option<Routing>,
     /// `x` is a cotangent, so its zeros contribute zero even against weights that are infinite or NaN. A tiled product
@@ -229,22 +290,10 @@ pub struct Product {
     pub skips_zeros: bool,
 }
 
-impl Product {
+impl Matmul {
     /// The inputs that are the weights.
     pub fn weights(&self) -> Range<usize> {
         1..2 + self.format.map_or(0, |format| format.spec().parts.len())
-    }
-
-    pub fn label(&self, kernel: &str, weights: &str) -> String {
-        let Self { batch, m, n, k, .. } = self;
-        let kind = if self.masked {
-            "sparse "
-        } else if self.routing.is_some() {
-            "routed "
-        } else {
-            ""
-        };
-        format!("{kind}{kernel} {weights} {}x{n}x{k}", batch * m)
     }
 }
 
@@ -253,15 +302,6 @@ impl Product {
 pub struct Routing {
     pub sources: usize,
     pub experts: usize,
-    /// If set, the rows come sorted into tiles by expert. A row of the table is an expert and then this many rows.
-    pub tile_rows: Option<usize>,
-}
-
-impl Routing {
-    /// The tiles that `rows` rows are dealt into. Some may stay empty.
-    pub fn tiles(self, rows: usize) -> usize {
-        self.tile_rows.map_or(rows, |height| rows / height + self.experts)
-    }
 }
 
 /// Softmax attention of `[batch, heads, queries, dim]` over the first `length` of `[batch, kv_heads, keys, dim]`.
@@ -279,6 +319,4 @@ pub struct Attention {
     pub causal: bool,
     /// Whether there is a fifth input, which is added to the scores.
     pub masked: bool,
-    /// Above 1, the keys are cut into this many parts, each giving its sums, its largest score and its total weight.
-    pub splits: usize,
 }

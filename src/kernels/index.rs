@@ -3,13 +3,14 @@
 
 use super::Builder;
 use crate::graph::Layout;
+use crate::ir::{Expr, Type};
+use crate::plan::Param;
+use indexmap::IndexSet;
+use rustc_hash::FxBuildHasher;
 use std::ops::{Add, Mul, Range};
 
-/// A WGSL variable whose value lies within known bounds.
-pub struct Atom {
-    name: String,
-    bounds: (i64, i64),
-}
+/// The u32 values that a kernel makes its positions of, each with the least and the greatest that it can be.
+pub type Atoms = IndexSet<(Expr, (i64, i64)), FxBuildHasher>;
 
 /// A constant plus multiples of atoms.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -66,51 +67,48 @@ impl Mul<i64> for &Index {
 
 /// The row-major position of `axes` in a shape whose sizes after the first are `inner`.
 pub fn flatten(axes: &[Index], inner: &[usize]) -> Index {
-    axes[1..].iter().zip(inner).fold(axes[0].clone(), |outer, (axis, &size)| &outer * size as i64 + axis)
+    let Some((first, rest)) = axes.split_first() else { return Index::default() };
+    rest.iter().zip(inner).fold(first.clone(), |outer, (axis, &size)| &outer * size as i64 + axis)
 }
 
 impl Builder<'_> {
-    /// The variable `name`, which the caller guarantees to be in `range`.
-    pub fn variable(&mut self, name: &str, range: Range<usize>) -> Index {
-        self.atom(name.to_owned(), (range.start as i64, range.end as i64 - 1))
+    /// A u32 that the caller guarantees to be in `range`.
+    pub fn variable(&mut self, value: &Expr, range: Range<usize>) -> Index {
+        self.atom(value.clone(), (range.start as i64, range.end as i64 - 1))
     }
 
-    fn atom(&mut self, name: String, bounds: (i64, i64)) -> Index {
+    fn atom(&mut self, value: Expr, bounds: (i64, i64)) -> Index {
         if bounds.0 >= bounds.1 {
             return Index::default() + bounds.0;
         }
-        let known = self.atoms.iter().rposition(|atom| atom.name == name && atom.bounds == bounds);
-        let number = known.unwrap_or_else(|| {
-            self.atoms.push(Atom { name, bounds });
-            self.atoms.len() - 1
-        });
-        Index { terms: vec![(number, 1)], constant: 0 }
+        Index { terms: vec![(self.atoms.insert_full((value, bounds)).0, 1)], constant: 0 }
     }
 
-    fn derived(&mut self, expression: String, bounds: (i64, i64)) -> Index {
-        let name = self.name(expression);
+    fn derived(&mut self, expression: Expr, bounds: (i64, i64)) -> Index {
+        let name = self.code.name(expression);
         self.atom(name, bounds)
     }
 
     /// The least and the greatest value that `index` can have.
     pub fn bounds(&self, index: &Index) -> (i64, i64) {
         index.terms.iter().fold((index.constant, index.constant), |(low, high), &(atom, coefficient)| {
-            let (a, b) = self.atoms[atom].bounds;
+            let (a, b) = self.atoms[atom].1;
             (low + (a * coefficient).min(b * coefficient), high + (a * coefficient).max(b * coefficient))
         })
     }
 
-    /// `index` as WGSL. Arithmetic wraps, so negative coefficients need no care.
-    pub fn render(&mut self, index: &Index) -> String {
+    /// `index` as an expression. Arithmetic wraps, so negative coefficients need no care.
+    pub fn computed(&mut self, index: &Index) -> Expr {
         let mut parts = Vec::new();
         for &(atom, coefficient) in &index.terms {
-            let name = self.atoms[atom].name.clone();
-            parts.push(if coefficient == 1 { name } else { format!("{name} * {}", self.number(coefficient)) });
+            let atom = self.atoms[atom].0.clone();
+            parts.push(if coefficient == 1 { atom } else { atom * self.stride(coefficient) });
         }
         if index.constant != 0 || parts.is_empty() {
-            parts.push(self.number(index.constant));
+            parts.push(self.stride(index.constant));
         }
-        if parts.len() == 1 && !parts[0].contains(' ') { parts.remove(0) } else { self.name(parts.join(" + ")) }
+        let sum = parts.into_iter().reduce(|sum, part| sum + part).expect("there is a part");
+        if sum.operands().is_empty() { sum } else { self.code.name(sum) }
     }
 
     /// Splits `index` into `whole * divisor + rest`, where the least value of `rest` is in `0..divisor`.
@@ -128,7 +126,7 @@ impl Builder<'_> {
         if most == 0 {
             return whole;
         }
-        let expression = format!("{} / {}", self.render(&rest), self.divisor(divisor));
+        let expression = self.computed(&rest) / self.divisor(divisor);
         whole + &self.derived(expression, (0, most))
     }
 
@@ -137,7 +135,7 @@ impl Builder<'_> {
         if self.bounds(&rest).1 < divisor as i64 {
             return rest;
         }
-        let expression = format!("{} % {}", self.render(&rest), self.divisor(divisor));
+        let expression = self.computed(&rest) % self.divisor(divisor);
         self.derived(expression, (0, divisor as i64 - 1))
     }
 
@@ -148,14 +146,18 @@ impl Builder<'_> {
         if low >= first && high <= last {
             return index.clone();
         }
-        let expression = format!("clamp({}, {}, {})", self.render(index), self.number(first), self.number(last));
+        let expression = Expr::call("clamp", [self.computed(index), self.stride(first), self.stride(last)], Type::U32);
         self.derived(expression, (low.max(first), high.min(last)))
     }
 
     /// Where `layout` puts its element `index`.
     pub fn locate(&mut self, layout: &Layout, index: &Index) -> Index {
-        let Layout { offset, axes } = layout.collapsed();
+        let Layout { offset, axes, shift } = layout.collapsed();
         let (mut position, mut outer) = (Index::from(offset), index.clone());
+        if let Some(shift) = shift {
+            let steps = self.param(Param::Scalar(shift.input as usize));
+            position = position + &(&self.variable(&steps, 0..shift.count as usize) * shift.step.into());
+        }
         let outermost = axes.iter().position(|axis| axis.1 != 0).unwrap_or(axes.len());
         for (axis, &(size, stride)) in axes.iter().enumerate().skip(outermost).rev() {
             if stride != 0 {
@@ -168,4 +170,24 @@ impl Builder<'_> {
         }
         position
     }
+}
+
+/// The values that `unit / divisor * scale + offset` takes for any `offset` below `scale`, cut off at `end`.
+pub fn span(units: &Range<usize>, divisor: usize, scale: usize, end: usize) -> Range<usize> {
+    units.start / divisor * scale..end.min(((units.end - 1) / divisor + 1) * scale)
+}
+
+/// The values that `unit % modulus` takes.
+pub fn wrapped(units: &Range<usize>, modulus: usize) -> Range<usize> {
+    if units.start / modulus == (units.end - 1) / modulus {
+        units.start % modulus..(units.end - 1) % modulus + 1
+    } else {
+        0..modulus
+    }
+}
+
+/// Those of `units` that are in a `segment`, counted from its first.
+pub fn overlap(units: &Range<usize>, segment: &Range<usize>) -> Option<Range<usize>> {
+    let (start, end) = (units.start.max(segment.start), units.end.min(segment.end));
+    (start < end).then(|| start - segment.start..end - segment.start)
 }

@@ -1,94 +1,92 @@
-//! Turns a fused job into a shader and its bindings.
+//! Turns a fused group into a shader and its bindings.
 //!
-//! Each kernel module picks a variant for the adapter and fills in a template from `shaders/`. The templates reach
-//! their operands and results through small functions that the [`Builder`] generates, which is where views and
-//! elementwise work are fused in.
+//! Elementwise work, reductions, running sums and loops are generated whole, in the [`ir`](crate::ir). Products,
+//! attention, sorting and quantizing are written by hand, in `shaders/`. They reach their operands and results through
+//! small generated functions, which is where views and elementwise work are fused in. Nothing here chooses an algorithm.
 
 mod attention;
 mod bindings;
 mod builder;
 mod expression;
 mod gemm;
-mod guard;
 mod index;
-mod lanes;
+mod loops;
 mod map;
 mod matvec;
-pub mod matvec_few;
-mod matvec_one;
+mod matvec_batch;
+mod matvec_staged;
+mod memory;
 mod operand;
-mod program;
+mod prefix;
 mod quantize;
 mod reduce;
-mod runs;
-mod store;
-mod teams;
-mod templates;
-pub mod tuning;
-pub mod vecmat;
+mod segments;
+mod sort;
+mod staging;
+mod vecmat;
 
 pub use builder::{Built, Context};
-pub use lanes::{Chunks, Division, find_lanes};
-pub use program::{Body, Core, Job, Program, Role, Value};
+pub use loops::{LoopKernel, StepCost, step_cost};
 
 use crate::graph::Op;
+use crate::program::{Algorithm, Core, Group, Matrices, Program, Schedule, Value};
 use builder::Builder;
 use std::ops::Range;
 
-/// A kernel whose work comes in units that separate dispatches can share.
-pub trait Splittable {
+/// Writes a kernel whose work comes in units that separate dispatches can share.
+pub trait KernelGenerator {
     fn units(&self) -> usize;
 
     fn build(&self, builder: Builder, units: Range<usize>) -> Built;
 }
 
-/// The kernel that does `job`.
-pub fn for_job<'a>(context: Context<'a>, job: &'a Job) -> Box<dyn Splittable + 'a> {
-    match &job.core {
-        Core::Map => Box::new(map::Map { job }),
-        Core::Rows { rows, stages } => Box::new(reduce::Reduce { job, rows: *rows, stages }),
-        &Core::Anchor { anchor, .. } => {
-            let inputs = &context.program.nodes[anchor].inputs[..];
-            match context.program.nodes[anchor].op {
-                Op::Matvec(_) => match matvec_one::MatvecOne::new(context, job).filter(|kernel| kernel.is_worthwhile())
-                {
-                    Some(kernel) => Box::new(kernel),
-                    None => Box::new(matvec::Matvec::new(context, job)),
-                },
-                Op::Vecmat(_) => Box::new(vecmat::Vecmat::new(context, job)),
-                Op::Product(product) if matvec_few::takes(context, product, inputs[0]) => {
-                    Box::new(matvec_few::MatvecFew::new(context.program, job))
-                }
-                Op::Product(product) => Box::new(gemm::Gemm::new(context, job, product, inputs)),
-                Op::Attention(attention) => Box::new(attention::Attend::new(context.caps, job, attention, inputs)),
-                Op::MergeAttention(attention) => Box::new(attention::Merge { job, attention, input: inputs[0] }),
-                Op::Quantize(format) => Box::new(quantize::Quantize::new(context, job, format, inputs[0])),
-                Op::RunningSums(rows) => Box::new(runs::Tiles { job, rows, input: inputs[0], sorts: false }),
-                Op::SortRuns(rows) => Box::new(runs::Tiles { job, rows, input: inputs[0], sorts: true }),
-                Op::MergeRuns(rows) => Box::new(runs::Merge { job, rows, input: inputs[0] }),
-                ref op => unreachable!("{op:?} has no kernel"),
-            }
+/// The generator for `group`.
+pub fn for_group<'a>(program: &'a Program, group: &'a Group, schedule: Schedule) -> Box<dyn KernelGenerator + 'a> {
+    let first = match &group.core {
+        Core::Map => return Box::new(map::Map { group }),
+        Core::Reductions { stages, .. } => stages[0],
+        Core::Anchor { anchor, .. } => *anchor,
+    };
+    let (node, all) = (&program.nodes[first], || Matrices::with_siblings(program, group));
+    let (inputs, input) = (&node.inputs[..], node.inputs[0]);
+    match (program.algorithm(first).expect("a group is built around a kernel"), &node.op, schedule) {
+        (_, _, Schedule::Matvec { threads, vectors, segments }) => {
+            Box::new(matvec::Matvec::new(all(), segments, threads, vectors))
         }
+        (_, _, Schedule::StagedMatvec { threads, lanes, segments }) => {
+            Box::new(matvec_staged::StagedMatvec::new(all(), segments, threads, lanes))
+        }
+        (_, _, Schedule::Vecmat(shape)) => Box::new(vecmat::Vecmat::new(all(), shape)),
+        (Algorithm::BatchMatvec(grouping), _, Schedule::BatchMatvec(shape)) => {
+            Box::new(matvec_batch::BatchMatvec { matrices: Matrices::of(program, group), grouping, shape })
+        }
+        (Algorithm::Gemm(tile, grouping), ..) => {
+            Box::new(gemm::Gemm { matrices: Matrices::of(program, group), tile, grouping })
+        }
+        (Algorithm::Reduce { runs, threads_per_run }, ..) => Box::new(reduce::Reduce { group, runs, threads_per_run }),
+        (Algorithm::SumRuns(runs), ..) => Box::new(prefix::SumRuns { group, runs, input }),
+        (Algorithm::SortRuns { runs, by_ranks }, ..) => Box::new(sort::SortRuns { group, runs, by_ranks, input }),
+        (Algorithm::MergeRuns(runs), ..) => Box::new(sort::MergeRuns { group, runs, input }),
+        (Algorithm::Attention(shape), &Op::Attention(attention), _) => {
+            Box::new(attention::Attend { group, attention, shape, inputs })
+        }
+        (Algorithm::MergeAttention { splits }, &Op::Attention(attention), _) => {
+            Box::new(attention::Merge { group, attention, splits, input })
+        }
+        (Algorithm::Quantize, &Op::Quantize(format), _) => {
+            Box::new(quantize::Quantize { group, format, input, groups: program.ty(input).len / format.group_size() })
+        }
+        (algorithm, op, _) => unreachable!("{algorithm:?} does not compute {op:?}"),
     }
-}
-
-/// Whether the kernel of `job`, which is a matvec, can first make its own vector.
-pub fn takes_prologue(context: Context, job: &Job) -> bool {
-    matvec_one::MatvecOne::new(context, job).is_some()
-}
-
-/// The kernel that runs some steps of a loop.
-pub fn for_loop<'a>(body: &'a Body, division: Division, chunks: Chunks) -> impl Splittable + 'a {
-    lanes::LoopKernel { body, division, chunks }
 }
 
 /// The shader for some `units` of `kernel`, which makes the values `computed`.
-pub fn build(context: Context, kernel: &dyn Splittable, computed: &[Value], units: Range<usize>) -> Built {
+pub fn build(context: Context, kernel: &dyn KernelGenerator, computed: &[Value], units: Range<usize>) -> Built {
     let built = kernel.build(Builder::new(context, computed), units.clone());
-    if !context.caps.is_short_of(built.bindings.len()) {
+    if !context.target.caps.is_short_of(built.bindings.len()) {
         return built;
     }
-    let mut frugal = Builder::new(context, computed);
-    frugal.is_frugal = true;
-    kernel.build(frugal, units)
+    let mut builder = Builder::new(context, computed);
+    builder.single_width_loads = true;
+    kernel.build(builder, units)
 }

@@ -1,146 +1,225 @@
-//! The operands of products, as `shaders/decode.wgsl` reads them.
+//! The operands of products and attention, which kernels read as `shaders/dense.wgsl` describes.
 
-use super::bindings::Mode;
-use super::builder::span;
-use super::{Builder, Context, Program, Value};
-use crate::graph::{DType, Product};
+use super::Builder;
+use super::bindings::{Mode, element_type};
+use super::index::{Index, span};
+use crate::graph::{DType, Matmul};
+use crate::ir::{Expr, Function, Type, passes};
+use crate::plan::Param;
+use crate::program::{Aligned, Matrices, Value};
 use crate::quant::{Format, Spec};
-use minijinja::context;
+use crate::wgsl::Module;
 use std::ops::Range;
+use std::rc::Rc;
 
-/// A matrix whose rows are `len` long: one array of floats, or the parts of a quantized one.
-#[derive(Clone, Copy)]
-pub struct Operand<'a> {
-    pub parts: &'a [Value],
-    pub format: Option<Format>,
+/// Some rows of a matrix, whose rows are `len` long. A kernel takes them `chunk` values at a time.
+#[derive(Clone)]
+pub struct Operand {
+    pub rows: Range<usize>,
     pub len: usize,
+    pub chunk: usize,
+    pub format: Option<Format>,
     /// Whether it is multiplied by a cotangent, whose zeros must give zero.
     pub skips_zeros: bool,
+    pub halves: Halves,
 }
 
-impl<'a> Operand<'a> {
-    pub fn dense(value: &'a Value, len: usize) -> Self {
-        Self { parts: std::slice::from_ref(value), format: None, len, skips_zeros: false }
+/// Whether codes become floats by way of f16, where the adapter and the format allow it.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Halves {
+    Never,
+    /// If that makes `decode` faster, which it does with scales that are no wider than f16.
+    ForDecoding,
+    Always,
+}
+
+impl Operand {
+    /// A matrix of floats, eight at a time.
+    pub fn dense(rows: Range<usize>, len: usize) -> Self {
+        Self { rows, len, chunk: 8, format: None, skips_zeros: false, halves: Halves::Never }
     }
 
-    /// The stored weights of `product`, which has these `inputs`.
-    pub fn weights(product: Product, inputs: &'a [Value]) -> Self {
-        let Product { n, k, format, turned, skips_zeros, .. } = product;
-        Self { parts: &inputs[product.weights()], format, len: if turned { n } else { k }, skips_zeros }
+    /// The stored weights of `matmul`.
+    pub fn weights(
+        Matmul { n, k, format, transposed, skips_zeros, .. }: Matmul,
+        rows: Range<usize>,
+        chunk: usize,
+    ) -> Self {
+        Self { rows, len: if transposed { n } else { k }, chunk, format, skips_zeros, halves: Halves::ForDecoding }
     }
 
-    pub fn bits(&self, program: &Program) -> usize {
-        self.format.map_or(8 * program.ty(self.parts[0]).dtype.size(), Format::bits)
-    }
-
-    /// The chunk nearest to `wanted` values that is whole words, and inside one group.
-    pub fn chunk(&self, wanted: usize) -> usize {
-        self.format
-            .map(Format::spec)
-            .map_or(8, |spec| wanted.next_power_of_two().clamp(spec.aligned_values().max(8), spec.group_size.min(32)))
-    }
-
-    pub fn name(&self, program: &Program) -> String {
-        self.format.map_or(program.ty(self.parts[0]).dtype.to_string(), |format| format.to_string())
+    /// The chunks of a row.
+    pub fn chunks(&self) -> usize {
+        self.len.div_ceil(self.chunk)
     }
 }
 
-/// Whether a kernel may take the biases of `product` out of its sums, as `shaders/staging.wgsl` describes. A shorter
-/// vector has too few chunks for the test of outliers, which needs more than 8 to be large.
-pub fn can_sum_apart(product: Product) -> bool {
-    product.format.is_some() && product.k >= 512
-}
-
-/// By how many powers of two the largest of `terms` activations may then pass the typical ones.
-///
-/// Eight outliers of `P` leave an error of `P / 3500` in `integers`, and under `P / 500,000` in floats. The vector's
-/// norm is about half its typical peak times the root of `terms`.
-pub fn outlier_gap(terms: usize, integers: bool) -> usize {
-    (if integers { 7 } else { 13 }) + usize::from(terms >= 1024)
-}
-
-impl Context<'_> {
-    /// Whether the codes of `product` can meet its `vectors` in integers, as `shaders/staging.wgsl` describes.
-    pub(super) fn takes_integers(self, product: Product, vectors: Value) -> bool {
-        let is_half = matches!(self.program.ty(vectors).dtype, DType::F16 | DType::BF16);
-        self.caps.byte_dots
-            && is_half
-            && can_sum_apart(product)
-            && product.format.is_some_and(|format| format.bits() < 8)
-    }
+/// An operand's module, while it is not yet known how many words its chunks are padded to.
+struct Draft<'a> {
+    module: Module,
+    parts: &'a [Value],
+    /// The bits of one value in a chunk.
+    bits: usize,
+    /// The words that follow the codes.
+    group_words: usize,
 }
 
 impl Builder<'_> {
-    /// Writes the functions through which a template reads some `rows` of `operand`, `chunk` values at a time, and
-    /// describes it to the template.
-    pub(super) fn operand(
-        &mut self,
-        name: &str,
-        operand: Operand,
-        rows: &Range<usize>,
-        chunk: usize,
-    ) -> minijinja::Value {
-        let (program, Operand { parts, format, len, skips_zeros }) = (self.program, operand);
-        let bits = operand.bits(program);
-        let common = context! {
-            bits, skips_zeros,
-            quads => chunk / 4,
-            dtype => operand.name(program),
-            chunks => self.dimension(len.div_ceil(chunk)),
-            along_k => program.runs_along_last_axis(parts[0]),
-        };
-        let Some((base, start)) =
-            program.aligned(parts[0]).filter(|&(base, _)| program.stored[base] && len.is_multiple_of(chunk))
-        else {
-            assert!(format.is_none(), "codes are stored contiguously");
-            self.loader(&format!("{name}_element"), parts[0], &[rows.clone(), 0..len], &[len]);
-            return context!(words => false, group_size => false, len => self.size(len), ..common);
-        };
-
-        let spec = format.map(Format::spec);
-        let group_words =
-            spec.as_ref().map(|spec| self.group(name, spec, parts, span(rows, 1, len / spec.group_size, usize::MAX)));
-        let float_codes = spec.as_ref().is_some_and(|spec| spec.float_codes);
-        let width = 1 << (chunk * bits / 32).trailing_zeros().min(2);
-        let byte = |row: usize| (start + row * len * bits / 8) as u64;
-        context! {
-            halves => self.caps.keeps_subnormal_halves() && bits.is_power_of_two() && !float_codes,
-            has_small_scales => parts[1..].iter().all(|&part| !matches!(program.ty(part).dtype, DType::F32 | DType::BF16)),
-            width, group_words, float_codes,
-            period => bits >> bits.trailing_zeros(),
-            zero => (!bits.is_power_of_two() || float_codes).then_some("hidden_zero()"),
-            words => self.access(base, Mode::Read, 4 * width, byte(rows.start)..byte(rows.end)),
-            start => self.number((start / (4 * width)) as i64),
-            group_size => spec.as_ref().map(|spec| spec.group_size),
-            ..common
-        }
+    /// The module through which a shader reads the matrix whose arrays are `parts`.
+    pub(super) fn operand(&mut self, name: &str, operand: &Operand, parts: &[Value]) -> Rc<Module> {
+        self.operands(name, operand, &[parts]).remove(0)
     }
 
-    /// Writes `NAME_group(number)`, which loads words, and `NAME_scale_and_bias(words)`. Gives the count of the words.
-    ///
-    /// A thread waits for memory at the first use of a word, so a fetch that is to run ahead must not use any.
-    fn group(&mut self, name: &str, spec: &Spec, parts: &[Value], groups: Range<usize>) -> usize {
-        let number = self.variable("number", groups);
-        // Scales with a scale of their own would hold so many registers that it is faster to wait.
-        self.loads = (spec.parts.iter().all(|part| part.1 == spec.group_size)).then(Vec::new);
-        let result = self.scale_and_bias(spec, parts, &number);
-        let body = std::mem::take(&mut self.scope).text;
-        let (words, rest) = match self.loads.take() {
-            Some(loads) => {
-                let with_word = |body: String, (load, i): (&String, _)| body.replace(load, &format!("words[{i}]"));
-                let rest = loads.iter().zip(1..).fold(format!("{body}    return {result};"), with_word);
-                ([vec!["number".to_owned()], loads].concat(), format!("    let number = words[0];\n{rest}"))
+    /// Those of the weights of a product, or of a pair.
+    pub(super) fn weights(&mut self, name: &str, operand: &Operand, matrices: &Matrices) -> Vec<Rc<Module>> {
+        self.operands(&format!("{name}_w"), operand, &matrices.weights)
+    }
+
+    /// The chunks of all get the same type, so that a shader can keep them in one array.
+    fn operands(&mut self, name: &str, operand: &Operand, all: &[&[Value]]) -> Vec<Rc<Module>> {
+        let draft = |(number, &parts)| self.draft(Module::new(&format!("{name}{number}")), operand, parts);
+        let drafts = Vec::from_iter(all.iter().enumerate().map(draft));
+        let words = drafts.iter().map(|draft| operand.chunk * draft.bits / 32 + draft.group_words).fold(0, usize::max);
+        drafts.into_iter().map(|draft| self.finish_operand(draft, operand, words)).collect()
+    }
+
+    fn draft<'a>(&mut self, module: Module, operand: &Operand, parts: &'a [Value]) -> Draft<'a> {
+        let (bits, group_words) = match operand.format.map(Format::spec) {
+            Some(spec) => {
+                let groups = span(&operand.rows, 1, operand.len / spec.group_size, usize::MAX);
+                (spec.bits, self.group_functions(&module, &spec, parts, groups))
             }
-            None => (
-                ["x", "y"].map(|part| format!("bitcast<u32>({result}.{part})")).to_vec(),
-                "    return bitcast<vec2f>(vec2(words[0], words[1]));".to_owned(),
-            ),
+            None => (self.in_words(operand, parts[0]).map_or(32, |_| 8 * self.program.ty(parts[0]).dtype.size()), 0),
         };
-        let (count, words) = (words.len(), words.join(", "));
-        self.functions += &format!(
-            "fn {name}_group(number: u32) -> array<u32, {count}> {{\n{body}    return array({words});\n}}\n\
-             fn {name}_scale_and_bias(words: array<u32, {count}>) -> vec2f {{\n{rest}\n}}\n"
-        );
-        count
+        Draft { module, parts, bits, group_words }
+    }
+
+    /// Where `values` are, if a chunk of them is whole words of a buffer.
+    fn in_words(&self, operand: &Operand, values: Value) -> Option<Aligned> {
+        self.program
+            .aligned(values)
+            .filter(|it| self.program.stored[it.base] && operand.len.is_multiple_of(operand.chunk))
+    }
+
+    fn finish_operand(
+        &mut self,
+        Draft { module, parts, bits, group_words }: Draft,
+        operand: &Operand,
+        words: usize,
+    ) -> Rc<Module> {
+        let (program, spec, aligned) =
+            (self.program, operand.format.map(Format::spec), self.in_words(operand, parts[0]));
+        if aligned.is_none() {
+            assert!(spec.is_none(), "codes are stored contiguously");
+            self.loader(module.function("element"), parts[0], &[operand.rows.clone(), 0..operand.len], &[operand.len]);
+        }
+        self.function(module.function("fetch"), &[], &[Type::U32; 2], |b, _, place| {
+            let mut chunk = Vec::new();
+            if let Some(aligned) = aligned {
+                let number = &place[0] * b.weight_dim(operand.chunks()) + &place[1];
+                let number = b.code.name(number);
+                chunk = b.chunk_words(operand, aligned, bits, &number);
+                if let Some(spec) = &spec {
+                    let group = [number / (spec.group_size / operand.chunk)];
+                    let group =
+                        b.code.name(Expr::call(module.function("load_group"), group, Type::U32.array(group_words)));
+                    chunk.extend(group.to_words());
+                }
+            } else {
+                chunk.extend(b.chunk_elements(operand, module.function("element"), &place[0], &place[1]));
+            }
+            chunk.resize(words, 0.into());
+            Some(Expr::array(&chunk))
+        });
+
+        let module = module.numbers([("CHUNK", operand.chunk), ("CHUNK_WORDS", words), ("BITS", bits)]).flags([
+            ("IS_QUANTIZED", spec.is_some()),
+            ("IS_F16", program.ty(parts[0]).dtype == DType::F16),
+            ("RUNS_ALONG_ROWS", program.runs_along_last_axis(parts[0])),
+            ("SKIPS_ZEROS", operand.skips_zeros),
+        ]);
+        let Some(Spec { float_codes, .. }) = spec else { return self.include(module, &["dense", "dot"]) };
+        self.function(module.function("scale_and_bias"), &[], &[Type::U32.array(words)], |_, _, chunk| {
+            let group = Expr::array(&chunk[0].to_words()[operand.chunk * bits / 32..][..group_words]);
+            Some(Expr::call(module.function("decode_group"), [group], Type::F32.vector(2)))
+        });
+        let has_small_scales =
+            parts[1..].iter().all(|&part| !matches!(program.ty(part).dtype, DType::F32 | DType::BF16));
+        let wants_halves =
+            operand.halves == Halves::Always || operand.halves == Halves::ForDecoding && has_small_scales;
+        let module = module.numbers([("PERIOD", bits >> bits.trailing_zeros())]).flags([
+            ("AS_HALVES", wants_halves && self.caps.keeps_subnormal_halves() && bits.is_power_of_two() && !float_codes),
+            ("HAS_SMALL_SCALES", has_small_scales),
+            ("FLOAT_CODES", float_codes),
+        ]);
+        self.include(module, &["quantized", "dot"])
+    }
+
+    /// Loads the words of the chunk that has this `number` in the whole matrix, up to four at a time.
+    fn chunk_words(
+        &mut self,
+        operand: &Operand,
+        Aligned { base, start_byte, shift }: Aligned,
+        bits: usize,
+        number: &Expr,
+    ) -> Vec<Expr> {
+        let chunk_bytes = operand.chunk * bits / 8;
+        let load_bytes = 1 << chunk_bytes.trailing_zeros().min(4);
+        let mut first = number * (chunk_bytes / load_bytes) + self.stride((start_byte / load_bytes) as i64);
+        let [start, mut end] =
+            [operand.rows.start, operand.rows.end].map(|row| start_byte + row * operand.len * bits / 8);
+        if let Some(shift) = shift {
+            let step_bytes = shift.step as usize * self.program.ty(base).dtype.size();
+            first =
+                first + self.param(Param::Scalar(shift.input as usize)) * self.stride((step_bytes / load_bytes) as i64);
+            end += (shift.count as usize - 1) * step_bytes;
+        }
+        let (buffer, first) =
+            (self.access(base, Mode::Read, load_bytes, start as u64..end as u64), self.code.name(first));
+        let load = |i: usize| self.code.name(Expr::load(buffer, &first + i, element_type(load_bytes))).to_words();
+        (0..chunk_bytes / load_bytes).flat_map(load).collect()
+    }
+
+    /// The bits of each value of chunk `c` of a row, from the function `element`. Past the row's end they are 0.
+    fn chunk_elements(&mut self, operand: &Operand, element: String, row: &Expr, c: &Expr) -> Vec<Expr> {
+        let (first, len) = (self.code.name(c * operand.chunk), self.runtime_u32(operand.len));
+        let bits = |k: Expr| {
+            let value = Expr::call(element.clone(), [row.clone(), k.min(&len - 1)], Type::F32);
+            k.less(&len).select(value.bitcast(Type::U32), 0)
+        };
+        (0..operand.chunk).map(|i| bits(&first + i)).collect()
+    }
+
+    /// Writes `load_group`, which loads words for a group, and `decode_group`, which makes its scale and bias of those.
+    /// Gives the count of the words.
+    fn group_functions(&mut self, module: &Module, spec: &Spec, parts: &[Value], groups: Range<usize>) -> usize {
+        // Scales with a scale of their own would hold so many registers that it is faster to wait for them.
+        let runs_ahead = spec.parts.iter().all(|part| part.1 == spec.group_size);
+        self.loads_ahead = runs_ahead;
+        let whole = self.detached_function(module.function("load_group"), &[groups], &[], |b, group, _| {
+            let line = b.scale_and_bias(spec, parts, &group[0]);
+            Some(if runs_ahead { line } else { Expr::array(&line.to_words()) })
+        });
+        self.loads_ahead = false;
+        let from_words = |_: &mut Self, _: &[Index], words: &[Expr]| {
+            Some(Expr::from_words(Type::F32.vector(2), &words[0].to_words()))
+        };
+        let [load, decode] = match runs_ahead {
+            true => passes::split_loads(&mut self.code, whole),
+            false => [whole, self.detached_function(String::new(), &[], &[Type::U32.array(2)], from_words)],
+        };
+        let words = decode.parameters[0].ty().words();
+        self.code.shader.functions.extend([load, Function { name: module.function("decode_group"), ..decode }]);
+        words
+    }
+
+    /// A module like an operand's for `sources` vectors of `len`, whose elements the kernel may have to compute.
+    pub(super) fn computed_vectors(&mut self, value: Value, sources: usize, len: usize) -> Rc<Module> {
+        let module = Module::new("vectors").numbers([("CHUNK", 8), ("CHUNK_WORDS", 8), ("BITS", 32)]);
+        self.function(module.function("fetch"), &[0..sources, 0..len / 8], &[], |b, at, _| {
+            let values = b.neighbours(value, &(&at[0] * len as i64 + &(&at[1] * 8)), 8);
+            Some(Expr::array(&Expr::array(&values).to_words()))
+        });
+        self.include(module, &["dense"])
     }
 }

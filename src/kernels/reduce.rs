@@ -1,100 +1,207 @@
 //! Reductions, with the elementwise work before, between and after them.
+//!
+//! Each run is reduced in one or more stages, and then results are stored for the run or for each of its elements. A
+//! stage can use the totals of those before it, so a softmax or a norm is one kernel.
+//!
+//! Several threads share a run, and a workgroup holds several runs. Neighbouring threads take neighbouring elements: of
+//! one run if runs are contiguous, and of neighbouring runs if not. Threads past the last run repeat it and store
+//! nothing, so that every thread reaches every barrier.
 
-use super::builder::{Launch, register};
-use super::expression::{apply, constant, rounded};
+use super::builder::Launch;
+use super::expression::constant;
 use super::index::Index;
-use super::{Builder, Built, Job, Splittable, Value, tuning};
-use crate::graph::{Op, Rows};
+use super::{Builder, Built, KernelGenerator};
+use crate::graph::{DType, Op, Reduction, Rows};
+use crate::ir::routines::{Exchange, in_pairs};
+use crate::ir::{Builtin, Code, Expr, Statement, Type};
 use crate::plan::Caps;
-use minijinja::context;
+use crate::program::{Core, Group, Runs, Value};
 use std::ops::Range;
-
-/// Threads in a workgroup, unless one team needs more.
-const THREADS: usize = 256;
 
 /// A unit is one run.
 pub struct Reduce<'a> {
-    pub job: &'a Job,
-    pub rows: Rows,
-    pub stages: &'a [Value],
+    pub group: &'a Group,
+    pub runs: Runs,
+    pub threads_per_run: usize,
+}
+
+/// One reduction of a kernel that may have several.
+pub struct Stage {
+    pub input: Value,
+    kind: Reduction,
+    dtype: DType,
+    /// The variable in which each thread has the result.
+    total: Expr,
+}
+
+impl Stage {
+    /// Provides the result of the reduction `value` to all that is generated afterwards.
+    pub fn new(b: &mut Builder, value: Value) -> Self {
+        let node = &b.program.nodes[value];
+        let Op::Reduce(reduce) = node.op else { unreachable!("stages are reductions") };
+        let total = b.code.private("stage", Type::of(node.ty.dtype));
+        b.provided.insert(value, total.clone());
+        Self { input: node.inputs[0], kind: reduce.kind, dtype: node.ty.dtype, total }
+    }
+
+    pub fn identity(&self) -> Expr {
+        constant(self.kind.identity(self.dtype), self.dtype)
+    }
+
+    /// It is not rounded: one operation may combine its terms in any order.
+    pub fn combine(&self, a: Expr, b: Expr) -> Expr {
+        Expr::primitive(self.kind.prim(), self.dtype, [a, b])
+    }
+
+    /// Makes the result of stage `number` from each thread's `own` total.
+    ///
+    /// Stages take turns with two halves of the memory from `start` on, so one may begin while slower threads still read
+    /// the totals of the last.
+    pub fn finish(
+        &self,
+        code: &mut Code,
+        exchange: &Exchange,
+        own: Expr,
+        start: usize,
+        number: usize,
+        only_first: bool,
+    ) {
+        let start = start + number % 2 * exchange.words(own.ty());
+        let total = exchange.total(code, own, &|a, b| self.combine(a, b), start, only_first);
+        code.assign(&self.total, total.rounded(self.dtype));
+    }
+
+    /// Sets aside that memory.
+    pub fn reserve(code: &mut Code, exchange: &Exchange, stages: &[Self]) -> usize {
+        let most = stages.iter().map(|stage| exchange.words(stage.total.ty())).max().unwrap_or(0);
+        code.reserve_words(most * stages.len().min(2))
+    }
+}
+
+/// The elements of a run that one thread takes.
+struct Share {
+    first: Expr,
+    len: Expr,
+    step: usize,
+    most: usize,
+    unroll: usize,
+}
+
+impl Share {
+    /// Calls `write` for the positions of each trip of a loop: `unroll` at a time while that many are left, and then one.
+    fn each(&self, code: &mut Code, write: impl Fn(&mut Code, &[Expr])) {
+        let at = code.variable("k", self.first.clone());
+        let mut left = self.most;
+        for count in [self.unroll, 1].into_iter().skip(usize::from(self.unroll == 1)) {
+            let positions = Vec::from_iter((0..count).map(|item| &at + item * self.step));
+            code.repeat_while(positions[count - 1].less(&self.len), left / count, |code| {
+                write(code, &positions);
+                code.assign(&at, &at + count * self.step);
+            });
+            left = count;
+        }
+    }
 }
 
 impl Reduce<'_> {
-    /// The threads that share a run: enough to fill the GPU and to load whole sectors, but each with work to do.
-    fn team(&self, max_threads: usize) -> usize {
-        let Rows { run, inner, .. } = self.rows;
-        let fills = tuning::RESIDENT_THREADS / self.rows.count().next_power_of_two();
-        let across = THREADS / inner.next_power_of_two().min(8);
-        let (wanted, most) = match inner {
-            1 if run <= 8 => (1, 1),
-            1 if self.rows.count() <= tuning::FEW_ROWS => (run / 2, max_threads.min(1024)),
-            1 => ((run / 16).max(8).min(run / 2), THREADS),
-            _ if self.rows.count() * run <= tuning::FEW_ELEMENTS => (run, across),
-            _ => (fills.min(run / 16).max(run / 1024), across),
-        };
-        wanted.next_power_of_two().min(most)
+    /// The position of element `k` of `run` in the input.
+    fn locate(&self, b: &mut Builder, run: &Index, k: &Index) -> Index {
+        let Rows { len, inner, .. } = self.runs.rows;
+        let (upper, column) = (b.quotient(run, inner), b.remainder(run, inner));
+        let (outer, part) = (b.quotient(&upper, self.runs.per_row()), b.remainder(&upper, self.runs.per_row()));
+        let along = &outer * len as i64 + &(&part * self.runs.run as i64) + k;
+        &along * inner as i64 + &column
     }
 
-    /// The position of element `k` of `row` in the input.
-    fn locate(&self, b: &mut Builder, row: &Index, k: &Index) -> Index {
-        let Rows { len, inner, run, .. } = self.rows;
-        let (upper, column) = (b.quotient(row, inner), b.remainder(row, inner));
-        let (outer, part) = (b.quotient(&upper, self.rows.runs()), b.remainder(&upper, self.rows.runs()));
-        let along = &outer * len as i64 + &(&part * run as i64) + k;
-        &along * inner as i64 + &column
+    /// The last run of a row may be short.
+    fn length(&self, b: &mut Builder, run: &Index) -> Expr {
+        let upper = b.quotient(run, self.runs.rows.inner);
+        let start = &b.remainder(&upper, self.runs.per_row()) * self.runs.run as i64;
+        let length = (b.runtime_u32(self.runs.rows.len) - b.computed(&start)).min(b.runtime_u32(self.runs.run));
+        b.code.snapshot("len", length)
+    }
+
+    fn exchange(&self, b: &mut Builder, threads: usize) -> Exchange {
+        let (members, is_contiguous) = (self.threads_per_run, self.runs.rows.inner == 1);
+        let lanes =
+            b.caps.subgroup_size().filter(|_| is_contiguous && (2..=Caps::MAX_SUBGROUP_THREADS).contains(&members));
+        let in_subgroups = |lanes| Expr::builtin(Builtin::Subgroup) * lanes + Expr::builtin(Builtin::Lane);
+        let thread = b.code.snapshot("own", lanes.map_or(Expr::builtin(Builtin::Thread), in_subgroups));
+        let spacing = if is_contiguous { 1 } else { threads / members };
+        Exchange {
+            threads,
+            members,
+            spacing,
+            member: b.code.snapshot("member", &thread / spacing % members),
+            thread,
+            lanes,
+        }
     }
 }
 
-impl Splittable for Reduce<'_> {
+impl KernelGenerator for Reduce<'_> {
     fn units(&self) -> usize {
-        self.rows.count()
+        self.runs.count()
     }
 
     fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
-        let (job, rows, team, program) = (self.job, self.rows, self.team(b.caps.max_threads), b.program);
-        let threads = team.max(THREADS);
-        let axes = [units.clone(), 0..rows.run];
-        b.function("row_length", &axes[..1], ") -> u32", |b, at| {
-            let upper = b.quotient(&at[0], rows.inner);
-            let start = &b.remainder(&upper, rows.runs()) * rows.run as i64;
-            let length = format!("return min({} - {}, {});", b.size(rows.len), b.render(&start), b.size(rows.run));
-            b.statement(&length);
-        });
-        let mut stages = Vec::new();
-        for (number, &stage) in self.stages.iter().enumerate() {
-            let node = &program.nodes[stage];
-            let Op::Reduce(reduce) = node.op else { unreachable!("stages are reductions") };
-            let dtype = node.ty.dtype;
-            b.loader_at(&format!("load{number}"), node.inputs[0], &axes, |b, at| self.locate(b, &at[0], &at[1]));
-            b.provided.insert(stage, format!("total{number}"));
-            stages.push(context! {
-                register => register(dtype),
-                combine => apply(reduce.kind.prim().wgsl(dtype).expect("accumulators are numbers"), &["a", "b"]),
-                identity => constant(reduce.kind.identity(dtype), dtype),
-                finished => rounded("total".into(), dtype),
+        let &Self { group, runs, threads_per_run } = self;
+        let Core::Reductions { stages, .. } = &group.core else { unreachable!("the group reduces") };
+        let (axes, threads) = ([units.clone(), 0..runs.run], threads_per_run.max(Runs::REDUCE_THREADS));
+        let stages = Vec::from_iter(stages.iter().map(|&stage| Stage::new(&mut b, stage)));
+        for (number, stage) in stages.iter().enumerate() {
+            b.function(format!("load{number}"), &axes, &[], |b, at, _| {
+                let at = self.locate(b, &at[0], &at[1]);
+                Some(b.element(stage.input, &at))
             });
         }
-        let per_element = job.len != rows.count();
-        b.function("store", &axes[..1 + usize::from(per_element)], ")", |b, at| {
-            let at = if per_element { self.locate(b, &at[0], &at[1]) } else { at[0].clone() };
-            b.store_outputs(job, &at, false);
+        let is_per_element = group.len != runs.count();
+        b.function("store".into(), &axes[..1 + usize::from(is_per_element)], &[], |b, at, _| {
+            let at = if is_per_element { self.locate(b, &at[0], &at[1]) } else { at[0].clone() };
+            b.store_outputs(group, &at, false);
+            None
         });
 
-        let launch = Launch {
-            label: format!("reduce {}x{}", rows.count(), rows.run),
-            workgroups: units.len().div_ceil(threads / team),
-            work: (units.len() * rows.run) as u64 * b.cost,
-            iterations: (rows.run.div_ceil(team) * (stages.len() + 1)) as u64,
-        };
-        let variables = context! {
-            team, stages, per_element,
-            threads,
-            contiguous => rows.inner == 1,
-            lanes => b.caps.subgroup_size().filter(|_| rows.inner == 1 && (2..=Caps::MAX_SUBGROUP_THREADS).contains(&team)),
-            unroll => 8.min((4 * tuning::UNROLL_MAX_COST / b.cost).min((rows.run / team) as u64).checked_ilog2().map_or(1, |bits| 1 << bits)),
-            first => b.size(units.start),
-            end => b.size(units.end),
-        };
-        b.finish("reduce.wgsl", variables, launch)
+        let (instructions, runs_per_workgroup) = (b.instructions(), threads / threads_per_run);
+        let unroll =
+            (4 * b.profile.unroll_max_cost / instructions).min((runs.run / threads_per_run) as u64).clamp(1, 8);
+        let cost = b.entry_point(threads, |b| {
+            let exchange @ Exchange { thread, member, .. } = &self.exchange(b, threads);
+            let place = if runs.rows.inner == 1 { thread / threads_per_run } else { thread % runs_per_workgroup };
+            let wanted = b.runtime_u32(units.start) + Expr::builtin(Builtin::Workgroup) * runs_per_workgroup + place;
+            let (wanted, last) = (b.code.snapshot("wanted", wanted), b.runtime_u32(units.end - 1));
+            let run = b.code.snapshot("run", wanted.min(last));
+            let index = b.variable(&run, units.clone());
+            let (len, most) = (self.length(b, &index), runs.run.div_ceil(threads_per_run));
+            let share = Share { first: member.clone(), len, step: threads_per_run, most, unroll: 1 << unroll.ilog2() };
+
+            let code = &mut b.code;
+            let memory = Stage::reserve(code, exchange, &stages);
+            for (number, stage) in stages.iter().enumerate() {
+                let own = code.variable("own", stage.identity());
+                share.each(code, |code, positions| {
+                    let load = |k: &Expr| Expr::call(format!("load{number}"), [run.clone(), k.clone()], own.ty());
+                    let terms = Vec::from_iter(positions.iter().map(|k| code.snapshot("x", load(k))));
+                    for pair in terms.chunks(2) {
+                        code.assign(&own, stage.combine(own.clone(), in_pairs(pair, &|a, b| stage.combine(a, b))));
+                    }
+                });
+                stage.finish(code, exchange, own, memory, number, number + 1 == stages.len() && !is_per_element);
+            }
+            code.return_if(wanted.differs_from(&run));
+            let store = |k: Option<&Expr>| {
+                Statement::Call(Expr::call("store", [&run].into_iter().chain(k).cloned(), Type::U32))
+            };
+            match is_per_element {
+                true => share.each(code, |code, positions| positions.iter().for_each(|k| code.push(store(Some(k))))),
+                false => code.when(member.equals(0), |code| code.push(store(None))),
+            }
+        });
+        b.finish(Launch {
+            label: format!("reduce {}x{}", runs.count(), runs.run),
+            workgroups: units.len().div_ceil(runs_per_workgroup),
+            work: (units.len() * runs.run) as u64 * instructions,
+            iterations: cost.iterations,
+        })
     }
 }

@@ -2,7 +2,7 @@
 
 use super::operand::fixed;
 use crate::graph::{self, Op};
-use crate::{Array, DType, Operand};
+use crate::{Array, DType, INFER, Operand};
 
 /// The most features in a head: one query must fit in workgroup memory.
 const MAX_DIM: usize = 1024;
@@ -109,8 +109,29 @@ impl Array {
             scale,
             causal,
             masked: settings.mask.is_some(),
-            splits: 1,
         });
         self.device().node(op, &inputs.iter().collect::<Vec<_>>(), self.dtype(), &[batch, heads, queries, value_dim])
     }
+}
+
+/// The operation `attention` in plainer ones, given its flat inputs. It stores the scores.
+pub(crate) fn attention_by_definition(attention: &graph::Attention, inputs: &[Array]) -> Array {
+    let graph::Attention { batch, heads, kv_heads, queries, keys, scale, causal, .. } = *attention;
+    let (device, length, group) = (inputs[0].device(), &inputs[3], heads / kv_heads);
+    let (key, query) = (device.iota(keys), device.iota(queries).expand_dims(1));
+    let q = inputs[0].astype(DType::F32).reshape([batch, kv_heads, group * queries, INFER]);
+    // The unused part of a cache may hold anything.
+    let [k, v] = [&inputs[1], &inputs[2]].map(|cache| {
+        let cache = cache.astype(DType::F32).reshape([batch, kv_heads, keys, INFER]);
+        key.less(length).expand_dims(1).select(cache, fixed(0))
+    });
+    let scores = (q.matmul(k.t()) * f32::from_bits(scale)).shaped(&[batch, heads, queries, keys]);
+    let is_seen = if causal { (key + queries).less_equal(query + length) } else { key.less(length) };
+    let (scores, is_seen) = match inputs.get(4).map(|mask| mask.shaped(scores.shape())) {
+        Some(mask) => (scores + &mask, is_seen & mask.not_equal(fixed(f32::NEG_INFINITY))),
+        None => (scores, is_seen),
+    };
+    // The second `select` keeps whatever a hidden key's value holds out of the scores' cotangent.
+    let weights = is_seen.select(is_seen.select(scores, fixed(f32::NEG_INFINITY)).softmax(-1), fixed(0));
+    weights.shaped(&[batch, kv_heads, group * queries, keys]).matmul(v)
 }

@@ -188,6 +188,12 @@ impl Array {
         self.device().node(Op::Bitcast, &[self], dtype, self.shape())
     }
 
+    /// The same values, which count as constants in a gradient.
+    #[track_caller]
+    pub fn stop_gradient(&self) -> Array {
+        if self.is_traced() { self.device().node(Op::Stop, &[self], self.dtype(), self.shape()) } else { self.clone() }
+    }
+
     /// Does `work` in f32, and rounds once at the end.
     #[track_caller]
     pub(crate) fn in_f32(&self, work: impl FnOnce(&Array) -> Array) -> Array {

@@ -1,7 +1,7 @@
 //! Reading and writing at positions that come from data.
 
 use super::operand::{Kind, Number, common_shape};
-use crate::graph::{Check, Indexed, Layout, Op};
+use crate::graph::{Check, Indexed, Op};
 use crate::{Array, DType, Operand};
 
 impl Array {
@@ -15,14 +15,8 @@ impl Array {
     }
 
     /// Where trusted `indices`, broadcast to `shape`, point along `axis`. That axis becomes `shape`'s next `rank` axes.
-    fn indexed(&self, indices: &Array, axis: usize, shape: &[usize], rank: usize) -> Indexed {
-        let leading = std::iter::repeat_n(false, shape.len() - indices.ndim());
-        let varies = leading.chain(indices.shape().iter().map(|&size| size > 1)).collect();
-        let mut axes = self.layout().axes;
-        let (limit, stride) = axes[axis];
-        axes.splice(axis..=axis, vec![(1, 0); rank]);
-        let axes = axes.iter().zip(shape).map(|(&(own, stride), &size)| (size, if own == 1 { 0 } else { stride }));
-        Indexed { base: Layout { offset: 0, axes: axes.collect() }, stride: stride as usize, limit, varies }
+    pub(super) fn indexed(&self, indices: &Array, axis: usize, shape: &[usize], rank: usize) -> Indexed {
+        Indexed::along(self.shape(), indices.shape(), axis, shape, rank)
     }
 
     /// [`Array::take`], for u32 indices that are known to be in range.
@@ -38,16 +32,16 @@ impl Array {
     /// them. Values for one position must be equal.
     #[track_caller]
     pub(crate) fn put_trusted(&self, indices: &Array, values: &Array, axis: usize) -> Array {
-        self.scattered(self.indexed(indices, axis, values.shape(), 1), indices, values)
+        self.updated(self.indexed(indices, axis, values.shape(), 1), indices, values)
     }
 
     #[track_caller]
-    fn scattered(&self, place: Indexed, indices: &Array, values: &Array) -> Array {
+    fn updated(&self, place: Indexed, indices: &Array, values: &Array) -> Array {
         if values.size() == 0 {
             return self.clone();
         }
         let inputs = [self, &values.astype(self.dtype()), &indices.broadcast_to(values.shape())];
-        self.device().node(Op::Scatter(place), &inputs, self.dtype(), self.shape())
+        self.device().node(Op::Update(place), &inputs, self.dtype(), self.shape())
     }
 
     /// The positions of `axis` that `indices` name. In the result, the indices' axes take that axis's place.
@@ -122,7 +116,7 @@ impl Array {
         base.axes[number].0 = len;
         let values = values.broadcast_to(base.shape());
         let place = Indexed { stride: base.axes[number].1 as usize, base, limit, varies: vec![false; self.ndim()] };
-        *self = self.scattered(place, &start, &values);
+        *self = self.updated(place, &start, &values);
     }
 }
 

@@ -1,7 +1,7 @@
 //! Matrix products, for dense and quantized weights alike.
 
 use super::operand::common_shape;
-use crate::graph::{Op, Product};
+use crate::graph::{Matmul, Op};
 use crate::{Array, Weight};
 
 impl Array {
@@ -44,7 +44,7 @@ impl Array {
     #[track_caller]
     pub(crate) fn product(&self, operation: &str, weights: &Weight, keep: Option<&Array>, skips_zeros: bool) -> Array {
         let (dtype, format) = (weights.result_dtype(operation, self), weights.format());
-        let turned = matches!(weights, Weight::Quantized(packed) if packed.is_transposed());
+        let transposed = matches!(weights, Weight::Quantized(packed) if packed.is_transposed());
         let weight_shape = weights.shape();
         let ((own_batch, &[m, k]), (other_batch, &[n, _])) = (split_matrix(self.shape()), split_matrix(&weight_shape));
         let batch = common_shape(operation, &[own_batch, other_batch]);
@@ -75,8 +75,17 @@ impl Array {
         }
         inputs.extend(keep.cloned());
         let (batch, m) = if shared { (1, count * m) } else { (count, m) };
-        let op =
-            Op::Product(Product { batch, m, n, k, format, turned, masked: keep.is_some(), routing: None, skips_zeros });
+        let op = Op::Matmul(Matmul {
+            batch,
+            m,
+            n,
+            k,
+            format,
+            transposed,
+            masked: keep.is_some(),
+            routing: None,
+            skips_zeros,
+        });
         self.device().node(op, &inputs.iter().collect::<Vec<_>>(), dtype, &shape)
     }
 }

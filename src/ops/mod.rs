@@ -1,6 +1,7 @@
 //! The operations on arrays. Each checks its shapes and adds nodes to the graph; none evaluates.
 
 mod attention;
+mod composite;
 mod create;
 mod cumsum;
 pub(crate) mod elementwise;
@@ -22,6 +23,7 @@ mod view;
 mod weight;
 
 pub use attention::Attention;
+pub(crate) use attention::attention_by_definition;
 pub use join::{concatenate, stack};
 pub use kernel::Kernel;
 pub use operand::Operand;

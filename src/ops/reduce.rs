@@ -76,7 +76,7 @@ impl Folded {
         match len {
             0 => device.node(Op::Const(kind.identity(dtype)), &[], dtype, &[]).broadcast_to(shape),
             1 => x,
-            _ => device.node(Op::Reduce(Reduce { kind, rows: Rows::whole(outer, len, inner) }), &[&x], dtype, &shape),
+            _ => device.node(Op::Reduce(Reduce { kind, rows: Rows::new(outer, len, inner) }), &[&x], dtype, &shape),
         }
     }
 

@@ -1,7 +1,7 @@
 //! Sorting and searching.
 
 use super::operand::common_dtype;
-use crate::graph::{Op, Rows, Search};
+use crate::graph::{Op, Rows, Search, Sort};
 use crate::{Array, DType};
 
 /// Where [`Array::searchsorted`] puts a value among its equals.
@@ -17,23 +17,17 @@ impl Array {
     /// The stable order of these u32 keys along `axis`, as u32 positions.
     #[track_caller]
     pub(crate) fn order(&self, axis: usize) -> Array {
-        if self.shape()[axis] <= 1 || self.size() == 0 {
-            return self.device().zeros(self.shape(), DType::U32);
-        }
-        self.move_axis(axis as isize, -1).sorted_pairs().at(-1, 1).move_axis(-1, axis as isize)
+        self.first_in_order(self.shape()[axis], axis)
     }
 
-    /// These u32 keys, at least two in a row, sorted stably along the last axis. A new axis has each key and its position.
+    /// The first `keep` positions of [`Array::order`].
     #[track_caller]
-    pub(super) fn sorted_pairs(&self) -> Array {
-        let (device, len) = (self.device(), self.dim(-1));
-        let (mut rows, shape) = (Rows::tiled(self.size() / len, len), [self.shape(), &[2]].concat());
-        let mut pairs = device.node(Op::SortRuns(rows), &[self], DType::U32, &shape);
-        while rows.run < len {
-            pairs = device.node(Op::MergeRuns(rows), &[&pairs], DType::U32, &shape);
-            rows.run *= 2;
+    fn first_in_order(&self, keep: usize, axis: usize) -> Array {
+        let (rows, shape) = (Rows::along(self.shape(), axis), self.shape_with(axis, &[keep]));
+        if rows.len <= 1 {
+            return self.device().zeros(shape, DType::U32);
         }
-        pairs
+        self.device().node(Op::Sort(Sort { rows, keep }), &[self], DType::U32, &shape)
     }
 
     /// The i32 positions that would sort `axis`. Equal elements keep their order, and NaN comes last.
@@ -62,7 +56,7 @@ impl Array {
     pub fn top_k(&self, k: usize, axis: isize) -> (Array, Array) {
         let number = self.axis("top_k", axis);
         assert!(k <= self.shape()[number], "top_k: axis {axis} of {self:?} has fewer than {k} elements");
-        let positions = (!self.sort_key()).order(number).slice(axis, ..k);
+        let positions = (!self.sort_key()).first_in_order(k, number);
         (self.take_along_trusted(&positions, number), positions.astype(DType::I32))
     }
 

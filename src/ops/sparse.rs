@@ -1,6 +1,6 @@
 //! Products that skip most of their rows, as in PowerInfer.
 
-use crate::graph::{Op, Product};
+use crate::graph::{Matmul, Op};
 use crate::{Array, DType, Weight};
 
 /// Which rows of a [`sparse_matmul`](Array::sparse_matmul) are computed.
@@ -141,13 +141,13 @@ impl Array {
         }
         let all = self.shaped(&[m, self.dim(-1)]);
         let factors = map.map_or(all.clone(), |map| all.take_trusted(&map, 1));
-        let op = Op::Product(Product {
+        let op = Op::Matmul(Matmul {
             batch: 1,
             m,
             n,
             k,
             format: weights.format(),
-            turned: true,
+            transposed: true,
             masked: true,
             routing: None,
             skips_zeros: false,

@@ -78,18 +78,13 @@ impl Array {
         let fits = shape.len() >= self.ndim()
             && self.shape().iter().rev().zip(shape.iter().rev()).all(|(own, size)| own == size || *own == 1);
         assert!(fits, "broadcast_to: {self:?} does not broadcast to {shape:?}");
-        let mut axes: Vec<_> = shape.iter().map(|&size| (size, 0)).collect();
-        for (axis, own) in axes.iter_mut().rev().zip(self.layout().axes.into_iter().rev()).filter(|(_, own)| own.0 != 1)
-        {
-            *axis = own;
-        }
-        self.view(Layout { offset: 0, axes })
+        self.view(self.layout().broadcast(shape))
     }
 
     #[track_caller]
     pub(crate) fn permuted(&self, order: &[usize]) -> Array {
         let axes = self.layout().axes;
-        self.view(Layout { offset: 0, axes: order.iter().map(|&axis| axes[axis]).collect() })
+        self.view(Layout::new(order.iter().map(|&axis| axes[axis]).collect()))
     }
 
     /// Reorders the axes: axis `i` of the result is axis `axes[i]` of this array.

@@ -1,8 +1,9 @@
 //! What the compiler may assume of an adapter.
 
+use super::{Tuning, TuningProfile};
 use std::ops::RangeInclusive;
 
-/// An adapter's limits and features, and the choices that a device was opened with.
+/// An adapter's limits and features.
 #[derive(Clone, Debug)]
 pub struct Caps {
     pub max_buffer_bytes: u64,
@@ -30,8 +31,6 @@ pub struct Caps {
     pub fails_silently: bool,
     /// Whether kernels check each access to a buffer, and buffers start full of NaN.
     pub guarded: bool,
-    pub fuse: bool,
-    pub tuning: Tuning,
 }
 
 impl Caps {
@@ -67,56 +66,20 @@ impl Caps {
     }
 }
 
-/// Replacements for the built-in tuning of products, to try on another GPU. They change speed and rounding.
-///
-/// The shapes describe today's kernels, and may change with any minor version.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Tuning {
-    /// For matrix-vector products, which then work in floats and leave a norm to a kernel of its own.
-    pub matvec: Option<MatvecShape>,
-    /// For the tiled products that are large enough for it, if it fits in workgroup memory.
-    pub tile: Option<TileShape>,
+/// What a plan is made for.
+#[derive(Clone, Debug)]
+pub struct Target {
+    pub caps: Caps,
+    pub profile: TuningProfile,
+    /// The user's own choices, which come before the profile's.
+    pub overrides: Tuning,
+    /// Whether operations may share a kernel.
+    pub fuse: bool,
 }
 
-impl Tuning {
-    /// Whether every number is in its documented range.
-    pub(crate) fn is_valid(&self) -> bool {
-        let power = |number: usize, range: RangeInclusive<usize>| number.is_power_of_two() && range.contains(&number);
-        let matvec = |MatvecShape { threads, rows, chunk, unroll }| {
-            power(threads, 32..=256) && (1..=16).contains(&rows) && power(chunk, 8..=32) && (1..=8).contains(&unroll)
-        };
-        let tile = |TileShape { rows, columns, depth, down, across }| {
-            let sides = power(rows, 16..=256) && power(columns, 16..=256) && power(depth, 16..=128);
-            sides && power(down, 1..=rows / 16) && power(across, 1..=columns / 16) && down * across <= 8
-        };
-        self.matvec.is_none_or(matvec) && self.tile.is_none_or(tile)
+impl Target {
+    /// An adapter with the built-in tuning.
+    pub fn new(caps: Caps) -> Self {
+        Self { caps, profile: TuningProfile::default(), overrides: Tuning::default(), fuse: true }
     }
-}
-
-/// How a tiled product is shared among threads. Each number is a power of two.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct TileShape {
-    /// Rows of the output for each workgroup: 16 to 256.
-    pub rows: usize,
-    /// Columns of the output for each workgroup: 16 to 256.
-    pub columns: usize,
-    /// Terms of each sum in one step: 16 to 128.
-    pub depth: usize,
-    /// With matrix units, the subgroups that share the rows, at least 16 each.
-    pub down: usize,
-    /// The subgroups that share the columns, at least 16 each. There are at most 8 in all.
-    pub across: usize,
-}
-
-/// How a matrix-vector product is shared among threads.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct MatvecShape {
-    /// Threads in a workgroup, all along one row: 32, 64, 128 or 256.
-    pub threads: usize,
-    /// Rows for each workgroup: 1 to 16.
-    pub rows: usize,
-    /// Quantized weights that a thread takes at a time: 8, 16 or 32.
-    pub chunk: usize,
-    /// Chunks of each row in flight at once: 1 to 8.
-    pub unroll: usize,
 }

@@ -1,14 +1,16 @@
 //! A plan is everything that one evaluation does, as plain data. The compiler writes it and the runtime runs it.
 
-mod blame;
 mod caps;
 mod check;
+mod dependents;
 mod display;
+mod tuning;
 
-pub use blame::{Blame, Cause, Origin};
-pub use caps::{Caps, MatvecShape, TileShape, Tuning};
+pub use caps::{Caps, Target};
+pub use dependents::{Cause, CheckDependents, Origin};
 use std::ops::Range;
 use std::sync::Arc;
+pub use tuning::{MatvecShape, Settings, TileShape, Tuning, TuningProfile};
 
 /// A place for one buffer while a plan runs. Several slots may share a buffer.
 pub type Slot = usize;
@@ -23,7 +25,7 @@ pub struct Plan {
     pub(crate) outputs: Vec<Slot>,
     pub(crate) slots: usize,
     pub(crate) kernels: Vec<Arc<Kernel>>,
-    pub(crate) blame: Arc<Blame>,
+    pub(crate) check_dependents: Arc<CheckDependents>,
     pub(crate) loops: Vec<LoopPath>,
 }
 

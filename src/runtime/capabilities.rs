@@ -142,7 +142,5 @@ pub fn capabilities(
         int16: features.contains(Features::SHADER_I16),
         fails_silently: like_metal || info.backend == wgpu::Backend::Metal,
         guarded,
-        fuse: true,
-        tuning: Default::default(),
     })
 }

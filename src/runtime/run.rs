@@ -192,7 +192,7 @@ impl<'a> Run<'a> {
         }
         let condition = self.stream.read(&self.held(slot).lease.buffer, 0..1)?;
         if let Some(reports) = &mut self.reports {
-            let status = reports.read(self.stream, &self.executable.plan.blame)?;
+            let status = reports.read(self.stream, &self.executable.plan.check_dependents)?;
             status.failures()?.values().next().cloned().map_or(Ok(()), Err)?;
         }
         condition.wait(|bytes| bytes[0] != 0)

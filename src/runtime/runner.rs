@@ -95,7 +95,7 @@ impl Runner {
         stream.gpu.check_budget(executable.largest)?;
         stream.prepare_scratch(executable.scratches)?;
         stream.is_long = executable.is_long;
-        let checks = plan.blame.checks.len();
+        let checks = plan.check_dependents.checks.len();
         let mut reports = (checks > 0).then(|| Reports::prepare(reports, stream, checks)).transpose()?;
         if executable.overwrites && inputs.iter().any(|input| matches!(input, Input::Buffer { donated: true, .. })) {
             Run::new(executable, inputs, stream, None, true).all()?;
@@ -106,7 +106,10 @@ impl Runner {
         let mut run = Run::new(executable, inputs, stream, reports.as_deref_mut(), false);
         let buffers = run.all();
         *spent = run.spent;
-        Ok(Outputs { buffers: buffers?, status: reports.map(|reports| reports.read(stream, &plan.blame)).transpose()? })
+        Ok(Outputs {
+            buffers: buffers?,
+            status: reports.map(|reports| reports.read(stream, &plan.check_dependents)).transpose()?,
+        })
     }
 
     pub fn fence(&mut self) -> Result<Fence> {

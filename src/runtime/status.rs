@@ -2,7 +2,7 @@
 
 use super::stream::{MAX_IN_FLIGHT, Stream};
 use super::{Deferred, Lease, Readback};
-use crate::plan::Blame;
+use crate::plan::CheckDependents;
 use crate::{Error, Result};
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -39,13 +39,18 @@ impl Reports {
     }
 
     /// Starts reading what has been reported so far.
-    pub fn read(&mut self, stream: &mut Stream, blame: &Arc<Blame>) -> Result<Arc<Status>> {
+    pub fn read(&mut self, stream: &mut Stream, check_dependents: &Arc<CheckDependents>) -> Result<Arc<Status>> {
         self.turns.rotate_left(1);
         let (staging, status) = &mut self.turns[0];
         status.take().inspect(|earlier| earlier.settle());
-        let readback =
-            stream.read_through(staging.clone(), &self.buffer, 0..CHECK_BYTES * blame.checks.len() as u64)?;
-        Ok(status.insert(Arc::new(Status { blame: blame.clone(), failures: Deferred::new(readback) })).clone())
+        let readback = stream.read_through(
+            staging.clone(),
+            &self.buffer,
+            0..CHECK_BYTES * check_dependents.checks.len() as u64,
+        )?;
+        Ok(status
+            .insert(Arc::new(Status { check_dependents: check_dependents.clone(), failures: Deferred::new(readback) }))
+            .clone())
     }
 
     /// Waits for every status, and gives the staging buffers back.
@@ -56,7 +61,7 @@ impl Reports {
 
 /// The outcome of the checks of one evaluation.
 pub struct Status {
-    blame: Arc<Blame>,
+    check_dependents: Arc<CheckDependents>,
     failures: Deferred<Readback, Result<BTreeMap<usize, Error>>>,
 }
 
@@ -72,7 +77,8 @@ impl Status {
 
     /// Waits for the evaluation, and gives the errors of the checks that failed, by number.
     pub fn failures(&self) -> Result<&BTreeMap<usize, Error>> {
-        let failures = self.failures.get_or_make(|readback| readback.wait(|bytes| decode(bytes, &self.blame.checks)));
+        let failures =
+            self.failures.get_or_make(|readback| readback.wait(|bytes| decode(bytes, &self.check_dependents.checks)));
         failures.as_ref().map_err(Error::clone)
     }
 }

@@ -1,14 +1,13 @@
 //! Functions that are traced once for each shape of input.
 
-use super::trace::{Traced, Tracer};
 use super::tree::{flatten, unflatten};
 use crate::array::Spec;
-use crate::graph::Function;
+use crate::array::trace::{Traced, Tracer};
 use crate::runtime::lock;
 use crate::{Array, Device, Structure, Tree};
 use lru::LruCache;
 use std::num::NonZeroUsize;
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, Mutex};
 
 const MAX_TRACES: NonZeroUsize = NonZeroUsize::new(64).unwrap();
 
@@ -64,22 +63,4 @@ impl<I: Tree, O: Tree> Compiled<I, O> {
         };
         unflatten(&traced.1, traced.0.call(device, &arguments))
     }
-}
-
-/// `function(x, sizes)` as one node, for the library's own functions that take long to build. They may capture nothing.
-///
-/// A [`Compiled`] would keep its devices open. These traces belong to no device.
-pub(crate) fn as_one_node(function: fn(&Array, [usize; 3]) -> Array, x: &Array, sizes: [usize; 3]) -> Array {
-    type Traces = LruCache<(usize, Spec, [usize; 3]), (Arc<Function>, Vec<Spec>)>;
-    static TRACES: LazyLock<Mutex<Traces>> = LazyLock::new(|| Mutex::new(LruCache::new(MAX_TRACES)));
-
-    let trace = || {
-        let mut tracer = Tracer::new(x.device());
-        let result = function(&tracer.params([Spec::of(x)])[0], sizes);
-        let Traced { function, captures, outputs } = tracer.finish(&[result]);
-        assert!(captures.is_empty(), "a shared trace holds no arrays");
-        (function, outputs)
-    };
-    let (function, outputs) = lock(&TRACES).get_or_insert((function as usize, Spec::of(x), sizes), trace).clone();
-    Traced { function, captures: Vec::new(), outputs }.call(x.device(), std::slice::from_ref(x)).remove(0)
 }

@@ -6,11 +6,9 @@ mod grad;
 mod loops;
 mod repeat;
 mod scan;
-mod trace;
 mod tree;
 
 pub use chunks::{Chunk, Chunks};
-pub(crate) use compiled::as_one_node;
 pub use compiled::{Compiled, compile};
 pub use grad::{Pullback, custom_vjp, grad, stop_gradient, value_and_grad, vjp};
 pub use loops::{fori_loop, while_loop};

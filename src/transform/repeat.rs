@@ -1,7 +1,7 @@
 //! The one loop node that every kind of loop is made of.
 
-use super::trace::Tracer;
 use crate::array::Spec;
+use crate::array::trace::Tracer;
 use crate::graph::{Function, Loop, Op, Trips};
 use crate::{Array, DType, Device, Structure};
 use std::sync::Arc;

@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-/// Arrays whose plans take every branch of every template.
+/// Arrays whose plans take every branch of every shader.
 fn variants(gpu: &Device) -> Vec<Array> {
     let of = |shape: &[usize], dtype| gpu.from_source(Never, shape, dtype);
     let mut all = Vec::new();
@@ -115,42 +115,37 @@ fn recorded() -> BTreeSet<String> {
     files(folder.as_ref()).map(|file| file.1).collect()
 }
 
-/// The pieces of each line of a template that it puts out as they are: none that is inside a tag or a condition.
-fn fixed_pieces(template: &str) -> Vec<Vec<String>> {
-    let (mut kept, mut rest, mut depth) = (String::new(), template, 0);
-    while let Some(start) = ["{{", "{%", "{#"].iter().filter_map(|open| rest.find(open)).min() {
-        let close = [("{{", "}}"), ("{%", "%}"), ("{#", "#}")].into_iter().find(|it| rest[start..].starts_with(it.0));
-        let end = start + rest[start..].find(close.unwrap().1).unwrap() + 2;
-        let (before, tag) = (&rest[..start], &rest[start..end]);
-        depth = if before.contains('\n') { 0 } else { depth };
-        kept.extend([if depth == 0 { before } else { "" }, "\0"]);
-        kept.extend(tag.matches('\n'));
-        depth +=
-            i32::from(tag.starts_with("{% if") || tag.starts_with("{% for")) - i32::from(tag.starts_with("{% end"));
-        rest = &rest[end..];
-    }
-    let pieces = |line: &str| line.split('\0').map(str::trim).filter(|it| !it.is_empty()).map(String::from).collect();
-    (kept + rest).lines().map(pieces).collect()
-}
-
 #[test]
 #[ignore = "`cargo xtask test-adapters` runs it last"]
-fn every_line_of_every_template_was_in_a_shader_that_ran() {
-    // Some kernels run only on a guarded device, which adds to their exits and indices.
-    let unguarded = |source: &String| source.replace("report(); ", "").replace("[guarded(", "[");
-    let sources = Vec::from_iter(recorded().iter().map(unguarded));
-    let lines: BTreeSet<&str> = sources.iter().flat_map(|source| source.lines()).collect();
+fn every_branch_of_every_file_was_in_a_shader_that_ran() {
+    // A shader has `/*file:line*/` for each `@if`, `@else` and `@unroll for` whose item it contains.
+    let sources = recorded();
+    let marks: BTreeSet<&str> = sources
+        .iter()
+        .flat_map(|source| source.split("/*"))
+        .filter_map(|rest| Some(rest.split_once("*/")?.0))
+        .collect();
     let mut missed = Vec::new();
-    for (path, template) in files("shaders".as_ref()) {
-        for ((pieces, text), number) in fixed_pieces(&template).iter().zip(template.lines()).zip(1..) {
-            let has =
-                |line: &&str| pieces.iter().try_fold(*line, |rest, piece| Some(rest.split_once(piece)?.1)).is_some();
-            if !lines.iter().any(has) {
-                missed.push(format!("{}:{number}: {}", path.display(), text.trim()));
+    for (path, source) in files("shaders".as_ref()) {
+        for (line, number) in source.lines().zip(1..) {
+            let mark = format!("{}:{number}", path.file_stem().unwrap().display());
+            if ["@if", "@else", "@unroll for"].iter().any(|word| line.contains(word)) && !marks.contains(&*mark) {
+                missed.push(format!("{mark}: {}", line.trim()));
             }
         }
     }
     assert!(missed.is_empty(), "no test ran:\n{}", missed.join("\n"));
+}
+
+#[test]
+fn three_lines_in_four_of_the_kernels_are_plain_wgsl() {
+    let library =
+        ["arithmetic", "dtypes", "maths", "random"].map(|name| Path::new("shaders").join(name).with_extension("wgsl"));
+    let kernels = Vec::from_iter(files("shaders".as_ref()).filter(|file| !library.contains(&file.0)));
+    let lines = kernels.iter().flat_map(|file| file.1.lines()).map(str::trim);
+    let code = Vec::from_iter(lines.filter(|line| !line.is_empty() && !line.starts_with("//")));
+    let special = code.iter().filter(|line| ["@if", "@else", "@unroll"].iter().any(|word| line.contains(word))).count();
+    assert!(4 * special < code.len(), "{special} of {}", code.len());
 }
 
 #[test]

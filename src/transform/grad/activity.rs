@@ -3,7 +3,7 @@
 //! Comparisons, rounding and casts to integers end that, since their derivative is truly 0. The bits of a float do not:
 //! they stay active, so that a gradient which would have to go through them is refused.
 
-use crate::graph::{DType, Function, Loop, Op, Prim, join};
+use crate::graph::{Callee, DType, Function, Loop, Op, Prim, join};
 use rustc_hash::FxHashMap;
 
 /// For each node of `function`, whether its value is active, or each of its parts.
@@ -16,9 +16,9 @@ pub fn nodes(function: &Function, params: &[bool]) -> Vec<Vec<bool>> {
                 let whole = &all[node.inputs[0]];
                 vec![whole[*part.min(&(whole.len() - 1))]]
             }
-            Op::Stop => vec![inputs().get(1) == Some(&true)],
-            Op::Call(callee, None) => results(callee, &inputs()),
-            Op::Call(callee, Some(rule)) => {
+            Op::Stop => vec![false],
+            Op::Call(callee, Callee::Plain | Callee::Composite(_)) => results(callee, &inputs()),
+            Op::Call(callee, Callee::WithGradient(rule)) => {
                 let (inputs, types) = (inputs(), callee.result_types());
                 let varies = inputs[..rule.results.len()].contains(&true);
                 callee.results.iter().zip(types).map(|(&y, ty)| inputs[y] || varies && ty.dtype.is_float()).collect()
@@ -37,7 +37,7 @@ fn passes(op: &Op, from: DType, to: DType) -> bool {
     match op {
         Op::Bitcast | Op::Quantize(_) | Op::Custom(_) => true,
         Op::Elementwise(Prim::Sign | Prim::Floor | Prim::Ceil | Prim::Round | Prim::FloorDivide) => false,
-        Op::Checked(_) | Op::Search(_) | Op::SortRuns(_) => false,
+        Op::Checked(_) | Op::Search(_) | Op::Sort(_) | Op::GroupRows(_) => false,
         Op::Cast => from.is_float() == to.is_float() && to != DType::Bool,
         _ => to.is_float() || !from.is_float() && to != DType::Bool,
     }
@@ -77,8 +77,8 @@ pub fn reached(function: &Function, seeded: &[bool]) -> Vec<bool> {
             continue;
         }
         let inputs = match &node.op {
-            Op::Stop => vec![false, true],
-            Op::Call(callee, None) => self::reached(callee, &parts[&index]),
+            Op::Stop => vec![false],
+            Op::Call(callee, Callee::Plain | Callee::Composite(_)) => self::reached(callee, &parts[&index]),
             Op::Loop(repeated) => reached_in_loop(&repeated.body, repeated.carries, &parts[&index]).split_off(1),
             op => vec![op.has_parts() || passes(op, DType::F32, node.ty.dtype); node.inputs.len()],
         };

@@ -3,29 +3,11 @@
 use super::check_like;
 use super::tape::{Pass, Slot};
 use crate::array::Spec;
-use crate::graph::{Function, Node, Op};
-use crate::transform::trace::Tracer;
+use crate::array::trace::Tracer;
+use crate::graph::{Callee, Function, Node, Op};
 use crate::transform::tree::{flatten, unflatten};
 use crate::{Array, Tree};
 use std::sync::Arc;
-
-impl Array {
-    /// The same values, which count as constants in a gradient.
-    #[track_caller]
-    pub fn stop_gradient(&self) -> Array {
-        if self.is_traced() { self.device().node(Op::Stop, &[self], self.dtype(), self.shape()) } else { self.clone() }
-    }
-
-    /// The same values, with the gradient of `stand_in`, which equals them but for rounding.
-    #[track_caller]
-    pub(crate) fn with_gradient_of(self, stand_in: &Array) -> Array {
-        if self.is_traced() {
-            self.device().node(Op::Stop, &[&self, stand_in], self.dtype(), self.shape())
-        } else {
-            self
-        }
-    }
-}
 
 /// [`Array::stop_gradient`] for each array of a tree.
 pub fn stop_gradient<X: Tree>(x: X) -> X {
@@ -65,7 +47,7 @@ pub fn custom_vjp<X: Tree, Y: Tree>(x: X, forward: impl FnOnce(X) -> Y, backward
     let inputs = Vec::from_iter(xs.iter().chain(&ys).chain(&rule.captures));
     let params = inputs.iter().map(|input| Node::input(input.ty())).collect();
     let identity = Function::new(inputs.len(), params, (xs.len()..xs.len() + ys.len()).collect());
-    let op = Op::Call(Arc::new(identity), Some(rule.function.clone()));
+    let op = Op::Call(Arc::new(identity), Callee::WithGradient(rule.function.clone()));
     unflatten(&output, device.parts(op, device.ids(inputs), &y_specs))
 }
 
@@ -87,13 +69,13 @@ impl Pass<'_> {
             let like = tape.value(y);
             arguments.push(cotangent.as_ref().map_or_else(|| like.zeros_like(), |given| given.astype(like.dtype())));
             assert!(
-                cotangent.is_none() || !self.wants(y),
+                cotangent.is_none() || !self.needs_cotangent(y),
                 "grad: an array that `custom_vjp` captures has no gradient: pass it as an input"
             );
         }
         arguments.extend(captures.iter().map(|&capture| tape.value(capture).clone()));
         let specs = Vec::from_iter(rule.result_types().map(|ty| Spec::new(ty.dtype, &[ty.len])));
-        let gradients = tape.device.parts(Op::Call(rule.clone(), None), tape.device.ids(&arguments), &specs);
+        let gradients = tape.device.parts(Op::Call(rule.clone(), Callee::Plain), tape.device.ids(&arguments), &specs);
         xs.iter().zip(gradients).for_each(|(&x, gradient)| self.add(x, || gradient));
     }
 }

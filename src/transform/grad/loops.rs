@@ -7,28 +7,29 @@ use crate::transform::repeat::Repeat;
 use crate::{Array, DType, INFER};
 use std::ops::Range;
 
-/// The most elements that a loop stacks in order to postpone products.
-const MAX_POSTPONED: usize = 1 << 26;
+/// The most elements that a loop stacks in order to defer products.
+const MAX_DEFERRED: usize = 1 << 26;
 
 /// Terms `a.t() @ b` of the cotangents of a loop's captures, where `a` is a cotangent too. One product of the stacks of
 /// `a` and `b` sums such a term over all the steps, much faster than a small product at each.
 #[derive(Default)]
-pub struct Postponed {
+pub struct Deferred {
     captures: Range<Slot>,
     /// The elements that each step may still stack.
     room: usize,
     terms: Vec<(Slot, [Array; 2])>,
 }
 
-impl Postponed {
-    pub fn takes(&mut self, slot: Slot, factors: [&Array; 2]) -> bool {
+impl Deferred {
+    /// Keeps the `factors` of a term of the cotangent of `slot` for after the loop, and says whether it could.
+    pub fn try_defer(&mut self, slot: Slot, factors: [&Array; 2]) -> bool {
         let size = factors[0].size() + factors[1].size();
-        let takes = self.captures.contains(&slot) && size <= self.room;
-        if takes {
+        let fits = self.captures.contains(&slot) && size <= self.room;
+        if fits {
             self.room -= size;
             self.terms.push((slot, factors.map(Array::clone)));
         }
-        takes
+        fits
     }
 }
 
@@ -107,8 +108,8 @@ impl Pass<'_> {
 
         let mut pass = Pass::new(&tape);
         // The last product reads the stacks whole.
-        let room = MAX_POSTPONED.min(outer.device.max_binding_bytes() as usize / 4);
-        pass.postponed = Postponed { captures: 1 + carries..1 + inputs.len(), room: room / steps, terms: Vec::new() };
+        let room = MAX_DEFERRED.min(outer.device.max_binding_bytes() as usize / 4);
+        pass.deferred = Deferred { captures: 1 + carries..1 + inputs.len(), room: room / steps, terms: Vec::new() };
         for (&param, cotangent) in carried.iter().zip(&repeat.carries) {
             pass.add(if param <= carries { results[param - 1] } else { param }, || cotangent.clone());
         }
@@ -130,9 +131,8 @@ impl Pass<'_> {
         let stacked =
             sources.into_iter().zip(1 + inputs.len()..).filter(|&(source, row)| active[source] && reached[row]);
         let stacked = Vec::from_iter(stacked.map(|(source, param)| (source, place(pass.take(param)))));
-        let postponed = pass.postponed.terms.into_iter();
-        let postponed =
-            Vec::from_iter(postponed.map(|(param, factors)| (param, factors.map(|x| (x.dim(-1), place(x))))));
+        let deferred = pass.deferred.terms.into_iter();
+        let deferred = Vec::from_iter(deferred.map(|(param, factors)| (param, factors.map(|x| (x.dim(-1), place(x))))));
 
         let (lasts, stacks) = repeat.finish(Trips::Counted { steps, reverse: !reverse }, next, rows.split_off(carries));
         let stacks = [&entry.history[..], &stacks].concat();
@@ -140,7 +140,7 @@ impl Pass<'_> {
             self.add(inputs[param - 1], || if is_changed[number] { &lasts[number] } else { &starts[number] }.clone());
         }
         stacked.into_iter().for_each(|(param, place)| self.add(inputs[param - 1], || stacks[place].clone()));
-        for (param, factors) in postponed {
+        for (param, factors) in deferred {
             let [a, b] = factors.map(|(width, place)| stacks[place].reshape([INFER, width]));
             self.add(inputs[param - 1], || a.t().cotangent_matmul(&b));
         }

@@ -14,9 +14,9 @@ mod tape;
 
 pub use custom::{custom_vjp, stop_gradient};
 
-use super::trace::Tracer;
 use super::tree::{flatten, unflatten};
 use crate::array::Spec;
+use crate::array::trace::Tracer;
 use crate::graph::Function;
 use crate::{Array, DType, Structure, Tree};
 use std::marker::PhantomData;

@@ -1,7 +1,7 @@
 //! The gradients of operations that only move elements.
 
 use super::tape::{Pass, Slot};
-use crate::graph::{Indexed, Layout, Op};
+use crate::graph::{Combine, Indexed, Layout, Op, Scatter};
 use crate::ops::operand::fixed;
 use crate::{Array, DType, KeepDims};
 use std::cmp::Reverse;
@@ -9,7 +9,7 @@ use std::cmp::Reverse;
 impl Pass<'_> {
     /// Sums what the view repeated, undoes its flips and its order of axes, and puts zeros where it skipped.
     pub(super) fn view(&mut self, layout: &Layout, input: Slot, g: &Array) {
-        let Layout { mut offset, mut axes } = layout.clone();
+        let Layout { mut offset, mut axes, .. } = layout.clone();
         let mut g = g.shaped(&layout.shape()).sum(KeepDims(&numbers(&axes, |axis| axis.1 == 0)[..]));
         for (number, (size, stride)) in (0..).zip(&mut axes) {
             *size = g.dim(number);
@@ -39,19 +39,24 @@ impl Pass<'_> {
         self.update(inputs[0], |sum| add_at(&sum, place, index, g));
     }
 
-    pub(super) fn scatter(&mut self, place: &Indexed, inputs: &[Slot], g: &Array) {
+    /// Goes back through `op`, which is an update or a scatter that writes at `place`.
+    pub(super) fn write(&mut self, op: &Op, place: &Indexed, inputs: &[Slot], g: &Array) {
         let (device, index) = (g.device(), self.tape.value(inputs[2]));
+        if matches!(op, Op::Scatter(Scatter { combine: Combine::Add, .. })) {
+            self.add(inputs[1], || gather(g, place, index));
+            return self.add(inputs[0], || g.clone());
+        }
         self.add(inputs[1], || {
             let gathered = gather(g, place, index);
             if !can_collide(&place.base) {
                 return gathered;
             }
-            // The writers of one place all wrote the same, so any one of them can answer for it.
+            // The same operation on the writers' numbers shows whose value stayed in each place.
             let (writers, unclaimed) = (device.iota(index.size()), device.node(Op::Empty, &[], DType::U32, g.shape()));
-            let claims = scatter(&unclaimed, place, index, &writers);
+            let claims = device.node(op.clone(), &[&unclaimed, &writers, index], DType::U32, g.shape());
             gather(&claims, place, index).equal(writers).select(gathered, fixed(0))
         });
-        self.add(inputs[0], || scatter(g, place, index, &device.zeros(index.shape(), DType::F32)));
+        self.add(inputs[0], || updated(g, place, index, &device.zeros(index.shape(), DType::F32)));
     }
 }
 
@@ -83,8 +88,8 @@ fn gather(source: &Array, place: &Indexed, index: &Array) -> Array {
     source.device().node(Op::Gather(place.clone()), &[source, index], source.dtype(), index.shape())
 }
 
-fn scatter(target: &Array, place: &Indexed, index: &Array, values: &Array) -> Array {
-    target.device().node(Op::Scatter(place.clone()), &[target, values, index], target.dtype(), target.shape())
+fn updated(target: &Array, place: &Indexed, index: &Array, values: &Array) -> Array {
+    target.device().node(Op::Update(place.clone()), &[target, values, index], target.dtype(), target.shape())
 }
 
 /// `sum`, with each of `values` added where a gather would read it.
@@ -96,7 +101,7 @@ fn add_at(sum: &Array, place: &Indexed, index: &Array, values: &Array) -> Array 
     place.base.axes.iter_mut().zip(values.shape()).for_each(|(axis, &size)| axis.0 = size);
     if !can_collide(&place.base) {
         let index = index.broadcast_to(values.shape());
-        return scatter(sum, &place, &index, &(gather(sum, &place, &index) + values));
+        return updated(sum, &place, &index, &(gather(sum, &place, &index) + values));
     }
 
     // Only the axes along which the index varies, and those between them, need sorting.

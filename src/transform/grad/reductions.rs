@@ -22,11 +22,8 @@ impl Pass<'_> {
         }
     }
 
-    pub(super) fn running_sums(&mut self, rows: &Rows, input: Slot, g: &Array) {
-        let (outer, padded) = (rows.outer, rows.runs() * rows.run);
-        let runs = g.shaped(&[outer, rows.len]).pad(1, 0, padded - rows.len, fixed(0));
-        let sums = runs.shaped(&[outer * rows.runs(), rows.run]).flip(1).cumsum(1).flip(1);
-        self.add(input, || sums.shaped(&[outer, padded]).slice(1, ..rows.len));
+    pub(super) fn prefix_sum(&mut self, rows: &Rows, input: Slot, g: &Array) {
+        self.add(input, || g.shaped(&rows.shape()).flip(1).cumsum(1).flip(1));
     }
 }
 

@@ -1,8 +1,8 @@
 //! A traced function run again on real arrays, and the way back through it.
 
-use super::loops::Postponed;
+use super::loops::Deferred;
 use super::{activity, vjp};
-use crate::graph::{Function, Node, Op, Trips, Type};
+use crate::graph::{Callee, Function, Node, Op, Scatter, Trips, Type};
 use crate::{Array, DType, Device};
 
 /// A value on a tape.
@@ -55,7 +55,9 @@ impl Tape {
             let inputs = || Vec::from_iter(node.inputs.iter().map(|&input| own(&slots[input])));
             slots.push(match (&node.op, node.inputs.first().map(|&first| &slots[first])) {
                 (Op::Part(part), Some(Err(results))) => Ok(results[*part]),
-                (Op::Call(callee, None), _) if active.contains(&true) => Err(self.record(callee, &inputs())),
+                (Op::Call(callee, Callee::Plain | Callee::Composite(_)), _) if active.contains(&true) => {
+                    Err(self.record(callee, &inputs()))
+                }
                 _ => Ok(self.apply(node, inputs(), &active)),
             });
         }
@@ -90,7 +92,7 @@ impl Tape {
         }
         self.entries.push(Entry { op: op.clone(), inputs, value, active, parts: vec![None; activity.len()], history });
         // A rule is given all of the outputs, even those that nothing else uses.
-        if let Op::Call(callee, Some(_)) = op {
+        if let Op::Call(callee, Callee::WithGradient(_)) = op {
             for (part, ty) in callee.result_types().enumerate() {
                 self.apply(&Node { op: Op::Part(part), ..Node::input(ty) }, vec![slot], &activity[part..=part]);
             }
@@ -108,22 +110,22 @@ pub struct Pass<'a> {
     pub tape: &'a Tape,
     cotangents: Vec<Option<Array>>,
     /// In a loop's body, the terms of the captured matrices' cotangents that are left until after the loop.
-    pub postponed: Postponed,
+    pub deferred: Deferred,
 }
 
 impl<'a> Pass<'a> {
     pub fn new(tape: &'a Tape) -> Self {
-        Self { tape, cotangents: vec![None; tape.entries.len()], postponed: Postponed::default() }
+        Self { tape, cotangents: vec![None; tape.entries.len()], deferred: Deferred::default() }
     }
 
-    pub fn wants(&self, slot: Slot) -> bool {
+    pub fn needs_cotangent(&self, slot: Slot) -> bool {
         let Entry { active, value, .. } = &self.tape.entries[slot];
         *active && value.dtype().is_float() && value.size() > 0
     }
 
     /// Adds to the cotangent of `slot`, if it is to have one.
     pub fn add(&mut self, slot: Slot, term: impl FnOnce() -> Array) {
-        if self.wants(slot) {
+        if self.needs_cotangent(slot) {
             let term = term().astype(DType::F32).flatten();
             self.cotangents[slot] = Some(self.cotangents[slot].take().map_or(term.clone(), |sum| sum + term));
         }
@@ -137,7 +139,7 @@ impl<'a> Pass<'a> {
 
     /// Lets `change` add to the cotangent of `slot` in place, which costs only what it touches.
     pub fn update(&mut self, slot: Slot, change: impl FnOnce(Array) -> Array) {
-        if self.wants(slot) {
+        if self.needs_cotangent(slot) {
             let changed = change(self.take(slot));
             self.add(slot, || changed);
         }
@@ -146,7 +148,7 @@ impl<'a> Pass<'a> {
     /// Goes back through an operation by way of its `definition` in plainer ones, given its flat inputs.
     pub fn through(&mut self, inputs: &[Slot], cotangent: &Array, definition: impl FnOnce(&[Array]) -> Array) {
         let mut values = Vec::from_iter(inputs.iter().map(|&input| self.tape.value(input).clone()));
-        let wanted = Vec::from_iter((0..inputs.len()).filter(|&number| self.wants(inputs[number])));
+        let wanted = Vec::from_iter((0..inputs.len()).filter(|&number| self.needs_cotangent(inputs[number])));
         let (_, pullback) = vjp(Vec::from_iter(wanted.iter().map(|&number| values[number].clone())), |varied| {
             wanted.iter().zip(varied).for_each(|(&number, value)| values[number] = value);
             definition(&values).flatten()
@@ -173,7 +175,7 @@ impl<'a> Pass<'a> {
 
     fn back_from_parts(&mut self, entry: &Entry, cotangents: &[Option<Array>]) {
         match &entry.op {
-            Op::Call(_, Some(rule)) => self.custom(rule, &entry.inputs, &entry.parts, cotangents),
+            Op::Call(_, Callee::WithGradient(rule)) => self.custom(rule, &entry.inputs, &entry.parts, cotangents),
             Op::Loop(repeated) => self.repeat(repeated, entry, cotangents),
             Op::Custom(custom) => no_gradient(&format!("the kernel `{}`", custom.name)),
             _ => no_gradient("`quantize`"),
@@ -183,8 +185,7 @@ impl<'a> Pass<'a> {
     fn back(&mut self, entry: &Entry, g: Array) {
         let inputs = &entry.inputs[..];
         match &entry.op {
-            Op::Cast | Op::Copy => self.add(inputs[0], || g),
-            Op::Stop => self.add(inputs[1], || g),
+            Op::Cast => self.add(inputs[0], || g),
             Op::Bitcast if entry.value.dtype() == self.tape.value(inputs[0]).dtype() => self.add(inputs[0], || g),
             Op::Bitcast => no_gradient("`bitcast`"),
             Op::Dequantize(_) => no_gradient("a quantized array"),
@@ -192,10 +193,10 @@ impl<'a> Pass<'a> {
             Op::View(layout) => self.view(layout, inputs[0], &g),
             Op::Concat(widths) => self.concat(widths, inputs, &g),
             Op::Gather(place) => self.gather(place, inputs, &g),
-            Op::Scatter(place) => self.scatter(place, inputs, &g),
+            op @ (Op::Update(place) | Op::Scatter(Scatter { place, .. })) => self.write(op, place, inputs, &g),
             Op::Reduce(reduce) => self.reduce(reduce, entry, &g),
-            Op::RunningSums(rows) => self.running_sums(rows, inputs[0], &g),
-            Op::Product(product) => self.product(product, entry, &g),
+            Op::PrefixSum(rows) => self.prefix_sum(rows, inputs[0], &g),
+            Op::Matmul(product) => self.product(product, entry, &g),
             Op::Attention(attention) => self.attention(attention, inputs, &g),
             op => unreachable!("{op:?} gives no active floats"),
         }

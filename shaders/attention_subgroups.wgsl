@@ -1,0 +1,137 @@
+// What `attention_portable.wgsl` does, for adapters whose subgroups have a known size, with no barrier between keys.
+//
+// A set of KEY_THREADS lanes takes every so many keys, four at a time, and each lane eight features of them. A set keeps
+// running sums of its own, and those of all sets are merged at the end.
+
+const SUBGROUPS = THREADS / LANES;
+const SETS = THREADS / KEY_THREADS;
+alias Features = array<vec4f, 2>;
+
+var<workgroup> own_queries: array<f32, ROWS * KEY_THREADS * 8u>;
+// For each row and subgroup: the sums, the largest score and the total weight.
+var<workgroup> partial: array<vec4f, ROWS * SUBGROUPS * KEY_THREADS * 2u>;
+var<workgroup> peaks: array<f32, ROWS * SUBGROUPS>;
+var<workgroup> totals: array<f32, ROWS * SUBGROUPS>;
+
+struct InFlight { of_keys: array<keys::Chunk, 4>, of_values: array<values::Chunk, 4> }
+
+fn fetch_four(share: Share, first_key: u32, member: u32) -> InFlight {
+    var chunks: InFlight;
+    @unroll for (var u = 0u; u < 4u; u++) {
+        chunks.of_keys[u] = keys::fetch(key_row(share, first_key + u * SETS), min(member, KEY_CHUNKS - 1u));
+    }
+    @unroll for (var u = 0u; u < 4u; u++) {
+        chunks.of_values[u] = values::fetch(key_row(share, first_key + u * SETS), min(member, VALUE_CHUNKS - 1u));
+    }
+    return chunks;
+}
+
+fn load_queries(share: Share, thread: u32) -> array<Features, ROWS> {
+    for (var i = thread; i < ROWS * KEY_THREADS * 8u; i += THREADS) {
+        own_queries[i] = query_feature(share, i / (KEY_THREADS * 8u), i % (KEY_THREADS * 8u));
+    }
+    workgroupBarrier();
+    var queries: array<Features, ROWS>;
+    @unroll for (var i = 0u; i < ROWS * 8u; i++) {
+        queries[i / 8u][i / 4u % 2u][i % 4u] = own_queries[(i / 8u * KEY_THREADS + thread % KEY_THREADS) * 8u + i % 8u];
+    }
+    return queries;
+}
+
+fn largest_of_row(r: u32) -> f32 {
+    var largest = LOWEST;
+    @unroll for (var i = 0u; i < SUBGROUPS; i++) {
+        largest = max(largest, peaks[r * SUBGROUPS + i]);
+    }
+    return largest;
+}
+
+// All sets first agree on the largest score, so that their sums can simply be added.
+fn merge_sets(softmaxes: array<Softmax, ROWS>, sums: array<Features, ROWS>, subgroup: u32, lane: u32) {
+    @unroll for (var r = 0u; r < ROWS; r++) {
+        let peak = subgroupMax(softmaxes[r].largest);
+        if lane == 0u { peaks[r * SUBGROUPS + subgroup] = peak; }
+    }
+    workgroupBarrier();
+    @unroll for (var r = 0u; r < ROWS; r++) {
+        var softmax = softmaxes[r];
+        let shrink = rescale(&softmax, largest_of_row(r));
+        var low = sums[r][0] * shrink;
+        var high = sums[r][1] * shrink;
+        @unroll for (var gap = KEY_THREADS; gap < LANES; gap *= 2u) {
+            softmax.total += subgroupShuffleXor(softmax.total, gap);
+            low += subgroupShuffleXor(low, gap);
+            high += subgroupShuffleXor(high, gap);
+        }
+        let at = r * SUBGROUPS + subgroup;
+        if lane < KEY_THREADS {
+            partial[2u * (at * KEY_THREADS + lane)] = low;
+            partial[2u * (at * KEY_THREADS + lane) + 1u] = high;
+        }
+        if lane == 0u { totals[at] = softmax.total; }
+    }
+    workgroupBarrier();
+}
+
+@compute @workgroup_size(THREADS)
+fn main(
+    @builtin(workgroup_id) group: vec3u,
+    @builtin(subgroup_id) subgroup: u32,
+    @builtin(subgroup_invocation_id) lane: u32,
+) {
+    let thread = subgroup * LANES + lane;
+    let own_set = thread / KEY_THREADS;
+    let member = thread % KEY_THREADS;
+    let share = share_of(group.x, 1u);
+    var next = fetch_four(share, share.start + own_set, member);
+    let queries = load_queries(share, thread);
+    var ends: array<u32, ROWS>;
+    var softmaxes: array<Softmax, ROWS>;
+    var sums: array<Features, ROWS>;
+    @unroll for (var r = 0u; r < ROWS; r++) {
+        ends[r] = visible_end(share, r);
+        softmaxes[r] = no_scores();
+    }
+
+    for (var start = share.start; start < share.end; start += 4u * SETS) {
+        var four_values: array<Features, 4>;
+        var scores: array<vec4f, ROWS>;
+        @unroll for (var u = 0u; u < 4u; u++) {
+            let key = keys::decode(next.of_keys[u], 1.0);
+            four_values[u] = values::decode(next.of_values[u], 1.0);
+            @unroll for (var r = 0u; r < ROWS; r++) {
+                let score = dot(key[0], queries[r][0]) + dot(key[1], queries[r][1]);
+                scores[r][u] = select(0.0, score, KEY_CHUNKS == KEY_THREADS || member < KEY_CHUNKS);
+            }
+        }
+        if start + 4u * SETS < share.end { next = fetch_four(share, start + 4u * SETS + own_set, member); }
+        @unroll for (var gap = 1u; gap < KEY_THREADS; gap *= 2u) {
+            @unroll for (var r = 0u; r < ROWS; r++) {
+                scores[r] += subgroupShuffleXor(scores[r], gap);
+            }
+        }
+        let own_keys = start + own_set + vec4u(0u, 1u, 2u, 3u) * SETS;
+        @unroll for (var r = 0u; r < ROWS; r++) {
+            let visible = select(vec4f(minus_infinity()), scores[r], own_keys < vec4u(ends[r]));
+            var softmax = softmaxes[r];
+            let weighed = weigh(&softmax, visible, largest_of_four(visible));
+            softmaxes[r] = softmax;
+            sums[r] = array(sums[r][0] * weighed.shrink, sums[r][1] * weighed.shrink);
+            @unroll for (var i = 0u; i < 8u; i++) {
+                sums[r][i / 4u] = add_weighted(sums[r][i / 4u], weighed.weights[i % 4u], four_values[i % 4u][i / 4u]);
+            }
+        }
+    }
+
+    merge_sets(softmaxes, sums, subgroup, lane);
+    for (var i = thread; i < ROWS * VALUE_DIM; i += THREADS) {
+        let r = i / VALUE_DIM;
+        let d = i % VALUE_DIM;
+        var sum = vec2f();
+        @unroll for (var other = 0u; other < SUBGROUPS; other++) {
+            let at = r * SUBGROUPS + other;
+            sum += vec2f(partial[at * 2u * KEY_THREADS + d / 4u][d % 4u], totals[at]);
+        }
+        store_feature(share, r, d, sum.x, Softmax(largest_of_row(r), sum.y));
+    }
+}

@@ -1,0 +1,133 @@
+// How one `operand` of `gemm.wgsl` gets into workgroup memory, where its OWN_ROWS rows start at row FIRST_ROW.
+//
+// At every step, each thread moves a few chunks of it, which are its slots.
+
+const ROW_CHUNKS = DEPTH / operand::CHUNK;
+const SLOTS = (OWN_ROWS * ROW_CHUNKS + THREADS - 1u) / THREADS;
+// Whether its values may not fit the f16 of the matrix units.
+const IS_WATCHED = FRAGMENT > 0u && !operand::IS_F16;
+
+// Metal loads fragments only from arrays of scalars, and only it has the small ones.
+const QUAD_ELEMENTS = select(1u, 4u, FRAGMENT == 8u);
+@if(FRAGMENT == 8u) alias Element = f16;
+@else @if(FRAGMENT > 0u) alias Element = vec4<f16>;
+@else alias Element = vec4f;
+// The quads from one row to the next. The padding puts neighbouring rows in different banks.
+const PITCH = DEPTH / 4u + select(1u, 2u, FRAGMENT > 0u);
+var<workgroup> staged: array<Element, (ROWS + COLUMNS) * PITCH * QUAD_ELEMENTS>;
+
+struct Slot {
+    exists: bool,
+    // Its place in the tile, and the row of the operand that it reads.
+    row: u32,
+    chunk: u32,
+    source: u32,
+    // What it multiplies its values by in this pass, and what it has seen of them.
+    gain: f32,
+    peak: f32,
+    magnitudes: f32,
+    @if(IS_WATCHED) { seen: scaling::Seen, }
+}
+alias Slots = array<Slot, SLOTS>;
+alias Step = array<operand::Chunk, SLOTS>;
+alias InFlight = array<Step, AHEAD>;
+
+// Neighbouring threads take neighbouring elements of memory. The caller fills in the sources.
+fn slots_of(thread: u32) -> Slots {
+    var slots: Slots;
+    @unroll for (var s = 0u; s < SLOTS; s++) {
+        let number = s * THREADS + thread;
+        slots[s].exists = (s + 1u) * THREADS <= OWN_ROWS * ROW_CHUNKS || number < OWN_ROWS * ROW_CHUNKS;
+        slots[s].row = select(number, number / ROW_CHUNKS, operand::RUNS_ALONG_ROWS) % OWN_ROWS;
+        slots[s].chunk = select(number / OWN_ROWS, number, operand::RUNS_ALONG_ROWS) % ROW_CHUNKS;
+    }
+    return slots;
+}
+
+fn start_pass(slots: ptr<function, Slots>, is_scaled: bool) {
+    @unroll for (var s = 0u; s < SLOTS; s++) {
+        (*slots)[s].gain = 1.0;
+        (*slots)[s].peak = 0.0;
+        (*slots)[s].magnitudes = 0.0;
+        @if(IS_WATCHED && IS_LEFT) (*slots)[s].seen = scaling::Seen();
+        @else @if(IS_WATCHED) if is_scaled { (*slots)[s].gain = scaling::gain_of(FIRST_ROW + (*slots)[s].row); }
+    }
+}
+
+fn is_inside(slot: Slot, step: u32) -> bool { return !IS_RAGGED || step * ROW_CHUNKS + slot.chunk < size::chunks; }
+
+fn fetch_steps(chunks: ptr<function, InFlight>, slots: Slots, first_step: u32) {
+    @unroll for (var i = 0u; i < SLOTS * AHEAD; i++) {
+        let slot = slots[i / AHEAD];
+        let wanted = (first_step + i % AHEAD) * ROW_CHUNKS + slot.chunk;
+        let c = select(wanted, min(wanted, size::chunks - 1u), IS_RAGGED);
+        if slot.exists { (*chunks)[i % AHEAD][i / AHEAD] = operand::fetch(slot.source, c); }
+    }
+}
+
+// Puts the `values` of a slot's `chunk` in workgroup memory, or zeros if it is not `inside` its row.
+fn put(slot: Slot, chunk: operand::Chunk, values: operand::Values, inside: bool) {
+    let at = (FIRST_ROW + slot.row) * PITCH + slot.chunk * operand::QUADS;
+    @unroll for (var q = 0u; q < operand::QUADS; q++) {
+        @if(FRAGMENT > 0u && operand::IS_F16 && operand::BITS == 16u) {
+            let quad = bitcast<vec4<f16>>(select(vec2u(), vec2u(chunk[2u * q], chunk[2u * q + 1u]), inside));
+        } @else @if(FRAGMENT > 0u) {
+            let quad = vec4<f16>(select(vec4f(), values[q], inside));
+        } @else {
+            let quad = select(vec4f(), values[q], inside);
+        }
+        @if(QUAD_ELEMENTS == 1u) staged[at + q] = quad;
+        @else @unroll for (var i = 0u; i < 4u; i++) { staged[(at + q) * 4u + i] = quad[i]; }
+    }
+}
+
+fn stage(slots: ptr<function, Slots>, chunks: Step, step: u32, skips_dead_terms: bool) {
+    @unroll for (var s = 0u; s < SLOTS; s++) {
+        let slot = (*slots)[s];
+        if slot.exists {
+            let inside = is_inside(slot, step);
+            var values = operand::decode(chunks[s], slot.gain);
+            @if(operand::SKIPS_ZEROS) {
+                if skips_dead_terms { values = zeros::only_live(values, slot.chunk); }
+                (*slots)[s].magnitudes += sum_of_magnitudes(values);
+            }
+            @if(IS_WATCHED && IS_LEFT) (*slots)[s].seen = scaling::watch(slot.seen, values, inside);
+            @else @if(IS_WATCHED && operand::IS_QUANTIZED) (*slots)[s].peak = max(slot.peak, operand::peak_of(chunks[s]));
+            @else @if(IS_WATCHED) (*slots)[s].peak = max(slot.peak, scaling::largest_magnitude(values));
+            put(slot, chunks[s], values, inside);
+        }
+    }
+}
+
+// Loads and stages a step again, for a scaled pass. A branch for this in `stage` would cost every pass 4%.
+@if(IS_WATCHED && IS_LEFT)
+fn stage_band(slots: Slots, step: u32) {
+    @unroll for (var s = 0u; s < SLOTS; s++) {
+        let slot = slots[s];
+        if slot.exists && is_inside(slot, step) {
+            let chunk = operand::fetch(slot.source, step * ROW_CHUNKS + slot.chunk);
+            put(slot, chunk, scaling::take_band(operand::decode(chunk, 1.0), slot.row), true);
+        }
+    }
+    workgroupBarrier();
+}
+
+@if(SKIPS_ZEROS && IS_LEFT)
+fn mark_live_terms(slots: Slots, chunks: Step, thread: u32) {
+    zeros::start_step(thread);
+    @unroll for (var s = 0u; s < SLOTS; s++) {
+        if slots[s].exists { zeros::mark_live(operand::decode(chunks[s], 1.0), slots[s].chunk); }
+    }
+    workgroupBarrier();
+}
+
+// Tells the workgroup what this thread has seen in a pass. Gives false if a value that meets a cotangent is not finite.
+fn end_pass(slots: Slots, is_scaled: bool) -> bool {
+    var magnitudes = 0.0;
+    @unroll for (var s = 0u; s < SLOTS; s++) {
+        magnitudes += slots[s].magnitudes;
+        @if(IS_WATCHED && IS_LEFT) if !is_scaled { scaling::report_left(slots[s].row, slots[s].seen); }
+        @else @if(IS_WATCHED) atomicMax(&peaks[FIRST_ROW + slots[s].row], magnitude(slots[s].peak));
+    }
+    return is_finite(magnitudes);
+}

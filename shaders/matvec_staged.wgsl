@@ -1,0 +1,171 @@
+// One vector times the rows of a matrix: store(v, row, dot(vectors[v], w[row])), in f32.
+//
+// A workgroup first makes the vector ready in workgroup memory, while its first weights are on their way. If the vector
+// is the result of a norm, every workgroup works that out for itself, which saves a dispatch. Then each subgroup works
+// through its share of whole rows, ROWS at a time, with UNROLL chunks of each in flight in a lane.
+//
+// The host guarantees that subgroups have exactly LANES threads, that a share is at most that or 32, and that a row is a
+// whole number of chunks. Segments, pairs, masks and routing are as in `matvec.wgsl`.
+
+const SUBGROUPS = THREADS / LANES;
+// The chunks of a row that one lane takes, and the trips of the main loop that it takes them in.
+const STEPS = (CHUNKS + LANES - 1u) / LANES;
+const TRIPS = (STEPS + UNROLL - 1u) / UNROLL;
+// A line is one row of one matrix.
+const LINES = ROWS * MATRICES;
+alias Results = array<f32, MATRICES>;
+alias InFlight = array<array<w::Chunk, UNROLL>, LINES>;
+
+struct Share {
+    subgroup: u32,
+    first_row: u32,
+    // Where the rows of its matrix start.
+    base: u32,
+    // How many of its rows it has to compute. They come first.
+    count: u32,
+}
+
+@if(MASKED) {
+    // The rows that each subgroup found to be kept, and the workgroup's rows with those first.
+    var<workgroup> kept_counts: array<u32, SUBGROUPS>;
+    var<workgroup> order: array<u32, SUBGROUPS * MOST_SHARE>;
+
+    fn row_at(share: Share, place: u32) -> u32 { return order[place * SUBGROUPS + share.subgroup]; }
+
+    // Deals the kept rows out evenly, since a workgroup takes as long as its busiest subgroup. Gives this one's count.
+    fn deal_rows(vector: u32, first_row: u32, subgroup: u32, lane: u32) -> u32 {
+        let is_kept = fused::keeps(vector, min(first_row + min(lane, size::share - 1u), size::rows - 1u));
+        let kept_bits = subgroupBallot(is_kept).x & (0xffffffffu >> (32u - size::share));
+        if lane == 0u { kept_counts[subgroup] = countOneBits(kept_bits); }
+        workgroupBarrier();
+        var all_kept = 0u;
+        var kept_before = countOneBits(kept_bits & ((1u << lane) - 1u));
+        @unroll for (var other = 0u; other < SUBGROUPS; other++) {
+            all_kept += kept_counts[other];
+            kept_before += select(0u, kept_counts[other], other < subgroup);
+        }
+        let skipped_before = subgroup * size::share + lane - kept_before;
+        if lane < size::share { order[select(all_kept + skipped_before, kept_before, is_kept)] = first_row + lane; }
+        workgroupBarrier();
+        return (all_kept + SUBGROUPS - 1u - subgroup) / SUBGROUPS;
+    }
+} @else {
+    fn row_at(share: Share, place: u32) -> u32 { return share.first_row + place; }
+    fn deal_rows(vector: u32, first_row: u32, subgroup: u32, lane: u32) -> u32 { return size::share; }
+}
+
+fn weight_row(share: Share, place: u32) -> u32 { return share.base + min(row_at(share, place), size::rows - 1u); }
+
+// Loads from chunk `c` on, of the rows from `place` on.
+fn fetch_rows(share: Share, place: u32, c: u32) -> InFlight {
+    var chunks: InFlight;
+    @unroll for (var r = 0u; r < ROWS; r++) {
+        let row = weight_row(share, place + r);
+        @unroll for (var i = 0u; i < UNROLL * MATRICES; i++) {
+            const U = i / MATRICES;
+            chunks[r * MATRICES + i % MATRICES][U] = w[i % MATRICES]::fetch(row, min(c + U * LANES, CHUNKS - 1u));
+        }
+    }
+    return chunks;
+}
+
+fn stage_vector(source: u32, thread: u32) {
+    const PIECES = CHUNKS * staging::PIECES;
+    const ROUNDS = (PIECES + THREADS - 1u) / THREADS;
+    const EIGHTS = staging::PIECE / 8u;
+    var pieces: array<staging::Piece, ROUNDS>;
+    @unroll for (var i = 0u; i < ROUNDS * EIGHTS; i++) {
+        let piece = min(i / EIGHTS * THREADS + thread, PIECES - 1u);
+        let values = vectors::decode(vectors::fetch(source, piece * EIGHTS + i % EIGHTS), 1.0);
+        pieces[i / EIGHTS][i % EIGHTS * 2u] = values[0];
+        pieces[i / EIGHTS][i % EIGHTS * 2u + 1u] = values[1];
+    }
+    workgroupBarrier();
+    @unroll for (var i = 0u; i < ROUNDS; i++) {
+        staging::stage(i * THREADS + thread, pieces[i]);
+    }
+    workgroupBarrier();
+}
+
+// The lanes of a subgroup never part here. Each keeps the results of the row whose place is its number.
+fn multiply(share: Share, lane: u32, first_chunks: InFlight) -> Results {
+    var results: Results;
+    var sums: array<f32, LINES>;
+    var next = first_chunks;
+    var next_place = 0u;
+    var next_c = lane;
+    var goes_on = share.count > 0u;
+    for (var trip = 1u; goes_on; trip++) {
+        let chunks = next;
+        let place = next_place;
+        let c = next_c;
+        let ends_rows = trip % TRIPS == 0u;
+        next_c += UNROLL * LANES;
+        if ends_rows {
+            next_place += ROWS;
+            next_c = lane;
+            goes_on = !IS_ONE_PASS && next_place < share.count;
+        }
+        if goes_on { next = fetch_rows(share, next_place, next_c); }
+
+        @unroll for (var u = 0u; u < UNROLL; u++) {
+            let x = staging::load(min(c + u * LANES, CHUNKS - 1u));
+            const IS_WHOLE = ((TRIPS - 1u) * UNROLL + u + 1u) * LANES <= CHUNKS;
+            let is_inside = IS_WHOLE | (c + u * LANES < CHUNKS);
+            @unroll for (var line = 0u; line < LINES; line++) {
+                sums[line] = select(sums[line], dots[line % MATRICES]::add(sums[line], chunks[line][u], x), is_inside);
+            }
+        }
+        if ends_rows {
+            @unroll for (var line = 0u; line < LINES; line++) {
+                const M = line % MATRICES;
+                results[M] = select(results[M], subgroupAdd(sums[line]), lane == place + line / MATRICES);
+                sums[line] = 0.0;
+            }
+        }
+    }
+    return results;
+}
+
+@if(staging::SUMS_APART) {
+    fn finds_outliers(lane: u32) -> bool {
+        return staging::has_outliers(staging::watch_units(staging::Units(), 0u, lane));
+    }
+
+    fn multiply_in_floats(share: Share, lane: u32, source: u32) -> Results {
+        var results: Results;
+        // The count is hidden so that the driver does not unroll this loop, which seldom runs.
+        for (var trip = 0u; trip < hidden_bits(share.count * STEPS); trip++) {
+            let place = trip / STEPS;
+            let c = trip % STEPS * LANES + lane;
+            @unroll for (var m = 0u; m < MATRICES; m++) {
+                let term = dots[m]::in_floats(weight_row(share, place), min(c, CHUNKS - 1u), source);
+                results[m] += select(0.0, subgroupAdd(select(0.0, term, c < CHUNKS)), lane == place);
+            }
+        }
+        return results;
+    }
+}
+
+fn run(unit: u32, subgroup: u32, lane: u32) {
+    let thread = subgroup * LANES + lane;
+    let vector = select(0u, unit / size::tiles, ROUTED);
+    let first_row = ((unit - vector * size::tiles) * SUBGROUPS + subgroup) * size::share;
+    let source = fused::source(vector);
+    let share = Share(subgroup, first_row, fused::first_weight_row(vector), deal_rows(vector, first_row, subgroup, lane));
+    var first_chunks: InFlight;
+    if share.count > 0u { first_chunks = fetch_rows(share, 0u, lane); }
+
+    @if(HAS_NORM) vectors::find_norm(thread);
+    stage_vector(source, thread);
+
+    // After a norm the test is faster before the main loop, and otherwise after it, by up to a tenth on an H200.
+    @if(staging::SUMS_APART && HAS_NORM) let has_outliers = finds_outliers(lane);
+    var results = multiply(share, lane, first_chunks);
+    @if(staging::SUMS_APART && !HAS_NORM) let has_outliers = finds_outliers(lane);
+    @if(staging::SUMS_APART) if has_outliers { results = multiply_in_floats(share, lane, source); }
+
+    if lane >= size::share { return; }
+    let row = row_at(share, lane);
+    if row < size::rows { fused::store(vector, row, results); }
+}

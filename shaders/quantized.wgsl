@@ -1,0 +1,65 @@
+// A quantized operand, which kernels use as they do one of `dense.wgsl`. A value is scale * code + bias.
+//
+// A chunk lies in one group. It holds its codes, of BITS each, and then the words that `fused::scale_and_bias` needs.
+
+const QUADS = CHUNK / 4u;
+const CODE_WORDS = CHUNK * BITS / 32u;
+const TOP = (1u << BITS) - 1u;
+alias Chunk = array<u32, CHUNK_WORDS>;
+alias Values = array<vec4f, QUADS>;
+
+// The codes as floats, each times a power of two that `places` and LIFT undo.
+//
+// A code is masked where it lies, not shifted down, which saves an instruction for each weight. AS_HALVES, one mask
+// leaves two codes as subnormal f16s.
+fn codes_of(chunk: Chunk) -> Values {
+    var codes: Values;
+    @unroll for (var i = 0u; i < CHUNK; i++) {
+        const WORD = i * BITS / 32u;
+        const SHIFT = i * BITS % 32u;
+        @if(FLOAT_CODES) {
+            let code = e2m1_pair(chunk[WORD] >> (SHIFT % 16u))[SHIFT / 16u];
+        } @else @if(AS_HALVES) {
+            let pair = (chunk[WORD] >> (SHIFT % 16u / 8u * 8u)) & ((TOP * 0x10001u) << (SHIFT % 8u));
+            let code = unpack2x16float(pair)[SHIFT / 16u];
+        } @else @if(SHIFT + BITS <= 32u) {
+            let code = f32(chunk[WORD] & (TOP << SHIFT));
+        } @else {
+            let code = f32(((chunk[WORD] >> SHIFT) | (chunk[WORD + 1u] << (32u - SHIFT))) & TOP);
+        }
+        codes[i / 4u][i % 4u] = code;
+    }
+    return codes;
+}
+
+const LIFT = select(1.0f, 0x1p24f, AS_HALVES);
+
+fn places() -> Values {
+    var factors: Values;
+    @unroll for (var i = 0u; i < CHUNK; i++) {
+        const SHIFT = i * BITS % select(32u, 8u, AS_HALVES);
+        const LEFT_AT = select(0u, SHIFT, SHIFT + BITS <= 32u);
+        factors[i / 4u][i % 4u] = select(1.0 / f32(1u << LEFT_AT), 0x1p14f, FLOAT_CODES);
+    }
+    return factors;
+}
+
+// The values of a chunk, times `gain`.
+fn decode(chunk: Chunk, gain: f32) -> Values {
+    let line = fused::scale_and_bias(chunk) * gain;
+    let codes = codes_of(chunk);
+    let factors = places();
+    // Lifting a scale of a wider type than f16 could overflow, so the codes are lifted then.
+    let lifts = select(vec2f(LIFT, 1.0), vec2f(1.0, LIFT), HAS_SMALL_SCALES);
+    var values: Values;
+    @unroll for (var q = 0u; q < QUADS; q++) {
+        values[q] = fma(codes[q] * lifts.x, line.x * lifts.y * factors[q], vec4f(line.y));
+    }
+    return values;
+}
+
+// A bound on the magnitudes of a chunk's values.
+fn peak_of(chunk: Chunk) -> f32 {
+    let line = fused::scale_and_bias(chunk);
+    return max(abs(line.y), abs(line.x * f32(TOP) + line.y));
+}

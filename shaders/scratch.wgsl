@@ -1,0 +1,10 @@
+// Words through which workgroups hand each other a result. They are all 0 between dispatches.
+
+// Two threads of any workgroups each bring a word other than 0 to one place. The first to come gets 0, and the second
+// gets the first's word. Neither waits, and all that passes between them is in one atomic word, so WGSL needs no fence.
+fn meet(place: u32, own: u32) -> u32 {
+    @if(GUARDED) guarded(place, 0u, SCRATCH_WORDS);
+    let other = atomicExchange(&scratch[place], own);
+    if other != 0u { atomicStore(&scratch[place], 0u); }
+    return other;
+}

@@ -1,0 +1,340 @@
+//! Decides which values get a buffer, and which kernel computes each of the others.
+//!
+//! Values are visited from last to first, so all uses of one are known when it is reached. It is then, in order of
+//! preference: computed where it is used; computed by its first user and stored for the rest; or the start of a
+//! new group. Of a node that has a kernel of its own, fusion knows only the contract.
+
+mod prologue;
+mod siblings;
+mod uses;
+
+use crate::graph::Op;
+use crate::plan::Target;
+use crate::program::{After, Core, Group, Node, Placement, Program, Read, Role, Value};
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::collections::BTreeSet;
+use uses::{Path, Use, read_of};
+
+/// Bounds on one kernel, for the shader compiler's time and for our stack.
+const MAX_COST: usize = 2048;
+const MAX_NODES: usize = 128;
+const MAX_STACKED_VIEWS: usize = 16;
+/// Reductions in one kernel. Each adds a loop over the row, which counts toward the adapter's cap.
+const MAX_STAGES: usize = 16;
+/// A value is computed in at most this many places.
+const MAX_USES: usize = 4;
+/// Values this small, such as random keys, may be computed by several kernels.
+const TINY: usize = 16;
+
+/// What a region does, in order.
+pub enum Item {
+    Group(Group),
+    Loop(Value),
+    /// A user's shader.
+    Custom(Value),
+    /// Memory that later groups fill in.
+    Blank(Value),
+}
+
+/// A group that is still growing.
+pub struct FusionGroup {
+    pub group: Group,
+    pub position: Value,
+    /// What it would bind if it grew no further.
+    pub reads: FxHashSet<Value>,
+    pub cost: usize,
+    nodes: usize,
+}
+
+struct Fuser<'a> {
+    program: &'a mut Program,
+    target: &'a Target,
+    groups: Vec<FusionGroup>,
+    others: Vec<(Value, Item)>,
+    uses: Vec<Vec<Use>>,
+    /// Where a value is first needed in a buffer.
+    needed_at: Vec<Option<Value>>,
+    /// Where a value is updated in place.
+    updated_at: FxHashMap<Value, Value>,
+    parts: FxHashMap<Value, Vec<Value>>,
+    loop_kernels: FxHashSet<usize>,
+}
+
+/// Marks what `program` stores, and gives the items of each region.
+pub fn fuse(program: &mut Program, target: &Target) -> FxHashMap<usize, Vec<Item>> {
+    let count = program.nodes.len();
+    let (groups, others, updated_at, parts, loop_kernels) = Default::default();
+    let (uses, needed_at) = (vec![Vec::new(); count], vec![None; count]);
+    let mut fuser = Fuser { program, target, groups, others, uses, needed_at, updated_at, parts, loop_kernels };
+    for result in fuser.program.results.clone() {
+        fuser.need(result, count);
+    }
+    let mut first_use = vec![count; count];
+    for value in (0..count).rev() {
+        let uses = std::mem::take(&mut fuser.uses[value]);
+        if !uses.is_empty() || fuser.needed_at[value].is_some() {
+            first_use[value] =
+                uses.iter().map(|used| used.position).chain(fuser.needed_at[value]).fold(count, Value::min);
+            fuser.place(value, uses);
+        }
+    }
+
+    let mut items = fuser.others;
+    let groups =
+        if target.fuse { siblings::merge(fuser.program, target, fuser.groups, &first_use) } else { fuser.groups };
+    let others = BTreeSet::from_iter(items.iter().map(|item| item.0));
+    let mut groups = groups.into_iter().peekable();
+    while let Some(mut growing) = groups.next() {
+        let comes_just_before = |earlier: &FusionGroup| {
+            program.region(earlier.position) == program.region(growing.position)
+                && others.range(earlier.position..growing.position).next().is_none()
+        };
+        if let Some(norm) =
+            groups.next_if(|norm| comes_just_before(norm) && prologue::fits(program, target, norm, &growing))
+        {
+            prologue::join(program, norm, &mut growing);
+        }
+        items.push((growing.position, Item::Group(growing.group)));
+    }
+    items.sort_by_key(|item| item.0);
+    let mut regions: FxHashMap<usize, Vec<Item>> = FxHashMap::default();
+    for (position, item) in items {
+        regions.entry(program.region(position)).or_default().push(item);
+    }
+    regions
+}
+
+impl Fuser<'_> {
+    fn need(&mut self, value: Value, position: Value) {
+        self.needed_at[value] = Some(self.needed_at[value].map_or(position, |known| known.min(position)));
+    }
+
+    fn add_use(&mut self, value: Value, new: Use) {
+        // Uses by one group arrive together, so only the latest can be the same.
+        let same = |old: &Use| (old.group, old.position, old.path) == (new.group, new.position, new.path);
+        if !self.uses[value].iter().rev().take(2 * MAX_USES).any(same) {
+            self.uses[value].push(new);
+        }
+    }
+
+    fn place(&mut self, value: Value, mut uses: Vec<Use>) {
+        let (node, region) = (self.program.nodes[value].clone(), self.program.region(value));
+        let in_loop_kernel = self.loop_kernels.contains(&region);
+        if matches!(node.op, Op::Loop(_)) {
+            return self.place_loop(value, in_loop_kernel);
+        }
+        if in_loop_kernel {
+            return node.inputs.iter().for_each(|&input| self.add_use(input, Use::from_memory(value)));
+        }
+        if matches!(node.op, Op::Custom(_)) {
+            node.inputs.iter().for_each(|&input| self.need(input, value));
+            return self.others.push((value, Item::Custom(value)));
+        }
+        if self.program.is_free(value) {
+            let stacked = uses.iter().any(|used| used.views >= MAX_STACKED_VIEWS);
+            if !stacked && !self.is_overwritten_before(value, &uses) {
+                return self.inline(value, &uses);
+            }
+        } else if matches!(node.op, Op::Input | Op::Empty | Op::Part(_)) {
+            self.program.stored[value] = true;
+            if let Op::Part(_) = node.op {
+                self.need(node.inputs[0], value);
+                self.parts.entry(node.inputs[0]).or_default().push(value);
+            } else if self.program.nodes[value].role == Role::Computed {
+                self.others.push((value, Item::Blank(value)));
+            }
+            return;
+        } else if self.target.fuse || matches!(node.op, Op::Dequantize(_)) {
+            for used in uses
+                .extract_if(.., |used| {
+                    used.group.is_none_or(|group| self.program.region(self.groups[group].position) != region)
+                })
+                .collect::<Vec<_>>()
+            {
+                self.need(value, used.position);
+            }
+            if self.is_overwritten_before(value, &uses) {
+                return self.start_group(value);
+            }
+            if self.is_worth_repeating(value, &uses) {
+                return self.inline(value, &uses);
+            }
+            if self.join_first_user(value, &uses) {
+                return;
+            }
+        }
+        self.start_group(value);
+    }
+
+    fn place_loop(&mut self, value: Value, in_loop_kernel: bool) {
+        let body = &self.program.bodies[&value];
+        let (inits, results) = (body.inits.clone(), [&body.next[..], &body.rows].concat());
+        let is_kernel = in_loop_kernel || matches!(body.placement, Placement::Kernel { .. });
+        if is_kernel {
+            self.loop_kernels.insert(body.region);
+        }
+        for (values, inside_kernel) in [(inits, in_loop_kernel), (results, is_kernel)] {
+            for used in values {
+                if inside_kernel { self.add_use(used, Use::from_memory(value)) } else { self.need(used, value) }
+            }
+        }
+        if !in_loop_kernel {
+            self.others.push((value, Item::Loop(value)));
+        }
+    }
+
+    /// Whether putting off `value` would have it read an array that has been updated since, which would force a copy.
+    fn is_overwritten_before(&self, value: Value, uses: &[Use]) -> bool {
+        let last_use = uses.iter().map(|used| used.position).max();
+        let reads = self.program.nodes[value].inputs.iter().map(|&input| self.program.base(input));
+        let mut updates = reads.filter_map(|base| self.updated_at.get(&base));
+        updates.any(|&update| update > value && last_use >= Some(update))
+    }
+
+    /// Whether the group stays within bounds if it computes `value` too, and stores that many `more` outputs.
+    fn has_room(&self, group: usize, value: Value, more: usize) -> bool {
+        let (growing, node) = (&self.groups[group], &self.program.nodes[value]);
+        let new = node.inputs.iter().filter(|&&input| !growing.reads.contains(&input) && self.is_bound(input));
+        let contracts = growing.group.anchors().chain([value]).filter_map(|anchor| self.program.contract(anchor));
+        let extra = contracts.map(|contract| contract.extra_bindings).max().unwrap_or(0);
+        // One for the status buffer, and one in case a matvec reads a buffer at two widths.
+        let bindings = growing.reads.len() - usize::from(growing.reads.contains(&value))
+            + new.count()
+            + growing.group.outputs.len()
+            + more
+            + extra
+            + 2;
+        let cost = growing.cost + node.op.pointwise_cost().unwrap_or(0);
+        bindings <= self.target.caps.max_bindings && cost <= MAX_COST && growing.nodes < MAX_NODES
+    }
+
+    fn is_bound(&self, value: Value) -> bool {
+        !self.program.is_free(self.program.base(value))
+    }
+
+    fn is_worth_repeating(&self, value: Value, uses: &[Use]) -> bool {
+        let Node { op, ty, .. } = &self.program.nodes[value];
+        let (Some(cost), None, [first, ..]) = (op.pointwise_cost(), self.needed_at[value], uses) else { return false };
+        // Work for a whole row is hoisted by the shader compiler, and conversions are cheaper than their results.
+        let is_light = matches!(op, Op::Cast | Op::Dequantize(_));
+        let reads: u64 = uses.iter().filter(|used| !matches!(used.path, Path::Row(_))).map(|used| used.reads).sum();
+        let is_cheap = is_light || reads.saturating_sub(ty.len as u64) * cost as u64 <= self.target.profile.free_work;
+        let is_local = ty.len <= TINY || uses.iter().all(|used| used.group == first.group);
+        is_cheap
+            && is_local
+            && uses.len() <= MAX_USES
+            && uses.iter().filter_map(|used| used.group).all(|group| self.has_room(group, value, 0))
+    }
+
+    /// Has the first group that uses `value` compute it, and store it if anything else needs it.
+    fn join_first_user(&mut self, value: Value, uses: &[Use]) -> bool {
+        let Some(&Use { group: Some(group), position, .. }) = uses.iter().min_by_key(|used| used.position) else {
+            return false;
+        };
+        let (own, later): (Vec<&Use>, Vec<&Use>) = uses.iter().partition(|used| used.group == Some(group));
+        let in_step = self.program.ty(value).len == self.groups[group].group.len
+            && own.iter().all(|used| used.path == Path::Same);
+        let is_stored = !later.is_empty() || self.needed_at[value].is_some();
+        let in_time = self.needed_at[value].is_none_or(|needed| needed > position);
+        if is_stored && !(in_step && in_time) || !self.has_room(group, value, usize::from(is_stored)) {
+            return false;
+        }
+        let fits = self.fits_core(value, &self.groups[group].group.core, in_step, &own);
+        if fits {
+            if is_stored {
+                self.program.stored[value] = true;
+                self.groups[group].group.outputs.push(value);
+            }
+            self.take_in(group, value);
+        }
+        fits
+    }
+
+    /// Whether a group with this `core` can compute `value` for its `own` uses, which may all be `in_step` with it.
+    fn fits_core(&self, value: Value, core: &Core, in_step: bool, own: &[&Use]) -> bool {
+        let node = &self.program.nodes[value];
+        let Some(contract) = self.program.contract(value) else { return in_step && node.op.pointwise_cost().is_some() };
+        match (contract.after, core) {
+            (After::Runs(runs), _) => {
+                let row = (runs.rows.inner == 1 && runs.per_row() == 1).then_some(Path::Row(runs.rows.len));
+                let lines_up = own.iter().all(|used| used.path == Path::Same || Some(used.path) == row);
+                let is_next_stage = matches!(core, Core::Reductions { runs: known, stages } if *known == runs && stages.len() < MAX_STAGES);
+                lines_up && (matches!(core, Core::Map) || is_next_stage)
+            }
+            (After::Elementwise, Core::Map) => in_step,
+            (After::Elementwise, &Core::Anchor { anchor, paired: None }) => {
+                let (other, Some(free)) = (&self.program.nodes[anchor], &contract.beside.pair) else { return false };
+                let agree = |number: usize| free.contains(&number) || node.inputs[number] == other.inputs[number];
+                in_step && (&node.op, &node.choice) == (&other.op, &other.choice) && (0..node.inputs.len()).all(agree)
+            }
+            _ => false,
+        }
+    }
+
+    fn start_group(&mut self, value: Value) {
+        let Node { op, inputs, ty, .. } = &self.program.nodes[value];
+        let len = if matches!(op, Op::Update(_)) { self.program.ty(inputs[1]).len } else { ty.len };
+        let group = Group {
+            core: Core::Map,
+            outputs: self.parts.remove(&value).unwrap_or(vec![value]),
+            len,
+            siblings: Vec::new(),
+            prologue: None,
+        };
+        self.groups.push(FusionGroup { group, position: value, reads: FxHashSet::default(), cost: 0, nodes: 0 });
+        self.take_in(self.groups.len() - 1, value);
+        self.program.stored[value] = true;
+    }
+
+    /// Has `group` compute each element of `value` once.
+    fn take_in(&mut self, group: usize, value: Value) {
+        let FusionGroup { group: Group { core, len, .. }, position, .. } = &mut self.groups[group];
+        match (self.program.contract(value).map(|contract| contract.after), &mut *core) {
+            (None, _) => {}
+            (Some(After::Runs(_)), Core::Reductions { stages, .. }) => stages.insert(0, value),
+            (Some(After::Runs(runs)), _) => *core = Core::Reductions { runs, stages: vec![value] },
+            (_, Core::Anchor { paired, .. }) => *paired = Some(value),
+            _ => *core = Core::Anchor { anchor: value, paired: None },
+        }
+        let used = Use { group: Some(group), position: *position, path: Path::Same, reads: *len as u64, views: 0 };
+        self.inline(value, &[used]);
+    }
+
+    /// Has each of `uses` compute `value`, so that they become uses of its inputs.
+    fn inline(&mut self, value: Value, uses: &[Use]) {
+        let node = self.program.nodes[value].clone();
+        let Node { op, inputs, .. } = &node;
+        let bound: Vec<Value> = inputs[usize::from(matches!(op, Op::Update(_)))..]
+            .iter()
+            .copied()
+            .filter(|&input| self.is_bound(input))
+            .collect();
+        for &used in uses {
+            if let Some(growing) = used.group.map(|group| &mut self.groups[group]) {
+                growing.reads.remove(&value);
+                growing.reads.extend(&bound);
+                growing.cost += op.pointwise_cost().unwrap_or(0);
+                growing.nodes += usize::from(!self.program.is_free(value));
+            }
+            for (number, &input) in inputs.iter().enumerate() {
+                let (len, same) = (self.program.ty(input).len, Use { views: 0, ..used });
+                let new = match (read_of(&node, number), op, number) {
+                    (Some(Read::Memory), ..) => Use::from_memory(used.position),
+                    (Some(Read::InStep), ..) => Use { reads: len as u64, ..same },
+                    (Some(Read::Elements { times }), ..) => {
+                        Use { reads: (len * times) as u64, ..same.elsewhere(value, number) }
+                    }
+                    (_, Op::View(layout), _) => used.through(value, layout, len),
+                    (_, Op::Update(_), 0) => {
+                        self.need(input, value);
+                        self.updated_at.insert(input, value);
+                        continue;
+                    }
+                    (_, Op::Concat(_) | Op::Dequantize(_), _) | (_, Op::Gather(_), 0) => same.elsewhere(value, number),
+                    _ => same,
+                };
+                self.add_use(input, new);
+            }
+        }
+    }
+}

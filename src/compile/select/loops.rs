@@ -1,0 +1,96 @@
+//! Prepares loops for the way in which they were placed.
+
+use super::Selector;
+use crate::graph::{Indexed, Layout, Matmul, Op, Type};
+use crate::program::{Body, Division, Node, Placement, Program, Role, Value};
+use rustc_hash::FxHashMap;
+use std::cmp::Reverse;
+
+#[derive(Clone, Copy)]
+pub struct LoopKernel {
+    /// The region of its outermost body, and the one around that.
+    region: usize,
+    outside: usize,
+    division: Division,
+}
+
+/// The loop kernel of each region that is in one.
+pub fn kernel_regions(program: &Program) -> FxHashMap<usize, LoopKernel> {
+    let (mut kernels, mut outermost_first) = (FxHashMap::default(), Vec::from_iter(&program.bodies));
+    outermost_first.sort_by_key(|&(&node, _)| Reverse(node));
+    for (&node, body) in outermost_first {
+        let outside = program.region(node);
+        let kernel = match body.placement {
+            Placement::Kernel { division, .. } => LoopKernel { region: body.region, outside, division },
+            Placement::Inside => kernels[&outside],
+            Placement::Replay(_) => continue,
+        };
+        kernels.insert(body.region, kernel);
+    }
+    kernels
+}
+
+impl Selector<'_> {
+    /// A loop kernel computes every node by its definition, so there is nothing to choose but the order of weights.
+    ///
+    /// Coupled lanes are the columns of a product. Weights that are stored with a row for each column, as those of a
+    /// linear layer are, get transposed once before the loop, so that neighbouring threads load neighbouring words.
+    pub(super) fn in_loop_kernel(&mut self, mut node: Node, kernel: &LoopKernel) -> Value {
+        if let Op::Matmul(Matmul { batch: 1, n, k, format: None, transposed: false, .. }) = node.op
+            && kernel.division.coupled > 1
+            && self.out.program.region(node.inputs[1]) < kernel.region
+            && self.out.program.runs_along_last_axis(node.inputs[1])
+            && n.min(k) > 1
+        {
+            node.inputs[1] = self.out.in_region(kernel.outside, |out| {
+                let by_terms = out.view(node.inputs[1], Layout::strided(&[(k, 1), (n, k)]));
+                let stored = out.contiguous(by_terms);
+                out.view(stored, Layout::strided(&[(n, 1), (k, n)]))
+            });
+        }
+        self.out.append(node)
+    }
+
+    /// Adds the loop `node`, given its old `body` and the new value of each old one.
+    pub(super) fn repeat(&mut self, mut node: Node, mut body: Body, values: &[Value]) -> Value {
+        let Body { step, inits, carries, next, rows, outputs, .. } = &mut body;
+        [inits, carries, next, rows].into_iter().flatten().chain([step]).for_each(|value| *value = values[*value]);
+        outputs.clear();
+        if body.placement != Placement::Inside {
+            body.inits.iter_mut().for_each(|init| *init = self.out.in_memory(*init));
+        }
+        if matches!(body.placement, Placement::Replay(_)) {
+            self.carry_stacks(&mut body);
+            self.out.in_region(body.region, |out| body.next.iter_mut().for_each(|next| *next = out.in_memory(*next)));
+        }
+        node.inputs = body.inits[..].into();
+        let value = self.out.append(node);
+        self.out.program.bodies.insert(value, body);
+        value
+    }
+
+    /// Adds one output of a node that has several.
+    pub(super) fn part(&mut self, node: Node) -> Value {
+        let (whole, part) = (node.inputs[0], self.out.append(node));
+        if let Some(body) = self.out.program.bodies.get_mut(&whole) {
+            body.outputs.push(part);
+        }
+        part
+    }
+
+    /// Makes each stack a carry that a step updates in place, so that the kernel which makes a row also stores it.
+    fn carry_stacks(&mut self, body: &mut Body) {
+        for row in std::mem::take(&mut body.rows) {
+            let (Type { dtype, len }, steps) = (self.out.ty(row), body.steps());
+            let ty = Type::new(dtype, len * steps);
+            body.inits.push(self.out.unique(Op::Empty, &[], ty));
+            self.out.in_region(body.region, |out| {
+                let (stack, step) = (out.input(ty, Role::Carry), out.view(body.step, Layout::strided(&[(len, 0)])));
+                let place =
+                    Indexed { base: Layout::contiguous(&[len]), stride: len, limit: steps, varies: vec![false] };
+                body.next.push(out.unique(Op::Update(place), &[stack, row, step], ty));
+                body.carries.push(stack);
+            });
+        }
+    }
+}

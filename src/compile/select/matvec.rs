@@ -1,0 +1,181 @@
+//! A few vectors times the rows of matrices. There are three kernels, which differ in where the vectors wait:
+//!
+//! - The plain one keeps a chunk of each vector in registers. It works on any adapter.
+//! - The staged one puts one whole vector in workgroup memory. It can make it first, and can turn it into integers.
+//! - The batch one puts eight vectors there as integers, a slab at a time.
+
+use super::matmul::reads;
+use crate::graph::{DType, Grouping, Matmul};
+use crate::plan::{Caps, MatvecShape, Target};
+use crate::program::{
+    Algorithm, BatchShape, Before, Beside, Choice, Contract, Matrices, Program, Read, Schedule, StagedShape,
+    can_sum_apart, chunk_values,
+};
+
+/// The most that the plain kernel takes, for the partial sums of its threads or subgroups.
+const PLAIN_BYTES: usize = 8 << 10;
+/// The most rows for one subgroup of the staged kernel: each has a bit of a word.
+const MAX_SHARE: usize = 32;
+/// The workgroup memory that each chunk of a slab of the batch kernel takes, at most.
+const SLAB_CHUNK_BYTES: usize = 640;
+
+/// Whether the codes of `matmul` can meet its `vectors` in integers, as `shaders/staging.wgsl` describes.
+fn takes_integers(caps: &Caps, matmul: Matmul, vectors: DType) -> bool {
+    let is_narrow = matmul.format.is_some_and(|format| format.bits() < 8);
+    caps.byte_dots && matches!(vectors, DType::F16 | DType::BF16) && can_sum_apart(matmul) && is_narrow
+}
+
+/// The threads in a workgroup of the staged kernel, and those in a subgroup.
+fn staged_threads(Target { caps, profile, overrides, .. }: &Target) -> Option<(usize, usize)> {
+    let lanes = caps.subgroup_size().filter(|_| overrides.matvec.is_none())?;
+    Some(((profile.staged_subgroups * lanes).min(Caps::MAX_SUBGROUP_THREADS), lanes))
+}
+
+/// The workgroup memory of the staged kernel with any siblings of the same kind, if it can do `matmul`.
+fn staged_bytes(target @ Target { caps, .. }: &Target, matmul: Matmul, integers: bool) -> Option<usize> {
+    let Matmul { m, k, format, masked, routing, .. } = matmul;
+    let (threads, lanes) = staged_threads(target).filter(|_| m == 1 || routing.is_some())?;
+    let (subgroups, chunk) = (threads / lanes, chunk_values(format, 32));
+    let shape = StagedShape { chunk, chunks: k / chunk, integers, share: 1, rows: 1, unroll: 1 };
+    // A sibling in integers may have twice as many chunks, though it takes less in all.
+    let chunks = if integers { shape.chunks } else { shape.chunks.max(k / 16) };
+    let words = 2 * chunks + 2 * subgroups + if masked { subgroups * (1 + MAX_SHARE) } else { 0 };
+    let bytes = 16 * shape.staged_words() + 4 * words + 64;
+    // A workgroup's rows cannot be split among dispatches.
+    (bytes <= caps.workgroup_bytes && (subgroups * k * 4) as u64 <= caps.max_binding_bytes).then_some(bytes)
+}
+
+/// The plain kernel or the staged one. Which it is depends on what is fused with it.
+pub fn choice(target: &Target, matmul @ Matmul { m, k, masked, routing, .. }: Matmul, vectors: DType) -> Choice {
+    let integers = takes_integers(&target.caps, matmul, vectors);
+    let staged = staged_bytes(target, matmul, integers);
+    let contract = Contract {
+        reads: reads(matmul, Read::Memory, Read::Elements { times: 1 }),
+        workgroup_bytes: staged.unwrap_or(0).max(PLAIN_BYTES),
+        before: staged.map_or(Before::Nothing, |_| Before::Norm { len: k }),
+        beside: Beside {
+            pair: Some(matmul.weights()),
+            siblings: routing.is_none().then_some([0, m, usize::from(masked)]),
+        },
+        ..Contract::default()
+    };
+    Choice { algorithm: Algorithm::Matvec { integers }, contract }
+}
+
+pub fn schedule(program: &Program, target: &Target, all: &[Matrices]) -> Schedule {
+    let choices = all.iter().flat_map(|it| it.group.anchors().next()).flat_map(|anchor| &program.nodes[anchor].choice);
+    let can_stage = choices.clone().all(|choice| choice.contract.before != Before::Nothing);
+    let integers = Vec::from_iter(choices.map(|choice| choice.algorithm == Algorithm::Matvec { integers: true }));
+    // In floats and without a norm to do, staging gains nothing.
+    match staged_threads(target).filter(|_| can_stage && (all[0].group.prologue.is_some() || integers.contains(&true)))
+    {
+        Some((threads, lanes)) => staged(target, all, &integers, threads, lanes),
+        None => plain(target, all),
+    }
+}
+
+fn plain(Target { caps, profile, overrides, .. }: &Target, all: &[Matrices]) -> Schedule {
+    let Matmul { m, k, masked, routing, .. } = all[0].matmul;
+    let vectors = if routing.is_some() { 1 } else { m.div_ceil(m.div_ceil(4)) };
+    let segment = |Matrices { matmul, weights, bits, .. }: &Matrices| {
+        let wanted = overrides.matvec.unwrap_or(match bits {
+            ..=8 if matmul.n * m * weights.len() * k < 8 << 20 => {
+                MatvecShape { chunk: if k < 2048 { 8 } else { profile.matvec_small.chunk }, ..profile.matvec_small }
+            }
+            ..=8 => profile.matvec_quantized,
+            _ if m == 1 && !masked && k >= 16 * profile.matvec_dense_wide.threads => profile.matvec_dense_wide,
+            _ => profile.matvec_dense,
+        });
+        // Without subgroups, every thread's sums pass through workgroup memory.
+        let (chunk, most_threads) =
+            (chunk_values(matmul.format, wanted.chunk), if caps.subgroups.is_some() { 256 } else { 64 });
+        MatvecShape {
+            threads: wanted.threads.min((k / chunk).next_power_of_two()).clamp(32, most_threads),
+            rows: wanted.rows.min(16 / vectors).div_ceil(weights.len()),
+            unroll: (wanted.unroll * wanted.chunk).div_ceil(chunk * vectors),
+            chunk,
+        }
+    };
+    let segments = Vec::from_iter(all.iter().map(segment));
+    Schedule::Matvec { threads: segments.iter().map(|shape| shape.threads).fold(32, usize::max), vectors, segments }
+}
+
+fn staged(
+    Target { caps, profile, .. }: &Target,
+    all: &[Matrices],
+    integers: &[bool],
+    threads: usize,
+    lanes: usize,
+) -> Schedule {
+    let (Matmul { m, k, masked, .. }, subgroups) = (all[0].matmul, threads / lanes);
+    let all_rows: usize = all.iter().map(|matrices| m * matrices.matmul.n).sum();
+    let vector_bytes = k * if integers.contains(&false) { 4 } else { 2 };
+    // The workgroups that a core has room for. With only one, it takes more loads to hide the wait, and there are
+    // registers to spare.
+    let room = (caps.workgroup_bytes * 5 / 6 / vector_bytes).max(1);
+    let in_flight = if room == 1 { 8 } else { 4 };
+    let most_share = lanes.min(MAX_SHARE).min((caps.max_binding_bytes / (subgroups * k * 4) as u64) as usize);
+    let segment = |(Matrices { matmul, weights, bits, .. }, &integers): (&Matrices, &bool)| {
+        let chunk = chunk_values(matmul.format, 32);
+        let steps = (k / chunk).div_ceil(lanes);
+        // Codes of 2 bits take less time to read than the vector does, so two rows share that where there are too many
+        // for the start to matter.
+        let least = if *bits == 2 && all_rows >= 256 * profile.round_cores() { 2 } else { 1 };
+        let rows = (in_flight / steps).max(least).div_ceil(weights.len()).min(all_rows / (16 * profile.round_cores()));
+        let rows = if masked { 1 } else { rows.clamp(1, most_share) };
+        // Each workgroup has to stage the vector, so there are no more than can run at once. Those that make one pass
+        // load nothing ahead, which leaves registers for a fourth.
+        let passes = match all_rows.div_ceil(subgroups * rows) {
+            all if all <= profile.cores * room.min(4) => 1,
+            all => all.div_ceil(profile.cores * room.min(3)),
+        };
+        let unroll = steps.div_ceil(steps.div_ceil(in_flight.div_ceil(rows * weights.len())));
+        StagedShape { chunk, chunks: k / chunk, integers, share: rows * passes.min(most_share / rows), rows, unroll }
+    };
+    Schedule::StagedMatvec { threads, lanes, segments: all.iter().zip(integers).map(segment).collect() }
+}
+
+/// About how many workgroups of the batch kernel `matmul` has work for, with the most threads for a column.
+fn batch_workgroups(Matmul { m, n, routing, .. }: Matmul) -> usize {
+    let columns = BatchShape::THREADS / BatchShape::ROWS * BatchShape::COLUMNS;
+    routing.map_or(m.div_ceil(BatchShape::ROWS), |routing| routing.experts) * n / columns
+}
+
+/// The chunks of a row that it takes between two barriers. More would leave room for only one workgroup on a core.
+fn slab_chunks(caps: &Caps) -> usize {
+    32.min(caps.workgroup_bytes / SLAB_CHUNK_BYTES)
+}
+
+/// The batch kernel, if it is the best for `matmul`.
+pub fn batch_choice(target: &Target, matmul: Matmul, vectors: DType, grouping: Option<Grouping>) -> Option<Choice> {
+    let (Target { caps, profile, overrides, .. }, Matmul { m, n, k, transposed, masked, routing, .. }) =
+        (target, matmul);
+    // A code is under a byte. A routed product binds all its experts, which may take many windows.
+    let fits_one_binding = (routing.map_or(1, |routing| routing.experts) * n * k) as u64 <= caps.max_binding_bytes;
+    let is_few = match routing {
+        Some(routing) => grouping.is_some() && m <= profile.batch_rows_of_experts * routing.experts,
+        None => {
+            let is_small_batch = (profile.batch_min_vectors..=profile.matvec_max_vectors).contains(&m);
+            let is_faster = is_small_batch && batch_workgroups(matmul) >= profile.busy_workgroups();
+            is_faster && !transposed && !masked && fits_one_binding && overrides.matvec.is_none()
+        }
+    };
+    let can_run = caps.subgroup_size().is_some_and(|lanes| lanes >= BatchShape::ROWS)
+        && BatchShape::iterations(k) <= caps.max_iterations
+        && takes_integers(caps, matmul, vectors);
+    let contract = || Contract {
+        reads: reads(matmul, Read::Memory, Read::Elements { times: 1 }),
+        workgroup_bytes: slab_chunks(caps) * SLAB_CHUNK_BYTES,
+        beside: Beside { pair: fits_one_binding.then(|| matmul.weights()), siblings: None },
+        ..Contract::default()
+    };
+    (is_few && can_run).then(|| Choice { algorithm: Algorithm::BatchMatvec(grouping), contract: contract() })
+}
+
+pub fn schedule_batch(Target { caps, profile, .. }: &Target, Matrices { matmul, weights, .. }: &Matrices) -> Schedule {
+    // With fewer threads for a column, a workgroup stages its rows for more columns.
+    let threads_per_column = if weights.len() * batch_workgroups(*matmul) > profile.cores { 4 } else { 8 };
+    let steps = matmul.k.div_ceil(threads_per_column * chunk_values(matmul.format, 32));
+    let slab = steps.div_ceil(steps.div_ceil(slab_chunks(caps) / threads_per_column));
+    Schedule::BatchMatvec(BatchShape { threads_per_column, steps, slab })
+}

@@ -1,0 +1,96 @@
+//! Chooses algorithms. No other module does.
+//!
+//! [`select`] rewrites a program so that each node is either elementwise work, or has a [`Choice`] of kernel with its
+//! contract. An operation that takes several kernels becomes several nodes. After fusion, [`schedule`] shares out the
+//! work of each matvec, which depends on what was fused with it.
+
+mod attention;
+mod gemm;
+mod loops;
+mod matmul;
+mod matvec;
+mod prefix;
+mod reduce;
+mod scatter;
+mod shaped;
+mod sort;
+mod vecmat;
+
+use super::builder::Builder;
+use crate::graph::{Op, Type};
+use crate::plan::Target;
+use crate::program::{After, Algorithm, Choice, Contract, Group, Matrices, Node, Program, Read, Schedule, Value};
+
+struct Selector<'a> {
+    target: &'a Target,
+    out: Builder,
+}
+
+pub fn select(meaning: Program, target: &Target) -> Program {
+    let (mut selector, loop_kernels) = (Selector { target, out: Builder::default() }, loops::kernel_regions(&meaning));
+    let Program { nodes, mut bodies, results, .. } = meaning;
+    // The new value of each old one.
+    let mut values: Vec<Value> = Vec::with_capacity(nodes.len());
+    for mut node in nodes {
+        node.inputs.iter_mut().for_each(|input| *input = values[*input]);
+        selector.out.region = node.region;
+        let value = match (&node.op, loop_kernels.get(&node.region)) {
+            (Op::Loop(_), _) => {
+                let body = bodies.remove(&values.len()).expect("a loop has a body");
+                selector.repeat(node, body, &values)
+            }
+            (Op::Part(_), _) => selector.part(node),
+            (_, Some(kernel)) => selector.in_loop_kernel(node, kernel),
+            (_, None) => selector.operation(node),
+        };
+        values.push(value);
+    }
+    selector.out.region = 0;
+    let results = results.into_iter().map(|result| selector.out.in_memory(values[result])).collect();
+    let mut program = selector.out.program;
+    program.results = results;
+    program.count_uses();
+    program
+}
+
+/// How the work of `group` is shared among threads.
+pub fn schedule(program: &Program, target: &Target, group: &Group) -> Schedule {
+    let all = || Matrices::with_siblings(program, group);
+    match group.anchors().next().and_then(|anchor| program.algorithm(anchor)) {
+        Some(Algorithm::Matvec { .. }) => matvec::schedule(program, target, &all()),
+        Some(Algorithm::BatchMatvec(_)) => matvec::schedule_batch(target, &all()[0]),
+        Some(Algorithm::Vecmat { parts }) => vecmat::schedule(target, &all(), parts),
+        _ => Schedule::AsChosen,
+    }
+}
+
+impl Selector<'_> {
+    fn operation(&mut self, mut node: Node) -> Value {
+        let (inputs, ty) = (&node.inputs[..], node.ty);
+        match &node.op {
+            Op::Reduce(reduce) => self.reduce(*reduce, inputs[0]),
+            Op::PrefixSum(rows) => self.prefix_sum(*rows, inputs[0]),
+            Op::Sort(sort) => self.sort(*sort, inputs[0]),
+            Op::GroupRows(grouping) => self.group_rows(*grouping, inputs[0]),
+            Op::Scatter(scatter) => self.scatter(scatter, inputs),
+            Op::Matmul(matmul) => self.matmul(*matmul, inputs.to_vec(), ty),
+            Op::Attention(attention) => self.attention(*attention, inputs, ty),
+            Op::Quantize(_) => {
+                let reads = [Read::Elements { times: 1 }].into_iter().collect();
+                let contract = Contract { reads, after: After::Nothing, ..Contract::default() };
+                self.out.kernel(node.op, Choice { algorithm: Algorithm::Quantize, contract }, &node.inputs, Type::TUPLE)
+            }
+            // What it views may have become a view.
+            Op::View(layout) if self.out.program.view(inputs[0]).is_some() => self.out.view(inputs[0], layout.clone()),
+            Op::Update(_) => {
+                node.inputs[0] = self.out.in_memory(node.inputs[0]);
+                self.out.append(node)
+            }
+            Op::Custom(_) => {
+                node.inputs.iter_mut().for_each(|buffer| *buffer = self.out.in_memory(*buffer));
+                self.out.append(node)
+            }
+            _ => self.out.append(node),
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! How a node is computed, and what fusion may assume of that.
+
+use crate::graph::{Grouping, Matmul, Rows};
+use crate::plan::TileShape;
+use smallvec::SmallVec;
+use std::ops::Range;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Choice {
+    pub algorithm: Algorithm,
+    pub contract: Contract,
+}
+
+/// A kernel, with what is settled of its shape before fusion.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Algorithm {
+    /// Combines each run into one element.
+    Reduce {
+        runs: Runs,
+        threads_per_run: usize,
+    },
+    /// Running sums that start again at each run.
+    SumRuns(Runs),
+    /// Gives a pair of u32 for each key, the key and its position in the row, with each run of pairs in order.
+    SortRuns {
+        runs: Runs,
+        by_ranks: bool,
+    },
+    /// Merges each two neighbouring runs of such pairs.
+    MergeRuns(Runs),
+    /// A few contiguous vectors times the rows of contiguous weights. If it is staged, it may multiply in `integers`.
+    Matvec {
+        integers: bool,
+    },
+    /// Eight vectors at a time times narrow codes, in integers. With a grouping, the last input is its table.
+    BatchMatvec(Option<Grouping>),
+    /// A few vectors times transposed weights, giving partial sums of `[parts, m, n]`.
+    Vecmat {
+        parts: usize,
+    },
+    /// The tiled product. With a grouping, the last input is its table.
+    Gemm(Tile, Option<Grouping>),
+    /// With several splits, each gives its sums, its largest score and its total weight.
+    Attention(AttentionShape),
+    /// Makes one result of those splits.
+    MergeAttention {
+        splits: usize,
+    },
+    Quantize,
+}
+
+/// All that fusion knows of a choice.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Contract {
+    /// How it reads each input.
+    pub reads: SmallVec<[Read; 6]>,
+    /// The buffers that it binds for itself, beyond inputs and outputs.
+    pub extra_bindings: usize,
+    /// The most workgroup memory that it takes, whatever is fused with it.
+    pub workgroup_bytes: usize,
+    pub before: Before,
+    pub beside: Beside,
+    pub after: After,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Read {
+    /// From a buffer, or through views of one.
+    Memory,
+    /// At the positions that the kernel is working on, once each. Elementwise work and reductions can be fused in.
+    InStep,
+    /// Each element this many times, in an order of its own. Elementwise work can be fused in.
+    Elements { times: usize },
+}
+
+/// What the same dispatch may do first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Before {
+    #[default]
+    Nothing,
+    /// The sums and the elementwise work that make its first input, which is one vector of `len`.
+    Norm { len: usize },
+}
+
+/// What the same dispatch may do with the same first input.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Beside {
+    /// The same threads may compute one more equal node that differs only in these inputs, so the results can meet.
+    pub pair: Option<Range<usize>>,
+    /// Other workgroups may compute nodes that have the same key here, whatever their size.
+    pub siblings: Option<[usize; 3]>,
+}
+
+/// What the same dispatch may do with the results.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum After {
+    /// They are stored as they are.
+    Nothing,
+    /// Elementwise work on each.
+    #[default]
+    Elementwise,
+    /// Further reductions of the same runs, and elementwise work on the totals or on the runs' elements.
+    Runs(Runs),
+}
+
+/// Rows, each cut into runs of at most `run`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Runs {
+    pub rows: Rows,
+    pub run: usize,
+}
+
+impl Runs {
+    /// The longest run that a workgroup can sort or sum.
+    pub const TILE: usize = 1024;
+    /// Threads in a workgroup that reduces, unless one run has more.
+    pub const REDUCE_THREADS: usize = 256;
+
+    pub fn whole(rows: Rows) -> Self {
+        Self { rows, run: rows.len }
+    }
+
+    /// Contiguous rows, cut into runs that are a power of two and fit in a tile.
+    pub fn tiled(outer: usize, len: usize) -> Self {
+        Self { rows: Rows::new(outer, len, 1), run: len.next_power_of_two().min(Self::TILE) }
+    }
+
+    pub fn per_row(self) -> usize {
+        self.rows.len.div_ceil(self.run)
+    }
+
+    /// How many runs there are in all: they are numbered as `[outer, per_row, inner]`.
+    pub fn count(self) -> usize {
+        self.rows.outer * self.per_row() * self.rows.inner
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Tile {
+    pub shape: TileShape,
+    /// The side of the matrix units' fragments, if they are used.
+    pub fragment: Option<usize>,
+    /// The steps whose operands are loaded at once.
+    pub steps_ahead: usize,
+}
+
+impl Tile {
+    /// The bands of `rows` rows in each matrix of a result. A routed row that is not grouped has a band to itself.
+    pub fn bands(matmul: Matmul, rows: usize, grouping: Option<Grouping>) -> usize {
+        grouping.map_or(if matmul.routing.is_some() { matmul.m } else { matmul.m.div_ceil(rows) }, Grouping::tiles)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct AttentionShape {
+    pub method: AttentionMethod,
+    /// The queries of a workgroup.
+    pub rows: usize,
+    /// The parts that the keys are cut into.
+    pub splits: usize,
+    /// The most loop iterations in one thread.
+    pub iterations: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum AttentionMethod {
+    /// Many queries, in tiles.
+    Tiled,
+    /// A few queries, where the threads that share a key exchange within subgroups of `lanes`.
+    Subgroups { lanes: usize, threads: usize, threads_per_key: usize },
+    /// A few queries, on any adapter.
+    Portable { threads_per_key: usize },
+}

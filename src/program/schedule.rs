@@ -1,0 +1,105 @@
+//! How a group's work is shared among threads. For matvecs that depends on what was fused, so it is chosen last.
+
+use crate::graph::Matmul;
+use crate::plan::{Caps, MatvecShape};
+use crate::quant::Format;
+
+/// A product and its siblings are the segments of one dispatch, and each segment has workgroups of its own.
+pub enum Schedule {
+    /// The algorithm says it all.
+    AsChosen,
+    /// A workgroup's `threads` all lie along the rows, and it takes that many `vectors` at a time.
+    Matvec {
+        threads: usize,
+        vectors: usize,
+        segments: Vec<MatvecShape>,
+    },
+    /// One vector, staged in workgroup memory. Each subgroup of `lanes` takes whole rows.
+    StagedMatvec {
+        threads: usize,
+        lanes: usize,
+        segments: Vec<StagedShape>,
+    },
+    BatchMatvec(BatchShape),
+    Vecmat(VecmatShape),
+}
+
+#[derive(Clone, Copy)]
+pub struct StagedShape {
+    /// The values of a row that a lane takes at a time.
+    pub chunk: usize,
+    /// How many of those a row has.
+    pub chunks: usize,
+    pub integers: bool,
+    /// The rows of a subgroup, how many it takes at a time, and the chunks of each in flight.
+    pub share: usize,
+    pub rows: usize,
+    pub unroll: usize,
+}
+
+impl StagedShape {
+    /// From one word of a staged chunk to its next. The padding puts them in different banks.
+    pub fn pitch(self) -> usize {
+        self.chunks.next_multiple_of(8) + 2
+    }
+
+    /// The 16-byte words that the vector takes.
+    pub fn staged_words(self) -> usize {
+        self.pitch() * self.chunk / if self.integers { 8 } else { 4 }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct BatchShape {
+    pub threads_per_column: usize,
+    /// The chunks of a column that one thread takes in all, and between two barriers.
+    pub steps: usize,
+    pub slab: usize,
+}
+
+impl BatchShape {
+    pub const THREADS: usize = Caps::MAX_SUBGROUP_THREADS;
+    /// The rows of a workgroup, and the most threads that share a column.
+    pub const ROWS: usize = 8;
+    /// The columns that a thread has at a time, of one matrix or of a pair. A third would take too many registers.
+    pub const COLUMNS: usize = 2;
+
+    /// The most loop iterations in one thread, which it takes if every row has outliers: a column has at least 4
+    /// threads, and each of them loops over the pieces of its chunks.
+    pub fn iterations(terms: usize) -> u64 {
+        ((Self::ROWS * Self::COLUMNS + 1) * (terms / 16 + 8)) as u64
+    }
+}
+
+pub struct VecmatShape {
+    /// The columns of a workgroup.
+    pub columns: usize,
+    /// The partial sums that another dispatch adds up, and the workgroups that add up each one among themselves.
+    pub parts: usize,
+    pub slices: usize,
+    pub slice_rows: usize,
+    /// The rows that a thread tests in a round, and how many of those it loads together.
+    pub tests: usize,
+    pub run: usize,
+    /// The rows that it has in flight at once.
+    pub unroll: usize,
+    /// For each segment, the values that it takes of each row.
+    pub chunks: Vec<usize>,
+}
+
+impl VecmatShape {
+    /// Each thread ends with the sum of one column, so a workgroup has at most this many.
+    pub const THREADS: usize = 256;
+}
+
+/// The number of weights nearest to `wanted` that is whole words, and inside one group of `format`.
+pub fn chunk_values(format: Option<Format>, wanted: usize) -> usize {
+    let Some(spec) = format.map(Format::spec) else { return 8 };
+    wanted.next_power_of_two().clamp(spec.aligned_values().max(8), spec.group_size.min(32))
+}
+
+/// Whether a kernel may take the biases of `matmul` out of its sums, as `shaders/staging.wgsl` describes. A shorter
+/// vector has too few chunks for the test of outliers, which needs more than 8 to be large.
+pub fn can_sum_apart(matmul: Matmul) -> bool {
+    matmul.format.is_some() && matmul.k >= 512
+}

@@ -1,0 +1,38 @@
+//! The files of `shaders/`, built into the library.
+
+use super::tokens::File;
+use std::sync::OnceLock;
+
+/// The functions that every kernel may call. These are plain WGSL.
+pub const LIBRARY: &str = concat!(
+    include_str!("../../shaders/dtypes.wgsl"),
+    include_str!("../../shaders/arithmetic.wgsl"),
+    include_str!("../../shaders/maths.wgsl"),
+    include_str!("../../shaders/random.wgsl"),
+);
+
+macro_rules! files {
+    ($($name:ident)*) => {
+        /// The file `shaders/NAME.wgsl`.
+        pub fn file(name: &str) -> &'static File {
+            match name {
+                $(stringify!($name) => {
+                    static FILE: OnceLock<File> = OnceLock::new();
+                    let source = include_str!(concat!("../../shaders/", stringify!($name), ".wgsl"));
+                    FILE.get_or_init(|| File::new(stringify!($name), source))
+                })*
+                _ => panic!("there is no shaders/{name}.wgsl"),
+            }
+        }
+    };
+}
+
+files! {
+    attention_merge attention_portable attention_share attention_subgroups attention_tiled online_softmax
+    bytes dense dot quantized staged_dot staging
+    checks guards scratch
+    gemm gemm_operand gemm_scaling gemm_zeros
+    matvec matvec_batch matvec_staged vecmat
+    quantize
+    sort_merge sort_ranks sort_runs sort_tiles
+}
