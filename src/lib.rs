@@ -49,6 +49,7 @@ mod runtime;
 #[cfg(test)]
 mod snapshots;
 mod transform;
+mod tune;
 mod wgsl;
 
 pub use array::{Array, Device, Element, Options, Pending, WeakArray};
@@ -65,6 +66,7 @@ pub use transform::{
     Chunk, Chunks, Compiled, Pullback, Scan, Structure, Tree, compile, custom_vjp, fori_loop, grad, scan, scan_n,
     stop_gradient, value_and_grad, vjp, while_loop,
 };
+pub use tune::{Tuned, TunedSetting};
 /// The version of wgpu that [`Device::from_wgpu`] takes.
 pub use wgpu;
 

@@ -7,15 +7,21 @@ pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
 pub struct Bench {
     pub gpu: Device,
-    json: bool,
+    pub json: bool,
     profile: bool,
+    flags: Vec<String>,
 }
 
 impl Bench {
     pub fn new(flags: &[String]) -> Outcome<Self> {
         let (gpu, has) = (Device::new()?, |flag: &str| flags.iter().any(|given| given == flag));
         eprintln!("{gpu:?}, {}", gpu.adapter().driver);
-        Ok(Self { gpu, json: has("--json"), profile: has("--profile") })
+        Ok(Self { gpu, json: has("--json"), profile: has("--profile"), flags: flags.to_vec() })
+    }
+
+    /// What was given as `flag VALUE`.
+    pub fn option(&self, flag: &str) -> Option<&str> {
+        self.flags.iter().skip_while(|given| *given != flag).nth(1).map(String::as_str)
     }
 
     /// The first on a GPU, and the second on a software adapter.

@@ -2,6 +2,7 @@
 //!
 //! Usage: `bench [FILTER...] [--json]`. A filter is part of a group's name. Workloads are named as in
 //! `benches/peers/cuda_peers.py`, and each result is checked before it is timed. A software adapter gets smaller sizes.
+//! The group `wide` also takes `--seed NUMBER`, and `--only TEXT` for part of the name of a row or a family.
 
 mod experts;
 mod fusion;
@@ -14,6 +15,7 @@ mod scan;
 mod simulation;
 mod upload;
 mod weights;
+mod wide;
 
 use harness::{Bench, Outcome};
 use std::process::ExitCode;
@@ -34,13 +36,19 @@ const GROUPS: &[Group] = &[
     ("host-history", experts::host_history, true),
     ("upload", upload::run, true),
     ("planning", planning::run, false),
-    ("sweep-vectors", matvec::sweep, false),
-    ("sweep-tiles", gemm::sweep, false),
+    ("wide", wide::run, false),
 ];
 
 fn main() -> ExitCode {
-    let (flags, filters): (Vec<String>, Vec<String>) =
-        std::env::args().skip(1).partition(|argument| argument.starts_with("--"));
+    let (mut flags, mut filters) = (Vec::<String>::new(), Vec::new());
+    let mut arguments = std::env::args().skip(1);
+    while let Some(argument) = arguments.next() {
+        match &*argument {
+            "--seed" | "--only" => flags.extend([argument, arguments.next().unwrap_or_default()]),
+            flag if flag.starts_with("--") => flags.push(argument),
+            _ => filters.push(argument),
+        }
+    }
     let chosen = |name: &str, usual: bool| {
         if filters.is_empty() { usual } else { filters.iter().any(|filter| name.contains(filter)) }
     };

@@ -4,7 +4,7 @@ use crate::harness::{Bench, Outcome, check, floats};
 use crate::weights::{FOUR_BITS, bytes, check_product, normal, tolerance, weight};
 use lazuli::quant::Format;
 use lazuli::random::Key;
-use lazuli::{Array, DType, Device, MatvecShape, Options, Sparsity, Tuning, Weight, compile};
+use lazuli::{Array, DType, Device, Sparsity, Weight, compile};
 
 fn sizes(bench: &Bench) -> [[usize; 2]; 3] {
     bench.sized([[4096, 4096], [14336, 4096], [4096, 14336]], [[64, 256], [224, 256], [64, 1024]])
@@ -143,26 +143,6 @@ pub fn sparse(bench: &Bench) -> Outcome {
                 speed * dense / micros * f64::from(percent) / 100.0
             );
             bench.report(&format!("sparse {name} {n}x{k} {half} {percent}%{how}"), micros, &note);
-        }
-    }
-    Ok(())
-}
-
-/// Tries ways of sharing a 4-bit matvec among threads, for `src/kernels/tuning.rs`.
-pub fn sweep(bench: &Bench) -> Outcome {
-    for (chunk, unroll) in [(8, 4), (16, 2), (32, 1), (32, 2)] {
-        for (threads, rows) in [(32, 4), (32, 8), (64, 4), (64, 8), (128, 4), (128, 8), (128, 16)] {
-            let shape = MatvecShape { threads, rows, chunk, unroll };
-            let gpu = Device::with_options(Options {
-                tuning: Tuning { matvec: Some(shape), tile: None },
-                ..Options::default()
-            })?;
-            let time = |size| {
-                let weights = copies(bench, &gpu, size, DType::BF16, Some(FOUR_BITS))?;
-                Ok(time_dense(bench, Order::Series, &weights, DType::BF16)?.0)
-            };
-            let times: Vec<f64> = sizes(bench).into_iter().map(time).collect::<Outcome<_>>()?;
-            bench.report(&format!("{shape:?}"), times.iter().sum(), &format!("{times:.1?}"));
         }
     }
     Ok(())

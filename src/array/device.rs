@@ -3,7 +3,7 @@
 use super::evaluate::{Data, Engine};
 use crate::graph::Arena;
 use crate::plan::{Caps, Target};
-use crate::runtime::{self, Connection, Gpu, Runner, lock};
+use crate::runtime::{self, Connection, Gpu, Runner, TuningFile, lock};
 use crate::{Adapter, Array, Counters, Error, Fault, Memory, Options, Profile, Result};
 use std::fmt;
 use std::ops::{Deref, DerefMut};
@@ -27,6 +27,7 @@ pub(super) struct Shared {
     pub gpu: Arc<Gpu>,
     pub target: Target,
     adapter: Adapter,
+    tuning_file: Option<TuningFile>,
     /// Never held across user code, I/O, wgpu or the drop of a payload, so building arrays never waits long.
     arena: Mutex<Arena<Data>>,
     /// Held for the whole of an evaluation, and taken before the arena.
@@ -69,10 +70,6 @@ impl Device {
         Self::on(runtime::open(options.restriction, options.guarded)?, options)
     }
 
-    pub(crate) fn max_binding_bytes(&self) -> u64 {
-        self.0.target.caps.max_binding_bytes
-    }
-
     pub(super) fn on(connection: Connection, options: Options) -> Result<Self> {
         if !options.tuning.is_valid() {
             return Err(Error::Invalid(format!("{:?} is outside the documented ranges", options.tuning)));
@@ -84,12 +81,36 @@ impl Device {
         }
         caps.max_workgroups = caps.max_workgroups.min(options.max_workgroups.unwrap_or(u32::MAX).max(1).into());
         let adapter = connection.describe(caps.max_buffer_bytes);
-        let gpu = Arc::new(Gpu::new(connection, &caps));
+        let gpu = Gpu::new(connection, &caps);
         gpu.set_cap(options.pool_cap);
         gpu.set_budget(options.memory_budget);
-        let engine = Mutex::new(Engine::new(Runner::new(gpu.clone(), &caps)?));
-        let target = Target { fuse: options.fuse, overrides: options.tuning, ..Target::new(caps) };
-        Ok(Self(Arc::new(Shared { engine, gpu, target, adapter, arena: Mutex::default(), driver: Mutex::default() })))
+        let tuning_file = options.tuning_folder.map(|folder| TuningFile::new(&folder, &adapter, &caps));
+        let profile = tuning_file.as_ref().and_then(TuningFile::load).unwrap_or_default();
+        Self::assemble(
+            gpu,
+            Target { caps, profile, overrides: options.tuning, fuse: options.fuse },
+            adapter,
+            tuning_file,
+        )
+    }
+
+    fn assemble(gpu: Gpu, target: Target, adapter: Adapter, tuning_file: Option<TuningFile>) -> Result<Self> {
+        let (gpu, (arena, driver)) = (Arc::new(gpu), Default::default());
+        let engine = Mutex::new(Engine::new(Runner::new(gpu.clone(), &target.caps)?));
+        Ok(Self(Arc::new(Shared { engine, gpu, target, adapter, tuning_file, arena, driver })))
+    }
+
+    /// Another device on the same queue, which plans for `target` and has arrays of its own.
+    pub(crate) fn sibling(&self, target: Target) -> Result<Self> {
+        Self::assemble(self.0.gpu.sibling(), target, self.adapter().clone(), None)
+    }
+
+    pub(crate) fn target(&self) -> &Target {
+        &self.0.target
+    }
+
+    pub(crate) fn tuning_file(&self) -> Option<&TuningFile> {
+        self.0.tuning_file.as_ref()
     }
 
     /// Waits for other threads' evaluations. One inside this thread's own would wait for ever, and is refused.

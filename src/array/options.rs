@@ -1,6 +1,7 @@
 //! The choices that a device is opened with.
 
 use crate::{Restriction, Tuning};
+use std::path::PathBuf;
 
 /// Choices for [`Device::with_options`](crate::Device::with_options). Fill in the rest with `..Options::default()`.
 #[derive(Clone, Debug)]
@@ -23,6 +24,9 @@ pub struct Options {
     pub max_workgroups: Option<u32>,
     /// Replaces the built-in tuning of products.
     pub tuning: Tuning,
+    /// Where [`Device::tune`](crate::Device::tune) stores its profile, and where a device looks for one. By default it is
+    /// `lazuli` in the user's cache folder. With `None`, the built-in tuning is used.
+    pub tuning_folder: Option<PathBuf>,
 }
 
 impl Default for Options {
@@ -36,6 +40,7 @@ impl Default for Options {
             max_binding_bytes: None,
             max_workgroups: None,
             tuning: Tuning::default(),
+            tuning_folder: dirs::cache_dir().map(|cache| cache.join("lazuli")),
         }
     }
 }

@@ -47,6 +47,15 @@ impl Gpu {
         Self { device, queue, pool, max_buffer_bytes, max_binding_bytes, injected, counters, fault, is_borrowed, spin }
     }
 
+    /// The same device, with a pool and counters of its own. A fault of either is one of both.
+    pub fn sibling(&self) -> Self {
+        let (device, queue, fault) = (self.device.clone(), self.queue.clone(), self.fault.clone());
+        let (pool, injected, counters) = Default::default();
+        let sibling = Self { device, queue, pool, injected, counters, fault, ..*self };
+        sibling.set_budget(self.check_budget(0).ok().or(Some(0)));
+        sibling
+    }
+
     pub fn counters(&self) -> Counters {
         *lock(&self.counters)
     }

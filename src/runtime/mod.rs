@@ -17,6 +17,7 @@ mod run;
 mod runner;
 mod scratch;
 mod status;
+mod stored_tuning;
 mod stream;
 mod upload;
 
@@ -32,6 +33,7 @@ pub use profile::{KernelTime, Profile};
 pub use readback::{Fence, Readback};
 pub use runner::{Executable, Input, Outputs, Runner};
 pub use status::Status;
+pub use stored_tuning::TuningFile;
 pub use stream::MAX_IN_FLIGHT;
 pub use upload::Source;
 

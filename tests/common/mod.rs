@@ -31,7 +31,8 @@ pub fn with(options: Options) -> Device {
 /// A device of its own with all that the adapter has, for a test of what needs large buffers or many bindings.
 pub fn unrestricted(options: Options) -> Device {
     record::start();
-    Device::with_options(options).unwrap_or_else(|error| panic!("{error}"))
+    // A profile that the developer has stored would change what tests count.
+    Device::with_options(Options { tuning_folder: None, ..options }).unwrap_or_else(|error| panic!("{error}"))
 }
 
 /// A device that earlier tests have used, so that it has their compiled shaders. Tests that run at once get one each,

@@ -1,4 +1,4 @@
-//! `lazuli devices`
+//! `lazuli devices` and `lazuli tune`
 
 use indicatif::HumanBytes;
 use lazuli::{Adapter, Device};
@@ -47,4 +47,11 @@ pub fn check(json: bool) -> anyhow::Result<()> {
     }
     anyhow::ensure!(failed == 0, "{failed} of {} checks failed: please report this output", results.len());
     Ok(())
+}
+
+pub fn tune(json: bool) -> anyhow::Result<()> {
+    let device = Device::new()?;
+    crate::progress::tell(format!("timing kernels on {}, which takes about a minute\n", device.adapter().name));
+    let tuned = device.tune()?;
+    Ok(writeln!(stdout(), "{}", if json { serde_json::to_string(&tuned)? } else { tuned.to_string() })?)
 }

@@ -37,6 +37,8 @@ enum Command {
         #[arg(long)]
         check: bool,
     },
+    /// Find the fastest shapes of the kernels for the first GPU, and store them for later runs
+    Tune,
     /// Continue a prompt
     Generate(generate::Arguments),
     /// Hold a conversation, one line of standard input for each turn
@@ -58,6 +60,7 @@ fn main() -> ExitCode {
     let outcome = match command {
         Command::Devices { check: false } => devices::run(json),
         Command::Devices { check: true } => devices::check(json),
+        Command::Tune => devices::tune(json),
         Command::Generate(arguments) => generate::run(&arguments, json),
         Command::Chat(arguments) => generate::chat(&arguments, json),
         Command::Perplexity(arguments) => perplexity::run(&arguments, json),

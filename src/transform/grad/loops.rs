@@ -108,7 +108,7 @@ impl Pass<'_> {
 
         let mut pass = Pass::new(&tape);
         // The last product reads the stacks whole.
-        let room = MAX_DEFERRED.min(outer.device.max_binding_bytes() as usize / 4);
+        let room = MAX_DEFERRED.min(outer.device.target().caps.max_binding_bytes as usize / 4);
         pass.deferred = Deferred { captures: 1 + carries..1 + inputs.len(), room: room / steps, terms: Vec::new() };
         for (&param, cotangent) in carried.iter().zip(&repeat.carries) {
             pass.add(if param <= carries { results[param - 1] } else { param }, || cotangent.clone());

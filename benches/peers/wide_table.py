@@ -1,0 +1,227 @@
+"""Each row of `benches/bench/wide/table`, by name, as JAX and as PyTorch would have it."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+import torch.nn.functional as F
+from jax import lax, random
+from jax.scipy import special
+
+Function = Callable[..., Any]
+
+
+def both(function: Function) -> tuple[Function, Function]:
+    return function, function
+
+
+def with_module(function: Function) -> tuple[Function, Function]:
+    """For a function whose first argument is `jnp` or `torch`."""
+    return lambda *x: function(jnp, *x), lambda *x: function(torch, *x)
+
+
+def copied(view: Function) -> tuple[Function, Function]:
+    """PyTorch's views cost nothing until they are copied."""
+    return view, lambda *x: view(*x).clone(memory_format=torch.contiguous_format)
+
+
+def keyed(draw: Function, in_torch: Function | None) -> tuple[Function, Function | None]:
+    return lambda x, key: draw(random.wrap_key_data(key), x), in_torch and (lambda x, _: in_torch(x))
+
+
+def dense_weights(codes: torch.Tensor, scales: torch.Tensor, biases: torch.Tensor) -> torch.Tensor:
+    """Neither peer has these formats, so both multiply by weights that were decoded beforehand."""
+    bits = codes.shape[1] // scales.shape[1] // 2
+    values = codes.long()[..., None] >> torch.arange(0, 32, bits, device=codes.device) & (1 << bits) - 1
+    groups = values.reshape(*scales.shape, 64) * scales[..., None].float() + biases[..., None].float()
+    return groups.flatten(1).to(scales.dtype)
+
+
+def dequantize(_: jax.Array, codes: jax.Array, scales: jax.Array, biases: jax.Array) -> jax.Array:
+    values = (codes[..., None] >> jnp.arange(0, 32, 4, dtype=jnp.uint32) & 15).reshape(*scales.shape, 64)
+    return (values.astype(scales.dtype) * scales[..., None] + biases[..., None]).reshape(len(codes), -1)
+
+
+def rope(xp: Any, x: Any) -> Any:
+    half, place = x.shape[2] // 2, {} if xp is jnp else {"device": x.device}
+    angles = xp.arange(x.shape[1], **place)[:, None] * 10_000.0 ** (-xp.arange(half, **place) / half)
+    a, b, cos, sin = x[..., :half], x[..., half:], xp.cos(angles), xp.sin(angles)
+    rotated = xp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
+    return rotated.astype(x.dtype) if xp is jnp else rotated.to(x.dtype)
+
+
+def normed(x: jax.Array, centred: bool) -> jax.Array:
+    wide = x.astype(jnp.float32)
+    wide -= wide.mean(1, keepdims=True) if centred else 0
+    return (wide * lax.rsqrt(jnp.square(wide).mean(1, keepdims=True) + 1e-5)).astype(x.dtype)
+
+
+def attention(causal: bool) -> tuple[Function, Function]:
+    return (
+        lambda *x: jax.nn.dot_product_attention(*(y.swapaxes(1, 2) for y in x), is_causal=causal).swapaxes(1, 2),
+        lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=q.shape[1] > k.shape[1]),
+    )
+
+
+def definite(xp: Any, x: Any) -> Any:
+    return x + x.mT + 2 * x.shape[1] * xp.eye(x.shape[1], **({} if xp is jnp else {"device": x.device}))
+
+
+def twice(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return x, x
+
+
+def resample(key: jax.Array, x: jax.Array) -> jax.Array:
+    return jnp.searchsorted(jax.nn.softmax(x).cumsum(), (random.uniform(key) + jnp.arange(x.size)) / x.size)
+
+
+SAME_NAMES = (
+    "sign floor ceil round isnan isfinite abs square sqrt exp expm1 log log1p sin cos tanh negative floor_divide "
+    "remainder not_equal less less_equal greater greater_equal add subtract multiply divide pow maximum minimum "
+    "logaddexp"
+)
+PLAIN, BY_ROWS = both(operator.matmul), both(lambda x, w: x @ w.T)
+CHOLESKY = with_module(lambda xp, x: xp.linalg.cholesky(definite(xp, x)))
+SOLVE = with_module(lambda xp, x, b: xp.linalg.solve(definite(xp, x), b))
+
+# fmt: off
+TABLE: dict[str, tuple[Function, Function | None]] = {
+    **{name: (getattr(jnp, name), getattr(torch, name)) for name in SAME_NAMES.split()},
+    "not": both(operator.invert),
+    "astype": (lambda x: x.astype(jnp.float32), lambda x: x.float()),
+    "astype bf16": (lambda x: x.astype(jnp.bfloat16), lambda x: x.bfloat16()),
+    "bitcast": (lambda x: x.view(jnp.int32), lambda x: x.view(torch.int32).clone()),
+    "full": with_module(lambda xp, x: xp.ones_like(x)),
+    "arange": (lambda x: jnp.arange(x.size), lambda x: torch.arange(x.numel(), dtype=x.dtype, device=x.device)),
+    "linspace": (lambda x: jnp.linspace(0, 1, x.size), lambda x: torch.linspace(0, 1, x.numel(), device=x.device)),
+    "eye": (lambda x: jnp.eye(len(x)), lambda x: torch.eye(len(x), device=x.device)),
+    "rsqrt": (lax.rsqrt, torch.rsqrt),
+    "sigmoid": (jax.nn.sigmoid, torch.sigmoid),
+    "erf": (special.erf, torch.erf),
+    "erfinv": (special.erfinv, torch.erfinv),
+    "lgamma": (special.gammaln, torch.lgamma),
+    "relu": (jax.nn.relu, F.relu),
+    "silu": (jax.nn.silu, F.silu),
+    "clip": both(lambda x: x.clip(-0.5, 0.5)),
+    "equal": both(operator.eq),
+    "and": both(operator.and_),
+    "or": both(operator.or_),
+    "xor": both(operator.xor),
+    "shift left": both(operator.lshift),
+    "shift right": both(operator.rshift),
+    "chain": with_module(lambda xp, a, b: xp.tanh(a * b * 0.25) * a + xp.exp(b * 0.5)),
+    "add a row": both(operator.add),
+    "multiply by a column": both(operator.mul),
+    "select": with_module(lambda xp, a, b, mask: xp.where(mask, a, b)),
+
+    "t": copied(lambda x: x.T),
+    "transpose": copied(lambda x: x.swapaxes(0, 2).swapaxes(1, 2)),
+    "swap_axes": copied(lambda x: x.swapaxes(0, 1)),
+    "move_axis": copied(lambda x: x.swapaxes(0, 1).swapaxes(1, 2)),
+    "reshape": both(lambda x: x.reshape(x.shape[::-1]) + 1),
+    "broadcast_to": (lambda x, rows: jnp.tile(x, (len(rows), 1)), lambda x, rows: x.expand(len(rows), -1).contiguous()),
+    "slice": copied(lambda x: x[:, 3:]),
+    "slice_step": copied(lambda x: x[:, ::2]),
+    "flip": with_module(lambda xp, x: xp.fliplr(x)),
+    "at": copied(lambda x: x[:, 1]),
+    "split": (lambda x: operator.mul(*jnp.split(x, 2, 1)), lambda x: operator.mul(*x.chunk(2, 1))),
+    "split_at": with_module(lambda xp, x: xp.concatenate([x[:, 3:], x[:, :3]], 1)),
+    "repeat": (lambda x: x.repeat(2, 1), lambda x: x.repeat_interleave(2, 1)),
+    "concatenate": with_module(lambda xp, *x: xp.concatenate(x, 1)),
+    "stack": with_module(lambda xp, *x: xp.stack(x)),
+    "pad": (lambda x: jnp.pad(x, [(0, 0), (2, 3)]), lambda x: F.pad(x, (2, 3))),
+    "stencil": both(lambda x: x[1:, 1:] - x[:-1, :-1]),
+
+    "take rows": (lambda x, at: x[at], lambda x, at: x.index_select(0, at)),
+    "take elements": (lambda x, at: x[at], lambda x, at: x.index_select(0, at)),
+    "take_along_axis": (lambda x, at: jnp.take_along_axis(x, at, 1), lambda x, at: x.gather(1, at)),
+    "update": (lambda x, y: x.at[1 : 1 + len(y)].set(y), lambda x, y: x.slice_scatter(y, 0, 1, 1 + len(y))),
+    "put_along_axis": (lambda x, at, y: jnp.put_along_axis(x, at, y, 1, inplace=False),
+                       lambda x, at, y: x.scatter(1, at, y)),
+    "scatter_add rows": (lambda x, at, y: x.at[at].add(y), lambda x, at, y: x.index_add(0, at, y)),
+    "scatter_add counts": (lambda x, at: x.at[at].add(1), lambda x, at: x + at.bincount(minlength=len(x))),
+
+    "sum of rows": both(lambda x: x.sum(1)),
+    "sum of columns": both(lambda x: x.sum(0)),
+    "sum of all": both(lambda x: x.sum()),
+    "sum of integers": both(lambda x: x.sum(1)),
+    "sum of short rows": both(lambda x: x.sum(1)),
+    "sum of a sum": with_module(lambda xp, x: xp.sqrt((x * x).sum(1)).sum()),
+    "mean": both(lambda x: x.mean(0)),
+    "var": (lambda x: x.var(1), lambda x: x.var(1, correction=0)),
+    "prod": both(lambda x: x.prod(1)),
+    "max": with_module(lambda xp, x: xp.amax(x, 1)),
+    "min": with_module(lambda xp, x: xp.amin(x, 0)),
+    "logsumexp": (lambda x: special.logsumexp(x, 1), lambda x: x.logsumexp(1)),
+    "argmax": both(lambda x: x.argmax(1)),
+    "argmin": both(lambda x: x.argmin(0)),
+    "any": both(lambda x: x.any(1)),
+    "all": both(lambda x: x.all(0)),
+
+    "softmax": (jax.nn.softmax, lambda x: x.softmax(1)),
+    "softmax of columns": (lambda x: jax.nn.softmax(x, 0), lambda x: x.softmax(0)),
+    "log_softmax": (jax.nn.log_softmax, lambda x: x.log_softmax(1)),
+    "cross_entropy": (lambda x, at: -jnp.take_along_axis(jax.nn.log_softmax(x), at[:, None], 1)[:, 0],
+                      lambda x, at: F.cross_entropy(x, at, reduction="none")),
+    "rms_norm": (lambda x, w: normed(x, False) * w, lambda x, w: F.rms_norm(x, w.shape, w, 1e-5)),
+    "layer_norm": (lambda x, w, b: normed(x, True) * w + b, lambda x, w, b: F.layer_norm(x, w.shape, w, b)),
+    "rope": with_module(rope),
+
+    "cumsum": both(lambda x: x.cumsum(1)),
+    "cumsum of columns": (lambda x: x.cumsum(0), lambda x: x.cumsum(0, dtype=x.dtype)),
+    "cumsum of all": both(lambda x: x.flatten().cumsum(0)),
+    "sort": (jnp.sort, lambda x: x.sort().values),
+    "sort of all": (jnp.sort, lambda x: x.sort().values),
+    "argsort": both(lambda x: x.argsort(stable=True)),
+    "top_k": (lambda x: lax.top_k(x, min(40, x.shape[1] // 4))[0], lambda x: x.topk(min(40, x.shape[1] // 4)).values),
+    "searchsorted": (lambda x, table: jnp.searchsorted(jnp.arange(len(table)) / 64, x),
+                     lambda x, table: torch.searchsorted(torch.arange(len(table), device=x.device) / 64, x)),
+
+    **dict.fromkeys(["matmul", "one vector by columns", "long sums", "short sums", "batched"], PLAIN),
+    **dict.fromkeys(["matmul by a transpose", "one vector by rows", "a few vectors"], BY_ROWS),
+    "matmul of a transpose": both(lambda x, w: x.T @ w),
+    "layer": (lambda x, w, b: jnp.tanh((x @ w.T + b) / 64), lambda x, w, b: (F.linear(x, w, b) / 64).tanh()),
+    "gather_matmul": both(lambda x, w, at: x @ w[at].mT),
+
+    **{f"{bits} bits, {n}": BY_ROWS for bits in (4, 8) for n in ("one vector", "a few vectors", "many vectors")},
+    "dequantize": (dequantize, lambda _, *parts: dense_weights(*parts)),
+    "quantize": with_module(lambda xp, x: xp.amax(abs(x).reshape(len(x), -1, 32), 2) / 127),
+    "sparse_matmul": both(lambda x, w, scores: x @ w.T * (scores >= 0)),
+    "sparse_matmul_down": both(lambda x, w, scores: x * (scores >= 0) @ w),
+
+    "attention": attention(False),
+    "causal attention": attention(True),
+    "attention of one query": attention(False),
+
+    **dict.fromkeys(["cholesky of many", "cholesky of one"], CHOLESKY),
+    **dict.fromkeys(["solve many", "solve one"], SOLVE),
+
+    "bits": keyed(lambda key, x: random.bits(key, x.shape), lambda x: torch.empty_like(x, dtype=torch.int32).random_()),
+    "uniform": keyed(lambda key, x: random.uniform(key, x.shape, x.dtype), torch.rand_like),
+    "normal": keyed(lambda key, x: random.normal(key, x.shape), torch.randn_like),
+    "exponential": keyed(lambda key, x: random.exponential(key, x.shape), lambda x: torch.empty_like(x).exponential_()),
+    "gumbel": keyed(lambda key, x: random.gumbel(key, x.shape), lambda x: -torch.empty_like(x).exponential_().log()),
+    "randint": keyed(lambda key, x: random.randint(key, x.shape, 0, 1000),
+                     lambda x: torch.randint_like(x, 1000, dtype=torch.int32)),
+    "bernoulli": keyed(lambda key, x: random.bernoulli(key, 0.3, x.shape),
+                       lambda x: torch.empty_like(x, dtype=torch.bool).bernoulli_(0.3)),
+    "split_n": keyed(lambda key, x: random.key_data(random.split(random.fold_in(key, 1), x.size)), None),
+    "permutation": keyed(lambda key, x: random.permutation(key, x.size),
+                         lambda x: torch.randperm(len(x), device=x.device)),
+    "categorical": keyed(random.categorical, lambda x: x.softmax(1).multinomial(1)),
+    "categorical_n": keyed(lambda key, x: random.choice(key, x.size, x.shape, p=jax.nn.softmax(x)),
+                           lambda x: x.softmax(0).multinomial(math.prod(x.shape), True)),
+    "resample": keyed(resample, None),
+
+    "scan": (lambda xs: lax.scan(lambda c, x: twice(0.9 * c + x), jnp.zeros_like(xs[0]), xs)[1], None),
+    "scan_n": (lambda x: lax.scan(lambda c, _: twice(jnp.sin(c)), x, length=32)[1], None),
+    "fori_loop": (lambda x: lax.fori_loop(0, 100, lambda _, c: jnp.sin(c), x), None),
+    "while_loop": (lambda x: lax.while_loop(lambda c: c[0] < 20, lambda c: (c[0] + 1, jnp.sin(c[1])), (0, x))[1], None),
+    "recurrent layer": (lambda xs, w: lax.scan(lambda h, x: twice(jnp.tanh(h @ w + x)), jnp.zeros_like(xs[0]), xs)[1],
+                        None),
+}
+# fmt: on

@@ -1,0 +1,48 @@
+//! The file in which [`Device::tune`](crate::Device::tune) keeps what it found for one adapter.
+
+use super::Adapter;
+use crate::plan::{Caps, Settings, TuningProfile};
+use serde::{Deserialize, Serialize};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+const VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Contents {
+    version: u32,
+    driver: String,
+    /// Those that differ from the built-in ones.
+    settings: Settings,
+}
+
+pub struct TuningFile {
+    pub path: PathBuf,
+    driver: String,
+}
+
+impl TuningFile {
+    /// One adapter has a file for each set of features that it is opened with, since those decide the kernels.
+    pub fn new(folder: &Path, adapter: &Adapter, caps: &Caps) -> Self {
+        let features = [caps.subgroup_size().unwrap_or(0), caps.matrix_side.unwrap_or(0), caps.workgroup_bytes >> 10];
+        let name = format!("{} {} {features:?}", adapter.name, adapter.backend).to_lowercase();
+        let words = Vec::from_iter(name.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()));
+        Self { path: folder.join(words.join("-") + ".json"), driver: adapter.driver.clone() }
+    }
+
+    /// There is none if the file is missing or damaged, or is for another driver or for other kernels.
+    pub fn load(&self) -> Option<TuningProfile> {
+        let Contents { version, driver, settings } = serde_json::from_slice(&std::fs::read(&self.path).ok()?).ok()?;
+        TuningProfile::with(&settings).filter(|_| version == VERSION && driver == self.driver)
+    }
+
+    /// A program that opens a device meanwhile finds the old file or the new one, whole.
+    pub fn store(&self, settings: Settings) -> io::Result<()> {
+        let folder = self.path.parent().expect("it was joined to one");
+        std::fs::create_dir_all(folder)?;
+        let mut file = tempfile::NamedTempFile::new_in(folder)?;
+        serde_json::to_writer_pretty(&mut file, &Contents { version: VERSION, driver: self.driver.clone(), settings })?;
+        writeln!(file)?;
+        Ok(file.persist(&self.path).map(drop)?)
+    }
+}

@@ -1,0 +1,151 @@
+//! Timing the candidates of `plan/tuning.json` on one adapter.
+
+mod workloads;
+
+use crate::plan::{Caps, Settings, Target, TuningProfile};
+use crate::{Array, DType, Device, Error, Result};
+use std::fmt;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+use workloads::{Inputs, SETTINGS, Workload};
+
+/// A candidate must be this much faster than the best so far, or the difference could be noise.
+const LEAST_GAIN: f64 = 1.03;
+
+/// What [`Device::tune`] found. Printing it gives a table.
+#[derive(Clone, Debug, serde::Serialize)]
+#[non_exhaustive]
+pub struct Tuned {
+    /// Each setting that it tried, in order.
+    pub settings: Vec<TunedSetting>,
+    /// Where the profile is stored.
+    pub file: PathBuf,
+}
+
+/// The outcome for one setting. Their names and values describe today's kernels, and may change with any version.
+#[derive(Clone, Debug, serde::Serialize)]
+#[non_exhaustive]
+pub struct TunedSetting {
+    /// Its name in the profile.
+    pub name: &'static str,
+    /// The value that was chosen, as JSON, unless the built-in one stays.
+    pub chosen: Option<String>,
+    /// How many times as fast the setting's workloads became.
+    pub speedup: f64,
+    /// The values that gave a wrong result or an error, each with the cause. That is a bug, in lazuli or in the driver.
+    pub rejected: Vec<String>,
+}
+
+impl Device {
+    /// Times lazuli's kernels in several shapes on this GPU, and stores the fastest in
+    /// [`Options::tuning_folder`](crate::Options::tuning_folder). Devices that are opened afterwards use them.
+    ///
+    /// A shape counts only if its results agree with those of the portable kernels. Tuning takes about a minute and 1 GiB
+    /// of GPU memory, and is best done while the GPU is otherwise idle. Nothing else in lazuli times anything.
+    ///
+    /// ```no_run
+    /// println!("{}", lazuli::Device::new()?.tune()?);
+    /// # Ok::<(), lazuli::Error>(())
+    /// ```
+    pub fn tune(&self) -> Result<Tuned> {
+        let file =
+            self.tuning_file().ok_or_else(|| Error::Invalid("tune: `Options::tuning_folder` is `None`".into()))?;
+        let (mut best, mut settings) = (Settings::new(), Vec::new());
+        for (name, workloads) in SETTINGS {
+            settings.push(self.tune_setting(name, workloads, &mut best)?);
+        }
+        file.store(best).map_err(|error| Error::file(&file.path, error))?;
+        Ok(Tuned { settings, file: file.path.clone() })
+    }
+
+    /// Tries each candidate for `name` together with the `best` settings so far, and adds the winner to those.
+    fn tune_setting(&self, name: &'static str, workloads: &[Workload], best: &mut Settings) -> Result<TunedSetting> {
+        let caps = &self.target().caps;
+        let portable = Target::new(Caps { subgroups: None, matrix_side: None, byte_dots: false, ..caps.clone() });
+        let wanted = Trial::new(self, portable, workloads)?.results()?;
+        let trial = |settings: &Settings| {
+            let profile = TuningProfile::with(settings).expect("they are candidates");
+            Trial::new(self, Target { profile, ..Target::new(caps.clone()) }, workloads)
+        };
+        let (mut leader, mut outcome) =
+            (trial(best)?, TunedSetting { name, chosen: None, speedup: 1.0, rejected: Vec::new() });
+        for value in TuningProfile::candidates(name) {
+            let mut settings = best.clone();
+            settings.insert(name.into(), value.clone());
+            let candidate = trial(&settings)?;
+            if let Some(cause) = candidate.fault(&wanted)? {
+                outcome.rejected.push(format!("{value}: {cause}"));
+                continue;
+            }
+            let gain = candidate.gain_over(&leader)?;
+            if gain >= LEAST_GAIN {
+                (*best, leader, outcome.chosen) = (settings, candidate, Some(value.to_string()));
+                outcome.speedup *= gain;
+            }
+        }
+        Ok(outcome)
+    }
+}
+
+/// Some workloads, with their inputs, on a device that has the settings to try.
+struct Trial(Vec<Box<dyn Fn() -> Vec<Array>>>);
+
+impl Trial {
+    fn new(device: &Device, target: Target, workloads: &[Workload]) -> Result<Self> {
+        let mut inputs = Inputs::new(device.sibling(target)?);
+        workloads.iter().map(|workload| workload(&mut inputs)).collect::<Result<_>>().map(Self)
+    }
+
+    /// The first result of each workload, and its dtype.
+    fn results(&self) -> Result<Vec<(Vec<f32>, DType)>> {
+        let read = |result: Array| Ok((result.astype(DType::F32).to_vec()?, result.dtype()));
+        self.0.iter().map(|work| read(work().swap_remove(0))).collect()
+    }
+
+    /// What is wrong with its results, if they are not the `wanted` ones but for rounding.
+    fn fault(&self, wanted: &[(Vec<f32>, DType)]) -> Result<Option<String>> {
+        let results = match self.results() {
+            Err(Error::Limit(cause)) => return Ok(Some(cause)),
+            results => results?,
+        };
+        Ok(results.iter().zip(wanted).find_map(|((got, dtype), (want, _))| {
+            let peak = want.iter().fold(0.0, |peak, x| x.abs().max(peak));
+            let bound = peak * if *dtype == DType::F32 { 1e-4 } else { 1e-2 };
+            let (got, want) = got.iter().zip(want).find(|(got, want)| (*got - *want).abs() > bound || got.is_nan())?;
+            Some(format!("it gave {got}, and the portable kernel {want}"))
+        }))
+    }
+
+    /// The geometric mean of how many times as fast it is as `other`.
+    ///
+    /// The two take turns, so that a change in the GPU's clocks meets both, and each is judged by its best time.
+    fn gain_over(&self, other: &Self) -> Result<f64> {
+        let mut product = 1.0;
+        for (own, others) in self.0.iter().zip(&other.0) {
+            let (start, mut least, mut rounds) = (Instant::now(), [Duration::MAX; 2], 0);
+            while rounds < 4 || start.elapsed() < Duration::from_millis(100) {
+                for (work, least) in [own, others].into_iter().zip(&mut least) {
+                    let (results, clock) = (work(), Instant::now());
+                    results[0].device().eval(&results)?;
+                    *least = clock.elapsed().min(*least);
+                }
+                rounds += 1;
+            }
+            product *= least[1].div_duration_f64(least[0]);
+        }
+        Ok(product.powf(1.0 / self.0.len() as f64))
+    }
+}
+
+impl fmt::Display for Tuned {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for TunedSetting { name, chosen, speedup, rejected } in &self.settings {
+            match chosen {
+                Some(value) => writeln!(f, "{name:24} {speedup:.2} times as fast with {value}")?,
+                None => writeln!(f, "{name:24} as built in")?,
+            }
+            rejected.iter().try_for_each(|cause| writeln!(f, "{:24} rejected {cause}", ""))?;
+        }
+        write!(f, "stored in {}", self.file.display())
+    }
+}
