@@ -4,45 +4,12 @@
 //! with `LAZULI_UPDATE_PLANS=1`, and read the difference.
 
 use crate::nn::{KvCache, Linear, Module, RmsNorm, SelfAttention, SwiGlu, SwitchGlu, loss, top_k_router};
-use crate::plan::{Caps, Plan, Step, Target};
+use crate::plan::{Plan, Step, imagined};
 use crate::quant::Format;
 use crate::random::Key;
-use crate::{Array, Attention, DType, Device, Options, Quantized, Rope, Side, Sparsity, Weight, fori_loop, grad, scan};
+use crate::{Array, Attention, DType, Device, Quantized, Rope, Side, Sparsity, Weight, fori_loop, grad, scan};
 use DType::{BF16, F16, F32, I32};
 use std::fmt::Write;
-
-/// An adapter with a name.
-fn adapters() -> [(&'static str, Target); 3] {
-    let webgpu = Caps {
-        max_buffer_bytes: 4 << 30,
-        max_binding_bytes: 128 << 20,
-        max_bindings: 8,
-        max_workgroups: 65_535,
-        max_threads: 256,
-        max_iterations: 1 << 22,
-        immediate_bytes: 0,
-        workgroup_bytes: 16 << 10,
-        subgroups: None,
-        matrix_side: None,
-        byte_dots: false,
-        int16: false,
-        fails_silently: false,
-        guarded: false,
-    };
-    let apple = Caps {
-        max_binding_bytes: 2 << 30,
-        max_bindings: 28,
-        max_threads: 1024,
-        immediate_bytes: 256,
-        workgroup_bytes: 32 << 10,
-        subgroups: Some(32..=32),
-        matrix_side: Some(8),
-        int16: true,
-        ..webgpu.clone()
-    };
-    let nvidia = Caps { workgroup_bytes: 48 << 10, matrix_side: Some(16), byte_dots: true, ..apple.clone() };
-    [("webgpu", webgpu), ("apple", apple), ("nvidia", nvidia)].map(|(name, caps)| (name, Target::new(caps)))
-}
 
 /// Makes arrays that are only planned, and never read.
 struct Inputs(Device);
@@ -202,9 +169,9 @@ fn summary(plan: &Plan) -> String {
 
 #[test]
 fn plans_are_those_that_were_recorded() {
-    let inputs = Inputs(Device::with_options(Options::default()).unwrap());
+    let inputs = Inputs(Device::new().unwrap());
     let programs = [operations, products, transformer, loops].map(|family| family(&inputs)).concat();
-    for (adapter, target) in adapters() {
+    for (adapter, target) in imagined::adapters() {
         let describe = |(name, arrays): &(String, Vec<Array>)| match inputs.0.plan_for(arrays, &target) {
             Ok(plan) => format!("{name}\n{}", summary(&plan)),
             Err(error) => format!("{name}\n    {error}\n"),

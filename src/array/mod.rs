@@ -2,7 +2,6 @@
 
 mod checks;
 mod device;
-mod display;
 mod element;
 mod embed;
 mod evaluate;

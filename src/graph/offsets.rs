@@ -18,8 +18,14 @@ pub fn detach_offsets(nodes: &mut [Node], first_input: usize, max_bytes: u64) ->
         return Vec::new();
     }
     merge_views(nodes);
-    let may_load_wide =
-        nodes.iter().any(|node| matches!(node.op, Op::Matmul(_) | Op::Attention(_)) || node.op.has_parts());
+    // What a product reads directly gets another plan if it is aligned than if not, since that is much faster.
+    let mut loads_wide = vec![false; nodes.len()];
+    for (index, node) in nodes.iter().enumerate().rev() {
+        let passes_on = loads_wide[index] && matches!(node.op, Op::View(_) | Op::Stop);
+        if passes_on || node.op.has_parts() || matches!(node.op, Op::Matmul(_) | Op::Attention(_)) {
+            node.inputs.iter().for_each(|&input| loads_wide[input] = true);
+        }
+    }
     // Equal slices share an input, so that the compiler still sees that they are equal.
     let (mut inputs, mut known) = (Vec::new(), FxHashMap::default());
     for index in 0..nodes.len() {
@@ -29,8 +35,8 @@ pub fn detach_offsets(nodes: &mut [Node], first_input: usize, max_bytes: u64) ->
         let (len, (below, above)) = (before[viewed[0]].ty.len, layout.reach());
         if is_partial(layout, len) {
             let (start, wide) = (layout.offset - below, ALIGNMENT / ty.dtype.size());
-            let step = if may_load_wide && start.is_multiple_of(wide) { wide } else { 1 };
-            let input = *known.entry((viewed[0], layout.clone())).or_insert_with(|| {
+            let step = if loads_wide[index] && start.is_multiple_of(wide) { wide } else { 1 };
+            let input = *known.entry((viewed[0], layout.clone(), step)).or_insert_with(|| {
                 inputs.push((start / step) as u32);
                 first_input + inputs.len() - 1
             });

@@ -4,6 +4,7 @@ mod attention;
 mod composite;
 mod create;
 mod cumsum;
+mod display;
 pub(crate) mod elementwise;
 mod experts;
 mod index;

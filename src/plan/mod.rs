@@ -4,6 +4,8 @@ mod caps;
 mod check;
 mod dependents;
 mod display;
+#[cfg(test)]
+pub mod imagined;
 mod tuning;
 
 pub use caps::{Caps, Target};

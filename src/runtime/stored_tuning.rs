@@ -5,6 +5,7 @@ use crate::plan::{Caps, Settings, TuningProfile};
 use serde::{Deserialize, Serialize};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use tempfile::NamedTempFile;
 
 const VERSION: u32 = 1;
 
@@ -36,11 +37,16 @@ impl TuningFile {
         TuningProfile::with(&settings).filter(|_| version == VERSION && driver == self.driver)
     }
 
-    /// A program that opens a device meanwhile finds the old file or the new one, whole.
-    pub fn store(&self, settings: Settings) -> io::Result<()> {
+    /// An empty file beside the real one, which is deleted when it is dropped.
+    pub fn draft(&self) -> io::Result<NamedTempFile> {
         let folder = self.path.parent().expect("it was joined to one");
         std::fs::create_dir_all(folder)?;
-        let mut file = tempfile::NamedTempFile::new_in(folder)?;
+        NamedTempFile::new_in(folder)
+    }
+
+    /// A program that opens a device meanwhile finds the old file or the new one, whole.
+    pub fn store(&self, settings: Settings) -> io::Result<()> {
+        let mut file = self.draft()?;
         serde_json::to_writer_pretty(&mut file, &Contents { version: VERSION, driver: self.driver.clone(), settings })?;
         writeln!(file)?;
         Ok(file.persist(&self.path).map(drop)?)

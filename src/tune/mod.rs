@@ -50,6 +50,8 @@ impl Device {
     pub fn tune(&self) -> Result<Tuned> {
         let file =
             self.tuning_file().ok_or_else(|| Error::Invalid("tune: `Options::tuning_folder` is `None`".into()))?;
+        // A folder that cannot be written to is found before any time is spent.
+        file.draft().map_err(|error| Error::file(&file.path, error))?;
         let (mut best, mut settings) = (Settings::new(), Vec::new());
         for (name, workloads) in SETTINGS {
             settings.push(self.tune_setting(name, workloads, &mut best)?);

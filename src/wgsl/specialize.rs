@@ -34,8 +34,12 @@ impl Specializer {
     }
 
     /// Adds the `files` with the parameters of `module`, which then also has all that they declare.
-    pub fn add(&mut self, mut module: Module, files: &[&str]) -> Rc<Module> {
-        for file in files.iter().map(|name| file(name)) {
+    pub fn add(&mut self, module: Module, files: &[&str]) -> Rc<Module> {
+        self.add_files(module, files.iter().map(|name| file(name)))
+    }
+
+    fn add_files(&mut self, mut module: Module, files: impl Iterator<Item = &'static File>) -> Rc<Module> {
+        for file in files {
             module.declare(file);
             let mut pass = Pass { shader: self, module: &module, file, names: Vec::new(), is_in_main: false };
             pass.write(&file.tokens);
@@ -288,4 +292,42 @@ fn array_parts(ty: &[Token]) -> Option<(&[Token], &[Token])> {
         len = take_until(&mut rest, ",");
     }
     Some((&inside[..inside.len() - len.len() - 1], len))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// What `source` comes to, without its marks and its layout.
+    fn specialized(module: Module, source: &'static str) -> (String, Rc<Module>) {
+        let (mut shader, file) = (Specializer::default(), Box::leak(Box::new(File::new("test", source))));
+        let module = shader.add_files(module, [&*file].into_iter());
+        let unmarked = String::from_iter(shader.text.split("/*").map(|piece| piece.split("*/").last().unwrap()));
+        (Vec::from_iter(unmarked.split_whitespace()).join(" "), module)
+    }
+
+    #[test]
+    fn conditions_and_loops_are_resolved_and_names_get_their_prefix() {
+        let source = "const LAST = COUNT - 1u;
+            fn sum() -> f32 {
+                @unroll var terms: array<f32, COUNT>;
+                @unroll for (var i = 0u; i < COUNT; i++) { terms[i] = fused::load(size::first + i); }
+                @if(LAST == 0u) return terms[0]; @else @if(ADDS) return terms[0] + terms[LAST]; @else return 0.0;
+            }";
+        let module = Module::new("a").numbers([("COUNT", 2)]).flags([("ADDS", true)]).sizes([("first", "n")]);
+        let (text, module) = specialized(module, source);
+        let loads = "{ terms_0 = a_load(n + 0u); } { terms_1 = a_load(n + 1u); }";
+        assert_eq!(
+            text,
+            format!("fn a_sum() -> f32 {{ var terms_0: f32; var terms_1: f32; {loads} return terms_0 + terms_1; }}")
+        );
+        let user = Module::new("b").import("other", &[module]);
+        assert_eq!(specialized(user, "fn f() { other::sum()[other[0]::LAST]; }").0, "fn b_f() { a_sum()[1u]; }");
+    }
+
+    #[test]
+    #[should_panic = "shaders/test.wgsl:2: `MISSING` does not start a constant"]
+    fn a_mistake_in_a_file_is_located() {
+        specialized(Module::new("a"), "fn f() {\n@if(MISSING) return; }");
+    }
 }

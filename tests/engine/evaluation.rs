@@ -238,3 +238,22 @@ fn building_dropping_and_background_reads_do_not_wait_for_an_evaluation() {
         assert_eq!(reader.join().unwrap(), Ok(vec![7; 3]));
     });
 }
+
+#[test]
+fn slicing_at_a_changing_offset_replans_nothing() {
+    let gpu = fresh();
+    let (host, w) = (Vec::from_iter((0..300 * 128).map(|i| (i % 251) as f32)), gpu.ones([3, 128], DType::F32));
+    let data = gpu.from_vec(host.clone(), [300, 128]);
+    gpu.eval([&data, &w]).unwrap();
+    let mut after_first = None;
+    for start in 1..100 {
+        let (batch, row) = (data.slice(0, start..start + 4), &host[start * 128..][..128]);
+        let results = [batch.matmul(w.t()), data.at(0, start as isize) * 2, data.slice(1, start..start + 9).sum(1)];
+        gpu.eval(&results).unwrap();
+        let firsts = results.map(|result| result.to_vec::<f32>().unwrap()[0]);
+        assert_eq!(firsts, [row.iter().sum(), 2.0 * row[0], host[start..start + 9].iter().sum()]);
+        after_first.get_or_insert(gpu.counters());
+    }
+    let later = gpu.counters() - after_first.unwrap();
+    assert_eq!((later.plans_created, later.pipelines_created), (0, 0));
+}

@@ -97,9 +97,20 @@ fn a_recurrent_layer_is_one_kernel_or_if_wide_one_dispatch_a_step() {
         let cell = |h: &Array, x: Array| (h.matmul(&w) + x).tanh();
         let start = gpu().zeros([8, width], DType::F32);
         let (_, rows) = scan(start.clone(), xs.clone(), |h, x| (cell(&h, x.clone()), cell(&h, x)));
-        assert_eq!(gpu().plan([&rows]).unwrap().dispatches(), dispatches, "with one for the first carry");
+        let rows_plan = gpu().plan([&rows]).unwrap();
+        assert_eq!(rows_plan.dispatches(), dispatches, "with one for the first carry");
         let unrolled = (0..20).fold(start, |h, t| cell(&h, xs.at(0, t)));
         assert_relative("last row", &values(&rows.at(0, -1)), &values(&unrolled), 1e-5);
+
+        let stored = w.t();
+        stored.eval().unwrap();
+        let layer = lazuli::nn::Linear { weight: stored.into(), bias: None };
+        let cell = |h: &Array, x: Array| (layer.forward(h) + x).tanh();
+        let (_, by_layer) =
+            scan(gpu().zeros([8, width], DType::F32), xs.clone(), |h, x| (cell(&h, x.clone()), cell(&h, x)));
+        let [by_matmul, plan] = [&rows_plan, &gpu().plan([&by_layer]).unwrap()].map(|plan| plan.loops().to_vec());
+        assert_eq!(plan, by_matmul, "a `Linear` layer gets the same loop");
+        assert_relative("rows of a layer", &values(&by_layer), &values(&rows), 1e-5);
     }
 }
 

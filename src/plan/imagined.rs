@@ -1,0 +1,36 @@
+//! Adapters for tests to plan for, whatever the machine has.
+
+use super::{Caps, Target};
+
+/// Each has a name.
+pub fn adapters() -> [(&'static str, Target); 3] {
+    let webgpu = Caps {
+        max_buffer_bytes: 4 << 30,
+        max_binding_bytes: 128 << 20,
+        max_bindings: 8,
+        max_workgroups: 65_535,
+        max_threads: 256,
+        max_iterations: 1 << 22,
+        immediate_bytes: 0,
+        workgroup_bytes: 16 << 10,
+        subgroups: None,
+        matrix_side: None,
+        byte_dots: false,
+        int16: false,
+        fails_silently: false,
+        guarded: false,
+    };
+    let apple = Caps {
+        max_binding_bytes: 2 << 30,
+        max_bindings: 28,
+        max_threads: 1024,
+        immediate_bytes: 256,
+        workgroup_bytes: 32 << 10,
+        subgroups: Some(32..=32),
+        matrix_side: Some(8),
+        int16: true,
+        ..webgpu.clone()
+    };
+    let nvidia = Caps { workgroup_bytes: 48 << 10, matrix_side: Some(16), byte_dots: true, ..apple.clone() };
+    [("webgpu", webgpu), ("apple", apple), ("nvidia", nvidia)].map(|(name, caps)| (name, Target::new(caps)))
+}
