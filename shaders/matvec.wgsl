@@ -82,6 +82,7 @@ fn multiply(tile: Tile, thread: u32) -> Sums {
                     if END - START <= COUNT * THREADS { break; }
                 }
             }
+            return sums;
         }
     }
     return sums;

@@ -104,7 +104,8 @@ fn multiply(share: Share, lane: u32, first_chunks: InFlight) -> Results {
         if ends_rows {
             next_place += ROWS;
             next_c = lane;
-            goes_on = !IS_ONE_PASS && next_place < share.count;
+            // If NVIDIA's compiler can count the trips, long rows take 6% longer.
+            goes_on = !IS_ONE_PASS && next_place < hidden_bits(share.count);
         }
         if goes_on { next = fetch_rows(share, next_place, next_c); }
 

@@ -6,18 +6,23 @@ JAX is jitted and PyTorch is eager. Both multiply f32 in full. A peer counts for
 the elements that lazuli was checked against.
 """
 
+import contextlib
+import itertools
 import json
 import math
 import os
+import random
 import statistics
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Autotuning a thousand programs takes many minutes. Without it, products go to cuBLAS.
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
 
 import jax
 import torch
@@ -37,9 +42,9 @@ DTYPES = {
 Case = dict[str, Any]
 
 
-def make(given: dict[str, Any], number: int, dtype: torch.dtype) -> torch.Tensor:
+def make(given: dict[str, Any], number: int, dtype: torch.dtype, device: str) -> torch.Tensor:
     """Input `number` of a case, as `benches/bench/wide/inputs.rs` makes it."""
-    x = torch.arange(math.prod(given["shape"]), device=DEVICE) ^ (0x9E3779B9 * (number + 1) & 0xFFFFFFFF)
+    x = torch.arange(math.prod(given["shape"]), device=device) ^ (0x9E3779B9 * (number + 1) & 0xFFFFFFFF)
     x = (x ^ x >> 16) * 0x7FEB352D & 0xFFFFFFFF
     x = (x ^ x >> 15) * 0x846CA68B & 0xFFFFFFFF
     bits = (x ^ x >> 16).reshape(given["shape"])
@@ -54,7 +59,7 @@ def make(given: dict[str, Any], number: int, dtype: torch.dtype) -> torch.Tensor
 
 
 def inputs(case: Case) -> list[torch.Tensor]:
-    made = [make(given, number, DTYPES[case["dtype"]]) for number, given in enumerate(case["inputs"])]
+    made = [make(given, number, DTYPES[case["dtype"]], DEVICE) for number, given in enumerate(case["inputs"])]
     return [made[0], dense_weights(*made[1:])] if " bits, " in case["row"] else made
 
 
@@ -65,7 +70,11 @@ def varied(case: Case) -> list[int]:
 def compiled(case: Case) -> tuple[Callable[..., Any], Any]:
     """JAX's program for a case, and the shape of its cotangent."""
     function = TABLE[case["row"]][0]
-    arguments = [jax.ShapeDtypeStruct(x.shape, str(x.dtype).removeprefix("torch.")) for x in inputs(case)]
+    tensors = (make(given | {"shape": [0]}, 0, DTYPES[case["dtype"]], "cpu") for given in case["inputs"])
+    dtypes, shapes = [str(x.dtype).removeprefix("torch.") for x in tensors], [x["shape"] for x in case["inputs"]]
+    if " bits, " in case["row"]:
+        dtypes, shapes = dtypes[:1] * 2, [shapes[0], [shapes[1][0], shapes[0][1]]]
+    arguments = list(map(jax.ShapeDtypeStruct, shapes, dtypes))
     if not case["gradient"]:
         return jax.jit(function).lower(*arguments).compile(), None
 
@@ -137,28 +146,38 @@ def attempt(step: Callable[..., Any], case: Case, *arguments: Any) -> Any:
         return None
 
 
+def best_times(cases: list[Case]) -> Iterator[tuple[Case, tuple[float, str] | None]]:
+    """Each case, with the time and the name of its faster peer. Nothing is compiled while anything is timed."""
+    for batch in itertools.batched(cases, 128):
+        with ThreadPoolExecutor() as pool:
+            programs = list(pool.map(lambda case: attempt(compiled, case), batch))
+        for case, program in zip(batch, programs, strict=True):
+            x = inputs(case)
+            times = {"jax": program and attempt(time_jax, case, x, *program), "torch": attempt(time_torch, case, x)}
+            yield case, min(((us, peer) for peer, us in times.items() if us), default=None)
+
+
 def main() -> None:
     cases = [json.loads(line) for line in sys.stdin]
-    with ThreadPoolExecutor() as pool:
-        programs = list(pool.map(lambda case: attempt(compiled, case), cases))
+    # So that a run which is interrupted has a fair sample to print.
+    random.Random(0).shuffle(cases)
     lines, families, alone = [], defaultdict(list), []
-    for case, program in zip(cases, programs, strict=True):
-        x = inputs(case)
-        times = {"jax": program and attempt(time_jax, case, x, *program), "torch": attempt(time_torch, case, x)}
-        best = min(((us, peer) for peer, us in times.items() if us), default=None)
-        if best is None:
-            alone.append(case["title"])
-            continue
-        speeds = [best[0] / us for us in case["us"]]
-        lines.append((speeds, f"{case['us'][0]:10.1f} {best[0]:10.1f} {best[1]:5}  {case['title']}"))
-        for name in (case["family"], "all"):
-            families[name].append((case["large"], speeds))
+    with contextlib.suppress(KeyboardInterrupt):
+        for case, best in best_times(cases):
+            if best is None:
+                alone.append(case["title"])
+                continue
+            speeds = [best[0] / us for us in case["us"]]
+            lines.append((speeds, f"{case['us'][0]:10.1f} {best[0]:10.1f} {best[1]:5}  {case['title']}"))
+            for name in (case["family"], "all"):
+                families[name].append((case["large"], speeds))
     print("Speed as a multiple of the faster peer's.\n\n   eval compile    eval µs    peer µs peer   case")
     for speeds, line in sorted(lines):
         print(f"{speeds[0]:7.3f} {speeds[1]:7.3f} {line}")
     print("".join(f"\nno peer agrees with {title}" for title in alone))
+    print(f"{len(lines)} of {len(cases)} cases were compared.")
     print("\n     small cases     large cases\n   eval compile    eval compile  cases  geometric mean of")
-    for name, rows in sorted(families.items(), key=lambda family: family[0] == "all"):
+    for name, rows in sorted(families.items(), key=lambda family: (family[0] == "all", family[0])):
         columns = ([speeds[way] for large, speeds in rows if large == size] for size in (False, True) for way in (0, 1))
         means = (statistics.geometric_mean(column or [math.nan]) for column in columns)
         print(*(f"{mean:7.3f}" for mean in means), f"{len(rows):6} ", name)

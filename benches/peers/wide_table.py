@@ -122,7 +122,7 @@ TABLE: dict[str, tuple[Function, Function | None]] = {
     "transpose": copied(lambda x: x.swapaxes(0, 2).swapaxes(1, 2)),
     "swap_axes": copied(lambda x: x.swapaxes(0, 1)),
     "move_axis": copied(lambda x: x.swapaxes(0, 1).swapaxes(1, 2)),
-    "reshape": both(lambda x: x.reshape(x.shape[::-1]) + 1),
+    "reshape": both(lambda x: x.reshape(x.shape[::-1]) * 2),
     "broadcast_to": (lambda x, rows: jnp.tile(x, (len(rows), 1)), lambda x, rows: x.expand(len(rows), -1).contiguous()),
     "slice": copied(lambda x: x[:, 3:]),
     "slice_step": copied(lambda x: x[:, ::2]),

@@ -7,9 +7,9 @@ use crate::{Array, DType, Device, Error, Result};
 use std::fmt;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
-use workloads::{Inputs, SETTINGS, Workload};
+use workloads::{Inputs, SETTINGS, Work, Workload};
 
-/// A candidate must be this much faster than the best so far, or the difference could be noise.
+/// A candidate must be this much faster than the best so far, and on no workload this much slower. Less could be noise.
 const LEAST_GAIN: f64 = 1.03;
 
 /// What [`Device::tune`] found. Printing it gives a table.
@@ -41,7 +41,8 @@ impl Device {
     /// [`Options::tuning_folder`](crate::Options::tuning_folder). Devices that are opened afterwards use them.
     ///
     /// A shape counts only if its results agree with those of the portable kernels. Tuning takes about a minute and 1 GiB
-    /// of GPU memory, and is best done while the GPU is otherwise idle. Nothing else in lazuli times anything.
+    /// of GPU memory, and is best done while the GPU is otherwise idle. It needs the GPU's timestamps, as
+    /// [`Device::profile`] does. Nothing else in lazuli times anything.
     ///
     /// ```no_run
     /// println!("{}", lazuli::Device::new()?.tune()?);
@@ -79,8 +80,9 @@ impl Device {
                 outcome.rejected.push(format!("{value}: {cause}"));
                 continue;
             }
-            let gain = candidate.gain_over(&leader)?;
-            if gain >= LEAST_GAIN {
+            let gains = candidate.gains_over(&leader)?;
+            let gain = gains.iter().product::<f64>().powf(1.0 / gains.len() as f64);
+            if gain >= LEAST_GAIN && gains.iter().all(|gain| gain * LEAST_GAIN >= 1.0) {
                 (*best, leader, outcome.chosen) = (settings, candidate, Some(value.to_string()));
                 outcome.speedup *= gain;
             }
@@ -90,7 +92,7 @@ impl Device {
 }
 
 /// Some workloads, with their inputs, on a device that has the settings to try.
-struct Trial(Vec<Box<dyn Fn() -> Vec<Array>>>);
+struct Trial(Vec<Work>);
 
 impl Trial {
     fn new(device: &Device, target: Target, workloads: &[Workload]) -> Result<Self> {
@@ -118,25 +120,32 @@ impl Trial {
         }))
     }
 
-    /// The geometric mean of how many times as fast it is as `other`.
+    /// How many times as fast it is as `other` on each workload.
     ///
     /// The two take turns, so that a change in the GPU's clocks meets both, and each is judged by its best time.
-    fn gain_over(&self, other: &Self) -> Result<f64> {
-        let mut product = 1.0;
-        for (own, others) in self.0.iter().zip(&other.0) {
-            let (start, mut least, mut rounds) = (Instant::now(), [Duration::MAX; 2], 0);
-            while rounds < 4 || start.elapsed() < Duration::from_millis(100) {
-                for (work, least) in [own, others].into_iter().zip(&mut least) {
-                    let (results, clock) = (work(), Instant::now());
-                    results[0].device().eval(&results)?;
-                    *least = clock.elapsed().min(*least);
-                }
-                rounds += 1;
-            }
-            product *= least[1].div_duration_f64(least[0]);
+    fn gains_over(&self, other: &Self) -> Result<Vec<f64>> {
+        // A GPU that has been idle while kernels compiled takes a while to raise its clocks.
+        let (start, device) = (Instant::now(), other.0[0]()[0].device().clone());
+        while start.elapsed() < Duration::from_millis(300) && !device.adapter().software {
+            device.eval(&Vec::from_iter(other.0.iter().flat_map(|work| work())))?;
         }
-        Ok(product.powf(1.0 / self.0.len() as f64))
+        let gain = |(own, others): (&Work, &Work)| {
+            let mut least = [Duration::MAX; 2];
+            for turn in 0..if device.adapter().software { 2 } else { 16 } {
+                least[turn % 2] = least[turn % 2].min(gpu_time([own, others][turn % 2])?);
+            }
+            Ok(least[1].div_duration_f64(least[0]))
+        };
+        self.0.iter().zip(&other.0).map(gain).collect()
     }
+}
+
+/// The time of the kernels of `work`. Its results are evaluated one after another, as in a program where each needs the
+/// last: side by side they would fill a GPU that each alone leaves half empty.
+fn gpu_time(work: &Work) -> Result<Duration> {
+    let results = work();
+    let profile = results[0].device().profile(|| results.iter().try_for_each(Array::eval))?;
+    Ok(profile.kernels.iter().map(|kernel| kernel.time).sum())
 }
 
 impl fmt::Display for Tuned {

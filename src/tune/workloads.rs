@@ -7,7 +7,7 @@ use DType::{F16, F32};
 
 /// It makes its inputs, and gives a function that builds the results to time.
 pub type Workload = fn(&mut Inputs) -> Result<Work>;
-type Work = Box<dyn Fn() -> Vec<Array>>;
+pub type Work = Box<dyn Fn() -> Vec<Array>>;
 
 /// The settings in the order in which they are tuned. The count of cores comes first, since most shapes follow from it.
 pub const SETTINGS: [(&str, &[Workload]); 11] = [
@@ -57,7 +57,7 @@ impl Inputs {
         values.eval().map(|()| values)
     }
 
-    /// Work that runs once for each of `count` inputs of `shape`. One run is too short to time beside the wait for it.
+    /// Work that runs once for each of `count` inputs of `shape`. One run is too short for a GPU's clock to time well.
     fn each(
         &mut self,
         count: usize,

@@ -36,7 +36,7 @@ impl Row {
         Self { is_random: true, ..self.without_gradient() }
     }
 
-    /// Each dtype, small and large. Gradients are large in each float, and small in the first.
+    /// Large in each dtype, and small in the first and the last. Gradients are both in the first, and large in bf16.
     pub fn cases(self, seed: u64, is_software: bool) -> impl Iterator<Item = Case> {
         let variants = [(false, false), (false, true), (true, false), (true, true)];
         let all = self
@@ -44,7 +44,11 @@ impl Row {
             .iter()
             .flat_map(move |&dtype| variants.map(|(is_gradient, is_large)| (dtype, is_gradient, is_large)));
         all.filter(move |&(dtype, is_gradient, is_large)| {
-            !is_gradient || self.has_gradient && dtype.is_float() && (is_large || dtype == self.dtypes[0])
+            let (is_first, is_last) = (dtype == self.dtypes[0], self.dtypes.last() == Some(&dtype));
+            match is_gradient {
+                true => self.has_gradient && dtype.is_float() && (is_first || is_large && dtype == DType::BF16),
+                false => is_large || is_first || is_last,
+            }
         })
         .map(move |(dtype, is_gradient, is_large)| {
             let inputs = (self.inputs)(&mut Draw::new(seed, self.name, is_large, is_software));

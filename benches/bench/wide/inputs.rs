@@ -150,6 +150,11 @@ impl<'a> Host<'a> {
         Self { input, number, dtype, nudge: None, reads: RefCell::default() }
     }
 
+    /// The same input with no nudge, for what decides an order: at a tie, a nudge would change that.
+    pub fn unnudged(&self) -> Self {
+        Self::new(self.input, self.number, self.dtype)
+    }
+
     pub fn dim(&self, axis: usize) -> usize {
         self.input.shape[axis]
     }

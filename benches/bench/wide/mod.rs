@@ -9,11 +9,40 @@ mod table;
 
 use crate::harness::{Bench, Outcome, ensure, median};
 use case::{Case, Samples};
-use lazuli::{Array, DType, Device, compile};
+use lazuli::{Array, Compiled, DType, Device, compile};
 use std::time::{Duration, Instant};
+
+/// Cases are checked this many at a time, and then timed. Checking leaves a GPU idle, and it lowers its clocks.
+const BATCH: usize = 48;
+
+/// A case that has been found right.
+struct Checked {
+    family: &'static str,
+    case: Case,
+    compiled: Compiled<Vec<Array>, Vec<Array>>,
+    samples: Samples,
+}
+
+struct Timed {
+    family: &'static str,
+    title: String,
+    /// Through `eval` and through `compile`.
+    micros: [f64; 2],
+    speeds: [f64; 2],
+}
+
+fn check(gpu: &Device, family: &'static str, case: &Case) -> Outcome<Checked> {
+    let (arguments, own) = (case.arguments(gpu), case.clone());
+    gpu.eval(&arguments)?;
+    let compiled = compile(move |arguments: Vec<Array>| own.run(&arguments));
+    let samples =
+        case.check(&arguments, &[&|arguments| case.run(arguments), &|arguments| compiled.call(arguments.to_vec())])?;
+    Ok(Checked { family, case: case.clone(), compiled, samples })
+}
 
 /// The median microseconds to build what `work` gives, evaluate it and wait.
 fn time(gpu: &Device, work: impl Fn() -> Vec<Array>) -> Outcome<f64> {
+    gpu.eval(&work())?;
     let (start, mut times) = (Instant::now(), Vec::new());
     while times.len() < 3 || times.len() < 15 && start.elapsed() < Duration::from_millis(5) {
         let clock = Instant::now();
@@ -23,71 +52,62 @@ fn time(gpu: &Device, work: impl Fn() -> Vec<Array>) -> Outcome<f64> {
     Ok(median(times))
 }
 
-struct Measured {
-    /// Through `eval` and through `compile`.
-    micros: [f64; 2],
-    bytes: u64,
-    samples: Samples,
+fn time_batch(bench: &Bench, batch: &[Checked]) -> Outcome<Vec<Timed>> {
+    let (gpu, len) = (&bench.gpu, bench.sized(1 << 26, 1 << 20));
+    let [tiny, large] = [1, len].map(|len| gpu.ones([len], DType::F32));
+    gpu.eval([&tiny, &large])?;
+    // The time of a copy is a line through these two. The first also warms the GPU up.
+    let (most, least) = (bench.time(|| vec![&large + 1])?, time(gpu, || vec![&tiny + 1])?);
+    let timed = |Checked { family, case, compiled, samples }: &Checked| {
+        let arguments = case.arguments(gpu);
+        gpu.eval(&arguments)?;
+        let bytes: u64 = arguments.iter().chain(&case.run(&arguments)).map(Array::bytes).sum();
+        let micros = [time(gpu, || case.run(&arguments))?, time(gpu, || compiled.call(arguments.clone()))?];
+        if bench.json {
+            let line = serde_json::json!({
+                "family": family, "row": case.row.name, "title": case.title(), "dtype": case.dtype.to_string(),
+                "large": case.is_large, "gradient": case.is_gradient, "inputs": case.inputs, "samples": samples,
+                "us": micros,
+            });
+            println!("{line}");
+        }
+        let copy = least + (most - least) * bytes as f64 / (8 * len) as f64;
+        Ok(Timed { family, title: case.title(), micros, speeds: micros.map(|micros| copy / micros) })
+    };
+    batch.iter().map(timed).collect()
 }
 
-fn measure(gpu: &Device, case: &Case) -> Outcome<Measured> {
-    let (arguments, own) = (case.arguments(gpu), case.clone());
-    gpu.eval(&arguments)?;
-    let compiled = compile(move |arguments: Vec<Array>| own.run(&arguments));
-    let samples =
-        case.check(&arguments, &[&|arguments| case.run(arguments), &|arguments| compiled.call(arguments.to_vec())])?;
-    let bytes = arguments.iter().chain(&case.run(&arguments)).map(Array::bytes).sum();
-    let micros = [time(gpu, || case.run(&arguments))?, time(gpu, || compiled.call(arguments.clone()))?];
-    Ok(Measured { micros, bytes, samples })
-}
-
-/// The time that it takes to read and write some bytes, as a line through a tiny copy and a large one.
-fn copy_time(bench: &Bench) -> Outcome<impl Fn(u64) -> f64 + use<>> {
-    let len = bench.sized(1 << 25, 1 << 20);
-    let [tiny, large] = [1, len].map(|len| bench.gpu.ones([len], DType::F32));
-    bench.gpu.eval([&tiny, &large])?;
-    let (least, most) = (bench.time(|| vec![&tiny + 1])?, bench.time(|| vec![&large + 1])?);
-    Ok(move |bytes| least + (most - least) * bytes as f64 / (8 * len) as f64)
+fn print_tables(mut all: Vec<Timed>) {
+    let means = Vec::from_iter(all.chunk_by(|a, b| a.family == b.family).map(|family| {
+        let mean = |way: usize| (family.iter().map(|it| it.speeds[way].ln()).sum::<f64>() / family.len() as f64).exp();
+        format!("{:7.3} {:7.3} {:6}  {}", mean(0), mean(1), family.len(), family[0].family)
+    }));
+    all.sort_by(|a, b| a.speeds[0].total_cmp(&b.speeds[0]));
+    println!("Speed as a multiple of a copy's.\n\n  speed    eval µs compile µs  case");
+    for Timed { title, micros, speeds, .. } in all {
+        println!("{:7.3} {:10.1} {:10.1}  {title}", speeds[0], micros[0], micros[1]);
+    }
+    println!("\n   eval compile  cases  geometric mean of\n{}", means.join("\n"));
 }
 
 pub fn run(bench: &Bench) -> Outcome {
     let seed = bench.option("--seed").map_or(Ok(0), str::parse).map_err(|_| "`--seed` takes a whole number")?;
-    let (copy_time, mut lines, mut means, mut wrong) = (copy_time(bench)?, Vec::new(), Vec::new(), 0);
+    let (only, mut cases) = (bench.option("--only").unwrap_or(""), Vec::new());
     for (family, rows) in table::families() {
-        let is_chosen = |row: &&case::Row| {
-            bench.option("--only").is_none_or(|only| row.name.contains(only) || family.contains(only))
-        };
-        let mut speeds = Vec::new();
-        for case in rows.iter().filter(is_chosen).flat_map(|row| row.cases(seed, bench.gpu.adapter().software)) {
-            let Ok(Measured { micros, bytes, samples }) =
-                measure(&bench.gpu, &case).map_err(|error| eprintln!("WRONG {}: {error}", case.title()))
-            else {
-                wrong += 1;
-                continue;
-            };
-            if bench.json {
-                let line = serde_json::json!({
-                    "family": family, "row": case.row.name, "title": case.title(), "dtype": case.dtype.to_string(),
-                    "large": case.is_large, "gradient": case.is_gradient, "inputs": case.inputs, "samples": samples, "us": micros,
-                });
-                println!("{line}");
-            }
-            speeds.push(micros.map(|micros| copy_time(bytes) / micros));
-            lines.push((
-                speeds[speeds.len() - 1][0],
-                format!("{:10.1} {:10.1}  {}", micros[0], micros[1], case.title()),
-            ));
-        }
-        let mean = |way: usize| (speeds.iter().map(|speed| speed[way].ln()).sum::<f64>() / speeds.len() as f64).exp();
-        means.extend(
-            (!speeds.is_empty()).then(|| format!("{:7.3} {:7.3} {:6}  {family}", mean(0), mean(1), speeds.len())),
-        );
+        let chosen = rows.into_iter().filter(|row| row.name.contains(only) || family.contains(only));
+        cases.extend(chosen.flat_map(|row| row.cases(seed, bench.gpu.adapter().software)).map(|case| (family, case)));
     }
+    ensure(!cases.is_empty(), || format!("no row or family has `{only}` in its name"))?;
+    let mut timed = Vec::new();
+    for batch in cases.chunks(BATCH) {
+        let right = batch.iter().filter_map(|(family, case)| {
+            check(&bench.gpu, family, case).map_err(|error| eprintln!("WRONG {}: {error}", case.title())).ok()
+        });
+        timed.extend(time_batch(bench, &Vec::from_iter(right))?);
+    }
+    let wrong = cases.len() - timed.len();
     if !bench.json {
-        lines.sort_by(|a, b| a.0.total_cmp(&b.0));
-        println!("Speed as a multiple of a copy's, at seed {seed}.\n\n  speed    eval µs compile µs  case");
-        lines.iter().for_each(|(speed, line)| println!("{speed:7.3} {line}"));
-        println!("\n   eval compile  cases  geometric mean of\n{}", means.join("\n"));
+        print_tables(timed);
     }
     ensure(wrong == 0, || format!("{wrong} cases are wrong"))
 }
