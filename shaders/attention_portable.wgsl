@@ -53,7 +53,8 @@ fn score_quarters(chunks: Keys, thread: u32) {
     }
 }
 
-// Turns the quarters of scores into weights. A thread has the same row in every tile, and the same place among its keys.
+// Turns the quarters of scores into weights. A thread has the same row in every tile, and the same place among its
+// keys.
 fn weigh_tile(softmax: ptr<function, Softmax>, share: Share, start: u32, thread: u32) {
     let own = min(thread, ROWS * 32u - 1u);
     let key = start + own % 32u;

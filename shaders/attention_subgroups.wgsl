@@ -1,7 +1,7 @@
 // What `attention_portable.wgsl` does, for adapters whose subgroups have a known size, with no barrier between keys.
 //
-// A set of KEY_THREADS lanes takes every so many keys, four at a time, and each lane eight features of them. A set keeps
-// running sums of its own, and those of all sets are merged at the end.
+// A set of KEY_THREADS lanes takes every so many keys, four at a time, and each lane eight features of them. A set
+// keeps running sums of its own, and those of all sets are merged at the end.
 
 const SUBGROUPS = THREADS / LANES;
 const SETS = THREADS / KEY_THREADS;

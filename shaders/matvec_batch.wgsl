@@ -1,12 +1,14 @@
-// store(row, column, dot(vectors[row], w[column])) in integers, for a few rows and quantized weights, or a pair of them.
+// store(row, column, dot(vectors[row], w[column])) in integers, for a few rows and quantized weights, or a pair of
+// them.
 //
 // Matrix units would need every weight unpacked into workgroup memory, which takes longer than these few products.
-// A workgroup takes a band of 8 rows, of which the last may be NONE, and a strip of columns. A routed product lists each
-// band's rows and its expert in a table. The workgroup makes its rows ready in workgroup memory, a slab at a time. A set
-// of MEMBERS threads has COLUMNS columns of each matrix. At each step a thread unpacks one chunk of each column, and
-// uses it for all the rows.
+// A workgroup takes a band of 8 rows, of which the last may be NONE, and a strip of columns. A routed product lists
+// each band's rows and its expert in a table. The workgroup makes its rows ready in workgroup memory, a slab at a time.
+// A set of MEMBERS threads has COLUMNS columns of each matrix. At each step a thread unpacks one chunk of each column,
+// and uses it for all the rows.
 //
-// The host guarantees that subgroups have exactly LANES threads, at least 8, and that a row is a whole number of chunks.
+// The host guarantees that subgroups have exactly LANES threads, at least 8, and that a row is a whole number of
+// chunks.
 
 const NONE = 0xffffffffu;
 const SETS = THREADS / MEMBERS;

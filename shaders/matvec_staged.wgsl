@@ -4,8 +4,8 @@
 // is the result of a norm, every workgroup works that out for itself, which saves a dispatch. Then each subgroup works
 // through its share of whole rows, ROWS at a time, with UNROLL chunks of each in flight in a lane.
 //
-// The host guarantees that subgroups have exactly LANES threads, that a share is at most that or 32, and that a row is a
-// whole number of chunks. Segments, pairs, masks and routing are as in `matvec.wgsl`.
+// The host guarantees that subgroups have exactly LANES threads, that a share is at most that or 32, and that a row is
+// a whole number of chunks. Segments, pairs, masks and routing are as in `matvec.wgsl`.
 
 const SUBGROUPS = THREADS / LANES;
 // The chunks of a row that one lane takes, and the trips of the main loop that it takes them in.

@@ -1,5 +1,5 @@
-// Sorts by counting, for each key, those that come before it. That is more work than merging, but it is spread over many
-// workgroups and has two barriers. A workgroup ranks TILE keys, with several threads for each.
+// Sorts by counting, for each key, those that come before it. That is more work than merging, but it is spread over
+// many workgroups and has two barriers. A workgroup ranks TILE keys, with several threads for each.
 
 const HELPERS = THREADS / TILE;
 const LOADED = max(RUN, TILE);

@@ -7,10 +7,10 @@
 // Their low and high bytes are packed apart, and each is multiplied by four codes at a time. That takes a third of the
 // instructions of floats. A half type loses nothing unless a value is far smaller than its neighbours.
 //
-// With SUMS_APART, which integers imply, `x * scale * code` and `x * bias` are added up apart. That saves an instruction
-// for each weight. But it turns an infinite `x` into NaN, and an outlier rounds its neighbours away, which matters where
-// its own weight is 0. So a kernel tests the units of each vector with `has_outliers`, and if it must, computes that
-// vector's results again from decoded weights.
+// With SUMS_APART, which integers imply, `x * scale * code` and `x * bias` are added up apart. That saves an
+// instruction for each weight. But it turns an infinite `x` into NaN, and an outlier rounds its neighbours away, which
+// matters where its own weight is 0. So a kernel tests the units of each vector with `has_outliers`, and if it must,
+// computes that vector's results again from decoded weights.
 
 const PIECE_QUADS = PIECE / 4u;
 const PIECES = w::CHUNK / PIECE;

@@ -18,13 +18,11 @@
 //! # The one way through
 //!
 //! ```text
-//! ops ──▶ graph ──▶ compile ──▶ plan ──▶ runtime ──▶ wgpu
-//!                      ▲
-//!               kernels + shaders/
+//! ops ──▶ graph ──▶ compile ──▶ kernels ──▶ plan ──▶ runtime ──▶ wgpu
 //! ```
 //!
-//! Each stage is a folder of `src`. `array`, `ops`, [`random`] and `transform` are the public face that joins them;
-//! [`checkpoint`], [`nn`] and `lm` are written on that alone.
+//! Each stage is a folder of `src`, and `docs/architecture.md` follows one expression through them. `array`, `ops`,
+//! [`random`] and `transform` are the public face; [`checkpoint`], [`nn`] and `lm` are written on that alone.
 
 #![warn(missing_docs)]
 #![deny(unsafe_code)]
@@ -82,5 +80,6 @@ pub use wgpu;
 #[doc = include_str!("../docs/embedding.md")]
 #[doc = include_str!("../docs/products.md")]
 #[doc = include_str!("../docs/checkpoints.md")]
+#[doc = include_str!("../docs/architecture.md")]
 #[cfg_attr(feature = "lm", doc = include_str!("../docs/models.md"))]
 struct Manual;

@@ -62,7 +62,8 @@ impl CheckInputs {
     }
 }
 
-/// The errors of one evaluation's outputs. Working them out drops the inputs, which lets go of earlier evaluations' sets.
+/// The errors of one evaluation's outputs. Working them out drops the inputs, which lets go of earlier evaluations'
+/// sets.
 struct CheckSet(Deferred<CheckInputs, FxHashMap<usize, Error>>);
 
 impl CheckSet {
@@ -75,7 +76,8 @@ impl CheckSet {
     }
 }
 
-/// A device's sets whose errors are not worked out yet, oldest first. Closing them in that order keeps their chains short.
+/// A device's sets whose errors are not worked out yet, oldest first. Closing them in that order keeps their chains
+/// short.
 #[derive(Default)]
 pub struct OpenCheckSets(VecDeque<Weak<CheckSet>>);
 

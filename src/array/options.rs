@@ -24,8 +24,8 @@ pub struct Options {
     pub max_workgroups: Option<u32>,
     /// Replaces the built-in tuning of products.
     pub tuning: Tuning,
-    /// Where [`Device::tune`](crate::Device::tune) stores its profile, and where a device looks for one. By default it is
-    /// `lazuli` in the user's cache folder. With `None`, the built-in tuning is used.
+    /// Where [`Device::tune`](crate::Device::tune) stores its profile, and where a device looks for one. By default it
+    /// is `lazuli` in the user's cache folder. With `None`, the built-in tuning is used.
     pub tuning_folder: Option<PathBuf>,
 }
 

@@ -1,4 +1,5 @@
-//! Decides whether each loop is one kernel or is replayed. It sees only what the body means: no algorithm is chosen yet.
+//! Decides whether each loop is one kernel or is replayed. It sees only what the body means: no algorithm is chosen
+//! yet.
 
 use crate::graph::Trips;
 use crate::kernels::{self, Context, StepCost};
@@ -26,7 +27,8 @@ pub fn place_loops(program: &mut Program, target: &Target) {
     }
 }
 
-/// The ways to cut values of up to `len` elements into lanes. More lanes come first, and independent ones before others.
+/// The ways to cut values of up to `len` elements into lanes. More lanes come first, and independent ones before
+/// others.
 fn divisions(len: usize, target: &Target) -> impl Iterator<Item = Division> {
     let divides = move |part: &usize| len.is_multiple_of(*part);
     let independent = (1..=Division::MAX_WIDTH).filter(divides);

@@ -6,8 +6,8 @@ use rustc_hash::FxHashMap;
 /// Products load this many bytes at a time from operands that start at a multiple of it.
 const ALIGNMENT: usize = 16;
 
-/// Gives each view of a part of a value a [`Shift`] in the place of its offset, and returns the shifts' inputs. They are
-/// numbered from `first_input`.
+/// Gives each view of a part of a value a [`Shift`] in the place of its offset, and returns the shifts' inputs. They
+/// are numbered from `first_input`.
 ///
 /// Nothing changes if some value has more than `max_bytes`: a kernel binds only the part of it that it knows it needs.
 pub fn detach_offsets(nodes: &mut [Node], first_input: usize, max_bytes: u64) -> Vec<u32> {

@@ -144,8 +144,8 @@ pub struct Indexed {
 }
 
 impl Indexed {
-    /// Where indices of `index_shape`, broadcast to `shape`, point along `axis` of an array of `source_shape`. That axis
-    /// becomes the next `rank` axes of `shape`.
+    /// Where indices of `index_shape`, broadcast to `shape`, point along `axis` of an array of `source_shape`. That
+    /// axis becomes the next `rank` axes of `shape`.
     pub fn along(source_shape: &[usize], index_shape: &[usize], axis: usize, shape: &[usize], rank: usize) -> Self {
         let leading = std::iter::repeat_n(false, shape.len() - index_shape.len());
         let varies = leading.chain(index_shape.iter().map(|&size| size > 1)).collect();

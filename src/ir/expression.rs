@@ -166,7 +166,13 @@ impl Expr {
     }
 
     fn binary(&self, operator: Operator, other: impl Into<Expr>, ty: Type) -> Self {
-        Self::new(Kind::Binary(operator), [self.clone(), other.into()], ty)
+        use Operator::{Add, Divide, Multiply, Subtract};
+        let other = other.into();
+        match (operator, other.kind()) {
+            // These would only clutter the shader.
+            (Add | Subtract, Kind::Literal(0)) | (Multiply | Divide, Kind::Literal(1)) => self.clone(),
+            _ => Self::new(Kind::Binary(operator), [self.clone(), other], ty),
+        }
     }
 
     pub fn equals(&self, other: impl Into<Expr>) -> Self {

@@ -1,8 +1,8 @@
 //! A small typed language for the code that lazuli generates.
 //!
-//! Generators build [`Function`]s of [`Statement`]s and [`Expr`]essions with a [`Code`]. The [`routines`] are the pieces
-//! that several of them share. The [`passes`] then add what no generator should have to think of, and [`print`] alone
-//! knows the syntax of WGSL.
+//! Generators build [`Function`]s of [`Statement`]s and [`Expr`]essions with a [`Code`]. The [`routines`] are the
+//! pieces that several of them share. The [`passes`] then add what no generator should have to think of, and [`print`]
+//! alone knows the syntax of WGSL.
 
 mod code;
 mod expression;

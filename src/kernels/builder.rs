@@ -158,7 +158,8 @@ impl<'a> Builder<'a> {
         self.code.push(Statement::If { condition, then, otherwise: Block::new() });
     }
 
-    /// A function that takes a u32 in each of `axes`, which its callers guarantee, and then values of the types `others`.
+    /// A function that takes a u32 in each of `axes`, which its callers guarantee, and then values of the types
+    /// `others`.
     pub(super) fn detached_function(
         &mut self,
         name: String,

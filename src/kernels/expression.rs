@@ -15,7 +15,8 @@ pub fn constant(bits: u32, dtype: DType) -> Expr {
     if literal.ty() == Type::U32 { literal.at_run_time() } else { literal }
 }
 
-/// `prim` of `operands` of `dtype`, rounded. Every result of arithmetic is, so neither fusion nor the driver changes it.
+/// `prim` of `operands` of `dtype`, rounded. Every result of arithmetic is, so neither fusion nor the driver changes
+/// it.
 pub fn elementwise(prim: Prim, dtype: DType, operands: impl IntoIterator<Item = Expr>) -> Expr {
     Expr::primitive(prim, dtype, operands).rounded(prim.result(dtype))
 }
@@ -111,8 +112,8 @@ impl Builder<'_> {
         self.code.name(expression)
     }
 
-    /// Whether the one user of the f32 product `value` gives a driver nothing to rearrange. Norms, which every workgroup
-    /// of a matvec repeats, are mostly such products.
+    /// Whether the one user of the f32 product `value` gives a driver nothing to rearrange. Norms, which every
+    /// workgroup of a matvec repeats, are mostly such products.
     fn needs_no_rounding(&self, value: Value) -> bool {
         let factors = &self.program.nodes[value].inputs;
         self.program.only_user(value).is_some_and(|user| match user.op {

@@ -27,7 +27,8 @@ impl Gemm<'_> {
         (Tile::bands(matmul, rows, self.grouping), matmul.n.div_ceil(columns))
     }
 
-    /// Writes the functions that find and store the rows of some `units`. Gives the rows that they read of each operand.
+    /// Writes the functions that find and store the rows of some `units`. Gives the rows that they read of each
+    /// operand.
     fn row_functions(&self, b: &mut Builder, module: &Module, units: &Range<usize>) -> [Range<usize>; 2] {
         let (Matmul { batch, m, n, routing, .. }, TileShape { rows, columns, .. }) =
             (self.matrices.matmul, self.tile.shape);

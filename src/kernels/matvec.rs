@@ -14,7 +14,8 @@ use std::ops::Range;
 use std::rc::Rc;
 
 impl Builder<'_> {
-    /// Writes `source`, which gives the row of the vectors that each of some `rows` of a result takes. Gives those rows.
+    /// Writes `source`, which gives the row of the vectors that each of some `rows` of a result takes. Gives those
+    /// rows.
     pub(super) fn source_function(&mut self, module: &Module, matrices: &Matrices, rows: Range<usize>) -> Range<usize> {
         let routing = matrices.matmul.routing;
         self.function(module.function("source"), std::slice::from_ref(&rows), &[], |b, row, _| {
@@ -23,8 +24,8 @@ impl Builder<'_> {
         routing.map_or(rows, |routing| 0..routing.sources)
     }
 
-    /// Writes what a matvec calls for some `outputs`, which are vectors and rows: `source`, `first_weight_row`, `keeps` and
-    /// `store`. Gives the rows of the vectors and of the weights that those outputs read.
+    /// Writes what a matvec calls for some `outputs`, which are vectors and rows: `source`, `first_weight_row`, `keeps`
+    /// and `store`. Gives the rows of the vectors and of the weights that those outputs read.
     pub(super) fn matvec_functions(
         &mut self,
         module: &Module,

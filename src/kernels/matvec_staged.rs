@@ -35,7 +35,8 @@ impl<'a> StagedMatvec<'a> {
         self.segments.first().group.prologue.as_deref()
     }
 
-    /// Writes `vectors_find_norm`, in which the workgroup does the reductions of `norm`. Threads take eight terms at once.
+    /// Writes `vectors_find_norm`, in which the workgroup does the reductions of `norm`. Threads take eight terms at
+    /// once.
     fn norm_function(&self, b: &mut Builder, norm: &Group) {
         let (Core::Reductions { stages, .. }, &Self { threads, lanes, .. }) = (&norm.core, self) else {
             unreachable!("a norm reduces")

@@ -2,7 +2,8 @@
 //!
 //! Elementwise work, reductions, running sums and loops are generated whole, in the [`ir`](crate::ir). Products,
 //! attention, sorting and quantizing are written by hand, in `shaders/`. They reach their operands and results through
-//! small generated functions, which is where views and elementwise work are fused in. Nothing here chooses an algorithm.
+//! small generated functions, which is where views and elementwise work are fused in. Nothing here chooses an
+//! algorithm.
 
 mod attention;
 mod bindings;

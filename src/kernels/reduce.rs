@@ -55,8 +55,8 @@ impl Stage {
 
     /// Makes the result of stage `number` from each thread's `own` total.
     ///
-    /// Stages take turns with two halves of the memory from `start` on, so one may begin while slower threads still read
-    /// the totals of the last.
+    /// Stages take turns with two halves of the memory from `start` on, so one may begin while slower threads still
+    /// read the totals of the last.
     pub fn finish(
         &self,
         code: &mut Code,
@@ -88,7 +88,8 @@ struct Share {
 }
 
 impl Share {
-    /// Calls `write` for the positions of each trip of a loop: `unroll` at a time while that many are left, and then one.
+    /// Calls `write` for the positions of each trip of a loop: `unroll` at a time while that many are left, and then
+    /// one.
     fn each(&self, code: &mut Code, write: impl Fn(&mut Code, &[Expr])) {
         let at = code.variable("k", self.first.clone());
         let mut left = self.most;

@@ -1,4 +1,5 @@
-//! Products of the same vectors that share a dispatch. Each is a segment, with workgroups and a `run` function of its own.
+//! Products of the same vectors that share a dispatch. Each is a segment, with workgroups and a `run` function of its
+//! own.
 
 use super::Builder;
 use super::index::overlap;

@@ -11,8 +11,8 @@ use std::sync::{Arc, LazyLock, Mutex};
 
 const MAX_DEFINITIONS: NonZeroUsize = NonZeroUsize::new(64).unwrap();
 
-/// The operation `kind` of `inputs`. Its `definition` is traced once for each set of shapes, if it captures no array. So
-/// its numbers should be `fixed`.
+/// The operation `kind` of `inputs`. Its `definition` is traced once for each set of shapes, if it captures no array.
+/// So its numbers should be `fixed`.
 #[track_caller]
 pub(super) fn composite(kind: Composite, inputs: &[&Array], definition: fn(&[Array]) -> Array) -> Array {
     // They belong to no device, so they keep none open.

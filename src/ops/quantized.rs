@@ -168,7 +168,7 @@ impl Quantized {
         shape
     }
 
-    /// Whether [`Quantized::t`] has turned it, so that its arrays run along its other axis.
+    /// Whether [`Quantized::t`] has transposed it, so that its arrays run along its other axis.
     pub fn is_transposed(&self) -> bool {
         self.transposed
     }

@@ -78,7 +78,8 @@ pub struct TuningProfile {
     pub loop_fold_unroll: usize,
     /// The threads that share a lane's reductions, where the lanes of a workgroup depend on each other.
     pub loop_threads_per_lane: usize,
-    /// Such workgroups use few cores and repeat work. Past this cost of a step for one lane, or for all, replay is faster.
+    /// Such workgroups use few cores and repeat work. Past this cost of a step for one lane, or for all, replay is
+    /// faster.
     pub loop_max_step_cost: u64,
     pub loop_max_step_work: u64,
 }

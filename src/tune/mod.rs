@@ -40,8 +40,8 @@ impl Device {
     /// Times lazuli's kernels in several shapes on this GPU, and stores the fastest in
     /// [`Options::tuning_folder`](crate::Options::tuning_folder). Devices that are opened afterwards use them.
     ///
-    /// A shape counts only if its results agree with those of the portable kernels. Tuning takes about a minute and 1 GiB
-    /// of GPU memory, and is best done while the GPU is otherwise idle. It needs the GPU's timestamps, as
+    /// A shape counts only if its results agree with those of the portable kernels. Tuning takes about a minute and 1
+    /// GiB of GPU memory, and is best done while the GPU is otherwise idle. It needs the GPU's timestamps, as
     /// [`Device::profile`] does. Nothing else in lazuli times anything.
     ///
     /// ```no_run

@@ -59,13 +59,13 @@ fn short_rows_that_depend_on_themselves_make_one_kernel() {
         });
         rows
     });
-    // Teams are never given what another holds.
+    // Coupled lanes are never given what another holds.
     let (last, _) = scan_n(Rng(4).array(gpu(), &[40, 40]), 3, |c| (&c - c.mean(0), ()));
     assert!(!is_kernel(&last));
 }
 
 #[test]
-fn teams_are_right_in_half_types_and_in_small_workgroups() {
+fn coupled_lanes_are_right_in_half_types_and_in_small_workgroups() {
     for (gpu, dtype, width) in [(gpu(), DType::F16, 75), (portable(), DType::BF16, 75), (portable(), DType::F32, 200)] {
         // Small whole numbers, so that every dtype and every order of summing is exact.
         let run = |gpu: &Device| {
@@ -79,7 +79,7 @@ fn teams_are_right_in_half_types_and_in_small_workgroups() {
 }
 
 #[test]
-fn teams_are_right_across_windows() {
+fn coupled_lanes_are_right_across_windows() {
     let run = |gpu: &Device| {
         let (start, xs) = (Rng(1).array(gpu, &[50, 48]), Rng(2).array(gpu, &[7, 50, 48]));
         scan(start, xs, |c, x| (&c - c.mean(KeepDims(1)) + x, c)).1

@@ -10,7 +10,7 @@ use lazuli::{Array, DType, Quantized, Sparsity};
 const OUTLIERS: [usize; 8] = [5, 6, 40, 130, 200, 333, 400, 511];
 
 /// Weights of `[rows, terms]` that are 0 at the outliers, so that the other terms are all of the result.
-fn weights(rows: usize, terms: usize, format: Format, is_turned: bool) -> (Quantized, Vec<f64>) {
+fn weights(rows: usize, terms: usize, format: Format, is_transposed: bool) -> (Quantized, Vec<f64>) {
     let mut w = Rng(1).floats(rows * terms);
     for row in w.chunks_mut(terms) {
         // These extremes give 0 a code in affine formats too, even once the scale is rounded.
@@ -20,7 +20,7 @@ fn weights(rows: usize, terms: usize, format: Format, is_turned: bool) -> (Quant
         OUTLIERS.iter().for_each(|&term| row[term] = 0.0);
     }
     let w = gpu().from_vec(w, [rows, terms]).astype(DType::F16);
-    if is_turned {
+    if is_transposed {
         let packed = w.t().quantize(format).unwrap();
         return (packed.clone(), transposed(&unpack(&packed).0, rows));
     }
@@ -74,7 +74,7 @@ fn outliers_of_any_size_leave_products_within_one_percent() {
 
 #[test]
 fn so_they_do_in_transposed_sparse_and_routed_products() {
-    let ((packed, w), (turned, w_turned)) =
+    let ((packed, w), (transposed, w_transposed)) =
         (weights(64, 512, Format::Q4_0, false), weights(64, 512, Format::Q4_0, true));
     let experts = lazuli::stack(&[packed.dequantize(), packed.dequantize()], 0).quantize(Format::Q4_0).unwrap();
     for (dtype, outlier) in [(DType::F16, 6e4), (DType::BF16, 1e20)] {
@@ -82,8 +82,8 @@ fn so_they_do_in_transposed_sparse_and_routed_products() {
             let x = activations(vectors, 512, outlier, dtype);
             let all = |neurons| Sparsity::new(gpu().ones([vectors, neurons], DType::F32));
             let routed = x.expand_dims(1).gather_matmul(experts.t(), None, Some(&(gpu().arange(vectors) % 2)));
-            assert_accurate("transposed", &x.matmul(&turned), &x, &w_turned);
-            assert_accurate("down", &x.sparse_matmul_down(&turned, &all(512)), &x, &w_turned);
+            assert_accurate("transposed", &x.matmul(&transposed), &x, &w_transposed);
+            assert_accurate("down", &x.sparse_matmul_down(&transposed, &all(512)), &x, &w_transposed);
             assert_accurate("up", &x.sparse_matmul(&packed, &all(64)), &x, &w);
             assert_accurate("routed", &routed, &x, &w);
         }
@@ -114,11 +114,11 @@ fn tiny_activations_survive_beside_an_ordinary_one() {
 fn infinity_stays_infinity() {
     for (vectors, rows) in [(1, 64), (2, 64), (11, 3900), (40, 64)] {
         let (packed, w) = weights(rows, 544, Format::Q4_0, false);
-        let (turned, w_turned) = weights(64, 544, Format::Q4_0, true);
+        let (transposed, w_transposed) = weights(64, 544, Format::Q4_0, true);
         for dtype in FLOATS {
             let mut x = activations(vectors, 544, if dtype == DType::F16 { 1e4 } else { 1e8 }, dtype);
             x.update(1, 77, &gpu().full([1, 1], f32::INFINITY, dtype));
-            for (got, w) in [(x.matmul(packed.t()), &w), (x.matmul(&turned), &w_turned)] {
+            for (got, w) in [(x.matmul(packed.t()), &w), (x.matmul(&transposed), &w_transposed)] {
                 assert_exact(&format!("{got:?}"), &values(&got), &product(&values(&x), w, 544));
             }
         }

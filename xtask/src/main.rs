@@ -21,6 +21,7 @@ const USAGE: &str = "usage: cargo xtask TASK
   cross                        `cargo check` for Linux, macOS and Windows, with the oldest supported Rust
   package                      build the crate, and use it and the git repository from outside
   bench [FILTER...] [--json]   run the benchmarks; --profile also prints the time of each kernel
+  bench wide [--seed N]        check and time every operation at shapes from the seed; --only TEXT picks rows
   report [PYTHON]              run all benchmarks beside their peers, and write tables and charts to target/report";
 
 fn main() -> Result<ExitCode> {

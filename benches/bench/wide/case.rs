@@ -118,7 +118,8 @@ impl Case {
         self.inputs.iter().enumerate().map(|(number, input)| Host::new(input, number, self.dtype)).collect()
     }
 
-    /// Checks what each of `ways` makes of the `arguments`. Gives what it took the result to be, unless that is a gradient.
+    /// Checks what each of `ways` makes of the `arguments`. Gives what it took the result to be, unless that is a
+    /// gradient.
     pub fn check(&self, arguments: &[Array], ways: &[&dyn Fn(&[Array]) -> Vec<Array>]) -> Result<Samples, String> {
         let result = (self.row.run)(&arguments[..self.inputs.len()]);
         if self.row.is_random {

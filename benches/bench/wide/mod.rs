@@ -1,7 +1,7 @@
 //! The wide benchmark: every operation of [`table`], checked and then timed through `eval` and through `compile`.
 //!
-//! With `--json` it prints the cases for `benches/peers/wide.py`. Otherwise it compares each with a plain copy of as many
-//! bytes, which only products and sorts have a reason to be far from.
+//! With `--json` it prints the cases for `benches/peers/wide.py`. Otherwise it compares each with a plain copy of as
+//! many bytes, which only products and sorts have a reason to be far from.
 
 mod case;
 mod inputs;

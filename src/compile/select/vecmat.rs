@@ -8,7 +8,8 @@ use crate::program::{Algorithm, Beside, Choice, Contract, Matrices, Read, Schedu
 const THREADS: usize = VecmatShape::THREADS;
 /// Keeps a thread within every adapter's cap on loops.
 const MAX_SLICE_ROWS: usize = 1 << 15;
-/// The fewest rows for a slice. With more slices than a quarter of that, rounding their length up could leave one empty.
+/// The fewest rows for a slice. With more slices than a quarter of that, rounding their length up could leave one
+/// empty.
 const LEAST_SLICE_ROWS: usize = 256;
 /// The fewest columns for a workgroup. Narrower bands waste most of each memory access.
 const LEAST_COLUMNS: usize = 64;

@@ -8,8 +8,8 @@ const BLOCK: usize = 16;
 
 /// What comes before one thread's value.
 ///
-/// A running total is `before_block + (in_block + x)`, in that order. Each of the two is added up one term after another,
-/// so a thread starts at exactly the total at which the one before it ended, whatever the rounding.
+/// A running total is `before_block + (in_block + x)`, in that order. Each of the two is added up one term after
+/// another, so a thread starts at exactly the total at which the one before it ended, whatever the rounding.
 pub struct Prefix {
     pub in_block: Expr,
     /// None if a run is one block at most.

@@ -185,7 +185,8 @@ impl Builder<'_> {
         carries
     }
 
-    /// Shows coupled lanes each other's element of each of `carries` that has one for each, and is in these `variables`.
+    /// Shows coupled lanes each other's element of each of `carries` that has one for each, and is in these
+    /// `variables`.
     fn publish(&mut self, carries: &[Value], variables: &[Vec<Expr>]) {
         let Some(Lanes { coupling: Some(coupling), division, is_first_thread, .. }) = &mut self.lanes else { return };
         // The others may still be reading those of the last step.

@@ -22,7 +22,8 @@ use crate::program::{Body, Division, Value};
 use lanes::Trips;
 use std::ops::Range;
 
-/// Some steps of a loop, cut into one chunk for each dispatch. A unit is one independent lane, or one set of coupled ones.
+/// Some steps of a loop, cut into one chunk for each dispatch. A unit is one independent lane, or one set of coupled
+/// ones.
 ///
 /// A thread loads its share of the carries, runs the steps, storing its share of each row as it goes, and stores the
 /// carries. Those have separate buffers to come from and go to.

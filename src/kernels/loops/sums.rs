@@ -1,7 +1,7 @@
 //! Reductions and products inside a loop kernel, by their definitions.
 //!
-//! A long one waits mostly for its loads, so a coupled lane has several threads. They do the same work, except that each
-//! takes one part of such a sum.
+//! A long one waits mostly for its loads, so a coupled lane has several threads. They do the same work, except that
+//! each takes one part of such a sum.
 
 use super::lanes::Coupling;
 use crate::graph::{DType, Matmul, Prim, Reduce};

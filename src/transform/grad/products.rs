@@ -56,7 +56,8 @@ impl Pass<'_> {
             sum.shaped(&[sources, k]).add_trusted(source, &terms.shaped(&[m, k]), 0)
         });
         self.update(inputs[1], |sum| {
-            // Each row gives a term as large as a matrix. One product sums those of a tile of rows with the same expert.
+            // Each row gives a term as large as a matrix. One product sums those of a tile of rows with the same
+            // expert.
             let grouping = Grouping { rows: m, groups: experts, tile_rows: (m / experts).next_power_of_two().min(64) };
             let (expert, rows) = if grouping.tile_rows == 1 {
                 (expert.shaped(&[m, 1]), device.iota(m).expand_dims(1))

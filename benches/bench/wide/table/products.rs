@@ -75,7 +75,8 @@ fn by_weights<const BITS: usize>(name: &'static str, inputs: fn(&mut Draw) -> Ve
     row(name, FLOATS, inputs, |x| x[0].matmul(weights::<BITS>(x).t()), want)
 }
 
-/// A vector as long as the rows of some weights or as their columns, the weights, and scores that keep an eighth of them.
+/// A vector as long as the rows of some weights or as their columns, the weights, and scores that keep an eighth of
+/// them.
 fn sparse(draw: &mut Draw, is_down: bool) -> Vec<Input> {
     let [n, k] = [4 * side(draw), 32 * draw.size(1..12, 32..128)];
     vec![signed([1, if is_down { n } else { k }]), signed([n, k]), between([1, n], -7.0, 1.0)]
