@@ -28,14 +28,14 @@ pub fn detach_offsets(nodes: &mut [Node], first_input: usize, max_bytes: u64) ->
     }
     // Equal slices share an input, so that the compiler still sees that they are equal.
     let (mut inputs, mut known) = (Vec::new(), FxHashMap::default());
-    for index in 0..nodes.len() {
+    for (index, loads_wide) in loads_wide.into_iter().enumerate() {
         let (before, [Node { op: Op::View(layout), inputs: viewed, ty }, ..]) = nodes.split_at_mut(index) else {
             continue;
         };
         let (len, (below, above)) = (before[viewed[0]].ty.len, layout.reach());
         if is_partial(layout, len) {
             let (start, wide) = (layout.offset - below, ALIGNMENT / ty.dtype.size());
-            let step = if loads_wide[index] && start.is_multiple_of(wide) { wide } else { 1 };
+            let step = if loads_wide && start.is_multiple_of(wide) { wide } else { 1 };
             let input = *known.entry((viewed[0], layout.clone(), step)).or_insert_with(|| {
                 inputs.push((start / step) as u32);
                 first_input + inputs.len() - 1

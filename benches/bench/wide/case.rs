@@ -3,6 +3,9 @@
 use super::inputs::{Draw, Host, Input, Values, hash, rounded};
 use lazuli::{Array, DType, Device, vjp};
 
+/// One way to run a case on its arguments: directly, or compiled.
+pub type Way<'a> = &'a dyn Fn(&[Array]) -> Vec<Array>;
+
 /// One operation.
 #[derive(Clone, Copy)]
 pub struct Row {
@@ -120,7 +123,7 @@ impl Case {
 
     /// Checks what each of `ways` makes of the `arguments`. Gives what it took the result to be, unless that is a
     /// gradient.
-    pub fn check(&self, arguments: &[Array], ways: &[&dyn Fn(&[Array]) -> Vec<Array>]) -> Result<Samples, String> {
+    pub fn check(&self, arguments: &[Array], ways: &[Way]) -> Result<Samples, String> {
         let result = (self.row.run)(&arguments[..self.inputs.len()]);
         if self.row.is_random {
             let want = (self.row.want)(&self.hosts(), &[]);
@@ -160,7 +163,7 @@ impl Case {
         arguments: &[Array],
         result: &Array,
         samples: &Samples,
-        ways: &[&dyn Fn(&[Array]) -> Vec<Array>],
+        ways: &[Way],
     ) -> Result<(), String> {
         let (gpu, mut positions) = (result.device(), Vec::from_iter(samples.iter().map(|sample| sample.0)));
         positions.dedup();

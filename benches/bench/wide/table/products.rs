@@ -27,7 +27,8 @@ fn product_by_rows(x: &[Host], at: &[usize]) -> f64 {
 
 #[rustfmt::skip]
 pub fn dense() -> Vec<Row> {
-    let (plain, transposed): (fn(&[Array]) -> Array, fn(&[Array]) -> Array) = (|x| x[0].matmul(&x[1]), |x| x[0].matmul(x[1].t()));
+    let plain: fn(&[Array]) -> Array = |x| x[0].matmul(&x[1]);
+    let transposed: fn(&[Array]) -> Array = |x| x[0].matmul(x[1].t());
     vec![
         row("matmul", FLOATS, |d| by(side(d), side(d), side(d)), plain, product),
         row("matmul by a transpose", FLOATS, |d| by_rows(side(d), side(d), side(d)), transposed, product_by_rows),
