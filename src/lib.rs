@@ -61,8 +61,9 @@ pub use ops::{
 pub use plan::{LoopPath, MatvecShape, Plan, TileShape, Tuning};
 pub use runtime::{Adapter, Counters, Fault, KernelTime, Memory, Profile, Restriction, Source, adapters};
 pub use transform::{
-    Chunk, Chunks, Compiled, Pullback, Scan, Structure, Tree, compile, custom_vjp, fori_loop, grad, scan, scan_n,
-    stop_gradient, value_and_grad, vjp, while_loop,
+    Chunk, Chunks, Compiled, Pullback, Scan, Structure, Tree, TreeAxes, Vmap, associative_scan, bounded_while_loop,
+    checkpoint, compile, cond, custom_vjp, fori_loop, grad, hessian, jacfwd, jacrev, jvp, scan, scan_n, stop_gradient,
+    switch, tree_map, tree_zip, value_and_grad, vjp, vmap, while_loop,
 };
 pub use tune::{Tuned, TunedSetting};
 /// The version of wgpu that [`Device::from_wgpu`] takes.

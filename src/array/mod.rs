@@ -143,7 +143,7 @@ impl Array {
 /// Shows the dtype and the shape, as in `f32[2, 3]`, and evaluates nothing.
 impl fmt::Debug for Array {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{:?}", self.dtype, self.shape)
+        Spec::of(self).fmt(f)
     }
 }
 
@@ -201,9 +201,20 @@ pub(crate) struct Spec {
     pub shape: Arc<[usize]>,
 }
 
+impl fmt::Debug for Spec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{:?}", self.dtype, self.shape)
+    }
+}
+
 impl Spec {
     pub fn new(dtype: DType, shape: &[usize]) -> Self {
         Self { dtype, shape: shape.into() }
+    }
+
+    /// That of a value of the graph.
+    pub fn flat(ty: Type) -> Self {
+        Self::new(ty.dtype, &[ty.len])
     }
 
     pub fn of(array: &Array) -> Self {

@@ -11,6 +11,8 @@ pub struct Tracer {
     device: Device,
     trace: Trace,
     params: Vec<Array>,
+    /// Whether the function is a branch, which keeps even the work that depends on none of its parameters.
+    pub may_not_run: bool,
 }
 
 /// A traced function, and the arrays from outside that it uses.
@@ -24,7 +26,7 @@ pub struct Traced<F = Arc<Function>> {
 impl Tracer {
     pub fn new(device: &Device) -> Self {
         let trace = device.arena().open_trace();
-        Self { device: device.clone(), trace, params: Vec::new() }
+        Self { device: device.clone(), trace, params: Vec::new(), may_not_run: false }
     }
 
     /// Adds a parameter for each of `specs`.
@@ -43,7 +45,7 @@ impl Tracer {
     pub fn finish<F: From<Function>>(self, results: &[Array]) -> Traced<F> {
         let device = &self.device;
         let (params, ids) = (device.ids(&self.params), device.ids(results));
-        let extracted = device.arena().function(self.trace, &params, &ids);
+        let extracted = device.arena().function(self.trace, &params, &ids, self.may_not_run);
         let Ok((function, captures)) = extracted else { panic!("{ESCAPED}") };
         let types = function.nodes[params.len()..].iter().map(|node| node.ty);
         let captures =

@@ -9,6 +9,7 @@ pub struct Builder {
     pub program: Program,
     /// The loop body that new nodes are in.
     pub region: usize,
+    pub checkpoint: usize,
     /// The size of the largest value so far that could get a buffer.
     pub largest_bytes: u64,
     seen: FxHashMap<Node, Value>,
@@ -20,7 +21,8 @@ impl Builder {
     }
 
     fn node(&self, op: Op, inputs: &[Value], ty: Type) -> Node {
-        Node { op, choice: None, inputs: Inputs::from_slice(inputs), ty, role: Role::Computed, region: self.region }
+        let Self { region, checkpoint, .. } = *self;
+        Node { op, choice: None, inputs: Inputs::from_slice(inputs), ty, role: Role::Computed, region, checkpoint }
     }
 
     /// Adds `node` as it is.

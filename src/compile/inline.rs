@@ -2,7 +2,7 @@
 
 use super::MAX_ELEMENTS;
 use super::builder::Builder;
-use crate::graph::{Custom, DType, Function, Loop, Node, Op, Prim, Type};
+use crate::graph::{Callee, Custom, DType, Function, Loop, Node, Op, Prim, Type};
 use crate::program::{Body, Placement, Program, Role, Value};
 use crate::{Error, Result};
 use rustc_hash::FxHashMap;
@@ -14,8 +14,9 @@ type Values = Vec<Option<Value>>;
 #[derive(Default)]
 struct Inliner {
     out: Builder,
-    /// The loop bodies so far.
+    /// The loop bodies and the checkpoints so far.
     bodies: usize,
+    checkpoints: usize,
 }
 
 pub fn inline(function: &Function, roles: &[Role]) -> Result<Program> {
@@ -43,7 +44,15 @@ impl Inliner {
                 Op::Input => values[index] = params[index],
                 Op::Stop => values[index] = arguments[0],
                 Op::Custom(custom) => _ = parts.insert(index, self.custom(custom, &arguments)),
-                Op::Call(callee, _) => _ = parts.insert(index, self.call(callee, &arguments, &needs.results[&index])?),
+                Op::Call(callee, kind) => {
+                    let outer = self.out.checkpoint;
+                    if *kind == Callee::Checkpoint {
+                        self.checkpoints += 1;
+                        self.out.checkpoint = self.checkpoints;
+                    }
+                    parts.insert(index, self.call(callee, &arguments, &needs.results[&index])?);
+                    self.out.checkpoint = outer;
+                }
                 Op::Loop(repeated) => {
                     _ = parts.insert(index, self.repeat(repeated, &arguments, &needs.results[&index])?)
                 }
@@ -96,8 +105,8 @@ impl Inliner {
         self.out.region = outer;
 
         let node = self.out.unique(Op::Loop(repeated.clone()), &inits, Type::TUPLE);
-        let (trips, placement) = (repeated.trips, Placement::Inside);
-        let mut body = Body { region, trips, step, inits, carries, next, rows, outputs: Vec::new(), placement };
+        let (trips, site, placement) = (repeated.trips, repeated.site, Placement::Inside);
+        let mut body = Body { region, trips, site, step, inits, carries, next, rows, outputs: Vec::new(), placement };
         let mut outputs = vec![None; wanted.len()];
         for (part, &output) in kept.iter().enumerate() {
             let copies = if output < repeated.carries { 1 } else { body.steps() };

@@ -15,6 +15,7 @@ mod checks;
 mod emit;
 mod fuse;
 mod inline;
+mod packing;
 mod place;
 mod release;
 mod select;
@@ -41,7 +42,6 @@ pub fn plan(function: &Function, roles: &[Role], target: &Target) -> Result<Plan
 
 /// The stages before fusion.
 fn selected(function: &Function, roles: &[Role], target: &Target) -> Result<Program> {
-    let mut program = inline::inline(function, roles)?;
-    place::place_loops(&mut program, target);
+    let program = place::place_loops(inline::inline(function, roles)?, target);
     Ok(select::select(program, target))
 }

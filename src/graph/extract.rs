@@ -3,6 +3,7 @@
 use super::arena::Entry;
 use super::offsets::detach_offsets;
 use super::{Arena, Escaped, Function, Id, Node, Op, Trace};
+use rustc_hash::FxHashSet;
 
 /// All the unevaluated work behind some nodes.
 pub struct Snapshot<P> {
@@ -65,13 +66,21 @@ impl<P> Arena<P> {
 
     /// The function from a trace's `params` to `results`, and its further parameters: the nodes that it captures,
     /// each with a new handle. Other work that does not depend on `params` is a capture, so loops compute it once.
-    pub fn function(&mut self, trace: Trace, params: &[Id], results: &[Id]) -> Result<(Function, Vec<Id>), Escaped> {
+    /// But a function that `may_not_run` keeps all the work that it has added.
+    pub fn function(
+        &mut self,
+        trace: Trace,
+        params: &[Id],
+        results: &[Id],
+        may_not_run: bool,
+    ) -> Result<(Function, Vec<Id>), Escaped> {
         // Constants that the function made itself stay inside it, where equal ones are merged and need no buffer.
         // So do its broadcasts of numbers: each call handles every capture, and only the numbers can be merged.
         let is_broadcast = |op: &Op| matches!(op, Op::View(layout) if layout.axes.iter().all(|axis| axis.1 == 0));
+        let kept = if may_not_run { self.work_since(trace, results) } else { FxHashSet::default() };
         let is_own = |entry: &Entry<P>| {
             let is_trivial = entry.is_constant || entry.trace.is_none() && is_broadcast(&entry.node.op);
-            is_trivial && entry.order > trace.0 && entry.data.is_none()
+            is_trivial && entry.order > trace.0 && entry.data.is_none() || kept.contains(&entry.order)
         };
         let cut = self.cut(params, results, |entry| entry.trace == Some(trace) || is_own(entry));
         let captures = cut.ids[params.len()..cut.params].to_vec();
@@ -83,6 +92,16 @@ impl<P> Arena<P> {
         }
         let results = results.iter().map(|&result| self.entries[result].place).collect();
         Ok((Function::new(cut.params, cut.nodes, results), captures))
+    }
+
+    /// The order of each node behind `roots` that was added since `trace` began, but for views of earlier ones.
+    fn work_since(&mut self, trace: Trace, roots: &[Id]) -> FxHashSet<u64> {
+        let cut = self.cut(&[], roots, |entry| entry.order > trace.0 && entry.node.op != Op::Input);
+        let mut is_work = vec![false; cut.params];
+        for node in &cut.nodes[cut.params..] {
+            is_work.push(!matches!(node.op, Op::View(_)) || is_work[node.inputs[0]]);
+        }
+        cut.ids.iter().zip(is_work).filter(|node| node.1).map(|(&id, _)| self.entries[id].order).collect()
     }
 
     /// The work behind `roots`, which must not be traced.

@@ -1,9 +1,10 @@
 //! Closed graphs: the bodies of loops and compiled calls, and the snapshot that an evaluation compiles.
 
-use super::{Op, Type};
+use super::{Callee, Op, Type};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use smallvec::SmallVec;
 use std::hash::{BuildHasher, Hash, Hasher};
+use std::panic::Location;
 
 /// Most nodes have few, and allocating for them is much of what building and evaluating a graph costs the host.
 pub type Inputs<I = usize> = SmallVec<[I; 2]>;
@@ -23,7 +24,7 @@ impl<I> Node<I> {
 }
 
 /// A graph that owns no array. Its first `params` nodes are its parameters.
-#[derive(Debug, Eq)]
+#[derive(Clone, Debug, Eq)]
 pub struct Function {
     digest: u64,
     pub params: usize,
@@ -67,6 +68,22 @@ impl Function {
 
     pub fn result_types(&self) -> impl Iterator<Item = Type> {
         self.results.iter().map(|&result| self.nodes[result].ty)
+    }
+
+    /// Which results depend on the `marked` parameters.
+    pub fn dependent_results(&self, marked: &[bool]) -> Vec<bool> {
+        // For each node, whether its value does, or each of its parts.
+        let mut all = Vec::from_iter(marked.iter().map(|&marked| vec![marked]));
+        for node in &self.nodes[self.params..] {
+            let inputs = Vec::from_iter(node.inputs.iter().map(|&input| all[input][0]));
+            all.push(match &node.op {
+                Op::Part(part) => vec![all[node.inputs[0]].get(*part).copied().unwrap_or(inputs[0])],
+                Op::Call(callee, Callee::Plain) => callee.dependent_results(&inputs),
+                Op::Loop(repeated) => repeated.dependence(&inputs).1,
+                _ => vec![inputs.contains(&true)],
+            });
+        }
+        self.results.iter().map(|&result| all[result][0]).collect()
     }
 
     /// What is needed to compute the `wanted` results.
@@ -119,8 +136,28 @@ pub struct Needs {
 pub enum Trips {
     /// Once for each step below `steps`.
     Counted { steps: usize, reverse: bool },
-    /// For as long as the first carry, a bool, is true.
-    While,
+    /// For as long as any element of the first carry, the condition, is true, and `most` times at most. It has no rows.
+    ///
+    /// The body is masked: where the condition is false it changes no carry, fails no check and enters no inner loop.
+    /// So a step too many is harmless, and the lanes of a `vmap` can stop at different times.
+    While { most: Option<usize> },
+}
+
+impl Trips {
+    /// A branch is a loop that runs once or not at all.
+    pub const IF: Self = Self::While { most: Some(1) };
+
+    /// The most steps that it takes, if there is a bound.
+    pub fn most(self) -> Option<usize> {
+        match self {
+            Self::Counted { steps, .. } => Some(steps),
+            Self::While { most } => most,
+        }
+    }
+
+    pub fn has_condition(self) -> bool {
+        matches!(self, Self::While { .. })
+    }
 }
 
 /// A body that takes `step, carries..., captures...` and gives `carries..., rows...`.
@@ -129,12 +166,31 @@ pub struct Loop {
     pub body: Function,
     pub carries: usize,
     pub trips: Trips,
+    /// Where the user wrote it.
+    pub site: &'static Location<'static>,
 }
 
 impl Loop {
+    /// The types of the last carries and of the stacks.
+    pub fn output_types(&self) -> impl Iterator<Item = Type> {
+        let copies = |output: usize| if output < self.carries { 1 } else { self.trips.most().unwrap_or(0) };
+        self.body.result_types().enumerate().map(move |(output, ty)| Type { len: ty.len * copies(output), ..ty })
+    }
+
+    /// Which parameters of the body depend at some step on the `marked` inputs of the loop, and which outputs do.
+    pub fn dependence(&self, marked: &[bool]) -> (Vec<bool>, Vec<bool>) {
+        let mut params = [&[false], marked].concat();
+        loop {
+            let mut outputs = self.body.dependent_results(&params);
+            if !join(&mut params[1..=self.carries], &mut outputs) {
+                return (params, outputs);
+            }
+        }
+    }
+
     /// Adds to `wanted` the carries that feed it, and says which of the loop's inputs are then used.
     fn needs(&self, wanted: &mut [bool]) -> Vec<bool> {
-        wanted[0] |= self.trips == Trips::While;
+        wanted[0] |= self.trips.has_condition();
         loop {
             let mut used = self.body.needs(wanted).nodes[1..self.body.params].to_vec();
             if !join(&mut wanted[..self.carries], &mut used) {

@@ -40,7 +40,8 @@ fn label(op: &Op) -> String {
         Op::Call(..) => "Call".into(),
         Op::Loop(repeated) => match repeated.trips {
             Trips::Counted { steps, .. } => format!("Loop of {steps} steps"),
-            Trips::While => "While".into(),
+            Trips::IF => "If".into(),
+            Trips::While { .. } => "While".into(),
         },
         other => first_word(other),
     }

@@ -4,6 +4,7 @@
 //! in the public handles, so a reshape is no node at all.
 
 mod arena;
+mod batch;
 mod dtype;
 mod extract;
 mod function;

@@ -101,6 +101,8 @@ pub enum Callee {
     Plain,
     /// The definition of an operation in plainer ones. Whatever has no rule of its own for it uses that.
     Composite(Composite),
+    /// A function that its gradient computes again. It shares no work with any other call, or that would be stored.
+    Checkpoint,
     /// A function whose gradient is this other function, from `custom_vjp`.
     WithGradient(Arc<Function>),
 }

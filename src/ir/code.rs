@@ -19,11 +19,6 @@ pub struct Code {
 }
 
 impl Code {
-    /// How many names have been made.
-    pub fn locals(&self) -> usize {
-        self.locals
-    }
-
     /// A new name, which the caller declares.
     pub fn local(&mut self, hint: &'static str, ty: Type) -> Expr {
         self.locals += 1;
@@ -51,7 +46,12 @@ impl Code {
     }
 
     pub fn push(&mut self, statement: Statement) {
-        self.scopes.last_mut().expect("a block is open").statements.push(statement);
+        self.statements().push(statement);
+    }
+
+    /// The statements of the open block so far.
+    pub fn statements(&mut self) -> &mut Block {
+        &mut self.scopes.last_mut().expect("a block is open").statements
     }
 
     /// A name for the value that `expression` has now.

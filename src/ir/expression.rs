@@ -67,6 +67,8 @@ pub enum Memory {
     Binding(usize),
     /// The words that the threads of a workgroup share.
     Workgroup,
+    /// Words of one thread, for values that it reads at positions which are not constants.
+    Private,
 }
 
 /// These are for integers and bools. Arithmetic on data is a [`Kind::Primitive`].

@@ -43,6 +43,9 @@ impl Display for Shader {
         if self.workgroup_words > 0 {
             writeln!(f, "var<workgroup> {}: array<u32, {}>;", Memory::Workgroup, self.workgroup_words)?;
         }
+        if self.private_words > 0 {
+            writeln!(f, "var<private> {}: array<u32, {}>;", Memory::Private, self.private_words)?;
+        }
         self.privates.iter().try_for_each(|variable| writeln!(f, "var<private> {variable}: {};", variable.ty()))?;
         self.functions.iter().try_for_each(|function| function.fmt(f))
     }
@@ -184,6 +187,7 @@ impl Display for Memory {
             Self::Buffer(_) => unreachable!("a buffer is given its bindings before it is printed"),
             Self::Binding(number) => write!(f, "buffer{number}"),
             Self::Workgroup => f.write_str("workgroup_memory"),
+            Self::Private => f.write_str("private_memory"),
         }
     }
 }

@@ -123,4 +123,6 @@ pub struct Shader {
     pub privates: Vec<Expr>,
     /// The size of [`Memory::Workgroup`]. It is one array, because Metal allows only 31.
     pub workgroup_words: usize,
+    /// The size of [`Memory::Private`].
+    pub private_words: usize,
 }

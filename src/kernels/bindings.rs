@@ -3,7 +3,7 @@
 use super::Builder;
 use crate::ir::print::{self, Interface};
 use crate::ir::{Expr, Function, Kind, Memory, Scalar, Statement, Type, passes};
-use crate::plan::{Binding, Caps, Param};
+use crate::plan::{Binding, Caps, Param, Slot};
 use crate::program::Value;
 use std::ops::Range;
 
@@ -17,10 +17,12 @@ pub enum Mode {
 
 /// One way in which a kernel uses a buffer.
 pub struct Access {
-    value: Value,
-    mode: Mode,
-    element_bytes: usize,
-    bytes: Range<u64>,
+    pub slot: Slot,
+    /// The bytes of the whole buffer.
+    pub size: u64,
+    pub mode: Mode,
+    pub element_bytes: usize,
+    pub bytes: Range<u64>,
 }
 
 pub struct Bound {
@@ -46,9 +48,13 @@ pub fn element_type(bytes: usize) -> Type {
 impl Builder<'_> {
     /// The buffer of `value` as an array of elements of `element_bytes`, of which the kernel touches the given `bytes`.
     pub(super) fn access(&mut self, value: Value, mode: Mode, element_bytes: usize, bytes: Range<u64>) -> Memory {
-        let same = |access: &Access| (access.value, access.mode, access.element_bytes) == (value, mode, element_bytes);
+        let (slot, size) = self
+            .packs
+            .get(&value)
+            .map_or((value, self.program.ty(value).bytes()), |place| (place.pack, place.pack_bytes));
+        let same = |access: &Access| (access.slot, access.mode, access.element_bytes) == (slot, mode, element_bytes);
         let number = self.accesses.iter().position(same).unwrap_or_else(|| {
-            self.accesses.push(Access { value, mode, element_bytes, bytes: bytes.clone() });
+            self.accesses.push(Access { slot, size, mode, element_bytes, bytes: bytes.clone() });
             self.accesses.len() - 1
         });
         let known = &mut self.accesses[number].bytes;
@@ -105,12 +111,12 @@ impl Builder<'_> {
 
     /// Has each access checked against the part of its array that the host worked out.
     fn guard(&mut self, accesses: &[Access]) {
-        let bounds = Vec::from_iter(accesses.iter().map(|Access { value, element_bytes, bytes, .. }| {
-            let end = bytes.end.min(self.program.ty(*value).bytes()) as usize;
+        let bounds = Vec::from_iter(accesses.iter().map(|Access { size, element_bytes, bytes, .. }| {
+            let end = bytes.end.min(*size) as usize;
             [bytes.start as usize / element_bytes, end.div_ceil(*element_bytes)]
                 .map(|element| self.runtime_u32(element))
         }));
-        let words = self.code.shader.workgroup_words;
+        let words = self.code.shader.workgroup_words.max(self.code.shader.private_words);
         for function in &mut self.code.shader.functions {
             passes::add_guards(function, |memory| match memory {
                 Memory::Buffer(access) => bounds[access].clone(),
@@ -122,19 +128,19 @@ impl Builder<'_> {
     /// Adds the `bindings` that cover what `access` touches.
     fn windows(
         &mut self,
-        &Access { value, element_bytes, ref bytes, .. }: &Access,
+        &Access { slot, size, element_bytes, ref bytes, .. }: &Access,
         bindings: &mut Vec<Binding>,
     ) -> Windows {
         let (limit, first) = (self.caps.max_binding_bytes, bindings.len());
-        let size = self.program.ty(value).bytes().next_multiple_of(16);
+        let size = size.next_multiple_of(16);
         if size <= limit {
-            bindings.push(Binding::Whole(value));
+            bindings.push(Binding::Whole(slot));
             return Windows { bindings: first..first + 1, start: None };
         }
         let end = bytes.end.next_multiple_of(16).min(size);
         let start = bytes.start.min(end - 1) / Caps::WINDOW_ALIGNMENT * Caps::WINDOW_ALIGNMENT;
         bindings.extend(
-            (start..end).step_by(limit as usize).map(|start| Binding::Window(value, start..end.min(start + limit))),
+            (start..end).step_by(limit as usize).map(|start| Binding::Window(slot, start..end.min(start + limit))),
         );
         Windows { bindings: first..bindings.len(), start: Some(self.runtime_u32(start as usize / element_bytes)) }
     }

@@ -2,7 +2,7 @@
 
 use super::bindings::Access;
 use super::index::{Atoms, Index, flatten};
-use super::loops::Lanes;
+use super::loops::{Item, Packs};
 use crate::ir::{Block, Code, Expr, Function, Kind, Statement, Type, passes};
 use crate::plan::{Binding, Caps, Checks, Kernel, Param, Target, TuningProfile};
 use crate::program::{Program, Value};
@@ -29,6 +29,8 @@ pub struct Built {
     pub launch: Launch,
     /// The bindings that are there only because a buffer needs more than one.
     pub extra_windows: usize,
+    /// The size of the buffer in which a loop kernel that stops early keeps its state.
+    pub state_bytes: u64,
 }
 
 /// The size of a dispatch.
@@ -50,7 +52,8 @@ pub struct Builder<'a> {
     pub(super) computed: &'a [Value],
     /// Values that the kernel provides, at the one position at which the group asks for them.
     pub(super) provided: FxHashMap<Value, Expr>,
-    pub(super) lanes: Option<Lanes>,
+    pub(super) item: Option<Item<'a>>,
+    pub(super) packs: Packs,
 
     pub(super) code: Code,
     handwritten: Specializer,
@@ -86,7 +89,8 @@ impl<'a> Builder<'a> {
             counters,
             computed,
             provided: FxHashMap::default(),
-            lanes: None,
+            item: None,
+            packs: Packs::default(),
             code: Code::default(),
             handwritten: Specializer::new(target.caps.guarded),
             directives: BTreeSet::new(),
@@ -133,10 +137,12 @@ impl<'a> Builder<'a> {
         if self.has_fixed_weight_dims { Expr::from(size).at_run_time() } else { self.runtime_u32(size) }
     }
 
-    /// A stride or an offset. A loop kernel has many small ones, and its shape is fixed by them anyway.
+    /// A stride or an offset. A loop kernel has many within an item, and its shape is fixed by them anyway.
     pub(super) fn stride(&mut self, number: i64) -> Expr {
-        let fixed = self.lanes.as_ref().map_or(0, |lanes| if lanes.division.coupled > 1 { 1 << 16 } else { 64 });
-        if (0..=fixed).contains(&number) { (number as usize).into() } else { self.param(Param::Word(number as u32)) }
+        let is_within = |items: usize| number <= 64 || number <= 1 << 20 && (items == 1 || number % items as i64 != 0);
+        let is_fixed =
+            number == 0 || number > 0 && self.item.as_ref().is_some_and(|item| is_within(item.schedule.items));
+        if is_fixed { (number as usize).into() } else { self.param(Param::Word(number as u32)) }
     }
 
     /// Division by a power of two is a shift, if the compiler can see it.
@@ -231,6 +237,13 @@ impl<'a> Builder<'a> {
         let source = format!("{directives}{}{}{}", bound.declarations, self.code.shader, self.handwritten.text);
         let (writes, uniform, param_bytes) = (bound.writes, bound.uniform, 4 * self.params.len() as u32);
         let kernel = Kernel { source, library: LIBRARY, writes, param_bytes, uniform, checks: self.checks };
-        Built { kernel, bindings: bound.bindings, params: self.params, launch, extra_windows: bound.extra_windows }
+        Built {
+            kernel,
+            bindings: bound.bindings,
+            params: self.params,
+            launch,
+            extra_windows: bound.extra_windows,
+            state_bytes: 0,
+        }
     }
 }

@@ -47,7 +47,7 @@ impl Builder<'_> {
         {
             return name.clone();
         }
-        let name = if self.lanes.is_some() { self.element_in_lane(value, at) } else { self.compute(value, at) };
+        let name = if self.item.is_some() { self.element_in_loop(value, at) } else { self.compute(value, at) };
         self.elements.last_mut().expect("a block is open").insert(key, name.clone());
         name
     }
@@ -61,8 +61,8 @@ impl Builder<'_> {
     }
 
     fn is_loaded(&self, value: Value) -> bool {
-        match &self.lanes {
-            Some(lanes) if self.program.region(value) >= lanes.region => false,
+        match &self.item {
+            Some(item) if self.program.region(value) >= item.region => false,
             Some(_) => self.program.stored[value] || !self.program.is_free(value),
             None => self.program.stored[value] && !self.computed.contains(&value),
         }
@@ -119,7 +119,7 @@ impl Builder<'_> {
         self.program.only_user(value).is_some_and(|user| match user.op {
             Op::Cast => matches!(user.ty.dtype, DType::F16 | DType::BF16),
             // Squares have no common factor to take out of their sum. A loop kernel may compute one sum in two places.
-            Op::Reduce(reduce) => reduce.kind == Reduction::Sum && factors[0] == factors[1] && self.lanes.is_none(),
+            Op::Reduce(reduce) => reduce.kind == Reduction::Sum && factors[0] == factors[1] && self.item.is_none(),
             _ => false,
         })
     }
@@ -131,7 +131,8 @@ impl Builder<'_> {
         let Node { op: Op::Elementwise(Prim::Multiply), inputs, ty, .. } = &self.program.nodes[value] else {
             return None;
         };
-        let is_private = self.program.only_user(value).is_some() && !self.program.stored[value];
+        let is_kept = self.item.as_ref().is_some_and(|item| item.schedule.stages.contains_key(&value));
+        let is_private = self.program.only_user(value).is_some() && !self.program.stored[value] && !is_kept;
         (is_private && ty.dtype == DType::F32 && !self.is_loaded(value)).then(|| [inputs[0], inputs[1]])
     }
 
@@ -151,7 +152,7 @@ impl Builder<'_> {
     }
 
     fn step(&mut self, step: Value) -> Index {
-        if let Some(index) = self.lanes.as_ref().and_then(|lanes| lanes.steps.get(&step)) {
+        if let Some(index) = self.item.as_ref().and_then(|item| item.steps.get(&step)) {
             return index.clone();
         }
         let depth = self.counters.iter().position(|counter| counter.0 == step).expect("a step is used in its loop");
@@ -174,8 +175,7 @@ impl Builder<'_> {
 
     fn checked(&mut self, value: Value, check: &Check, at: &Index) -> Expr {
         let given = self.element(self.program.nodes[value].inputs[0], at);
-        // Checks have no numbers yet while loops are being placed.
-        let (limit, number) = (self.runtime_u32(check.limit), self.program.checks.get(&value).copied().unwrap_or(0));
+        let (limit, number) = (self.runtime_u32(check.limit), self.program.checks[&value]);
         let mut index = given.convert(Type::U32);
         if check.wraps && given.ty() == Type::I32 {
             index = index + given.less(Expr::literal(0, Type::I32)).select(&limit, 0);

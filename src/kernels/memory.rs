@@ -36,8 +36,15 @@ impl Builder<'_> {
         low.max(0) as u64 * size..(high + 1) as u64 * size
     }
 
+    /// Where element `at` of `value` is in its buffer, which it shares with others if it is packed.
+    fn in_buffer(&self, value: Value, at: &Index) -> Index {
+        let offset = self.packs.get(&value).map_or(0, |place| place.offset);
+        at.clone() + (offset / self.program.ty(value).dtype.size() as u64) as i64
+    }
+
     /// Element `at` of the buffer of `value`.
     pub(super) fn load(&mut self, value: Value, at: &Index) -> Expr {
+        let at = &self.in_buffer(value, at);
         let (dtype, reach) = (self.program.ty(value).dtype, self.reach(value, at));
         let per_load = 16 / dtype.size();
         if let Some(place) = self.loads_wide.then(|| self.remainder(at, per_load).constant()).flatten() {
@@ -64,7 +71,7 @@ impl Builder<'_> {
 
     /// Writes `x` as element `at` of `value`. Other threads may be writing its neighbours.
     pub(super) fn write(&mut self, value: Value, at: &Index, x: &Expr) {
-        let dtype = self.program.ty(value).dtype;
+        let (dtype, at) = (self.program.ty(value).dtype, &self.in_buffer(value, at));
         let (size, reach, bits, index) = (dtype.size(), self.reach(value, at), to_bits(x, dtype), self.computed(at));
         let store = if self.shares_words(value) {
             let (memory, per_word) = (self.access(value, Mode::Masked, 4, reach), 4 / size);

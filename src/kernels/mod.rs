@@ -27,7 +27,7 @@ mod staging;
 mod vecmat;
 
 pub use builder::{Built, Context};
-pub use loops::{LoopKernel, StepCost, step_cost};
+pub use loops::{LoopKernel, Pace, Packed, Packs, Survey};
 
 use crate::graph::Op;
 use crate::program::{Algorithm, Core, Group, Matrices, Program, Schedule, Value};

@@ -59,8 +59,10 @@ impl KernelGenerator for SumRuns<'_> {
                 sums.push(if item % run == 0 { x } else { code.name(add(sums[item - 1].clone(), x)) });
                 places.push((exists, [row, position]));
             }
-            let before = (run > ITEMS)
-                .then(|| Prefix::across(code, THREADS, run / ITEMS, &thread, &sums[ITEMS - 1], &nothing, &add));
+            let before = (run > ITEMS).then(|| {
+                let start = code.reserve_words(Prefix::words(THREADS, nothing.ty()));
+                Prefix::across(code, [THREADS, run / ITEMS], &thread, &sums[ITEMS - 1], &nothing, &add, start)
+            });
             for ((exists, place), sum) in places.into_iter().zip(sums) {
                 let earlier =
                     before.iter().flat_map(|before| [Some(&before.in_block), before.before_block.as_ref()]).flatten();

@@ -71,8 +71,9 @@ impl<'a> Vecmat<'a> {
 /// Writes `prefix_sums`, which gives a thread the sum of the counts of the threads before it, and that of all.
 fn prefix_function(b: &mut Builder) {
     b.function("prefix_sums".into(), &[], &[Type::U32; 2], |b, _, given| {
+        let start = b.code.reserve_words(Prefix::words(THREADS, Type::U32));
         let Prefix { in_block, before_block, total } =
-            Prefix::across(&mut b.code, THREADS, THREADS, &given[0], &given[1], &0.into(), &|a, b| a + b);
+            Prefix::across(&mut b.code, [THREADS; 2], &given[0], &given[1], &0.into(), &|a, b| a + b, start);
         let (before_block, total) = before_block.zip(total).expect("a workgroup has several blocks");
         Some(Expr::vector(&[before_block + in_block, total]))
     });

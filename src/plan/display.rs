@@ -23,6 +23,7 @@ impl Plan {
                 Step::Upload { slot, bytes, .. } => writeln!(f, "upload %{slot}, {bytes} bytes")?,
                 Step::Share { from, to } => writeln!(f, "share %{from} as %{to}")?,
                 Step::Own { slot, .. } => writeln!(f, "own %{slot}")?,
+                Step::Copy { from, to, bytes } => writeln!(f, "copy {bytes} bytes of %{} to %{}", from.0, to.0)?,
                 Step::Release { slot } => writeln!(f, "release %{slot}")?,
                 Step::Dispatch(dispatch) => {
                     let workgroups: u64 = dispatch.workgroups.iter().map(|&count| u64::from(count)).product();
@@ -36,7 +37,9 @@ impl Plan {
                     match repeat {
                         Repeat::Count { range, reverse: false } => writeln!(f, "for {range:?}")?,
                         Repeat::Count { range, reverse: true } => writeln!(f, "for {range:?}, reversed")?,
-                        Repeat::While(slot) => writeln!(f, "while %{slot}")?,
+                        Repeat::While { condition, most: Some(1), .. } => writeln!(f, "if %{condition}")?,
+                        Repeat::While { condition, .. } => writeln!(f, "while %{condition}")?,
+                        Repeat::Unfinished(slot) => writeln!(f, "until %{slot} says that all have finished")?,
                     }
                     self.write(f, body, indent + 2)?;
                 }

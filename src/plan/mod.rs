@@ -54,6 +54,12 @@ pub enum Step {
         slot: Slot,
         bytes: u64,
     },
+    /// Copies between two full slots. Each comes with an offset in bytes.
+    Copy {
+        from: (Slot, u64),
+        to: (Slot, u64),
+        bytes: u64,
+    },
     Dispatch(Dispatch),
     /// Empties a slot. The last slot to hold a temporary returns it to the pool.
     Release {
@@ -69,8 +75,11 @@ pub enum Step {
 pub enum Repeat {
     /// Once for each value of the counter.
     Count { range: Range<u32>, reverse: bool },
-    /// While the slot's first byte, which is read back each time, is not 0.
-    While(Slot),
+    /// While any of the `bytes` of the condition is not 0, and `most` times at most. Unless it is read back to test
+    /// each step, the body is masked, and may run some more times.
+    While { condition: Slot, bytes: u64, most: Option<u32>, tests_each_step: bool },
+    /// Until the body leaves the slot's first word 0, as it finds it each time.
+    Unfinished(Slot),
 }
 
 #[derive(Debug)]
@@ -151,14 +160,14 @@ impl Kernel {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum LoopPath {
-    /// As one kernel, in which each thread keeps its share of the carry in registers.
+    /// As one kernel, which keeps the carry in registers and workgroup memory.
     Kernel {
-        /// How many threads share the carry.
+        /// The independent items, such as chains, that the carry divides into. Each has a thread or a workgroup.
         lanes: usize,
     },
     /// As its body's kernels, planned once and dispatched for each step.
     Replay {
-        /// What keeps it from being one kernel.
+        /// What keeps it from being one kernel: the line of the loop, the array and the limit.
         reason: String,
     },
 }
@@ -202,7 +211,8 @@ impl Step {
     pub fn needs(&self) -> Vec<Slot> {
         match self {
             Self::Share { from: slot, .. } | Self::Own { slot, .. } | Self::Release { slot } => vec![*slot],
-            Self::Loop { repeat: Repeat::While(slot), .. } => vec![*slot],
+            Self::Loop { repeat: Repeat::While { condition: slot, .. } | Repeat::Unfinished(slot), .. } => vec![*slot],
+            Self::Copy { from, to, .. } => vec![from.0, to.0],
             Self::Dispatch(dispatch) => dispatch.bindings.iter().filter_map(Binding::slot).collect(),
             _ => Vec::new(),
         }

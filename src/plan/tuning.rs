@@ -76,12 +76,13 @@ pub struct TuningProfile {
 
     /// Terms of a long reduction that a thread of a loop kernel has in flight at once.
     pub loop_fold_unroll: usize,
-    /// The threads that share a lane's reductions, where the lanes of a workgroup depend on each other.
-    pub loop_threads_per_lane: usize,
-    /// Such workgroups use few cores and repeat work. Past this cost of a step for one lane, or for all, replay is
-    /// faster.
-    pub loop_max_step_cost: u64,
-    pub loop_max_step_work: u64,
+    /// The most threads that share one item of a loop kernel.
+    pub loop_max_threads: usize,
+    /// The time of one small dispatch among many, in cycles of the GPU.
+    pub dispatch_cycles: u64,
+    /// A replayed step up to both of these is cheaper to run in vain than to skip, which means waiting for the GPU.
+    pub masked_max_dispatches: u64,
+    pub masked_max_work: u64,
 }
 
 impl Default for TuningProfile {

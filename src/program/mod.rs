@@ -10,7 +10,7 @@ pub use choice::{
     After, Algorithm, AttentionMethod, AttentionShape, Before, Beside, Choice, Contract, Read, Runs, Tile,
 };
 pub use group::{Core, Group, Matrices};
-pub use loops::{Body, Division, Placement};
+pub use loops::{Body, LoopSchedule, Mapping, Method, Placement, Share, Stage};
 pub use schedule::{BatchShape, Schedule, StagedShape, VecmatShape, can_sum_apart, chunk_values};
 
 use crate::graph::{Inputs, Layout, Op, Shift, Type};
@@ -49,6 +49,8 @@ pub struct Node {
     pub role: Role,
     /// The loop body that it is in, or 0. Inner bodies have greater numbers.
     pub region: usize,
+    /// The checkpoint that it is in, or 0. Nodes of different ones are never merged.
+    pub checkpoint: usize,
 }
 
 /// Nodes in an order that they can run in. A loop's body comes just before the loop.

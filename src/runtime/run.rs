@@ -13,6 +13,10 @@ use std::sync::Arc;
 /// Enough trips for a loop to have taken all the buffers that it goes on to reuse.
 const REHEARSED_TRIPS: usize = 4;
 
+/// A masked loop's condition is first read after this many steps, and in the end after each so many.
+const FIRST_TEST: usize = 4;
+const MAX_UNTESTED: usize = 32;
+
 /// A run keeps this many released buffers of up to this size for its own later steps, which is quicker than the pool.
 const MAX_SPARES: usize = 16;
 const MAX_SPARE_BYTES: u64 = 1 << 16;
@@ -138,6 +142,9 @@ impl<'a> Run<'a> {
                 }
                 Step::Share { from, to } => self.slots[to] = Some(self.held(from)),
                 Step::Own { slot, bytes } => self.own(slot, bytes)?,
+                Step::Copy { from, to, bytes } => {
+                    self.copy((&self.held(from.0), from.1), (&self.held(to.0), to.1), bytes)
+                }
                 Step::Dispatch(ref dispatch) => self.dispatch(dispatch)?,
                 Step::Release { slot } => self.release(slot),
                 Step::Loop { ref repeat, ref body } => self.repeat(repeat, body)?,
@@ -155,28 +162,43 @@ impl<'a> Run<'a> {
             return Ok(());
         }
         let copy = self.fill(slot, bytes)?;
-        if !self.is_rehearsal {
-            self.stream.encoder().copy_buffer_to_buffer(
-                &old.lease.buffer,
-                0,
-                &copy.lease.buffer,
-                0,
-                bytes.next_multiple_of(4),
-            );
-            self.stream.gpu.count(|counters| counters.copied_bytes += bytes);
-        }
+        self.copy((&old, 0), (&copy, 0), bytes);
+        self.stream.gpu.count(|counters| counters.copied_bytes += bytes * u64::from(!self.is_rehearsal));
         Ok(())
+    }
+
+    fn copy(&mut self, from: (&Held, u64), to: (&Held, u64), bytes: u64) {
+        if !self.is_rehearsal {
+            let (source, target) = (&from.0.lease.buffer, &to.0.lease.buffer);
+            self.stream.encoder().copy_buffer_to_buffer(source, from.1, target, to.1, bytes.next_multiple_of(4));
+        }
     }
 
     fn repeat(&mut self, repeat: &Repeat, body: &[Step]) -> Result<()> {
         let most = if self.is_rehearsal { REHEARSED_TRIPS } else { usize::MAX };
         for trip in 0..most {
-            let counter = match repeat {
-                Repeat::Count { range, .. } if trip >= range.len() => break,
-                Repeat::Count { range, reverse: false } => range.start + trip as u32,
-                Repeat::Count { range, reverse: true } => range.end - 1 - trip as u32,
-                Repeat::While(slot) if self.goes_on(*slot)? => 0,
-                Repeat::While(_) => break,
+            let counter = match *repeat {
+                Repeat::Count { ref range, .. } if trip >= range.len() => break,
+                Repeat::Count { ref range, reverse: false } => range.start + trip as u32,
+                Repeat::Count { ref range, reverse: true } => range.end - 1 - trip as u32,
+                Repeat::While { most: Some(most), .. } if trip >= most as usize => break,
+                Repeat::While { condition, bytes, tests_each_step, .. } => {
+                    // Tests grow rarer, so that neither they nor the steps in vain are a large part of the work.
+                    let is_tested = tests_each_step
+                        || trip >= FIRST_TEST && (trip.is_power_of_two() || trip.is_multiple_of(MAX_UNTESTED));
+                    if (is_tested || self.is_rehearsal) && !self.is_set(condition, bytes)? {
+                        break;
+                    }
+                    trip as u32
+                }
+                Repeat::Unfinished(slot) if trip > 0 && !self.is_set(slot, 4)? => break,
+                Repeat::Unfinished(slot) => {
+                    if !self.is_rehearsal {
+                        let held = self.held(slot);
+                        self.stream.encoder().clear_buffer(&held.lease.buffer, 0, Some(4));
+                    }
+                    u32::from(trip > 0)
+                }
             };
             self.counters.push(counter);
             self.steps(body)?;
@@ -185,17 +207,20 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
-    /// Reads a loop's condition. A failed check ends the evaluation, since the condition might now never be false.
-    fn goes_on(&mut self, slot: Slot) -> Result<bool> {
+    /// Reads whether any of the first `bytes` of a slot is not 0. A failed check ends the evaluation, since a loop's
+    /// condition might now never be false.
+    fn is_set(&mut self, slot: Slot, bytes: u64) -> Result<bool> {
         if self.is_rehearsal {
-            return self.stream.staging(1).map(|_| true);
+            return self.stream.staging(bytes).map(|_| true);
         }
-        let condition = self.stream.read(&self.held(slot).lease.buffer, 0..1)?;
-        if let Some(reports) = &mut self.reports {
-            let status = reports.read(self.stream, &self.executable.plan.check_dependents)?;
+        let flags = self.stream.read(&self.held(slot).lease.buffer, 0..bytes)?;
+        let status =
+            self.reports.as_mut().map(|reports| reports.read(self.stream, &self.executable.plan.check_dependents));
+        let is_set = flags.wait(|bytes| bytes.iter().any(|&byte| byte != 0))?;
+        if let Some(status) = status.transpose()?.filter(|_| is_set) {
             status.failures()?.values().next().cloned().map_or(Ok(()), Err)?;
         }
-        condition.wait(|bytes| bytes[0] != 0)
+        Ok(is_set)
     }
 
     fn dispatch(&mut self, dispatch: &Dispatch) -> Result<()> {

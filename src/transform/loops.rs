@@ -1,7 +1,10 @@
 //! Loops that only carry a state.
 
+use super::masked::repeat_masked;
 use super::repeat::{Repeat, check_carry};
 use super::tree::{flatten, unflatten};
+use crate::array::Spec;
+use crate::array::trace::{Traced, Tracer};
 use crate::graph::Trips;
 use crate::{Array, DType, Tree};
 use std::ops::Range;
@@ -27,11 +30,11 @@ use std::ops::Range;
 pub fn fori_loop<C: Tree>(range: Range<i32>, init: C, body: impl FnOnce(Array, C) -> C) -> C {
     let (inits, structure) = flatten(init);
     let Some(device) = inits.first().map(|array| array.device().clone()) else { return unflatten(&structure, []) };
-    let repeat = Repeat::new(&device, inits);
+    let repeat = Repeat::new(&device, Trips::Counted { steps: range.len(), reverse: false }, inits);
     let i = repeat.step.astype(DType::I32) + range.start;
     let (next, next_structure) = flatten(body(i, unflatten(&structure, repeat.carries.clone())));
     check_carry("fori_loop", (&repeat.carries, &structure), (&next, &next_structure));
-    unflatten(&structure, repeat.finish(Trips::Counted { steps: range.len(), reverse: false }, next, Vec::new()).0)
+    unflatten(&structure, repeat.finish(next, Vec::new()).0)
 }
 
 /// Runs `body` for as long as `condition`, one bool, is true.
@@ -43,8 +46,9 @@ pub fn fori_loop<C: Tree>(range: Range<i32>, init: C, body: impl FnOnce(Array, C
 /// return carry
 /// ```
 ///
-/// The condition is read back at every step, which costs about 0.1 ms and makes even an asynchronous evaluation wait.
-/// Where steps are short, run several for each test with a [`fori_loop`] in the body.
+/// The condition is tested on the GPU. Under [`vmap`](crate::vmap) each lane has its own, and stops by itself. The host
+/// asks now and then whether the loop has ended, so even an asynchronous evaluation waits for it. It has no gradient,
+/// but [`bounded_while_loop`] has.
 ///
 /// ```
 /// # let gpu = lazuli::Device::new()?;
@@ -54,22 +58,56 @@ pub fn fori_loop<C: Tree>(range: Range<i32>, init: C, body: impl FnOnce(Array, C
 /// ```
 #[track_caller]
 pub fn while_loop<C: Tree>(init: C, condition: impl Fn(&C) -> Array, body: impl FnOnce(C) -> C) -> C {
-    let first = one_bool(condition(&init));
-    let (inits, structure) = flatten(init);
-    let repeat = Repeat::new(&first.device().clone(), [vec![first], inits].concat());
-    let next = body(unflatten(&structure, repeat.carries[1..].to_vec()));
-    let again = one_bool(condition(&next));
-    let (next, next_structure) = flatten(next);
-    check_carry("while_loop", (&repeat.carries[1..], &structure), (&next, &next_structure));
-    let (lasts, _) = repeat.finish(Trips::While, [vec![again], next].concat(), Vec::new());
-    unflatten(&structure, lasts.into_iter().skip(1))
+    repeat_while(None, init, condition, body)
+}
+
+/// A [`while_loop`] that also ends after `most_steps`, and so has a gradient.
+///
+/// The gradient stores the carry `most_steps` times, however early the loop ends.
+///
+/// ```
+/// # let gpu = lazuli::Device::new()?;
+/// let doubled = |x| lazuli::bounded_while_loop(20, x, |x: &lazuli::Array| x.less(10), |x| x * 2);
+/// assert_eq!(lazuli::grad(gpu.scalar(3.0f32), doubled).item::<f32>()?, 4.0);
+/// # Ok::<(), lazuli::Error>(())
+/// ```
+#[track_caller]
+pub fn bounded_while_loop<C: Tree>(
+    most_steps: usize,
+    init: C,
+    condition: impl Fn(&C) -> Array,
+    body: impl FnOnce(C) -> C,
+) -> C {
+    repeat_while(Some(most_steps), init, condition, body)
 }
 
 #[track_caller]
-fn one_bool(condition: Array) -> Array {
+fn repeat_while<C: Tree>(
+    most: Option<usize>,
+    init: C,
+    condition: impl Fn(&C) -> Array,
+    body: impl FnOnce(C) -> C,
+) -> C {
+    let first = one_bool("while_loop", &condition(&init));
+    let (inits, structure) = flatten(init);
+    let mut tracer = Tracer::new(first.device());
+    let next = body(unflatten(&structure, tracer.params(inits.iter().map(Spec::of))));
+    let again = one_bool("while_loop", &condition(&next));
+    let (next, next_structure) = flatten(next);
+    check_carry("while_loop", (&inits, &structure), (&next, &next_structure));
+    let step: Traced = tracer.finish(&[vec![again], next].concat());
+    let lasts = repeat_masked(most, first, inits, |is_active, _, carries| {
+        let mut next = step.call_masked(is_active, carries);
+        (next.remove(0), next)
+    });
+    unflatten(&structure, lasts)
+}
+
+#[track_caller]
+pub(super) fn one_bool(operation: &str, condition: &Array) -> Array {
     assert!(
         condition.dtype() == DType::Bool && condition.size() == 1,
-        "while_loop: the condition is {condition:?}, not one bool"
+        "{operation}: the condition is {condition:?}, not one bool"
     );
-    condition.reshape([])
+    condition.shaped(&[])
 }

@@ -4,12 +4,15 @@ use crate::array::Spec;
 use crate::array::trace::Tracer;
 use crate::graph::{Function, Loop, Op, Trips};
 use crate::{Array, DType, Device, Structure};
+use std::panic::Location;
 use std::sync::Arc;
 
 /// A loop whose body is being traced.
 pub struct Repeat {
     tracer: Tracer,
     inits: Vec<Array>,
+    trips: Trips,
+    site: &'static Location<'static>,
     /// The number of the step, as a u32.
     pub step: Array,
     /// The carries as a step finds them.
@@ -17,30 +20,36 @@ pub struct Repeat {
 }
 
 impl Repeat {
-    pub fn new(device: &Device, inits: Vec<Array>) -> Self {
+    #[track_caller]
+    pub fn new(device: &Device, trips: Trips, inits: Vec<Array>) -> Self {
+        let steps = trips.most().unwrap_or(0);
+        assert!(steps <= i32::MAX as usize, "a loop can have at most {} steps, not {steps}", i32::MAX);
         let mut tracer = Tracer::new(device);
+        tracer.may_not_run = trips == Trips::IF;
         let step = tracer.params([Spec::new(DType::U32, &[])]).remove(0);
-        Self { carries: tracer.params(inits.iter().map(Spec::of)), tracer, inits, step }
+        let carries = tracer.params(inits.iter().map(Spec::of));
+        Self { carries, tracer, inits, trips, site: Location::caller(), step }
+    }
+
+    /// Says that a transform has made it from `original`, whose place in the user's code it takes.
+    pub fn made_from(self, original: &Loop) -> Self {
+        Self { site: original.site, ..self }
     }
 
     /// Ends the body, and gives the last carries and the stacks of `rows`.
     #[track_caller]
-    pub fn finish(self, trips: Trips, next: Vec<Array>, rows: Vec<Array>) -> (Vec<Array>, Vec<Array>) {
-        let (device, carries) = (self.step.device(), self.inits.len());
-        let steps = if let Trips::Counted { steps, .. } = trips { steps } else { 1 };
-        assert!(steps <= i32::MAX as usize, "a loop can have at most {} steps, not {steps}", i32::MAX);
-        let mut body = self.tracer.finish::<Function>(&[next, rows].concat());
+    pub fn finish(self, next: Vec<Array>, rows: Vec<Array>) -> (Vec<Array>, Vec<Array>) {
+        let Self { tracer, inits, trips, site, step, .. } = self;
+        let (device, carries, steps) = (step.device(), inits.len(), trips.most().unwrap_or(1));
+        let mut body = tracer.finish::<Function>(&[next, rows].concat());
         for row in &mut body.outputs[carries..] {
             row.shape = [&[steps][..], &row.shape].concat().into();
         }
         if steps == 0 {
-            return (
-                self.inits,
-                body.outputs[carries..].iter().map(|row| device.zeros(&row.shape, row.dtype)).collect(),
-            );
+            return (inits, body.outputs[carries..].iter().map(|row| device.zeros(&row.shape, row.dtype)).collect());
         }
-        let node = body.map(|body| Op::Loop(Arc::new(Loop { body, carries, trips })));
-        let mut lasts = device.parts(node.function.clone(), node.inputs(device, &self.inits), &node.outputs);
+        let node = body.map(|body| Op::Loop(Arc::new(Loop { body, carries, trips, site })));
+        let mut lasts = device.parts(node.function.clone(), node.inputs(device, &inits), &node.outputs);
         let stacks = lasts.split_off(carries);
         (lasts, stacks)
     }

@@ -160,14 +160,14 @@ impl TracedScan {
         let grouped = groups * thin;
         let first_row = if reverse { self.steps - visits.start - grouped } else { visits.start };
 
-        let repeat = Repeat::new(&self.device, inits);
+        let repeat = Repeat::new(&self.device, Trips::Counted { steps: groups, reverse }, inits);
         // A bare step lets the compiler bind only the rows of the inputs that are being read.
         let start =
             if (thin, visits.len()) == (1, self.steps) { repeat.step.clone() } else { &repeat.step * thin + first_row };
         let carries = self.advance(repeat.carries.clone(), &(&start + usize::from(reverse)), thin - 1);
         let (next, rows) =
             self.step(carries, &if reverse || thin == 1 { start } else { start + (thin - 1) }, groups > 0);
-        let (lasts, stacks) = repeat.finish(Trips::Counted { steps: groups, reverse }, next, rows);
+        let (lasts, stacks) = repeat.finish(next, rows);
 
         let rest_row = if reverse { first_row - rest } else { first_row + grouped };
         (self.advance(lasts, &self.device.full([], rest_row, DType::U32), rest), stacks)
@@ -179,9 +179,9 @@ impl TracedScan {
         if steps == 0 {
             return carries;
         }
-        let repeat = Repeat::new(&self.device, carries);
+        let repeat = Repeat::new(&self.device, Trips::Counted { steps, reverse: self.settings.reverse }, carries);
         let (next, _) = self.step(repeat.carries.clone(), &(start + &repeat.step), true);
-        repeat.finish(Trips::Counted { steps, reverse: self.settings.reverse }, next, Vec::new()).0
+        repeat.finish(next, Vec::new()).0
     }
 
     /// The next carries and the outputs, for `row` of the inputs. A step that never runs only needs its shapes.

@@ -62,6 +62,41 @@ pub(crate) fn unflatten<T: Tree>(structure: &Structure, leaves: impl IntoIterato
     T::from_leaves(structure, &mut leaves.into_iter())
 }
 
+/// `tree`, with `change` applied to each of its arrays.
+///
+/// ```
+/// # let gpu = lazuli::Device::new()?;
+/// let (a, b) = lazuli::tree_map((gpu.scalar(1), vec![gpu.scalar(2)]), |x| x * 10);
+/// assert_eq!((a.item::<i32>()?, b[0].item::<i32>()?), (10, 20));
+/// # Ok::<(), lazuli::Error>(())
+/// ```
+pub fn tree_map<T: Tree>(tree: T, change: impl FnMut(Array) -> Array) -> T {
+    let (leaves, structure) = flatten(tree);
+    unflatten(&structure, leaves.into_iter().map(change))
+}
+
+/// A tree of `combine` applied to each array of `first` and its partner in `second`, which has the same structure.
+///
+/// ```
+/// # let gpu = lazuli::Device::new()?;
+/// let (old, new) = ([gpu.scalar(1), gpu.scalar(2)], [gpu.scalar(3), gpu.scalar(4)]);
+/// let accepted = gpu.scalar(true);
+/// let [_, last] = lazuli::tree_zip(new, old, |new, old| accepted.select(new, old));
+/// assert_eq!(last.item::<i32>()?, 4);
+/// # Ok::<(), lazuli::Error>(())
+/// ```
+#[track_caller]
+pub fn tree_zip<T: Tree>(first: T, second: T, mut combine: impl FnMut(Array, Array) -> Array) -> T {
+    let ((firsts, structure), (seconds, other)) = (flatten(first), flatten(second));
+    assert!(
+        structure == other,
+        "tree_zip: one tree has {:?}, and the other {:?}",
+        structure.paths(""),
+        other.paths("")
+    );
+    unflatten(&structure, firsts.into_iter().zip(seconds).map(|(first, second)| combine(first, second)))
+}
+
 const MISMATCH: &str = "the structure came from this type";
 
 impl Tree for Array {

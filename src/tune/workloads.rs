@@ -30,7 +30,7 @@ pub const SETTINGS: [(&str, &[Workload]); 11] = [
     ),
     ("first_f32_tile", &[|it| product(it, 2, [2048, 3072, 2048], F32, None)]),
     ("attention_subgroups", &[attention]),
-    ("loop_threads_per_lane", &[recurrence]),
+    ("loop_max_threads", &[recurrence]),
 ];
 
 const FOUR_BITS: Option<Format> = Some(Format::Q4_0);

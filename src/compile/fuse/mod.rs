@@ -169,7 +169,7 @@ impl Fuser<'_> {
     fn place_loop(&mut self, value: Value, in_loop_kernel: bool) {
         let body = &self.program.bodies[&value];
         let (inits, results) = (body.inits.clone(), [&body.next[..], &body.rows].concat());
-        let is_kernel = in_loop_kernel || matches!(body.placement, Placement::Kernel { .. });
+        let is_kernel = in_loop_kernel || matches!(body.placement, Placement::Kernel(_));
         if is_kernel {
             self.loop_kernels.insert(body.region);
         }

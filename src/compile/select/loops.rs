@@ -2,28 +2,42 @@
 
 use super::Selector;
 use crate::graph::{Indexed, Layout, Matmul, Op, Type};
-use crate::program::{Body, Division, Node, Placement, Program, Role, Value};
-use rustc_hash::FxHashMap;
+use crate::program::{Body, Mapping, Node, Placement, Program, Role, Value};
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::cmp::Reverse;
+use std::rc::Rc;
 
-#[derive(Clone, Copy)]
 pub struct LoopKernel {
     /// The region of its outermost body, and the one around that.
     region: usize,
     outside: usize,
-    division: Division,
+    /// The values whose neighbouring elements are computed by neighbouring threads.
+    spread: FxHashSet<Value>,
 }
 
 /// The loop kernel of each region that is in one.
-pub fn kernel_regions(program: &Program) -> FxHashMap<usize, LoopKernel> {
+pub fn kernel_regions(program: &Program) -> FxHashMap<usize, Rc<LoopKernel>> {
     let (mut kernels, mut outermost_first) = (FxHashMap::default(), Vec::from_iter(&program.bodies));
     outermost_first.sort_by_key(|&(&node, _)| Reverse(node));
     for (&node, body) in outermost_first {
         let outside = program.region(node);
-        let kernel = match body.placement {
-            Placement::Kernel { division, .. } => LoopKernel { region: body.region, outside, division },
-            Placement::Inside => kernels[&outside],
-            Placement::Replay(_) => continue,
+        let kernel = match &body.placement {
+            Placement::Kernel(schedule) => {
+                let is_spread = |value: &Value| {
+                    schedule.threads > 1
+                        && schedule
+                            .stages
+                            .get(value)
+                            .is_none_or(|stage| Mapping::new(stage.share.len, schedule.threads) != Mapping::Replicated)
+                };
+                Rc::new(LoopKernel {
+                    region: body.region,
+                    outside,
+                    spread: (body.step..node).filter(is_spread).collect(),
+                })
+            }
+            Placement::Inside => Rc::clone(&kernels[&outside]),
+            Placement::Replay { .. } => continue,
         };
         kernels.insert(body.region, kernel);
     }
@@ -31,21 +45,23 @@ pub fn kernel_regions(program: &Program) -> FxHashMap<usize, LoopKernel> {
 }
 
 impl Selector<'_> {
-    /// A loop kernel computes every node by its definition, so there is nothing to choose but the order of weights.
+    /// A loop kernel computes every node by its definition, so there is nothing to choose but the order of matrices.
     ///
-    /// Coupled lanes are the columns of a product. Weights that are stored with a row for each column, as those of a
-    /// linear layer are, get transposed once before the loop, so that neighbouring threads load neighbouring words.
-    pub(super) fn in_loop_kernel(&mut self, mut node: Node, kernel: &LoopKernel) -> Value {
-        if let Op::Matmul(Matmul { batch: 1, n, k, format: None, transposed: false, .. }) = node.op
-            && kernel.division.coupled > 1
-            && self.out.program.region(node.inputs[1]) < kernel.region
-            && self.out.program.runs_along_last_axis(node.inputs[1])
-            && n.min(k) > 1
+    /// Neighbouring threads take neighbouring results of a product, which was the value `old`. A shared matrix that has
+    /// a row for each of those, as a linear layer's has, gets transposed once before the loop, so that they load
+    /// neighbouring words.
+    pub(super) fn in_loop_kernel(&mut self, mut node: Node, kernel: &LoopKernel, old: Value) -> Value {
+        if let Op::Matmul(Matmul { batch: 1, m, n, k, format: None, transposed: false, .. }) = node.op
+            && let (operand, rows) = if n > 1 { (1, n) } else { (0, m) }
+            && kernel.spread.contains(&old)
+            && self.out.program.region(node.inputs[operand]) < kernel.region
+            && self.out.program.runs_along_last_axis(node.inputs[operand])
+            && rows.min(k) > 1
         {
-            node.inputs[1] = self.out.in_region(kernel.outside, |out| {
-                let by_terms = out.view(node.inputs[1], Layout::strided(&[(k, 1), (n, k)]));
+            node.inputs[operand] = self.out.in_region(kernel.outside, |out| {
+                let by_terms = out.view(node.inputs[operand], Layout::strided(&[(k, 1), (rows, k)]));
                 let stored = out.contiguous(by_terms);
-                out.view(stored, Layout::strided(&[(n, 1), (k, n)]))
+                out.view(stored, Layout::strided(&[(rows, 1), (k, rows)]))
             });
         }
         self.out.append(node)
@@ -53,13 +69,11 @@ impl Selector<'_> {
 
     /// Adds the loop `node`, given its old `body` and the new value of each old one.
     pub(super) fn repeat(&mut self, mut node: Node, mut body: Body, values: &[Value]) -> Value {
-        let Body { step, inits, carries, next, rows, outputs, .. } = &mut body;
-        [inits, carries, next, rows].into_iter().flatten().chain([step]).for_each(|value| *value = values[*value]);
-        outputs.clear();
-        if body.placement != Placement::Inside {
+        body.renumber(values);
+        if !matches!(body.placement, Placement::Inside) {
             body.inits.iter_mut().for_each(|init| *init = self.out.in_memory(*init));
         }
-        if matches!(body.placement, Placement::Replay(_)) {
+        if matches!(body.placement, Placement::Replay { .. }) {
             self.carry_stacks(&mut body);
             self.out.in_region(body.region, |out| body.next.iter_mut().for_each(|next| *next = out.in_memory(*next)));
         }

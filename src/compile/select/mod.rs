@@ -33,14 +33,15 @@ pub fn select(meaning: Program, target: &Target) -> Program {
     let mut values: Vec<Value> = Vec::with_capacity(nodes.len());
     for mut node in nodes {
         node.inputs.iter_mut().for_each(|input| *input = values[*input]);
-        selector.out.region = node.region;
+        (selector.out.region, selector.out.checkpoint) = (node.region, node.checkpoint);
         let value = match (&node.op, loop_kernels.get(&node.region)) {
             (Op::Loop(_), _) => {
                 let body = bodies.remove(&values.len()).expect("a loop has a body");
                 selector.repeat(node, body, &values)
             }
             (Op::Part(_), _) => selector.part(node),
-            (_, Some(kernel)) => selector.in_loop_kernel(node, kernel),
+            (Op::View(layout), _) if layout.is_identity(selector.out.ty(node.inputs[0]).len) => node.inputs[0],
+            (_, Some(kernel)) => selector.in_loop_kernel(node, kernel, values.len()),
             (_, None) => selector.operation(node),
         };
         values.push(value);

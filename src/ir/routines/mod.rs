@@ -28,7 +28,8 @@ mod tests {
                 let start = code.reserve_words(exchange.words(own.ty()));
                 assert_eq!(exchange.total(code, own.clone(), add, start, false).ty(), Type::U32.vector(2));
             }
-            Prefix::across(code, 64, 64, &thread, &own, &Expr::vector(&[0.into(), 0.into()]), add);
+            let start = code.reserve_words(Prefix::words(64, own.ty()));
+            Prefix::across(code, [64, 64], &thread, &own, &Expr::vector(&[0.into(), 0.into()]), add, start);
         });
         code.shader.functions.push(Function { name: "main".into(), parameters: Vec::new(), body, threads: Some(64) });
         assert_eq!(code.shader.workgroup_words, 2 * (64 + 64 / 32 + 64 + 64 / 16));

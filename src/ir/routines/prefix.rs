@@ -1,7 +1,7 @@
 //! Running totals across the threads of a workgroup.
 
 use super::Combine;
-use crate::ir::{Code, Expr, Statement};
+use crate::ir::{Code, Expr, Statement, Type};
 
 /// Threads look back over their own block of this many, and then over the blocks before it.
 const BLOCK: usize = 16;
@@ -19,18 +19,24 @@ pub struct Prefix {
 }
 
 impl Prefix {
+    /// The words of workgroup memory that values of `ty` pass through, in a workgroup of `threads`.
+    pub fn words(threads: usize, ty: Type) -> usize {
+        (threads + threads / BLOCK) * ty.words()
+    }
+
     /// Combines the `own` values of runs of `run` threads, a power of two up to 256. All `threads` must take part.
+    ///
+    /// It uses workgroup memory from word `of_threads` on, which no thread may still be reading.
     pub fn across(
         code: &mut Code,
-        threads: usize,
-        run: usize,
+        [threads, run]: [usize; 2],
         thread: &Expr,
         own: &Expr,
         nothing: &Expr,
         combine: Combine,
+        of_threads: usize,
     ) -> Self {
         let ty = own.ty();
-        let of_threads = code.reserve_words(threads * ty.words());
         // The total of the `count` values from a multiple of that, up to `place`, and the total of them all.
         let look_back = |code: &mut Code, start: usize, place: &Expr, count: usize| {
             let (first, position) = (code.name(place / count * count), code.name(place % count));
@@ -51,7 +57,7 @@ impl Prefix {
         if run <= BLOCK {
             return Self { in_block, before_block: None, total: None };
         }
-        let (of_blocks, block) = (code.reserve_words(threads / BLOCK * ty.words()), code.name(thread / BLOCK));
+        let (of_blocks, block) = (of_threads + threads * ty.words(), code.name(thread / BLOCK));
         code.when((thread % BLOCK).equals(BLOCK - 1), |code| {
             let total = code.snapshot("total", combine(in_block.clone(), own.clone()));
             code.share(of_blocks, &block, &total);

@@ -1,136 +1,189 @@
-//! A whole loop as one kernel.
+//! A whole loop as one kernel, by the [`LoopSchedule`] that was made for it.
 //!
-//! The carries are cut into equal lanes, one for each thread, and each element of a lane is a variable. The body is
-//! then generated element by element, with short reductions unrolled and inner loops kept as loops. If every element
-//! that it asks of a carry is in the thread's own lane, the lanes are independent. A small carry that cannot be cut,
-//! such as a random key, is computed whole by every thread.
-//!
-//! Lanes that depend on their neighbours, as the states of a recurrent layer do, are coupled: they fill one workgroup,
-//! and at each step put their carries in its memory, where the others can read them.
+//! Each item loads its share of the carries, runs the steps, storing its share of each row as it goes, and stores the
+//! carries. Those have separate buffers to come from and go to. Inner loops and branches are plain control flow, since
+//! the threads of an item always take the same way.
 
-mod lanes;
+mod item;
+mod steps;
 mod sums;
+mod writes;
 
-pub use lanes::Lanes;
+pub use item::Item;
 
+use super::bindings::{Access, Mode};
 use super::builder::Launch;
 use super::index::Index;
 use super::{Builder, Built, Context, KernelGenerator};
-use crate::ir::{Builtin, Expr, Statement, passes};
-use crate::plan::Param;
-use crate::program::{Body, Division, Value};
-use lanes::Trips;
+use crate::ir::passes::{self, Budget, Cost, SavedState};
+use crate::ir::{Builtin, Expr, Memory};
+use crate::plan::{Caps, Param, Slot};
+use crate::program::{LoopSchedule, Placement, Program, Value};
+use rustc_hash::FxHashMap;
 use std::ops::Range;
+use steps::Steps;
 
-/// Some steps of a loop, cut into one chunk for each dispatch. A unit is one independent lane, or one set of coupled
-/// ones.
-///
-/// A thread loads its share of the carries, runs the steps, storing its share of each row as it goes, and stores the
-/// carries. Those have separate buffers to come from and go to.
+/// Instructions that one thread may run in a dispatch.
+const MAX_SERIAL_WORK: u64 = 1 << 24;
+/// Threads that run in lockstep add up their ways through the code. This is the most of a software adapter's, which are
+/// the ones that cap iterations.
+const MAX_LOCKSTEP: usize = 16;
+
+/// Some steps of the loop `node`. A unit is one item.
 pub struct LoopKernel<'a> {
-    pub body: &'a Body,
-    pub division: Division,
+    pub schedule: &'a LoopSchedule,
+    pub node: Value,
     pub steps: Range<usize>,
-    pub most_steps: usize,
-    /// How many loops of the plan lie around the one that counts the chunks.
+    pub pace: Pace,
+    /// How many loops of the plan lie around the one that counts the dispatches.
     pub depth: usize,
+    pub packs: &'a Packs,
 }
 
-/// What one step of a loop kernel takes in one thread.
-pub struct StepCost {
-    pub instructions: u64,
-    pub iterations: u64,
-    /// The iterations that a dispatch takes besides those of its steps.
-    pub other_iterations: u64,
-    pub bindings: usize,
-    pub workgroup_bytes: usize,
+/// How the work of a loop kernel is cut into dispatches.
+#[derive(Clone)]
+pub enum Pace {
+    /// Each takes this many steps.
+    Steps(usize),
+    /// Each goes on until its budget is used up. These `items` keep their state in the buffer of the slot.
+    Budget { state: Slot, items: Range<usize> },
 }
 
-/// The cost of a step of `body` with its carries cut by `division`, or what keeps it from being cut like that.
-pub fn step_cost(context: Context, body: &Body, division: Division) -> Result<StepCost, String> {
-    let mut b = Builder::new(context, &[]);
-    let cost = b.entry_point(1, |b| {
-        b.enter_lanes(body, division, Expr::builtin(Builtin::Workgroup), 0..division.units(), true);
-        let trips = Trips { first: 0.into(), count: 1.into(), most: 1, steps: 0..body.steps() };
-        b.run_loop(body, &body.carries, trips, |_, _, _, _| {});
-    });
-    b.state().obstacle.take().map_or(Ok(()), Err)?;
-    let last = b.code.shader.functions.last().and_then(|main| main.body.last());
-    let Some(Statement::For { body: step, .. }) = last else { unreachable!("the trial ends with its loop") };
-    let step = passes::cost(step);
-    Ok(StepCost {
-        instructions: 1 + step.instructions,
-        iterations: 1 + step.iterations,
-        other_iterations: cost.iterations - step.iterations - 1,
-        // A carry is written as well as read, and one more for each leaves room for windows.
-        bindings: b.accesses.len()
-            + usize::from(b.reports_status && !b.caps.guarded)
-            + 2 * body.carries.len()
-            + body.rows.len(),
-        workgroup_bytes: 4 * b.code.shader.workgroup_words,
-    })
+/// For each array that shares a buffer with others, where it is.
+pub type Packs = FxHashMap<Value, Packed>;
+
+#[derive(Clone, Copy)]
+pub struct Packed {
+    pub pack: Slot,
+    pub pack_bytes: u64,
+    pub offset: u64,
 }
 
-impl Builder<'_> {
-    /// Writes this thread's `elements` of a value that is cut `like` another, from `start` on in `output`.
-    fn store_share(&mut self, like: Value, output: Value, start: &Index, elements: &[Expr]) {
-        let is_first = self.state().is_first_thread.clone();
-        let is_writer = if self.is_whole(like) { is_first & self.state().lane_number.equals(0) } else { is_first };
-        self.when(is_writer, |b| {
-            for (at, element) in b.own_positions(like).into_iter().zip(elements) {
-                b.write(output, &(at + start), element);
-            }
+/// What has to be known of a loop kernel before it can be dispatched.
+pub struct Survey {
+    /// The steps that a dispatch can take, even at their worst. It is 0 if the kernel must watch its budget.
+    pub most_steps: usize,
+    /// The arrays that it reads, and those that it writes.
+    pub arrays: [Vec<Value>; 2],
+}
+
+impl Survey {
+    pub fn new(context: Context, node: Value) -> Self {
+        let (body, caps, packs) = (&context.program.bodies[&node], &context.target.caps, &Packs::default());
+        let schedule = schedule_of(context.program, node);
+        let kernel = LoopKernel { schedule, node, steps: 0..body.steps(), pace: Pace::Steps(1), depth: 0, packs };
+        let (mut b, mut step) = (Builder::new(context, &[]), Cost::default());
+        let all = b.entry_point(1, |b| {
+            kernel.enter(b, 0..schedule.items);
+            step = kernel.run(b);
         });
+        let (instructions, iterations) = (1 + step.instructions, 1 + step.iterations);
+        let spare = caps.max_iterations.saturating_sub(all.iterations.saturating_sub(iterations));
+        let by_thread = (spare / iterations).min(MAX_SERIAL_WORK / instructions);
+        let by_all = Caps::MAX_WORK / 2 / (instructions.saturating_mul((schedule.items * schedule.threads) as u64));
+        // A condition has to be carried from one dispatch to the next, which only the saved state does.
+        let most_steps = match body.trips.has_condition() {
+            true if by_thread < body.steps() as u64 => 0,
+            true => body.steps(),
+            false => by_thread.min(by_all.max(1)) as usize,
+        };
+        let arrays = [true, false].map(|is_read| {
+            let mut slots =
+                Vec::from_iter(b.accesses.iter().filter(|it| (it.mode == Mode::Read) == is_read).map(|it| it.slot));
+            slots.dedup();
+            slots
+        });
+        Self { most_steps, arrays }
+    }
+}
+
+fn schedule_of(program: &Program, node: Value) -> &LoopSchedule {
+    let Placement::Kernel(schedule) = &program.bodies[&node].placement else { unreachable!("it is a kernel") };
+    schedule
+}
+
+impl LoopKernel<'_> {
+    /// Finds the thread's item among `items`, and gives its number.
+    fn enter(&self, b: &mut Builder, items: Range<usize>) -> Expr {
+        let LoopSchedule { threads, workgroup, .. } = *self.schedule;
+        let [first, end] = [items.start, items.end].map(|item| b.runtime_u32(item));
+        let [group, thread] = [Builtin::Workgroup, Builtin::Thread].map(Expr::builtin);
+        let item = b.code.snapshot("item", first + if threads > 1 { group } else { group * workgroup + thread });
+        if threads == 1 {
+            b.code.return_if(item.at_least(end));
+        }
+        b.enter_item(b.program.bodies[&self.node].region, schedule_of(b.program, self.node), &item, items);
+        item
+    }
+
+    /// Generates this dispatch's steps and stores the carries, and says what one step costs.
+    fn run(&self, b: &mut Builder) -> Cost {
+        let (body, steps) = (&b.program.bodies[&self.node], self.steps.clone());
+        let [mut first, mut count] = [steps.start, steps.len()].map(|size| b.runtime_u32(size));
+        let mut most = steps.len();
+        if let Pace::Steps(chunk) = self.pace {
+            let chunk_param = b.runtime_u32(chunk);
+            let done = b.param(Param::Counter(self.depth)) * &chunk_param;
+            first = b.code.snapshot("first_step", first + &done);
+            count = b.code.snapshot("steps", (count - done).min(chunk_param));
+            most = most.min(chunk);
+        }
+        let step = b.run_loop(self.node, Steps { first, count, most, steps });
+        for (&carry, &last) in body.carries.iter().zip(&body.outputs) {
+            b.store_share(carry, self.schedule.stages[&carry].share, last, &Index::default());
+        }
+        step
+    }
+
+    /// Generates all the steps of `item`, as code that stops when the budget is used up. It gives the size of the state
+    /// of all the `items`, and what a thread does at most.
+    fn run_within_budget(&self, b: &mut Builder, item: Expr, slot: Slot, items: &Range<usize>) -> (u64, Cost) {
+        let (schedule, all_threads) = (self.schedule, items.len() * self.schedule.threads);
+        let lockstep = if schedule.threads == 1 { schedule.workgroup.min(MAX_LOCKSTEP) } else { 1 } as u64;
+        let budget = Budget { instructions: MAX_SERIAL_WORK / lockstep, iterations: b.caps.max_iterations / lockstep };
+        let instructions = budget.instructions.min(Caps::MAX_WORK / all_threads as u64);
+        let allowed = b.runtime_u32((Budget::UNITS * instructions / budget.instructions) as usize);
+
+        let body = b.block(|b| _ = self.run(b));
+        let (member, access) = (b.item().thread.clone(), b.accesses.len());
+        let state = SavedState {
+            buffer: Memory::Buffer(access),
+            threads: b.runtime_u32(all_threads),
+            thread: (item - b.runtime_u32(items.start)) * schedule.threads + &member,
+            is_first: b.param(Param::Counter(self.depth)).equals(0),
+            memory: (b.item_memory(), schedule.memory_words),
+            member,
+            members: schedule.threads,
+        };
+        let words = passes::add_resumable(&mut b.code, body, &state, budget, allowed);
+        let size = 4 * (1 + words * all_threads) as u64;
+        b.accesses.push(Access { slot, size, mode: Mode::Write, element_bytes: 4, bytes: 0..size });
+        (size, Cost { instructions, iterations: budget.iterations, loops: 0 })
     }
 }
 
 impl KernelGenerator for LoopKernel<'_> {
     fn units(&self) -> usize {
-        self.division.units()
+        self.schedule.items
     }
 
     fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
-        let Self {
-            body,
-            division: division @ Division { lanes, coupled, threads_per_lane },
-            ref steps,
-            most_steps,
-            depth,
-        } = *self;
-        let (lasts, stacks) = body.outputs.split_at(body.carries.len());
-        // Few lanes go in small workgroups, to reach more of the GPU's cores.
-        let independent = if lanes >= b.profile.resident_threads() { 256 } else { 64 };
-        let threads = if coupled > 1 { coupled * threads_per_lane } else { independent };
-        let cost = b.entry_point(threads, |b| {
-            let [first, end] = [units.start, units.end].map(|unit| b.runtime_u32(unit));
-            let [workgroup, thread] = [Builtin::Workgroup, Builtin::Thread].map(Expr::builtin);
-            let unit =
-                b.code.snapshot("unit", first + if coupled > 1 { workgroup } else { workgroup * threads + thread });
-            if coupled == 1 {
-                b.code.return_if(unit.at_least(end));
-            }
-            b.enter_lanes(body, division, unit, units.clone(), false);
-
-            let [start, end, chunk] = [steps.start, steps.end, most_steps].map(|size| b.runtime_u32(size));
-            let first = start + b.param(Param::Counter(depth)) * &chunk;
-            let first = b.code.snapshot("first_step", first);
-            let count = b.code.snapshot("steps", (end - &first).min(chunk));
-            let trips = Trips { first, count, most: most_steps.min(steps.len()), steps: steps.clone() };
-            let carries = b.run_loop(body, &body.carries, trips, |b, row, step, elements| {
-                let start = step * b.program.ty(body.rows[row]).len as i64;
-                b.store_share(body.rows[row], stacks[row], &start, elements);
-            });
-            for (&last, elements) in lasts.iter().zip(carries) {
-                b.store_share(last, last, &Index::default(), &elements);
+        let (&LoopSchedule { items, threads, workgroup, .. }, mut limited) = (self.schedule, None);
+        b.packs = self.packs.clone();
+        let cost = b.entry_point(workgroup, |b| {
+            let item = self.enter(b, units.clone());
+            match &self.pace {
+                Pace::Steps(_) => _ = self.run(b),
+                Pace::Budget { state, items } => limited = Some(self.run_within_budget(b, item, *state, items)),
             }
         });
-        assert_eq!(b.state().obstacle, None, "a part of a loop kernel fits if the whole does");
-        let all_threads = units.len() * coupled * threads_per_lane;
-        b.finish(Launch {
-            label: format!("loop of {lanes} lanes"),
-            workgroups: all_threads.div_ceil(threads),
-            work: all_threads as u64 * cost.instructions,
+        let (state_bytes, cost) = limited.unwrap_or((0, cost));
+        let built = b.finish(Launch {
+            label: format!("loop of {items} items, {threads} threads each"),
+            workgroups: (units.len() * threads).div_ceil(workgroup),
+            work: ((units.len() * threads) as u64).saturating_mul(cost.instructions),
             iterations: cost.iterations,
-        })
+        });
+        Built { state_bytes, ..built }
     }
 }

@@ -17,7 +17,7 @@ pub fn nodes(function: &Function, params: &[bool]) -> Vec<Vec<bool>> {
                 vec![whole[*part.min(&(whole.len() - 1))]]
             }
             Op::Stop => vec![false],
-            Op::Call(callee, Callee::Plain | Callee::Composite(_)) => results(callee, &inputs()),
+            Op::Call(callee, Callee::Plain | Callee::Composite(_) | Callee::Checkpoint) => results(callee, &inputs()),
             Op::Call(callee, Callee::WithGradient(rule)) => {
                 let (inputs, types) = (inputs(), callee.result_types());
                 let varies = inputs[..rule.results.len()].contains(&true);
@@ -33,7 +33,7 @@ pub fn nodes(function: &Function, params: &[bool]) -> Vec<Vec<bool>> {
     all
 }
 
-fn passes(op: &Op, from: DType, to: DType) -> bool {
+pub fn passes(op: &Op, from: DType, to: DType) -> bool {
     match op {
         Op::Bitcast | Op::Quantize(_) | Op::Custom(_) => true,
         Op::Elementwise(Prim::Sign | Prim::Floor | Prim::Ceil | Prim::Round | Prim::FloorDivide) => false,
@@ -78,7 +78,9 @@ pub fn reached(function: &Function, seeded: &[bool]) -> Vec<bool> {
         }
         let inputs = match &node.op {
             Op::Stop => vec![false],
-            Op::Call(callee, Callee::Plain | Callee::Composite(_)) => self::reached(callee, &parts[&index]),
+            Op::Call(callee, Callee::Plain | Callee::Composite(_) | Callee::Checkpoint) => {
+                self::reached(callee, &parts[&index])
+            }
             Op::Loop(repeated) => reached_in_loop(&repeated.body, repeated.carries, &parts[&index]).split_off(1),
             op => vec![op.has_parts() || passes(op, DType::F32, node.ty.dtype); node.inputs.len()],
         };

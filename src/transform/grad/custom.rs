@@ -38,17 +38,27 @@ pub fn custom_vjp<X: Tree, Y: Tree>(x: X, forward: impl FnOnce(X) -> Y, backward
 
     let mut tracer = Tracer::new(device);
     let x = unflatten(&input, tracer.params(x_specs.clone()));
-    let [y, cotangent] = [(); 2].map(|()| unflatten(&output, tracer.params(y_specs.clone())));
+    let [y, cotangent] = [(); 2].map(|()| unflatten(&output, tracer.params(y_specs.iter().cloned())));
     let (gradients, structure) = flatten(backward(x, y, cotangent));
     check_like("custom_vjp: the gradient", (&gradients, &structure), (&x_specs, &input));
     let rule = tracer.finish::<Arc<Function>>(&gradients);
 
+    unflatten(&output, with_gradient(&xs, &ys, rule.function, &rule.captures))
+}
+
+/// `ys`, whose cotangents `rule` takes to those of `xs`. Its parameters are `xs`, `ys`, the cotangents and `captures`.
+pub(in crate::transform) fn with_gradient(
+    xs: &[Array],
+    ys: &[Array],
+    rule: Arc<Function>,
+    captures: &[Array],
+) -> Vec<Array> {
     // A call that only hands the results on, and so costs nothing, keeps all that the rule needs in reach.
-    let inputs = Vec::from_iter(xs.iter().chain(&ys).chain(&rule.captures));
+    let (device, inputs) = (xs[0].device(), Vec::from_iter(xs.iter().chain(ys).chain(captures)));
     let params = inputs.iter().map(|input| Node::input(input.ty())).collect();
     let identity = Function::new(inputs.len(), params, (xs.len()..xs.len() + ys.len()).collect());
-    let op = Op::Call(Arc::new(identity), Callee::WithGradient(rule.function.clone()));
-    unflatten(&output, device.parts(op, device.ids(inputs), &y_specs))
+    let op = Op::Call(Arc::new(identity), Callee::WithGradient(rule));
+    device.parts(op, device.ids(inputs), &Vec::from_iter(ys.iter().map(Spec::of)))
 }
 
 impl Pass<'_> {
@@ -74,7 +84,7 @@ impl Pass<'_> {
             );
         }
         arguments.extend(captures.iter().map(|&capture| tape.value(capture).clone()));
-        let specs = Vec::from_iter(rule.result_types().map(|ty| Spec::new(ty.dtype, &[ty.len])));
+        let specs = Vec::from_iter(rule.result_types().map(Spec::flat));
         let gradients = tape.device.parts(Op::Call(rule.clone(), Callee::Plain), tape.device.ids(&arguments), &specs);
         xs.iter().zip(gradients).for_each(|(&x, gradient)| self.add(x, || gradient));
     }

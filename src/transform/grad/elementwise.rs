@@ -9,7 +9,6 @@ use std::f64::consts::{FRAC_2_SQRT_PI, PI};
 
 impl Pass<'_> {
     pub(super) fn elementwise(&mut self, prim: Prim, entry: &Entry, g: &Array) {
-        let wide = |x: &Array| if x.dtype().is_float() { x.astype(DType::F32) } else { x.clone() };
         let operands = Vec::from_iter(entry.inputs.iter().map(|&input| wide(self.tape.value(input))));
         let (varying, g) = match (prim, &entry.inputs[..]) {
             // The second operand is only a condition.
@@ -18,15 +17,23 @@ impl Pass<'_> {
             (Prim::Multiply, [first, second]) if first == second => (std::slice::from_ref(first), &(g + g)),
             (_, all) => (all, g),
         };
-        let has_slope = !(prim.only_selects() && prim != Prim::Abs || matches!(prim, Prim::Add | Prim::Subtract));
         for (number, &input) in varying.iter().enumerate() {
-            self.add(input, || {
-                let term = cotangent(prim, number, &operands, &wide(&entry.value), g);
-                // A cotangent of zero contributes zero, even where the slope is infinite or NaN.
-                if has_slope { apply("grad", Prim::ZeroWhereZero, g.device(), &[term.into(), g.into()]) } else { term }
-            });
+            self.add(input, || times_slope(prim, number, &operands, &wide(&entry.value), g));
         }
     }
+}
+
+/// `g` times the slope of the result `y` along operand `number`. It serves for cotangents and tangents alike.
+pub(super) fn times_slope(prim: Prim, number: usize, operands: &[Array], y: &Array, g: &Array) -> Array {
+    let term = cotangent(prim, number, operands, y, g);
+    let has_slope = !(prim.only_selects() && prim != Prim::Abs || matches!(prim, Prim::Add | Prim::Subtract));
+    // A zero contributes zero, even where the slope is infinite or NaN.
+    if has_slope { apply("grad", Prim::ZeroWhereZero, g.device(), &[term.into(), g.into()]) } else { term }
+}
+
+/// `x` in f32, if it is a float.
+pub(super) fn wide(x: &Array) -> Array {
+    if x.dtype().is_float() { x.astype(DType::F32) } else { x.clone() }
 }
 
 /// The cotangent of operand `number`, given that of the result `y`.

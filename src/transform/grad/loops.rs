@@ -1,8 +1,8 @@
 //! The gradient of a loop: another that runs the other way, and computes each step again from its stacked carries.
 
 use super::activity::{reached_in_loop, settle};
-use super::tape::{Entry, Pass, Slot, Tape, no_gradient};
-use crate::graph::{Function, Loop, Node, Op, Trips};
+use super::tape::{Entry, Pass, Slot, Tape};
+use crate::graph::{Callee, Function, Inputs, Loop, Node, Op, Trips, Type};
 use crate::transform::repeat::Repeat;
 use crate::{Array, DType, INFER};
 use std::ops::Range;
@@ -40,11 +40,34 @@ impl Loop {
         Self { body: Function::new(self.body.params, self.body.nodes.clone(), results), ..*self }
     }
 
+    /// A loop that always takes `steps`, at each of which it runs the body of this one if its condition is still true.
+    pub(super) fn as_counted(&self, steps: usize) -> Self {
+        let params = &self.body.nodes[..self.body.params];
+        // A function of `params` that is one operation on some of them.
+        let around = |params: Vec<Node>, op: Op, inputs: Inputs| {
+            let (count, mut nodes) = (params.len(), params);
+            nodes.push(Node { op, inputs, ty: Type::TUPLE });
+            nodes.extend(self.output_types().enumerate().map(|(part, ty)| Node {
+                op: Op::Part(part),
+                inputs: [count].into_iter().collect(),
+                ty,
+            }));
+            Function::new(count, nodes, (count + 1..=count + self.carries).collect())
+        };
+        // The branch has a step of its own, so it takes that of the loop as its last capture.
+        let (count, call) = (params.len(), Op::Call(self.body.clone().into(), Callee::Plain));
+        let body = around([params, &params[..1]].concat(), call, [count].into_iter().chain(1..count).collect());
+        let branch = Op::Loop(Self { body, trips: Trips::IF, ..*self }.into());
+        let body = around(params.to_vec(), branch, (1..count).chain([0]).collect());
+        Self { body, trips: Trips::Counted { steps, reverse: false }, ..*self }
+    }
+
     /// The capture whose row for this step `node` reads, if it does, as a scan reads its inputs.
     fn row_source(&self, node: &Node, steps: usize) -> Option<usize> {
         let (Op::Gather(place), &[source, index]) = (&node.op, &node.inputs[..]) else { return None };
-        let index_node = &self.body.nodes[index];
-        let is_step = index == 0 || matches!(index_node.op, Op::View(_)) && index_node.inputs[..] == [0];
+        let viewed =
+            |&node: &usize| matches!(self.body.nodes[node].op, Op::View(_)).then(|| self.body.nodes[node].inputs[0]);
+        let is_step = std::iter::successors(Some(index), viewed).last() == Some(0);
         let is_row = place.base.is_identity(place.stride) && place.stride * steps == self.body.nodes[source].ty.len;
         (is_step && is_row && (1 + self.carries..self.body.params).contains(&source)).then_some(source)
     }
@@ -70,23 +93,69 @@ impl Loop {
 }
 
 impl Pass<'_> {
+    /// The parameters of a body whose cotangents the way back carries, and the values that those start from.
+    ///
+    /// It carries the cotangent of each carry, and the sum so far for each capture. Those sums start from what the
+    /// captures already have, so a loop inside another adds to the same one, in place.
+    fn carried(
+        &mut self,
+        inputs: &[Slot],
+        lasts: &[Option<Array>],
+        wanted: impl Fn(usize) -> bool,
+    ) -> (Vec<usize>, Vec<Array>) {
+        let carried = Vec::from_iter((1..=inputs.len()).filter(|&param| wanted(param)));
+        let start = |&param: &usize| match lasts.get(param - 1) {
+            Some(Some(last)) => last.clone(),
+            Some(None) => self.tape.device.zeros([self.tape.value(inputs[param - 1]).size()], DType::F32),
+            None => self.take(inputs[param - 1]),
+        };
+        let starts = carried.iter().map(start).collect();
+        (carried, starts)
+    }
+
+    /// Goes back through a branch, by another with the same condition.
+    pub(super) fn branch(&mut self, repeated: &Loop, entry: &Entry, cotangents: &[Option<Array>]) {
+        let (outer, inputs, carries) = (self.tape, &entry.inputs, repeated.carries);
+        let (active, _) = settle(repeated, &outer.activity(inputs));
+        let reached = reached_in_loop(&repeated.body, carries, &Vec::from_iter(cotangents.iter().map(Option::is_some)));
+        let (carried, starts) = self.carried(inputs, cotangents, |param| active[param] && reached[param]);
+        let inits = [vec![outer.value(inputs[0]).clone()], starts].concat();
+        let repeat = Repeat::new(&outer.device, Trips::IF, inits).made_from(repeated);
+
+        let mut tape = Tape::new(&outer.device);
+        let arguments =
+            [&repeat.step, &repeat.carries[0]].into_iter().chain(inputs[1..].iter().map(|&input| outer.value(input)));
+        let params = Vec::from_iter(arguments.zip(active).map(|(array, active)| tape.input(array, active)));
+        let results = tape.record(&repeated.body, &params);
+        let mut pass = Pass::new(&tape);
+        for (&param, cotangent) in carried.iter().zip(&repeat.carries[1..]) {
+            pass.add(if param <= carries { results[param - 1] } else { param }, || cotangent.clone());
+        }
+        pass.run();
+        // Lanes whose condition is false have zero cotangents, which add nothing. One condition can mask everything.
+        let (condition, mut next) = (&repeat.carries[0], vec![repeat.carries[0].clone()]);
+        for (&param, old) in carried.iter().zip(&repeat.carries[1..]) {
+            next.push(if condition.size() == 1 { condition.select(pass.take(param), old) } else { pass.take(param) });
+        }
+        let (lasts, _) = repeat.finish(next, Vec::new());
+        carried.iter().zip(&lasts[1..]).for_each(|(&param, last)| self.add(inputs[param - 1], || last.clone()));
+    }
+
     pub(super) fn repeat(&mut self, repeated: &Loop, entry: &Entry, cotangents: &[Option<Array>]) {
-        let Trips::Counted { steps, reverse } = repeated.trips else { no_gradient("`while_loop`") };
+        let Trips::Counted { steps, reverse } = repeated.trips else {
+            panic!(
+                "grad: `while_loop` has no gradient: use `bounded_while_loop`, or put `stop_gradient` on what goes into it"
+            )
+        };
         let (outer, inputs, carries) = (self.tape, &entry.inputs, repeated.carries);
         let (body, sources) = repeated.with_rows_as_params(steps);
         let (active, _) = settle(repeated, &outer.activity(inputs));
         // A carry that the result does not depend on gets no cotangent, which saves the work of carrying zeros back.
         let reached = reached_in_loop(&body, carries, &Vec::from_iter(cotangents.iter().map(Option::is_some)));
 
-        // The way back carries the cotangent of each carry, and the sum so far for each capture. Those sums start from
-        // what the captures already have, so a loop inside another adds to the same one, in place.
-        let carried = Vec::from_iter((1..=inputs.len()).filter(|&param| active[param] && reached[param]));
-        let start = |&param: &usize| match cotangents[..carries].get(param - 1) {
-            Some(last) => last.clone().unwrap_or_else(|| outer.device.zeros([body.nodes[param].ty.len], DType::F32)),
-            None => self.take(inputs[param - 1]),
-        };
-        let starts = Vec::from_iter(carried.iter().map(start));
-        let repeat = Repeat::new(&outer.device, starts.clone());
+        let (carried, starts) = self.carried(inputs, &cotangents[..carries], |param| active[param] && reached[param]);
+        let trips = Trips::Counted { steps, reverse: !reverse };
+        let repeat = Repeat::new(&outer.device, trips, starts.clone()).made_from(repeated);
         let row = |stack: &Array| stack.shaped(&[steps, stack.size() / steps]).take_trusted(&repeat.step, 0);
 
         let mut tape = Tape::new(&outer.device);
@@ -134,7 +203,7 @@ impl Pass<'_> {
         let deferred = pass.deferred.terms.into_iter();
         let deferred = Vec::from_iter(deferred.map(|(param, factors)| (param, factors.map(|x| (x.dim(-1), place(x))))));
 
-        let (lasts, stacks) = repeat.finish(Trips::Counted { steps, reverse: !reverse }, next, rows.split_off(carries));
+        let (lasts, stacks) = repeat.finish(next, rows.split_off(carries));
         let stacks = [&entry.history[..], &stacks].concat();
         for (number, param) in carried.into_iter().enumerate() {
             self.add(inputs[param - 1], || if is_changed[number] { &lasts[number] } else { &starts[number] }.clone());

@@ -1,24 +1,32 @@
-//! Reverse-mode gradients.
+//! Derivatives.
 //!
-//! A function is traced, and then replayed onto a [`Tape`]. Going back along that adds ordinary operations to the
+//! For reverse mode, a function is traced, and then replayed onto a [`Tape`]. Going back along that adds ordinary operations to the
 //! graph, so gradients fuse like anything else, can be taken inside a loop's body, and can be differentiated again.
+//! Forward mode needs no tape, and shares the slopes of the elementwise operations.
 
 mod activity;
+mod checkpoint;
 mod custom;
 mod elementwise;
+mod forward;
+mod jacobians;
 mod loops;
 mod movement;
 mod products;
 mod reductions;
 mod tape;
 
+pub use checkpoint::checkpoint;
+pub(super) use custom::with_gradient;
 pub use custom::{custom_vjp, stop_gradient};
+pub use forward::jvp;
+pub use jacobians::{hessian, jacfwd, jacrev};
 
 use super::tree::{flatten, unflatten};
 use crate::array::Spec;
 use crate::array::trace::Tracer;
 use crate::graph::Function;
-use crate::{Array, DType, Structure, Tree};
+use crate::{Array, DType, Device, Structure, Tree};
 use std::marker::PhantomData;
 use tape::{Pass, Slot, Tape};
 
@@ -67,10 +75,7 @@ pub fn value_and_grad<X: Tree, Y: Tree>(x: X, function: impl FnOnce(X) -> Y) -> 
 #[track_caller]
 pub fn vjp<X: Tree, Y: Tree>(x: X, function: impl FnOnce(X) -> Y) -> (Y, Pullback<X, Y>) {
     let (arguments, input) = flatten(x);
-    let Some(device) = arguments.first().map(Array::device) else { panic!("grad: there are no arrays to vary") };
-    if let Some(leaf) = arguments.iter().position(|argument| !argument.dtype().is_float()) {
-        panic!("grad: `{}` is {:?}, and only floats have gradients", input.paths("x")[leaf], arguments[leaf]);
-    }
+    let device = check_floats("grad", &arguments, &input);
     let (mut tracer, specs) = (Tracer::new(device), Vec::from_iter(arguments.iter().map(Spec::of)));
     let (results, output) = flatten(function(unflatten(&input, tracer.params(specs.clone()))));
     let traced = tracer.finish::<Function>(&results);
@@ -113,6 +118,17 @@ impl<X: Tree, Y: Tree> Pullback<X, Y> {
         let gradients = self.inputs.0.iter().enumerate();
         unflatten(&self.inputs.1, gradients.map(|(slot, spec)| pass.take(slot).astype(spec.dtype).shaped(&spec.shape)))
     }
+}
+
+/// Panics unless the `arguments` are floats and there is one, and gives their device.
+#[track_caller]
+fn check_floats<'a>(operation: &str, arguments: &'a [Array], structure: &Structure) -> &'a Device {
+    let Some(first) = arguments.first() else { panic!("{operation}: there are no arrays to vary") };
+    if let Some(leaf) = arguments.iter().position(|argument| !argument.dtype().is_float()) {
+        let (path, argument) = (&structure.paths("x")[leaf], &arguments[leaf]);
+        panic!("{operation}: `{path}` is {argument:?}, and only floats have gradients");
+    }
+    first.device()
 }
 
 /// Panics unless a tree has the structure and the shapes of another.

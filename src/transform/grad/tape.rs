@@ -2,7 +2,7 @@
 
 use super::loops::Deferred;
 use super::{activity, vjp};
-use crate::graph::{Callee, Function, Node, Op, Scatter, Trips, Type};
+use crate::graph::{Callee, Function, Loop, Node, Op, Scatter, Trips, Type};
 use crate::{Array, DType, Device};
 
 /// A value on a tape.
@@ -73,17 +73,22 @@ impl Tape {
         let (slot, active) = (self.entries.len(), activity.contains(&true));
         let node = |op, inputs: &[&Array], ty: Type| self.device.node(op, inputs, ty.dtype, &[ty.len]);
         let arguments = Vec::from_iter(inputs.iter().map(|&input| self.value(input)));
-        let counted = if let Op::Loop(repeated) = op { Some((repeated, repeated.trips)) } else { None };
-        let (value, history) = match counted {
-            Some((repeated, Trips::Counted { steps, .. })) if active => {
-                let whole = node(Op::Loop(repeated.with_history().into()), &arguments, *ty);
+        let (op, (value, history)) = match op {
+            Op::Loop(repeated)
+                if active
+                    && repeated.trips != Trips::IF
+                    && let Some(steps) = repeated.trips.most() =>
+            {
+                let counted =
+                    if repeated.trips.has_condition() { repeated.as_counted(steps).into() } else { repeated.clone() };
+                let whole = node(Op::Loop(Loop::with_history(&counted).into()), &arguments, *ty);
                 let stack = |(carry, part): (&&Array, usize)| {
                     self.device.node(Op::Part(part), &[&whole], carry.dtype(), &[steps, carry.size()])
                 };
                 let history = arguments[..repeated.carries].iter().zip(activity.len()..).map(stack).collect();
-                (whole, history)
+                (&Op::Loop(counted), (whole, history))
             }
-            _ => (node(op.clone(), &arguments, *ty), Vec::new()),
+            _ => (op, (node(op.clone(), &arguments, *ty), Vec::new())),
         };
         if let Op::Part(part) = *op {
             let parts = &mut self.entries[inputs[0]].parts;
@@ -176,6 +181,8 @@ impl<'a> Pass<'a> {
     fn back_from_parts(&mut self, entry: &Entry, cotangents: &[Option<Array>]) {
         match &entry.op {
             Op::Call(_, Callee::WithGradient(rule)) => self.custom(rule, &entry.inputs, &entry.parts, cotangents),
+            Op::Call(callee, Callee::Checkpoint) => self.checkpoint(callee, &entry.inputs, cotangents),
+            Op::Loop(repeated) if repeated.trips == Trips::IF => self.branch(repeated, entry, cotangents),
             Op::Loop(repeated) => self.repeat(repeated, entry, cotangents),
             Op::Custom(custom) => no_gradient(&format!("the kernel `{}`", custom.name)),
             _ => no_gradient("`quantize`"),

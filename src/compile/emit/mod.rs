@@ -1,12 +1,14 @@
 //! Turns groups into steps, cutting each kernel until it is within the adapter's limits.
 
+mod loops;
+
 use super::fuse::Item;
 use super::release::with_releases;
 use super::{MAX_ELEMENTS, select};
-use crate::graph::{Op, Trips};
-use crate::kernels::{self, Built, Context, KernelGenerator, LoopKernel};
-use crate::plan::{Binding, Caps, Checks, Dispatch, Kernel, LoopPath, Plan, Repeat, Slot, Step, Target};
-use crate::program::{Body, Group, Node, Placement, Program, Role, Value};
+use crate::graph::Op;
+use crate::kernels::{self, Built, Context, KernelGenerator};
+use crate::plan::{Binding, Caps, Checks, Dispatch, Kernel, Plan, Slot, Step, Target};
+use crate::program::{Group, Node, Program, Role, Value};
 use crate::{Error, Result};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
@@ -67,11 +69,11 @@ fn with_uploads(steps: Vec<Step>, program: &Program) -> Vec<Step> {
     all
 }
 
-fn shares(from: &[Slot], to: &[Slot]) -> impl Iterator<Item = Step> {
-    from.iter().zip(to).map(|(&from, &to)| Step::Share { from, to })
-}
-
 impl Emitter<'_> {
+    fn context(&self) -> Context<'_> {
+        Context { program: self.program, target: self.target, counters: &self.counters }
+    }
+
     fn acquire(&self, slot: Value) -> Step {
         Step::Acquire { slot, bytes: self.program.ty(slot).bytes() }
     }
@@ -103,7 +105,7 @@ impl Emitter<'_> {
             }
         }
         let kernel = kernels::for_group(self.program, group, select::schedule(self.program, self.target, group));
-        self.dispatch(&*kernel, &outputs, 0..kernel.units(), steps)
+        self.dispatch(&*kernel, &outputs, 0..kernel.units(), steps).map(drop)
     }
 
     fn custom(&mut self, value: Value, steps: &mut Vec<Step>) -> Result<()> {
@@ -149,94 +151,17 @@ impl Emitter<'_> {
         })
     }
 
-    fn repeat(&mut self, value: Value, steps: &mut Vec<Step>) -> Result<()> {
-        let body = &self.program.bodies[&value];
-        if self.reported.insert(value) {
-            self.plan.loops.push(match &body.placement {
-                Placement::Kernel { division, .. } => LoopPath::Kernel { lanes: division.lanes },
-                Placement::Replay(reason) => LoopPath::Replay { reason: reason.clone() },
-                Placement::Inside => unreachable!("such a loop is part of a kernel"),
-            });
-        }
-        steps.extend(shares(&body.inits, &body.carries));
-        let (lasts, stacks) = body.outputs.split_at(body.carries.len());
-        steps.extend(stacks.iter().map(|&stack| self.acquire(stack)));
-        match body.trips {
-            Trips::While => {
-                steps.push(Step::Loop { repeat: Repeat::While(body.carries[0]), body: self.replay(body, 0..1)? })
-            }
-            Trips::Counted { steps: count, reverse } => {
-                let length = self.segment_length(value, body);
-                let mut segments: Vec<_> =
-                    (0..count).step_by(length).map(|first| first..count.min(first + length)).collect();
-                if reverse {
-                    segments.reverse();
-                }
-                for segment in segments {
-                    let (range, body) = match body.placement {
-                        Placement::Kernel { division, most_steps } => {
-                            let (count, depth) = (segment.len().div_ceil(most_steps), self.counters.len());
-                            (0..count, self.chunk(&LoopKernel { body, division, steps: segment, most_steps, depth })?)
-                        }
-                        _ => (segment.clone(), self.replay(body, segment)?),
-                    };
-                    steps.push(Step::Loop {
-                        repeat: Repeat::Count { range: range.start as u32..range.end as u32, reverse },
-                        body,
-                    });
-                }
-            }
-        }
-        steps.extend(shares(&body.carries, lasts));
-        Ok(())
-    }
-
-    /// The most steps whose rows, read or written, fit in one binding.
-    fn segment_length(&self, value: Value, body: &Body) -> usize {
-        let indexed = self.program.nodes[body.step..value].iter().filter_map(|node| match &node.op {
-            Op::Gather(at) | Op::Update(at) if self.program.base(node.inputs[node.inputs.len() - 1]) == body.step => {
-                Some((at.stride * node.ty.dtype.size()) as u64)
-            }
-            _ => None,
-        });
-        let widest = indexed.chain(body.rows.iter().map(|&row| self.program.ty(row).bytes())).max();
-        let room = self.target.caps.max_binding_bytes - Caps::WINDOW_ALIGNMENT;
-        widest.map_or(u32::MAX as usize, |bytes| (room / bytes.max(1)).max(1) as usize)
-    }
-
-    /// One step of a replayed loop.
-    fn replay(&mut self, body: &Body, segment: Range<usize>) -> Result<Vec<Step>> {
-        let mut steps = Vec::new();
-        self.counters.push((body.step, segment));
-        self.region(body.region, &mut steps)?;
-        self.counters.pop();
-        // Carries may take each other's places, so all are set aside before any is replaced.
-        let aside = Vec::from_iter(self.plan.slots..self.plan.slots + body.carries.len());
-        self.plan.slots += aside.len();
-        steps.extend(shares(&body.next, &aside).chain(shares(&aside, &body.carries)));
-        Ok(steps)
-    }
-
-    /// One dispatch's worth of the steps of a loop kernel.
-    fn chunk(&mut self, kernel @ LoopKernel { body, .. }: &LoopKernel) -> Result<Vec<Step>> {
-        let lasts = &body.outputs[..body.carries.len()];
-        let mut steps: Vec<Step> = lasts.iter().map(|&last| self.acquire(last)).collect();
-        self.dispatch(kernel, &[], 0..kernel.units(), &mut steps)?;
-        steps.extend(shares(lasts, &body.carries));
-        Ok(steps)
-    }
-
-    /// Dispatches some `units` of a kernel, halving them while that brings it nearer to the limits.
+    /// Dispatches some `units` of a kernel, halving them while that brings it nearer to the limits. It gives the
+    /// size of the state that they keep between dispatches.
     fn dispatch(
         &mut self,
         kernel: &dyn KernelGenerator,
         computed: &[Value],
         units: Range<usize>,
         steps: &mut Vec<Step>,
-    ) -> Result<()> {
-        let caps = &self.target.caps;
-        let context = Context { program: self.program, target: self.target, counters: &self.counters };
-        let Built { kernel: shader, bindings, params, launch, extra_windows } =
+    ) -> Result<u64> {
+        let (caps, context) = (&self.target.caps, self.context());
+        let Built { kernel: shader, bindings, params, launch, extra_windows, state_bytes } =
             kernels::build(context, kernel, computed, units.clone());
         let binds_too_many = caps.is_short_of(bindings.len());
         let too_large = binds_too_many
@@ -246,8 +171,8 @@ impl Emitter<'_> {
         let half_is_simpler =
             || kernels::build(context, kernel, computed, units.start..middle).extra_windows < extra_windows;
         if units.len() > 1 && (too_large || extra_windows > 0 && half_is_simpler()) {
-            self.dispatch(kernel, computed, units.start..middle, steps)?;
-            return self.dispatch(kernel, computed, middle..units.end, steps);
+            let first = self.dispatch(kernel, computed, units.start..middle, steps)?;
+            return Ok(first.max(self.dispatch(kernel, computed, middle..units.end, steps)?));
         }
 
         let label = launch.label;
@@ -266,6 +191,6 @@ impl Emitter<'_> {
         let kernel = self.number(shader);
         let (workgroups, work) = ([launch.workgroups as u32, 1, 1], launch.work);
         steps.push(Step::Dispatch(Dispatch { kernel, label: label.into(), bindings, params, workgroups, work }));
-        Ok(())
+        Ok(state_bytes)
     }
 }
