@@ -2,7 +2,7 @@
 
 use super::operand::{common_dtype, common_shape, fixed};
 use crate::graph::{Op, Prim};
-use crate::{Array, DType, Device, Operand};
+use crate::{Array, DType, Device, Operand, bf16, f16};
 use std::ops;
 
 /// Applies `op` to operands of one dtype, broadcast together.
@@ -67,16 +67,53 @@ unary! {
     pub sin: Sin,
     /// The cosine of radians, accurate however large they are.
     pub cos: Cos,
+    /// The inverse sine, from -π/2 to π/2. It is NaN outside -1..=1.
+    #[doc(alias = "arcsin")]
+    pub asin: Asin,
+    /// The inverse cosine, from 0 to π. It is NaN outside -1..=1.
+    #[doc(alias = "arccos")]
+    pub acos: Acos,
+    /// The inverse tangent, from -π/2 to π/2.
+    #[doc(alias = "arctan")]
+    pub atan: Atan,
+    /// The hyperbolic sine.
+    pub sinh: Sinh,
+    /// The hyperbolic cosine.
+    pub cosh: Cosh,
     /// The hyperbolic tangent.
     pub tanh: Tanh,
+    /// The inverse hyperbolic sine.
+    #[doc(alias = "arcsinh")]
+    pub asinh: Asinh,
+    /// The inverse hyperbolic cosine. It is NaN below 1.
+    #[doc(alias = "arccosh")]
+    pub acosh: Acosh,
+    /// The inverse hyperbolic tangent. It is infinite at -1 and 1, and NaN beyond them.
+    #[doc(alias = "arctanh")]
+    pub atanh: Atanh,
     /// `1 / (1 + exp(-x))`.
     pub sigmoid: Sigmoid,
     /// The error function.
     pub erf: Erf,
+    /// `1 - erf(x)`, accurate where that is tiny.
+    pub erfc: Erfc,
+    /// `exp(x²) * erfc(x)`, only for `x` of at least 0.
+    pub(crate) erfcx: Erfcx,
     /// The inverse of [`erf`](Array::erf).
     pub erfinv: Erfinv,
+    /// The standard normal distribution function, accurate in its lower tail. The upper tail is `ndtr(-x)`.
+    #[doc(alias = "normal_cdf")]
+    pub ndtr: Ndtr,
+    /// The logarithm of [`ndtr`](Array::ndtr), accurate in both tails.
+    pub log_ndtr: LogNdtr,
+    /// The inverse of [`ndtr`](Array::ndtr). It is infinite at 0 and 1, and NaN beyond them.
+    #[doc(alias = "probit")]
+    pub ndtri: Ndtri,
     /// The logarithm of the gamma function's magnitude.
     pub lgamma: Lgamma,
+    /// The derivative of [`lgamma`](Array::lgamma). It is -∞ at 0, and NaN at negative whole numbers.
+    #[doc(alias = "psi")]
+    pub digamma: Digamma,
     /// Whether each element is NaN.
     pub isnan: IsNan,
     /// Whether each element is neither NaN nor infinite.
@@ -109,6 +146,9 @@ binary! {
     minimum: Minimum(0, 1),
     /// `log(exp(self) + exp(other))`, without overflow.
     logaddexp: LogAddExp(0, 1),
+    /// The angle of the point whose y is `self` and whose x is `other`, from -π to π.
+    #[doc(alias = "arctan2")]
+    atan2: Atan2(0, 1),
     /// `self == other`, as bools.
     equal: Equal(0, 1),
     /// `self < other`, as bools.
@@ -144,6 +184,24 @@ impl Array {
     #[track_caller]
     pub fn silu(&self) -> Array {
         self.in_f32(|x| x * x.sigmoid())
+    }
+
+    /// `log(1 + exp(x))`, accurate in both tails.
+    #[track_caller]
+    pub fn softplus(&self) -> Array {
+        self.logaddexp(fixed(0))
+    }
+
+    /// The logarithm of [`sigmoid`](Array::sigmoid), accurate in both tails.
+    #[track_caller]
+    pub fn log_sigmoid(&self) -> Array {
+        self.in_f32(|x| -(-x).softplus())
+    }
+
+    /// The tangent of radians, accurate however large they are.
+    #[track_caller]
+    pub fn tan(&self) -> Array {
+        self.in_f32(|x| x.sin() / x.cos())
     }
 
     /// Each element moved into `low..=high`. NaN stays NaN.
@@ -194,6 +252,13 @@ impl Array {
         if self.is_traced() { self.device().node(Op::Stop, &[self], self.dtype(), self.shape()) } else { self.clone() }
     }
 
+    /// The polynomial with these `coefficients`, of which the first is the constant term.
+    pub(crate) fn polynomial(&self, coefficients: &[f64]) -> Array {
+        let (&highest, lower) = coefficients.split_last().expect("a polynomial has a term");
+        let highest = self.device().full([], fixed(highest), self.dtype());
+        lower.iter().rfold(highest, |sum, &coefficient| sum * self + fixed(coefficient))
+    }
+
     /// Does `work` in f32, and rounds once at the end.
     #[track_caller]
     pub(crate) fn in_f32(&self, work: impl FnOnce(&Array) -> Array) -> Array {
@@ -223,9 +288,14 @@ macro_rules! operators {
             }
         }
 
-        // One float type and one integer type, so that the type of a literal on the left can be inferred.
+        // A literal can be any built-in float or integer type. With a second of either kind here, Rust could not infer
+        // the type of `0.5 * x` or `2 * x` in time to call a method on it.
         operators!(@left $trait::$method: $prim, $symbol, $array, f32);
         operators!(@left $trait::$method: $prim, $symbol, $array, i32);
+        operators!(@left $trait::$method: $prim, $symbol, $array, f16);
+        operators!(@left $trait::$method: $prim, $symbol, $array, bf16);
+        operators!(@left $trait::$method: $prim, $symbol, $array, bool);
+        operators!(@left $trait::$method: $prim, $symbol, $array, Operand);
     };
     (@left $trait:ident::$method:ident: $prim:ident, $symbol:literal, $array:ty, $number:ty) => {
         impl ops::$trait<$array> for $number {

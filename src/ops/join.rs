@@ -63,6 +63,20 @@ pub fn stack(arrays: &[impl Borrow<Array>], axis: isize) -> Array {
 }
 
 impl Array {
+    /// Moves each element `shift` places along `axis`. Those that pass one end come back in at the other.
+    ///
+    /// ```
+    /// # let gpu = lazuli::Device::new()?;
+    /// assert_eq!(gpu.arange(5).roll(2, 0).to_vec::<i32>()?, [3, 4, 0, 1, 2]);
+    /// # Ok::<(), lazuli::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn roll(&self, shift: isize, axis: isize) -> Array {
+        let len = self.shape()[self.axis("roll", axis)];
+        let cut = len - shift.checked_rem_euclid(len as isize).unwrap_or(0) as usize;
+        concatenate(&[self.slice(axis, cut..), self.slice(axis, ..cut)], axis)
+    }
+
     /// Adds `before` and `after` copies of `value` at the ends of `axis`.
     #[track_caller]
     pub fn pad(&self, axis: isize, before: usize, after: usize, value: impl Into<Operand>) -> Array {

@@ -10,7 +10,7 @@ use crate::{Array, DType, KeepDims, concatenate};
 
 impl Array {
     #[track_caller]
-    fn square_size(&self, operation: &str) -> usize {
+    pub(crate) fn square_size(&self, operation: &str) -> usize {
         assert!(self.ndim() >= 2 && self.dim(-1) == self.dim(-2), "{operation}: {self:?} is not square");
         self.dim(-1)
     }

@@ -14,6 +14,7 @@ mod linalg;
 mod matmul;
 mod normalize;
 pub(crate) mod operand;
+mod quantile;
 mod quantized;
 mod reduce;
 mod rope;

@@ -63,13 +63,22 @@ pub(crate) fn fixed(number: impl Into<Operand>) -> Operand {
 }
 
 impl Number {
+    pub(crate) fn to_f64(self) -> f64 {
+        match self {
+            Self::Bool(bit) => f64::from(bit),
+            Self::Integer(integer) => integer as f64,
+            Self::Float(float) => float,
+        }
+    }
+
     /// The bits of the register that holds this as a `dtype`.
     #[track_caller]
     pub(crate) fn bits(self, operation: &str, dtype: DType) -> u32 {
-        let (float, integer) = match self {
-            Self::Bool(bit) => (f64::from(bit), Some(bit.into())),
-            Self::Integer(integer) => (integer as f64, Some(integer)),
-            Self::Float(float) => (float, (float.fract() == 0.0).then_some(float as i128)),
+        let float = self.to_f64();
+        let integer = match self {
+            Self::Bool(bit) => Some(bit.into()),
+            Self::Integer(integer) => Some(integer),
+            Self::Float(float) => (float.fract() == 0.0).then_some(float as i128),
         };
         let bits = match dtype {
             DType::F32 => Some((float as f32).to_bits()),

@@ -57,13 +57,13 @@ impl<A: Into<Axes>> From<KeepDims<A>> for Axes {
 }
 
 /// An array as `[outer, len, inner]`, where the middle axis is all the reduced ones, and the shape of the result.
-struct Folded {
-    x: Array,
-    shape: Vec<usize>,
+pub(super) struct Folded {
+    pub x: Array,
+    pub shape: Vec<usize>,
 }
 
 impl Folded {
-    fn len(&self) -> usize {
+    pub(super) fn len(&self) -> usize {
         self.x.shape()[1]
     }
 
@@ -121,7 +121,7 @@ impl Array {
     }
 
     #[track_caller]
-    fn fold_some(&self, operation: &str, axes: impl Into<Axes>) -> Folded {
+    pub(super) fn fold_some(&self, operation: &str, axes: impl Into<Axes>) -> Folded {
         let folded = self.fold(operation, axes);
         assert!(folded.len() > 0, "{operation}: a reduced axis of {self:?} is empty");
         folded

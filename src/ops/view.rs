@@ -177,6 +177,32 @@ impl Array {
         self.slice(axis, index..=index).squeeze(axis)
     }
 
+    /// The elements at `i` along `first` and `i + offset` along `second`. Those two axes go, and `i` is a new last one.
+    ///
+    /// ```
+    /// # let gpu = lazuli::Device::new()?;
+    /// let x = gpu.arange(9).reshape([3, 3]);
+    /// assert_eq!(x.diagonal(0, 0, 1).to_vec::<i32>()?, [0, 4, 8]);
+    /// assert_eq!(x.diagonal(-1, 0, 1).to_vec::<i32>()?, [3, 7]);
+    /// # Ok::<(), lazuli::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn diagonal(&self, offset: isize, first: isize, second: isize) -> Array {
+        let pair = [self.axis("diagonal", first), self.axis("diagonal", second)];
+        assert!(pair[0] != pair[1], "diagonal: {first} and {second} are the same axis of {self:?}");
+        let matrices = self.permuted(&Vec::from_iter((0..self.ndim()).filter(|axis| !pair.contains(axis)).chain(pair)));
+        let [rows, columns] = pair.map(|axis| self.shape()[axis]);
+        let (row, column) = if offset < 0 { (offset.unsigned_abs(), 0) } else { (0, offset.unsigned_abs()) };
+        let len = rows.saturating_sub(row).min(columns.saturating_sub(column));
+        let (flat, step) =
+            (matrices.shaped(&[&matrices.shape()[..self.ndim() - 2], &[rows * columns]].concat()), columns + 1);
+        if len == 0 {
+            return flat.slice(-1, ..0);
+        }
+        let start = row * columns + column;
+        flat.slice_step(-1, start..=start + (len - 1) * step, step as isize)
+    }
+
     /// Cuts `axis` into `parts` of equal size.
     #[track_caller]
     pub fn split(&self, parts: usize, axis: isize) -> Vec<Array> {

@@ -8,6 +8,7 @@ pub const LIBRARY: &str = concat!(
     include_str!("../../shaders/dtypes.wgsl"),
     include_str!("../../shaders/arithmetic.wgsl"),
     include_str!("../../shaders/maths.wgsl"),
+    include_str!("../../shaders/special.wgsl"),
     include_str!("../../shaders/random.wgsl"),
 );
 

@@ -5,7 +5,10 @@ use crate::graph::Prim;
 use crate::ops::elementwise::apply;
 use crate::ops::operand::fixed;
 use crate::{Array, DType};
-use std::f64::consts::{FRAC_2_SQRT_PI, PI};
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, PI};
+
+/// The standard normal density at 0.
+const NORMAL_PEAK: f64 = 0.5 * FRAC_1_SQRT_2 * FRAC_2_SQRT_PI;
 
 impl Pass<'_> {
     pub(super) fn elementwise(&mut self, prim: Prim, entry: &Entry, g: &Array) {
@@ -47,11 +50,29 @@ fn cotangent(prim: Prim, number: usize, operands: &[Array], y: &Array, g: &Array
         (Prim::Log1p, _) => g / (a + fixed(1)),
         (Prim::Sin, _) => g * a.cos(),
         (Prim::Cos, _) => -(g * a.sin()),
+        (Prim::Asin, _) => g * one_minus_square(a).rsqrt(),
+        (Prim::Acos, _) => -(g * one_minus_square(a).rsqrt()),
+        (Prim::Atan, _) => g / (a.square() + fixed(1)),
+        (Prim::Atan2, 0) => g * over_squared_norm(b, a),
+        (Prim::Atan2, _) => -(g * over_squared_norm(a, b)),
+        (Prim::Sinh, _) => g * a.cosh(),
+        (Prim::Cosh, _) => g * a.sinh(),
+        // The square of a large number would overflow, and adding 1 to it changes nothing.
+        (Prim::Asinh, _) => g / a.abs().less(fixed(1e9)).select((a.square() + fixed(1)).sqrt(), a.abs()),
+        (Prim::Acosh, _) => g * (a - fixed(1)).rsqrt() * (a + fixed(1)).rsqrt(),
+        (Prim::Atanh, _) => g / one_minus_square(a),
         (Prim::Tanh, _) => g * (y + fixed(1)) * -(y - fixed(1)),
         (Prim::Sigmoid, _) => g * y * -(y - fixed(1)),
         (Prim::Erf, _) => g * fixed(FRAC_2_SQRT_PI) * (-a.square()).exp(),
         (Prim::Erfinv, _) => g * fixed(1.0 / FRAC_2_SQRT_PI) * y.square().exp(),
-        (Prim::Lgamma, _) => g * digamma(a),
+        (Prim::Erfc, _) => g * fixed(-FRAC_2_SQRT_PI) * (-a.square()).exp(),
+        (Prim::Erfcx, _) => g * erfcx_slope(a, y),
+        (Prim::Ndtr, _) => g * normal_density(a),
+        (Prim::LogNdtr, _) => g * log_ndtr_slope(a),
+        // A narrow `y` has too few bits for the density in a tail.
+        (Prim::Ndtri, _) => g / normal_density(&a.ndtri()),
+        (Prim::Lgamma, _) => g * a.digamma(),
+        (Prim::Digamma, _) => g * trigamma(a),
         (Prim::Multiply, _) => g * other,
         (Prim::Divide, 0) => g / b,
         (Prim::Divide, _) => -(g / b * y),
@@ -70,16 +91,44 @@ fn cotangent(prim: Prim, number: usize, operands: &[Array], y: &Array, g: &Array
     }
 }
 
-/// The derivative of `lgamma`: its asymptotic series, reached by the recurrence, and by reflection below 1/2.
-fn digamma(x: &Array) -> Array {
-    const SHIFT: i32 = 6;
-    let is_reflected = x.less(fixed(0.5));
+/// `1 - x²`, accurate near -1 and 1.
+fn one_minus_square(x: &Array) -> Array {
+    (-x + fixed(1)) * (x + fixed(1))
+}
+
+/// `x / (x² + other²)`, scaled so that the squares stay in range. It is 0 if either is infinite.
+fn over_squared_norm(x: &Array, other: &Array) -> Array {
+    let scale = x.abs().maximum(other.abs()).stop_gradient();
+    let (x, other) = (x / &scale, other / &scale);
+    scale.equal(fixed(f32::INFINITY)).select(fixed(0), &x / (x.square() + other.square()) / scale)
+}
+
+fn normal_density(x: &Array) -> Array {
+    (x.square() * fixed(-0.5)).exp() * fixed(NORMAL_PEAK)
+}
+
+/// The derivative of `erfcx`, whose value is `y`. Its two terms cancel for large `x`, where a series takes over.
+fn erfcx_slope(x: &Array, y: &Array) -> Array {
+    let r = fixed(0.5) / x.square();
+    let series = &r * r.polynomial(&[-1.0, 3.0, -15.0, 105.0, -945.0, 10_395.0, -135_135.0]) * fixed(FRAC_2_SQRT_PI);
+    x.less(fixed(5)).select(x * y * fixed(2) - fixed(FRAC_2_SQRT_PI), series)
+}
+
+/// The normal density over its distribution function. In the lower tail both vanish, so their common factor is left out.
+fn log_ndtr_slope(x: &Array) -> Array {
+    let lower = fixed(2.0 * NORMAL_PEAK) / (x * fixed(-FRAC_1_SQRT_2)).erfcx();
+    x.less(fixed(0)).select(lower, normal_density(x) / x.ndtr())
+}
+
+/// The derivative of `digamma`: its asymptotic series, reached by the recurrence, and by reflection below 0.
+fn trigamma(x: &Array) -> Array {
+    const SHIFT: i32 = 5;
+    let is_reflected = x.less(fixed(0));
     let z = is_reflected.select(-(x - fixed(1)), x);
-    let inverse = |shift: i32| z.device().ones([], DType::F32) / (&z + fixed(shift));
-    let (r, square) = (inverse(SHIFT), inverse(SHIFT).square());
-    let tail = ((&square * fixed(-1.0 / 252.0) + fixed(1.0 / 120.0)) * &square - fixed(1.0 / 12.0)) * &square;
-    let series = (&z + fixed(SHIFT)).log() - r * fixed(0.5) + tail;
-    let angle = (x - x.round()) * fixed(PI);
-    let reflection = is_reflected.select(angle.cos() / angle.sin() * fixed(PI), fixed(0));
-    (0..SHIFT).fold(series, |sum, shift| sum - inverse(shift)) - reflection
+    let inverse = |shift: i32| fixed(1) / (&z + fixed(shift));
+    let r = inverse(SHIFT);
+    let series = &r * r.polynomial(&[1.0, 0.5, 1.0 / 6.0, 0.0, -1.0 / 30.0, 0.0, 1.0 / 42.0, 0.0, -1.0 / 30.0]);
+    let positive = (0..SHIFT).fold(series, |sum, shift| sum + inverse(shift).square());
+    let poles = (fixed(PI) / ((x - x.round()) * fixed(PI)).sin()).square();
+    is_reflected.select(poles - &positive, positive)
 }
