@@ -75,6 +75,7 @@ pub use wgpu;
 #[doc = include_str!("../docs/arithmetic.md")]
 #[doc = include_str!("../docs/memory.md")]
 #[doc = include_str!("../docs/loops.md")]
+#[doc = include_str!("../docs/random.md")]
 #[doc = include_str!("../docs/gradients.md")]
 #[doc = include_str!("../docs/kernels.md")]
 #[doc = include_str!("../docs/embedding.md")]

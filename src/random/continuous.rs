@@ -57,9 +57,9 @@ impl Key {
 }
 
 /// `-log(u)` for fractions `u` of 2⁶⁴. It is accurate at both ends, and neither 0 nor infinite.
-fn negative_log(u: &U64) -> Array {
+pub(super) fn negative_log(u: &U64) -> Array {
     let is_upper = u.high.greater_equal(fixed(1u32 << 31));
-    let from_end = u.map(|word| is_upper.select(!word, word)).to_fraction() + fixed(0.5f32.powi(65));
+    let from_end = u.map(|word| is_upper.select(!word, word)).to_positive_fraction();
     -is_upper.select((-&from_end).log1p(), from_end.log())
 }
 

@@ -37,6 +37,11 @@ impl U64 {
         (self.high.astype(DType::F32) + self.low.astype(DType::F32) * fixed(1.0 / WORD)) * fixed(1.0 / WORD)
     }
 
+    /// [`U64::to_fraction`] for the middle of each step of 2⁻⁶⁴, which is never 0.
+    pub fn to_positive_fraction(&self) -> Array {
+        self.to_fraction() + fixed(0.5f32.powi(65))
+    }
+
     /// Does the same to both words, such as a view.
     pub fn map(&self, change: impl Fn(&Array) -> Array) -> Self {
         Self { high: change(&self.high), low: change(&self.low) }

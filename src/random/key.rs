@@ -81,7 +81,7 @@ impl Key {
 
     /// Hashes each of `counters` with each key.
     #[track_caller]
-    fn hash(&self, prim: Prim, counters: &Array) -> Array {
+    pub(super) fn hash(&self, prim: Prim, counters: &Array) -> Array {
         let [first, second] =
             self.arrays().map(|word| word.shaped(&[self.shape(), &vec![1; counters.ndim()]].concat()));
         apply("random", prim, &self.device, &[first.into(), second.into(), counters.into()])

@@ -13,7 +13,14 @@
 
 mod choice;
 mod continuous;
+mod counts;
 mod fixed_point;
+mod gamma;
+mod gamma_gradient;
 mod key;
+mod normal;
+mod repeat;
+mod series;
+mod streams;
 
 pub use key::Key;
