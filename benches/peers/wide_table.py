@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from jax import lax, random
 from jax.scipy import special
+from torch import distributions
 
 Function = Callable[..., Any]
 
@@ -75,6 +76,10 @@ def twice(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return x, x
 
 
+def gamma(like: torch.Tensor, alpha: float) -> torch.Tensor:
+    return distributions.Gamma(like.new_full((), alpha), like.new_ones(()), False).sample(like.shape)
+
+
 def resample(key: jax.Array, x: jax.Array) -> jax.Array:
     return jnp.searchsorted(jax.nn.softmax(x).cumsum(), (random.uniform(key) + jnp.arange(x.size)) / x.size)
 
@@ -82,7 +87,7 @@ def resample(key: jax.Array, x: jax.Array) -> jax.Array:
 SAME_NAMES = (
     "sign floor ceil round isnan isfinite abs square sqrt exp expm1 log log1p sin cos tanh negative floor_divide "
     "remainder not_equal less less_equal greater greater_equal add subtract multiply divide pow maximum minimum "
-    "logaddexp"
+    "logaddexp tan asin acos atan atan2 sinh cosh asinh acosh atanh"
 )
 PLAIN, BY_ROWS = both(operator.matmul), both(lambda x, w: x @ w.T)
 CHOLESKY = with_module(lambda xp, x: xp.linalg.cholesky(definite(xp, x)))
@@ -104,6 +109,13 @@ TABLE: dict[str, tuple[Function, Function | None]] = {
     "erf": (special.erf, torch.erf),
     "erfinv": (special.erfinv, torch.erfinv),
     "lgamma": (special.gammaln, torch.lgamma),
+    "erfc": (special.erfc, torch.erfc),
+    "ndtr": (special.ndtr, torch.special.ndtr),
+    "log_ndtr": (special.log_ndtr, torch.special.log_ndtr),
+    "ndtri": (special.ndtri, torch.special.ndtri),
+    "digamma": (special.digamma, torch.digamma),
+    "softplus": (jax.nn.softplus, F.softplus),
+    "log_sigmoid": (jax.nn.log_sigmoid, F.logsigmoid),
     "relu": (jax.nn.relu, F.relu),
     "silu": (jax.nn.silu, F.silu),
     "clip": both(lambda x: x.clip(-0.5, 0.5)),
@@ -130,6 +142,8 @@ TABLE: dict[str, tuple[Function, Function | None]] = {
     "at": copied(lambda x: x[:, 1]),
     "split": (lambda x: operator.mul(*jnp.split(x, 2, 1)), lambda x: operator.mul(*x.chunk(2, 1))),
     "split_at": with_module(lambda xp, x: xp.concatenate([x[:, 3:], x[:, :3]], 1)),
+    "roll": with_module(lambda xp, x: xp.roll(x, -3, 1)),
+    "diagonal": copied(lambda x: x.diagonal(0, 1, 2)),
     "repeat": (lambda x: x.repeat(2, 1), lambda x: x.repeat_interleave(2, 1)),
     "concatenate": with_module(lambda xp, *x: xp.concatenate(x, 1)),
     "stack": with_module(lambda xp, *x: xp.stack(x)),
@@ -178,6 +192,8 @@ TABLE: dict[str, tuple[Function, Function | None]] = {
     "sort of all": (jnp.sort, lambda x: x.sort().values),
     "argsort": both(lambda x: x.argsort(stable=True)),
     "top_k": (lambda x: lax.top_k(x, min(40, x.shape[1] // 4))[0], lambda x: x.topk(min(40, x.shape[1] // 4)).values),
+    "quantile": (lambda x: jnp.quantile(x, 0.9, 1), lambda x: x.float().quantile(0.9, 1).to(x.dtype)),
+    "median": (lambda x: jnp.median(x, 1), lambda x: x.quantile(0.5, 1)),
     "searchsorted": (lambda x, table: jnp.searchsorted(jnp.arange(len(table)) / 64, x),
                      lambda x, table: torch.searchsorted(torch.arange(len(table), device=x.device) / 64, x)),
 
@@ -209,6 +225,23 @@ TABLE: dict[str, tuple[Function, Function | None]] = {
                      lambda x: torch.randint_like(x, 1000, dtype=torch.int32)),
     "bernoulli": keyed(lambda key, x: random.bernoulli(key, 0.3, x.shape),
                        lambda x: torch.empty_like(x, dtype=torch.bool).bernoulli_(0.3)),
+    "gamma": keyed(lambda key, x: random.gamma(key, 2.5, x.shape), lambda x: gamma(x, 2.5)),
+    "log_gamma": keyed(lambda key, x: random.loggamma(key, 0.5, x.shape), lambda x: gamma(x, 0.5).log()),
+    "beta": keyed(lambda key, x: random.beta(key, 2.0, 6.0, x.shape),
+                  lambda x: distributions.Beta(x.new_full((), 2), x.new_full((), 6), False).sample(x.shape)),
+    "dirichlet": keyed(lambda key, x: random.dirichlet(key, x + 2),
+                       lambda x: distributions.Dirichlet(x + 2, False).sample()),
+    "student_t": keyed(lambda key, x: random.t(key, 5.0, x.shape),
+                       lambda x: torch.randn_like(x) * (gamma(x, 2.5) / 2.5).rsqrt()),
+    "poisson": keyed(lambda key, x: random.poisson(key, 30.0, x.shape),
+                     lambda x: torch.poisson(torch.full_like(x, 30))),
+    "binomial": keyed(lambda key, x: random.binomial(key, 100, 0.3, x.shape),
+                      lambda x: torch.binomial(torch.full_like(x, 100), torch.full_like(x, 0.3))),
+    "truncated_normal": keyed(lambda key, x: random.truncated_normal(key, -1, 2, x.shape),
+                              lambda x: torch.nn.init.trunc_normal_(torch.empty_like(x), a=-1, b=2)),
+    "multivariate_normal": keyed(lambda key, x: random.multivariate_normal(key, jnp.ones(4), jnp.eye(4) + 0.5, x.shape),
+                                 lambda x: 1 + x.new_empty(len(x), 4).normal_()
+                                 @ torch.linalg.cholesky(torch.eye(4, device=x.device) + 0.5).T),
     "split_n": keyed(lambda key, x: random.key_data(random.split(random.fold_in(key, 1), x.size)), None),
     "permutation": keyed(lambda key, x: random.permutation(key, x.size),
                          lambda x: torch.randperm(len(x), device=x.device)),

@@ -218,3 +218,16 @@ fn numbers_take_the_dtype_of_the_array() {
     assert_eq!((of(DType::F16) + of(DType::BF16)).dtype(), DType::F32);
     assert_eq!((of(DType::I32) + of(DType::BF16)).dtype(), DType::BF16);
 }
+
+#[test]
+fn numbers_and_operands_work_on_the_left_of_an_operator() {
+    let x = gpu().arange(3);
+    assert_eq!(values(&(2 * &x).sum(..)), [6.0]);
+    assert_eq!(values(&(0.5 * &x + 0.25).abs()), [0.25, 0.75, 1.25]);
+    assert_eq!(values(&(lazuli::f16::ONE - &x)), [1.0, 0.0, -1.0]);
+    assert_eq!(values(&(lazuli::bf16::ONE / (&x + 1).slice(0, ..2))), [1.0, 0.5]);
+    assert_eq!(values(&(true ^ x.less(1))), [0.0, 1.0, 1.0]);
+    assert_eq!(values(&(lazuli::Operand::from(x.size()) - &x)), [3.0, 2.0, 1.0]);
+    assert_eq!((lazuli::Operand::from(0.1f64) * x.astype(DType::F16)).dtype(), DType::F16);
+    assert_eq!(values(&(lazuli::Operand::from(u32::MAX) >> x.astype(DType::U32)))[2], f64::from(u32::MAX >> 2));
+}

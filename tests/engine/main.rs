@@ -4,6 +4,7 @@
 mod common;
 
 mod arithmetic;
+mod distributions;
 mod edges;
 mod elementwise;
 mod embedding;

@@ -37,6 +37,7 @@ fn variants(gpu: &Device) -> Vec<Array> {
             .floor_divide(&x)
             .logaddexp(&x),
     );
+    all.push(x.asin().acos().atan().sinh().cosh().asinh().acosh().atanh().erfc().ndtr().log_ndtr().ndtri().digamma());
     all.extend(
         [[1, 100_000, 1], [4000, 5, 1], [9, 500, 1], [2, 500, 50]].map(|shape| of(&shape, DType::F32).softmax(1)),
     );

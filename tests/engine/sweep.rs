@@ -47,6 +47,8 @@ const ELEMENTS: &[Operation] = operations! { x =>
     concatenate(&[x, &x.flip(0), &x.pad(1, 1, 2, 0).repeat(2, 1)], 1);
     concatenate(&[x; 6], 1);
     stack(&x.split(7, 1), 0);
+    x.roll(5, 1).roll(-1, 0).diagonal(2, 0, 1);
+    x.atan2(x.log_ndtr());
     x.rope(&Rope::new(x.device(), 64, 100.0, 1.0), 5);
     Key::new(x.device(), 1).normal(x.shape()) + x;
     Key::new(x.device(), 1).categorical(x);
@@ -69,6 +71,7 @@ const ROWS_AND_COLUMNS: &[Operation] = operations! { x =>
     x.layer_norm(Some(&other(x, &[WIDTH])), None, 1e-5);
     x.cumsum(0) + x.flatten().cumsum(0).reshape(x.shape());
     x.argsort(1) + x.flatten().sort(0).searchsorted(x, Side::Left);
+    x.quantile(0.3, 1);
     x.top_k(3, 1).0;
     (x.slice(1, ..9).reshape([x.dim(0), 3, 3]) * 0.2 + x.device().eye(3, x.dtype())).cholesky().solve(&other(x, &[3]));
     scan(other(x, &[WIDTH]), x.clone(), |c, x| ((&c + x).tanh(), c)).1;

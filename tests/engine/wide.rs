@@ -51,6 +51,9 @@ fn each_public_operation_has_a_row_and_each_row_has_a_peer() {
         sources("src/ops".as_ref()),
         sources("src/random/choice.rs".as_ref()),
         sources("src/random/continuous.rs".as_ref()),
+        sources("src/random/counts.rs".as_ref()),
+        sources("src/random/gamma.rs".as_ref()),
+        sources("src/random/normal.rs".as_ref()),
     ]
     .concat()
     {

@@ -12,6 +12,7 @@ mod models;
 mod quantization;
 mod random;
 mod scan;
+mod scipy;
 mod transformer;
 
 use lazuli::Array;

@@ -1,7 +1,7 @@
 //! Elementwise operations, and making arrays.
 
 use super::*;
-use std::f64::consts::PI;
+use std::f64::consts::{PI, SQRT_2};
 
 /// A method of one array, the range of its input, and its definition.
 macro_rules! unary {
@@ -44,6 +44,16 @@ fn erfinv(y: f64) -> f64 {
     (0..20).fold(0.0, |x: f64, _| x - (libm::erf(x) - y) * PI.sqrt() / 2.0 * (x * x).exp())
 }
 
+fn ndtr(x: f64) -> f64 {
+    libm::erfc(-x / SQRT_2) / 2.0
+}
+
+/// The asymptotic series, reached by the recurrence.
+fn digamma(x: f64) -> f64 {
+    let z = x + 20.0;
+    z.ln() - 0.5 / z - z.powi(-2) / 12.0 + z.powi(-4) / 120.0 - sum((0..20).map(|k| 1.0 / (x + f64::from(k))))
+}
+
 #[rustfmt::skip]
 pub fn unary() -> Vec<Row> {
     let steps = [
@@ -80,6 +90,22 @@ pub fn unary() -> Vec<Row> {
         unary!(erf, FLOATS, -1.0, 1.0, libm::erf),
         unary!(erfinv, FLOATS, -0.875, 0.875, erfinv),
         unary!(lgamma, FLOATS, 2.0, 18.0, libm::lgamma),
+        unary!(tan, FLOATS, -1.0, 1.0, f64::tan),
+        unary!(asin, FLOATS, -0.875, 0.875, f64::asin),
+        unary!(acos, FLOATS, -0.875, 0.875, f64::acos),
+        unary!(atan, FLOATS, -4.0, 4.0, f64::atan),
+        unary!(sinh, FLOATS, -4.0, 4.0, f64::sinh),
+        unary!(cosh, FLOATS, -4.0, 4.0, f64::cosh),
+        unary!(asinh, FLOATS, -4.0, 4.0, f64::asinh),
+        unary!(acosh, FLOATS, 1.25, 9.25, f64::acosh),
+        unary!(atanh, FLOATS, -0.875, 0.875, f64::atanh),
+        unary!(erfc, FLOATS, -2.0, 2.0, libm::erfc),
+        unary!(ndtr, FLOATS, -2.0, 2.0, ndtr),
+        unary!(log_ndtr, FLOATS, -6.0, 2.0, |x| ndtr(x).ln()),
+        unary!(ndtri, FLOATS, 0.0625, 0.9375, |p| SQRT_2 * erfinv(2.0 * p - 1.0)),
+        unary!(digamma, FLOATS, 2.0, 18.0, digamma),
+        unary!(softplus, FLOATS, -4.0, 4.0, |x: f64| x.exp().ln_1p()),
+        unary!(log_sigmoid, FLOATS, -4.0, 4.0, |x| sigmoid(x).ln()),
         unary!(relu, FLOATS, -4.0, 4.0, |x: f64| x.max(0.0)),
         unary!(silu, FLOATS, -1.0, 3.0, |x| x * sigmoid(x)),
         row("negative", FLOATS, matrix, |x| -&x[0], |x, at| -x[0].at(at)),
@@ -114,6 +140,7 @@ pub fn binary() -> Vec<Row> {
         binary!("maximum", NUMBERS, 65.0, |a, b| a.maximum(b), a.max(b)),
         binary!("minimum", FLOATS, 65.0, |a, b| a.minimum(b), a.min(b)),
         binary!("logaddexp", FLOATS, 3.0, |a, b| a.logaddexp(b), (a.exp() + b.exp()).ln()),
+        binary!("atan2", FLOATS, 9.0, |a, b| a.atan2(b), a.atan2(b)),
         binary!("chain", FLOATS, 2.0, |a, b| (a * b * 0.25).tanh() * a + (b * 0.5).exp(), (a * b * 0.25).tanh() * a + (b * 0.5).exp()),
         row("add a row", FLOATS, |d| { let [m, n] = d.matrix(); vec![signed([m, n]), signed([n])] },
             |x| &x[0] + &x[1], |x, at| x[0].at(at) + x[1].at(&at[1..])),

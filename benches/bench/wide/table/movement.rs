@@ -31,6 +31,8 @@ pub fn views() -> Vec<Row> {
             |x, at| x[0].at(at) * x[0].at(&[at[0], at[1] + x[0].dim(1) / 2])),
         row("split_at", &[F32], matrix, |x| concatenate(&Vec::from_iter(x[0].split_at([3], 1).into_iter().rev()), 1),
             |x, at| x[0].at(&[at[0], (at[1] + 3) % x[0].dim(1)])),
+        row("roll", FLOATS, matrix, |x| x[0].roll(-3, 1), |x, at| x[0].at(&[at[0], (at[1] + 3) % x[0].dim(1)])),
+        row("diagonal", &[F32], cube, |x| x[0].diagonal(0, 1, 2), |x, at| x[0].at(&[at[0], at[1], at[1]])),
         row("repeat", FLOATS, matrix, |x| x[0].repeat(2, 1), |x, at| x[0].at(&[at[0], at[1] / 2])),
         row("concatenate", FLOATS, pair, |x| concatenate(x, 1), |x, at| x[at[1] / x[0].dim(1)].at(&[at[0], at[1] % x[0].dim(1)])),
         row("stack", FLOATS, pair, |x| stack(x, 0), |x, at| x[at[0]].at(&at[1..])),

@@ -35,6 +35,13 @@ fn sorted(mut values: Vec<f64>) -> Vec<f64> {
     values
 }
 
+/// The quantile `q` of a row of `x`.
+fn quantile(x: &Host, row: usize, q: f64) -> f64 {
+    let (order, position) = (order(x.unnudged().row(&[row])), q * (x.dim(1) - 1) as f64);
+    let [low, high] = [position.floor(), position.ceil()].map(|rank| x.at(&[row, order[rank as usize]]));
+    low + (high - low) * position.fract()
+}
+
 fn negated(values: Vec<f64>) -> Vec<f64> {
     values.into_iter().map(|x| -x).collect()
 }
@@ -99,6 +106,8 @@ pub fn orders() -> Vec<Row> {
         row("sort of all", &[F32], |d| vec![signed([d.len() / 4])], |x| x[0].sort(0), |x, at| sorted(x[0].all())[at[0]]).without_gradient(),
         row("argsort", FLOATS, matrix, |x| x[0].argsort(1), |x, at| order(x[0].row(&at[..1]))[at[1]] as f64).without_gradient(),
         row("top_k", FLOATS, matrix, |x| x[0].top_k(40.min(x[0].dim(1) / 4), 1).0, |x, at| x[0].at(&[at[0], order(negated(x[0].unnudged().row(&at[..1])))[at[1]]])),
+        row("quantile", FLOATS, matrix, |x| x[0].quantile(0.9, 1), |x, at| quantile(&x[0], at[0], 0.9)),
+        row("median", &[F32], matrix, |x| x[0].median(1), |x, at| quantile(&x[0], at[0], 0.5)),
         row("searchsorted", &[F32], |d| { let n = d.len(); vec![between([n / 2], 0.0, 1024.0), of([n / 16], Values::Mask)] },
             |x| (x[0].device().arange(x[1].size()).astype(F32) / 64).searchsorted(&x[0], Side::Left),
             |x, at| (x[0].at(at) * 64.0).ceil().min(x[1].dim(0) as f64)).without_gradient(),
