@@ -58,7 +58,7 @@ struct Hat {
 }
 
 impl Hat {
-    /// Draws i32 counts wherever one `is_wanted`. `log_probability` must be NaN or -∞ for a count that is too large.
+    /// Draws i32 counts wherever one `is_wanted`. `log_probability` must be -∞ for a count that is too large.
     fn sample(
         &self,
         key: &Key,
@@ -78,7 +78,7 @@ impl Hat {
         })
     }
 
-    /// For uniform `bits`, the i32 distance of each candidate from the whole part of the mean, and the transform's slope.
+    /// For uniform `bits`, each candidate's i32 distance from the mean's whole part, and the transform's slope.
     fn invert(&self, bits: &U64, rest: &Array) -> (Array, Array) {
         let is_upper = bits.high.greater_equal(fixed(1u32 << 31));
         let margin = bits.map(|word| is_upper.select(!word, word)).to_positive_fraction();

@@ -114,7 +114,7 @@ fn erfcx_slope(x: &Array, y: &Array) -> Array {
     x.less(fixed(5)).select(x * y * fixed(2) - fixed(FRAC_2_SQRT_PI), series)
 }
 
-/// The normal density over its distribution function. In the lower tail both vanish, so their common factor is left out.
+/// The normal density over its distribution function. Below 0 both vanish, so their common factor is left out.
 fn log_ndtr_slope(x: &Array) -> Array {
     let lower = fixed(2.0 * NORMAL_PEAK) / (x * fixed(-FRAC_1_SQRT_2)).erfcx();
     x.less(fixed(0)).select(lower, normal_density(x) / x.ndtr())
