@@ -21,6 +21,8 @@ pub use grad::{
     Pullback, checkpoint, custom_vjp, grad, hessian, jacfwd, jacrev, jvp, stop_gradient, value_and_grad, vjp,
 };
 pub use loops::{bounded_while_loop, fori_loop, while_loop};
+pub(crate) use masked::repeat_masked;
 pub use scan::{Scan, scan, scan_n};
 pub use tree::{Structure, Tree, tree_map, tree_zip};
+pub(crate) use tree::{flatten, unflatten};
 pub use vmap::{TreeAxes, Vmap, vmap};
