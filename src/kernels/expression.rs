@@ -84,6 +84,8 @@ impl Builder<'_> {
                 self.computed(&step).at_run_time()
             }
             (_, Op::Const(bits)) => constant(*bits, ty.dtype),
+            // Only a loop kernel gives it no buffer.
+            (_, Op::Empty) => constant(0, ty.dtype),
             (_, Op::Iota) => from_word(self.computed(at).at_run_time()),
             (_, Op::Copy) => return self.element(inputs[0], at),
             (_, Op::View(layout)) => {

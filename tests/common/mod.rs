@@ -12,6 +12,9 @@ use std::sync::{LazyLock, Mutex};
 pub const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 pub const DTYPES: [DType; 7] = [DType::F32, DType::F16, DType::BF16, DType::I32, DType::U32, DType::U8, DType::Bool];
 
+/// A carry of this many words fits in no workgroup's memory, so a loop that flips it is replayed.
+pub const REPLAYED: usize = 17_000;
+
 /// A device of its own, for a test that counts.
 pub fn fresh() -> Device {
     with(Options::default())

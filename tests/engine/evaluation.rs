@@ -122,10 +122,10 @@ fn a_compiled_function_keeps_each_distinct_number_once() {
 #[test]
 fn uploads_among_many_dispatches_keep_their_order() {
     let (gpu, mut rng) = (fresh(), Rng(3));
-    let (mut x, mut want) = (gpu.arange(300), Vec::from_iter(0..300));
+    let (mut x, mut want) = (gpu.arange(REPLAYED), Vec::from_iter(0..REPLAYED as i32));
     for steps in [700, 1, 130, 0, 300, 97] {
-        let added = Vec::from_iter((0..300).map(|_| rng.bits() as i32));
-        x = lazuli::fori_loop(0..steps, x + gpu.array(&added, [300]), |step, x| x.flip(0) * 3 + step);
+        let added = Vec::from_iter((0..REPLAYED).map(|_| rng.bits() as i32));
+        x = lazuli::fori_loop(0..steps, x + gpu.array(&added, [REPLAYED]), |step, x| x.flip(0) * 3 + step);
         want = want.iter().zip(added).map(|(x, added): (&i32, _)| x.wrapping_add(added)).collect();
         for step in 0..steps {
             want = want.iter().rev().map(|x| x.wrapping_mul(3).wrapping_add(step)).collect();

@@ -5,15 +5,17 @@ use crate::embedding::Application;
 use crate::memory::held;
 use lazuli::{Array, Device, Error, Fault, Restriction, fori_loop, grad, scan, while_loop};
 
-/// An update in place, then an upload, a scan and its gradient, a checked index and a loop that reads its condition.
+/// An update in place, then an upload, a scan and its gradient, a checked index, a replayed loop that reads its
+/// condition, and a loop kernel that keeps its state.
 fn work(gpu: &Device) -> Array {
     let mut start = gpu.linspace(-1.0, 1.0, 300) * 1;
     start.eval().unwrap();
     start.update(0, 0, &(start.slice(0, ..10) + 1));
     let gradient = grad(start, |start| {
-        scan(start.clone(), Rng(1).array(gpu, &[3, 300]), |c, x| (c.flip(0) * x, c)).1.square().sum(..)
+        scan(start.clone(), Rng(1).array(gpu, &[3, 300]), |c, x| (c.sort(0) * x, c)).1.square().sum(..)
     });
-    while_loop(gradient.take(&(gpu.arange(300) >> 1), 0), |x| x.max(..).less(20), |x| x * 3)
+    let grown = while_loop(gradient.take(&(gpu.arange(300) >> 1), 0), |x| x.max(..).less(20), |x| x.sort(0) * 3);
+    while_loop(grown, |x| x.max(..).less(200), |x| x * 3)
 }
 
 /// Calls `attempt` with 0, 1, 2, ... until the fault comes too late to strike.
@@ -93,8 +95,8 @@ fn a_device_lost_at_any_submission_is_an_error() {
 fn a_long_evaluation_keeps_its_batches_in_order_and_can_lose_its_device_at_any() {
     sweep(8, |spared| {
         let gpu = fresh();
-        let y = fori_loop(0..999, gpu.arange(300), |step, x| x.flip(0) * 3 + step);
-        let want = (0..999).fold(Vec::from_iter(0..300), |x: Vec<i32>, step| {
+        let y = fori_loop(0..999, gpu.arange(REPLAYED), |step, x| x.flip(0) * 3 + step);
+        let want = (0..999).fold(Vec::from_iter(0..REPLAYED as i32), |x: Vec<i32>, step| {
             x.iter().rev().map(|x| x.wrapping_mul(3).wrapping_add(step)).collect()
         });
         gpu.inject(Some((Fault::Lost, spared))).unwrap();

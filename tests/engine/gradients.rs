@@ -262,7 +262,7 @@ fn the_gradient_of_a_scan_is_linear_in_its_steps() {
     for (thin, mixes) in [(1, false), (1, true), (4, true)] {
         let [short, long] = [100, 400].map(|steps| {
             let gpu = fresh();
-            let inputs = (gpu.ones([2000], DType::F32), Rng(1).array(&gpu, &[steps, 2000]));
+            let inputs = (gpu.ones([REPLAYED], DType::F32), Rng(1).array(&gpu, &[steps, REPLAYED]));
             let gradients = grad(inputs, |(start, xs)| {
                 let step = |c: Array, x: Array| ((x + if mixes { c.flip(0) } else { c.clone() }).tanh(), c);
                 Scan::new().thin(thin).run(start, xs, step).1.sum(..)
@@ -272,7 +272,7 @@ fn the_gradient_of_a_scan_is_linear_in_its_steps() {
             gpu.eval([&gradients.0, &gradients.1]).unwrap();
             assert_eq!(gpu.counters().copied_bytes, 0);
             // The inputs, the carries and the gradient.
-            assert!(gpu.memory().peak_bytes < 8000 * steps as u64 * 7 / 2, "{:?}", gpu.memory());
+            assert!(gpu.memory().peak_bytes < (4 * REPLAYED * steps) as u64 * 7 / 2, "{:?}", gpu.memory());
             gpu.counters().dispatches
         });
         assert!(long <= 4 * short, "{short} and {long} dispatches");

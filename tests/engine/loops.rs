@@ -41,7 +41,7 @@ fn a_carried_key_short_axes_and_inner_loops_make_one_kernel() {
 #[test]
 fn short_rows_that_depend_on_themselves_make_one_kernel() {
     // The forward pass of a hidden Markov model, with its likelihood, which every thread holds.
-    assert_one_kernel(70, |gpu| {
+    assert_one_kernel(1, |gpu| {
         let (moves, seen) = (Rng(1).array(gpu, &[70, 70]).softmax(1), Rng(2).array(gpu, &[11, 70]).exp());
         let start = (gpu.ones([70], DType::F32), gpu.scalar(0.0f32));
         let ((_, likelihood), beliefs) = Scan::new().reverse().run(start, seen, |(belief, likelihood), seen| {
@@ -51,7 +51,7 @@ fn short_rows_that_depend_on_themselves_make_one_kernel() {
         beliefs.log() + likelihood
     });
     // Two carries of two dtypes, nested reductions, neighbours, and an inner loop.
-    assert_one_kernel(5 * 67, |gpu| {
+    assert_one_kernel(5, |gpu| {
         let start = (Rng(3).array(gpu, &[5, 67]), gpu.arange(5 * 67).reshape([5, 67]));
         let (_, rows) = scan_n(start, 6, |(x, n)| {
             let y = fori_loop(0..2, x.softmax(1), |_, y| &y + y.flip(1) * 0.5);
@@ -59,13 +59,12 @@ fn short_rows_that_depend_on_themselves_make_one_kernel() {
         });
         rows
     });
-    // Coupled lanes are never given what another holds.
-    let (last, _) = scan_n(Rng(4).array(gpu(), &[40, 40]), 3, |c| (&c - c.mean(0), ()));
-    assert!(!is_kernel(&last));
+    // The items are the columns.
+    assert_one_kernel(40, |gpu| scan_n(Rng(4).array(gpu, &[50, 40]), 3, |c| (&c * 2 - c.mean(0), ())).0);
 }
 
 #[test]
-fn coupled_lanes_are_right_in_half_types_and_in_small_workgroups() {
+fn workgroups_are_right_in_half_types_and_with_few_features() {
     for (gpu, dtype, width) in [(gpu(), DType::F16, 75), (portable(), DType::BF16, 75), (portable(), DType::F32, 200)] {
         // Small whole numbers, so that every dtype and every order of summing is exact.
         let run = |gpu: &Device| {
@@ -79,7 +78,7 @@ fn coupled_lanes_are_right_in_half_types_and_in_small_workgroups() {
 }
 
 #[test]
-fn coupled_lanes_are_right_across_windows() {
+fn workgroups_are_right_across_windows() {
     let run = |gpu: &Device| {
         let (start, xs) = (Rng(1).array(gpu, &[50, 48]), Rng(2).array(gpu, &[7, 50, 48]));
         scan(start, xs, |c, x| (&c - c.mean(KeepDims(1)) + x, c)).1
@@ -89,18 +88,68 @@ fn coupled_lanes_are_right_across_windows() {
 }
 
 #[test]
-fn a_replayed_loop_says_why() {
-    let reason = |body: fn(Array) -> Array| match gpu()
-        .plan([&scan_n(gpu().linspace(0.0, 1.0, 1000), 5, |c| (body(c), ())).0])
-        .unwrap()
-        .loops()
-    {
-        [LoopPath::Replay { reason }] => reason.clone(),
-        other => panic!("{other:?}"),
+fn a_replayed_loop_names_its_line_the_array_and_the_limit() {
+    let check = |len: usize, body: fn(Array) -> Array, why: &str| {
+        let (last, line) = (scan_n(portable().linspace(0.0, 1.0, len), 5, |c| (body(c), ())).0, line!());
+        let reason = format!("the loop at {}:{line} {why}", file!());
+        assert_eq!(portable().plan([&last]).unwrap().loops(), [LoopPath::Replay { reason }]);
     };
-    assert_eq!(reason(|c| &c - c.mean(..)), "it reduces 1000 elements, more than 32");
-    assert_eq!(reason(|c| c.flip(0)), "elements of its carry depend on distant ones");
-    assert_eq!(reason(|c| c.cumsum(0)), "it has a `cumsum`");
+    check(1000, |c| c.sort(0), "sorts an array of u32[1000], which needs a kernel of its own");
+    let why = "keeps an array of f32[5000] and is all one item, which would need 41088 bytes of workgroup memory. The limit is 16384";
+    check(5000, |c| c.flip(0), why);
+}
+
+#[test]
+fn a_summary_across_chains_is_computed_after_the_kernel() {
+    assert_one_kernel(30_000, |gpu| {
+        let (last, (rates, spreads)) = scan(gpu.zeros([30_000], DType::F32), Key::new(gpu, 1).split_n(9), |x, key| {
+            let is_moved = key.uniform([30_000]).less(0.3);
+            let x = is_moved.select(&x + 1, x);
+            (x.clone(), (is_moved.mean(..), x.var(.., 1).sqrt()))
+        });
+        lazuli::concatenate(&[rates, spreads, last], 0)
+    });
+}
+
+#[test]
+fn more_arrays_than_bindings_are_packed() {
+    for device in [gpu(), portable()] {
+        let run = |gpu: &Device| {
+            let numbers = |i: usize| (gpu.arange(35) * i % 5).astype(DTYPES[i % 6]).reshape([7, 5]);
+            let (starts, tables) = (Vec::from_iter((0..20).map(numbers)), Vec::from_iter((20..40).map(numbers)));
+            let (lasts, stacks) = scan_n(starts, 40_000, |carries| {
+                let next = Vec::from_iter(
+                    carries
+                        .iter()
+                        .zip(&tables)
+                        .map(|(c, table)| ((c + table.astype(c.dtype())) % 11).astype(c.dtype())),
+                );
+                (next, [carries[1].at(0, 3).at(0, 2), carries[5].at(0, 3).at(0, 2)])
+            });
+            let rows = stacks.map(|stack| stack.slice(0, 39_990..));
+            lazuli::concatenate(&Vec::from_iter(lasts.iter().chain(&rows).map(|x| x.astype(DType::F32).flatten())), 0)
+        };
+        let after = |i: usize, at: usize, steps: usize| ((at * i % 5 + steps * (at * (i + 20) % 5)) % 11) as f64;
+        let lasts = (0..20 * 35).map(|n| after(n / 35, n % 35, 40_000));
+        let rows = [1, 5].into_iter().flat_map(|i| (39_990..40_000).map(move |step| after(i, 17, step)));
+        assert!(is_kernel(&run(device)));
+        assert_eq!(values(&run(device)), Vec::from_iter(lasts.chain(rows)));
+    }
+}
+
+#[test]
+fn products_with_the_inputs_and_for_the_outputs_leave_the_loop() {
+    let run = |gpu: &Device| {
+        let [input, hidden, output] = [1, 2, 3].map(|seed| Rng(seed).array(gpu, &[80, 80]) / 9);
+        scan(gpu.zeros([4, 80], DType::F32), Rng(4).array(gpu, &[30, 4, 80]), |h, x| {
+            let h = (x.matmul(&input) + h.matmul(&hidden)).tanh();
+            (h.clone(), h.matmul(&output).exp())
+        })
+        .1
+    };
+    let plan = gpu().plan([&run(gpu())]).unwrap().to_string();
+    assert_eq!(plan.lines().filter(|line| line.starts_with("dispatch reduce 9600x80")).count(), 2, "{plan}");
+    assert_one_kernel(4, run);
 }
 
 #[test]

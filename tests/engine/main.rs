@@ -4,6 +4,8 @@
 mod common;
 
 mod arithmetic;
+mod bodies;
+mod conditions;
 mod distributions;
 mod edges;
 mod elementwise;
@@ -33,6 +35,7 @@ mod sorting;
 mod sparse;
 mod sweep;
 mod training;
+mod transforms;
 mod translate;
 mod tuning;
 mod weights;

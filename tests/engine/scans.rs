@@ -71,28 +71,33 @@ fn a_narrow_carry_rounds_at_every_step() {
 
 #[test]
 fn a_body_that_reverses_or_updates_its_carry_leaves_held_arrays_alone() {
-    let gpu = fresh();
-    let init = gpu.arange(300) + 0;
-    init.eval().unwrap();
-    let (reversed, ()) = scan_n(init.clone(), 3, |c| (c.flip(0) + 1, ()));
-    assert!(!is_kernel(&reversed));
-    assert_eq!(reversed.to_vec::<i32>().unwrap(), Vec::from_iter((3..303).rev()));
-    assert_eq!(gpu.counters().copied_bytes, 0);
+    for len in [300, REPLAYED] {
+        let (gpu, end) = (fresh(), len as i32);
+        let init = gpu.arange(len) + 0;
+        init.eval().unwrap();
+        let (reversed, ()) = scan_n(init.clone(), 3, |c| (c.flip(0) + 1, ()));
+        assert_eq!(is_kernel(&reversed), len < REPLAYED);
+        assert_eq!(reversed.to_vec::<i32>().unwrap(), Vec::from_iter((3..end + 3).rev()));
+        assert_eq!(gpu.counters().copied_bytes, 0);
 
-    let (sums, ()) = scan(init.clone(), gpu.arange(299), |mut c, t| {
-        c.update(0, &t + 1, &(c.take(&t, 0) + c.take(&(&t + 1), 0)).reshape([1]));
-        (c, ())
-    });
-    assert_eq!(sums.to_vec::<i32>().unwrap(), Vec::from_iter((0..300).map(|i| i * (i + 1) / 2)));
-    assert_eq!(init.to_vec::<i32>().unwrap(), Vec::from_iter(0..300));
-    assert_eq!(gpu.counters().copied_bytes, 1200, "once, because `init` is held");
+        let (sums, ()) = scan(init.clone(), gpu.arange(299), |mut c, t| {
+            c.update(0, &t + 1, &(c.take(&t, 0) + c.take(&(&t + 1), 0)).reshape([1]));
+            (c, ())
+        });
+        let want = (0..end).map(|i| if i < 300 { i * (i + 1) / 2 } else { i });
+        assert_eq!(sums.to_vec::<i32>().unwrap(), Vec::from_iter(want));
+        assert_eq!(init.to_vec::<i32>().unwrap(), Vec::from_iter(0..end));
+        let copies = u64::from(len == REPLAYED);
+        assert_eq!(gpu.counters().copied_bytes, copies * init.bytes(), "replay copies once, because `init` is held");
+    }
 }
 
 #[test]
 fn a_recurrent_layer_is_one_kernel_or_if_wide_one_dispatch_a_step() {
-    for (width, dispatches) in [(33, 2), (64, 2), (100, 2), (256, 2), (264, 21)] {
+    for (width, dispatches) in [(33, 2), (64, 2), (100, 2), (264, 2), (1100, 21)] {
         let mut rng = Rng(2);
-        let (w, xs) = (rng.array(gpu(), &[width, width]) / 16.0, rng.array(gpu(), &[20, 8, width]));
+        let (w, xs) =
+            (rng.array(gpu(), &[width, width]) / (width as f32).sqrt().max(16.0), rng.array(gpu(), &[20, 8, width]));
         w.eval().unwrap();
         let cell = |h: &Array, x: Array| (h.matmul(&w) + x).tanh();
         let start = gpu().zeros([8, width], DType::F32);
@@ -108,8 +113,10 @@ fn a_recurrent_layer_is_one_kernel_or_if_wide_one_dispatch_a_step() {
         let cell = |h: &Array, x: Array| (layer.forward(h) + x).tanh();
         let (_, by_layer) =
             scan(gpu().zeros([8, width], DType::F32), xs.clone(), |h, x| (cell(&h, x.clone()), cell(&h, x)));
-        let [by_matmul, plan] = [&rows_plan, &gpu().plan([&by_layer]).unwrap()].map(|plan| plan.loops().to_vec());
-        assert_eq!(plan, by_matmul, "a `Linear` layer gets the same loop");
+        assert_eq!(is_kernel(&by_layer), dispatches == 2, "a `Linear` layer gets the same loop");
+        if dispatches == 2 {
+            assert_eq!(gpu().plan([&by_layer]).unwrap().loops(), rows_plan.loops());
+        }
         assert_relative("rows of a layer", &values(&by_layer), &values(&rows), 1e-5);
     }
 }

@@ -99,7 +99,8 @@ impl Replay {
     }
 
     pub fn cycles(&self, profile: &TuningProfile) -> f64 {
-        self.dispatches * profile.dispatch_cycles as f64
+        // Fusion seldom does as well as these counts assume.
+        1.5 * self.dispatches * profile.dispatch_cycles as f64
             + self.instructions / (profile.cores * SCHEDULERS * LOCKSTEP) as f64
     }
 }

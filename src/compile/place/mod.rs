@@ -118,10 +118,9 @@ fn best_kernel(program: &Program, target: &Target, node: Value, body: &Body) -> 
     if slowdown > 1.0 {
         let is_computed = |&value: &Value| !program.is_free(value);
         let largest = (body.step..node).filter(is_computed).map(|value| program.ty(value)).max_by_key(|ty| ty.len);
+        let (largest, items) = (largest.expect("a slow loop computes something"), division(best.schedule.items));
         return Err(format!(
-            "computes an array of {} and divides into only {} independent items, which would make one kernel {slowdown:.1} times as slow",
-            largest.expect("a slow loop computes something"),
-            best.schedule.items
+            "computes an array of {largest} and {items} would take {slowdown:.1} times as long in one kernel"
         ));
     }
     Ok(best)
@@ -184,12 +183,10 @@ fn candidate(
             .iter()
             .max_by_key(|&value| (stages[value].share.len, value))
             .expect("something fills it");
+        let (largest, items) = (program.ty(*largest), division(cut.items));
+        let (needed, limit) = (4 * memory_words, 4 * room);
         return Err(format!(
-            "keeps an array of {} and divides into only {} independent items. Each would need {} bytes of workgroup memory, and the limit is {}",
-            program.ty(*largest),
-            cut.items,
-            4 * memory_words,
-            4 * room
+            "keeps an array of {largest} and {items} would need {needed} bytes of workgroup memory. The limit is {limit}"
         ));
     }
     let most = if threads > Caps::MAX_SUBGROUP_THREADS { MAX_STATEMENTS_IN_LARGE_WORKGROUP } else { MAX_STATEMENTS };
@@ -204,4 +201,8 @@ fn candidate(
         unmasked,
         cycles,
     })
+}
+
+fn division(items: usize) -> String {
+    if items == 1 { "is all one item, which".into() } else { format!("has {items} independent items, each of which") }
 }
