@@ -22,7 +22,7 @@
 //! ```
 //!
 //! Each stage is a folder of `src`, and `docs/architecture.md` follows one expression through them. `array`, `ops`,
-//! [`random`] and `transform` are the public face; [`checkpoint`], [`nn`] and `lm` are written on that alone.
+//! [`random`] and `transform` are the public face; [`checkpoint`](mod@checkpoint), [`nn`] and `lm` are written on that alone.
 
 #![warn(missing_docs)]
 #![deny(unsafe_code)]

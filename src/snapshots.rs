@@ -157,7 +157,12 @@ fn loops(inputs: &Inputs) -> Programs {
 }
 
 fn summary(plan: &Plan) -> String {
-    let mut text = String::from_iter(plan.loops().iter().map(|path| format!("    {path}\n")));
+    // The line of a loop changes with this file.
+    let without_line = |path: String| {
+        String::from_iter(path.split(' ').filter(|word| !word.contains(file!())).flat_map(|word| [" ", word]))
+    };
+    let mut text =
+        String::from_iter(plan.loops().iter().map(|path| format!("   {}\n", without_line(path.to_string()))));
     Step::visit(&plan.steps, &mut |step| {
         if let Step::Dispatch(dispatch) = step {
             let (workgroups, bindings) = (dispatch.workgroups[0], dispatch.bindings.len());

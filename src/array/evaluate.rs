@@ -105,7 +105,8 @@ impl Device {
 
     /// Hands the work for `arrays` to the GPU, and returns without waiting for it.
     ///
-    /// A bad index is reported when an array that depends on it is read. A `while_loop` does wait, for its condition.
+    /// A bad index is reported when an array that depends on it is read. It does wait for a `while_loop` to end,
+    /// and for the condition of a large `cond`.
     #[track_caller]
     pub fn eval_async<'a>(&self, arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
         self.evaluate(&self.ids(arrays), |_, _| Ok(()))

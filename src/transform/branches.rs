@@ -1,11 +1,10 @@
 //! Choosing on the GPU which work to do.
 
-use super::loops::one_bool;
 use super::masked::repeat_masked;
 use super::tree::{flatten, unflatten};
 use crate::array::trace::{Traced, Tracer};
 use crate::ops::operand::fixed;
-use crate::{Array, Device, Structure, Tree};
+use crate::{Array, DType, Device, Structure, Tree};
 
 /// `if_true()` if `condition`, one bool, is true, and `if_false()` otherwise.
 ///
@@ -22,7 +21,9 @@ use crate::{Array, Device, Structure, Tree};
 /// ```
 #[track_caller]
 pub fn cond<Y: Tree>(condition: &Array, if_true: impl FnOnce() -> Y, if_false: impl FnOnce() -> Y) -> Y {
-    let (condition, device) = (one_bool("cond", condition), condition.device());
+    let is_one_bool = condition.dtype() == DType::Bool && condition.size() == 1;
+    assert!(is_one_bool, "cond: the condition is {condition:?}, not one bool");
+    let (condition, device) = (condition.shaped(&[]), condition.device());
     let branches = vec![Branch::new(device, if_true), Branch::new(device, if_false)];
     choose("cond", branches, &[condition.clone(), !condition])
 }

@@ -37,7 +37,7 @@ pub fn fori_loop<C: Tree>(range: Range<i32>, init: C, body: impl FnOnce(Array, C
     unflatten(&structure, repeat.finish(next, Vec::new()).0)
 }
 
-/// Runs `body` for as long as `condition`, one bool, is true.
+/// Runs `body` for as long as `condition` is true.
 ///
 /// ```text
 /// carry = init
@@ -50,8 +50,13 @@ pub fn fori_loop<C: Tree>(range: Range<i32>, init: C, body: impl FnOnce(Array, C
 /// asks now and then whether the loop has ended, so even an asynchronous evaluation waits for it. It has no gradient,
 /// but [`bounded_while_loop`] has.
 ///
+/// In code that is batched by hand, the condition may have a bool for each row, if every array of the carry starts with
+/// its axes. The loop then goes on while any is true, and a row whose own is false keeps its carry.
+///
 /// ```
 /// # let gpu = lazuli::Device::new()?;
+/// let powers = lazuli::while_loop(gpu.array(&[1, 3], [2]), |x| x.less(1000), |x| x * 2);
+/// assert_eq!(powers.to_vec::<i32>()?, [1024, 1536]);
 /// let power = lazuli::while_loop(gpu.scalar(1), |x| x.less(1000), |x| x * 2);
 /// assert_eq!(power.item::<i32>()?, 1024);
 /// # Ok::<(), lazuli::Error>(())
@@ -88,26 +93,24 @@ fn repeat_while<C: Tree>(
     condition: impl Fn(&C) -> Array,
     body: impl FnOnce(C) -> C,
 ) -> C {
-    let first = one_bool("while_loop", &condition(&init));
+    let first = condition(&init);
     let (inits, structure) = flatten(init);
+    let has_rows = !inits.is_empty() && inits.iter().all(|init| init.shape().starts_with(first.shape()));
+    assert!(
+        first.dtype() == DType::Bool && (first.size() == 1 || has_rows),
+        "while_loop: the condition is {first:?}, not one bool or one for each row of the carry"
+    );
     let mut tracer = Tracer::new(first.device());
     let next = body(unflatten(&structure, tracer.params(inits.iter().map(Spec::of))));
-    let again = one_bool("while_loop", &condition(&next));
+    let again = condition(&next);
+    assert!(Spec::of(&again) == Spec::of(&first), "while_loop: the condition changed from {first:?} to {again:?}");
     let (next, next_structure) = flatten(next);
     check_carry("while_loop", (&inits, &structure), (&next, &next_structure));
     let step: Traced = tracer.finish(&[vec![again], next].concat());
     let lasts = repeat_masked(most, first, inits, |is_active, _, carries| {
-        let mut next = step.call_masked(is_active, carries);
+        let mut next =
+            step.call_masked(&if is_active.size() == 1 { is_active.clone() } else { is_active.any(..) }, carries);
         (next.remove(0), next)
     });
     unflatten(&structure, lasts)
-}
-
-#[track_caller]
-pub(super) fn one_bool(operation: &str, condition: &Array) -> Array {
-    assert!(
-        condition.dtype() == DType::Bool && condition.size() == 1,
-        "{operation}: the condition is {condition:?}, not one bool"
-    );
-    condition.shaped(&[])
 }

@@ -8,8 +8,8 @@ use crate::graph::{Callee, Function, Op, Trips};
 
 /// Repeats `body` while `first`, and then the condition that it gives with its carries, is true.
 ///
-/// The condition is one bool, or has one for each element of every carry. In that case `body` must check no index and
-/// have no loop with a condition. Its arguments are the condition, the step and the carries.
+/// The condition is one bool, or its axes are the first of every carry. `body` gets the condition, the step and the
+/// carries, and must do no harm if no element of the condition is true.
 #[track_caller]
 pub fn repeat_masked(
     most: Option<usize>,
@@ -19,10 +19,13 @@ pub fn repeat_masked(
 ) -> Vec<Array> {
     let repeat = Repeat::new(&first.device().clone(), Trips::While { most }, [vec![first], inits].concat());
     let (again, next) = body(&repeat.carries[0], &repeat.step, &repeat.carries[1..]);
-    let changed = [again].into_iter().chain(next).zip(&repeat.carries);
-    let next = changed.map(|(new, old)| if new.id() == old.id() { new } else { repeat.carries[0].select(new, old) });
-    let next = next.collect();
-    repeat.finish(next, Vec::new()).0.split_off(1)
+    let (condition, mut masked) = (&repeat.carries[0], Vec::new());
+    for (new, old) in [again].into_iter().chain(next).zip(&repeat.carries) {
+        let mut axes = if condition.size() == 1 { Vec::new() } else { condition.shape().to_vec() };
+        axes.resize(old.ndim(), 1);
+        masked.push(if new.id() == old.id() { new } else { condition.shaped(&axes).select(new, old) });
+    }
+    repeat.finish(masked, Vec::new()).0.split_off(1)
 }
 
 impl Traced {

@@ -31,6 +31,19 @@ fn each_lane_has_its_own_while_and_its_own_branch() {
 }
 
 #[test]
+fn a_condition_for_each_row_runs_as_under_vmap() {
+    for device in [gpu(), unfused()] {
+        let grown = |x: Array| while_loop(x, |x| x.sum(-1).less(5000), |x| x.flip(-1) * 2 + 1);
+        let x = device.arange(30_000).reshape([10_000, 3]);
+        let (by_hand, mapped) = (grown(x.clone()), vmap(x, grown));
+        assert_eq!(is_kernel(&by_hand), device != unfused());
+        assert_eq!(values(&by_hand), values(&mapped));
+    }
+    let message = panic_message(|| while_loop((gpu().arange(2), gpu().scalar(0)), |(x, _)| x.less(1), |carry| carry));
+    assert_eq!(message, "while_loop: the condition is bool[2], not one bool or one for each row of the carry");
+}
+
+#[test]
 fn a_kernel_that_uses_up_its_budget_goes_on_where_it_stopped() {
     // Far more iterations than one thread of lavapipe may take, in three levels of loops, with a different number for
     // each lane. The wider carry is in workgroup memory, and the middle one in an array of one thread.

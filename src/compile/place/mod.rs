@@ -16,7 +16,7 @@ mod motion;
 mod stages;
 
 use super::packing;
-use crate::graph::{Layout, Op, Prim};
+use crate::graph::{Layout, Op, Prim, Trips};
 use crate::plan::{Caps, Target};
 use crate::program::{Body, LoopSchedule, Placement, Program, Value};
 use estimate::Replay;
@@ -72,7 +72,8 @@ fn replay(
         || step.instructions > profile.masked_max_work as f64
         || program.nodes[body.step..node].iter().any(|node| matches!(node.op, Op::Custom(_)));
     let known = body.condition().filter(|&condition| tests_each_step && program.ty(condition).len == 1);
-    let reason = format!("the loop at {}:{} {obstacle}", body.site.file(), body.site.line());
+    let what = if body.trips == Trips::IF { "branch" } else { "loop" };
+    let reason = format!("the {what} at {}:{} {obstacle}", body.site.file(), body.site.line());
     (Placement::Replay { reason, tests_each_step }, masks(program, node, body, &Vec::from_iter(known)))
 }
 

@@ -179,7 +179,7 @@ impl KernelGenerator for LoopKernel<'_> {
         });
         let (state_bytes, cost) = limited.unwrap_or((0, cost));
         let built = b.finish(Launch {
-            label: format!("loop of {items} items, {threads} threads each"),
+            label: format!("loop of {items}x{threads} threads"),
             workgroups: (units.len() * threads).div_ceil(workgroup),
             work: ((units.len() * threads) as u64).saturating_mul(cost.instructions),
             iterations: cost.iterations,
