@@ -49,12 +49,18 @@ impl Bench {
         };
         self.warm_up(&mut run)?;
         let times = (0..self.sized(9, 5)).map(|_| run()).collect::<Outcome<_>>()?;
+        self.print_profile(work)?;
+        Ok(median(times))
+    }
+
+    /// With `--profile`, prints the time of each kernel of what `work` gives.
+    pub fn print_profile(&self, work: impl FnOnce() -> Vec<Array>) -> Outcome {
         if self.profile {
             let arrays = work();
             let device = arrays[0].device();
             eprintln!("{}", device.profile(|| device.eval(&arrays))?);
         }
-        Ok(median(times))
+        Ok(())
     }
 
     pub fn report(&self, workload: &str, micros: f64, note: &str) {

@@ -3,6 +3,7 @@
 //! Usage: `bench [FILTER...] [--json]`. A filter is part of a group's name. Workloads are named as in
 //! `benches/peers/cuda_peers.py`, and each result is checked before it is timed. A software adapter gets smaller sizes.
 //! The group `wide` also takes `--seed NUMBER`, and `--only TEXT` for part of the name of a row or a family.
+//! So does `models`, and `--scale NUMBER` multiplies its numbers of chains, systems and particles.
 
 mod experts;
 mod fusion;
@@ -10,6 +11,7 @@ mod gemm;
 mod gradients;
 mod harness;
 mod matvec;
+mod models;
 mod planning;
 mod scan;
 mod simulation;
@@ -37,6 +39,7 @@ const GROUPS: &[Group] = &[
     ("upload", upload::run, true),
     ("planning", planning::run, false),
     ("wide", wide::run, false),
+    ("models", models::run, false),
 ];
 
 fn main() -> ExitCode {
@@ -44,7 +47,7 @@ fn main() -> ExitCode {
     let mut arguments = std::env::args().skip(1);
     while let Some(argument) = arguments.next() {
         match &*argument {
-            "--seed" | "--only" => flags.extend([argument, arguments.next().unwrap_or_default()]),
+            "--seed" | "--only" | "--scale" => flags.extend([argument, arguments.next().unwrap_or_default()]),
             flag if flag.starts_with("--") => flags.push(argument),
             _ => filters.push(argument),
         }
