@@ -79,22 +79,21 @@ fn run(problem: &Problem, data: &[Array]) -> Vec<Array> {
     })
 }
 
-/// The loop goes on until every system has arrived. One that has takes steps of length zero.
 fn batched_by_hand(problem: &Problem, data: &[Array]) -> Vec<Array> {
     let (gpu, rayleigh, Sizes { items: systems, steps: duration }) = (&problem.gpu, &data[0], problem.sizes);
     let start = gpu.ones([systems, 3], DType::F32);
     let [remaining, step] = [duration as f32, FIRST_STEP].map(|time| gpu.full([systems], time, DType::F32));
     let [_, _, _, state, attempts] = while_loop(
         [remaining, step, lorenz(&start, rayleigh), start, gpu.zeros([systems], DType::I32)],
-        |[remaining, ..]| remaining.greater(0).any(0),
+        |[remaining, ..]| remaining.greater(0),
         |[remaining, step, slope, state, attempts]| {
-            let (is_running, step) = (remaining.greater(0), step.minimum(&remaining));
+            let step = step.minimum(&remaining);
             let [next, next_slope, error] = attempt(&state, &slope, &step.expand_dims(1), rayleigh);
             let accepted = error.less_equal(1);
             let remaining = accepted.select(&remaining - &step, &remaining);
             let accepted = accepted.expand_dims(1);
             let (slope, state) = (accepted.select(next_slope, slope), accepted.select(next, state));
-            [remaining, step * growth(&error), slope, state, attempts + is_running.astype(DType::I32)]
+            [remaining, step * growth(&error), slope, state, attempts + 1]
         },
     );
     vec![state, attempts]
