@@ -8,3 +8,7 @@ fn meet(place: u32, own: u32) -> u32 {
     if other != 0u { atomicStore(&scratch[place], 0u); }
     return other;
 }
+
+// `meet` for floats, which gives 0 or what `met_float` reads. Only a NaN is all ones, and it stays one.
+fn meet_float(place: u32, own: f32) -> u32 { return meet(place, max(~bitcast<u32>(own), 1u)); }
+fn met_float(word: u32) -> f32 { return from_bits(~word); }

@@ -170,12 +170,12 @@ fn run(unit: u32, number: u32, thread: u32) {
 
     let column = own_chunk * w::CHUNK + thread / BAND_CHUNKS;
     if thread / BAND_CHUNKS >= w::CHUNK || column >= size::columns { return; }
-    // At each fork of the tree, the second to arrive goes on. Both would get the same sum. Only a NaN is all ones.
+    // At each fork of the tree, the second to arrive goes on. Both would get the same sum.
     @if(SLICES > 1u)
     for (var fork = (SLICES + slice) / 2u; fork > 0u; fork /= 2u) {
-        let other = meet((number - slice + fork) * THREADS + thread, max(~bitcast<u32>(total), 1u));
+        let other = meet_float((number - slice + fork) * THREADS + thread, total);
         if other == 0u { return; }
-        total += from_bits(~other);
+        total += met_float(other);
     }
     fused::store(part, vector, column, total);
 }

@@ -64,7 +64,9 @@ pub fn for_group<'a>(program: &'a Program, group: &'a Group, schedule: Schedule)
         (Algorithm::Gemm(tile, grouping), ..) => {
             Box::new(gemm::Gemm { matrices: Matrices::of(program, group), tile, grouping })
         }
-        (Algorithm::Reduce { runs, threads_per_run }, ..) => Box::new(reduce::Reduce { group, runs, threads_per_run }),
+        (Algorithm::Reduce { runs, threads_per_run, joins_runs }, ..) => {
+            Box::new(reduce::Reduce { group, runs, threads_per_run, joins_runs })
+        }
         (Algorithm::SumRuns(runs), ..) => Box::new(prefix::SumRuns { group, runs, input }),
         (Algorithm::SortRuns { runs, by_ranks }, ..) => Box::new(sort::SortRuns { group, runs, by_ranks, input }),
         (Algorithm::MergeRuns(runs), ..) => Box::new(sort::MergeRuns { group, runs, input }),

@@ -6,6 +6,9 @@
 //! Several threads share a run, and a workgroup holds several runs. Neighbouring threads take neighbouring elements: of
 //! one run if runs are contiguous, and of neighbouring runs if not. Threads past the last run repeat it and store
 //! nothing, so that every thread reaches every barrier.
+//!
+//! The runs of a long row can be joined in the same dispatch, in a fixed tree. At each fork, the first thread to arrive
+//! leaves its total in the scratch buffer and ends, and the second goes on with both. So none waits for another.
 
 use super::builder::Launch;
 use super::expression::constant;
@@ -23,6 +26,7 @@ pub struct Reduce<'a> {
     pub group: &'a Group,
     pub runs: Runs,
     pub threads_per_run: usize,
+    pub joins_runs: bool,
 }
 
 /// One reduction of a kernel that may have several.
@@ -122,6 +126,29 @@ impl Reduce<'_> {
         b.code.snapshot("len", length)
     }
 
+    /// Combines the total of `run` with those of the others of its row, and returns unless this thread ends up with them
+    /// all. It gives the row.
+    fn join_runs(&self, b: &mut Builder, stage: &Stage, run: &Expr) -> Expr {
+        let (per_row, inner) = (b.runtime_u32(self.runs.per_row()), b.runtime_u32(self.runs.rows.inner));
+        let (code, levels) = (&mut b.code, self.runs.per_row().next_power_of_two().ilog2() as usize);
+        let (part, width) = (code.snapshot("part", run / &inner % &per_row), code.variable("width", 1.into()));
+        code.repeat_while(width.less(&per_row), levels, |code| {
+            // A fork is named by the first run of its right side.
+            let right = code.snapshot("right", (&part / &width | 1) * &width);
+            code.when(right.less(&per_row), |code| {
+                let place = run + (&right - &part) * &inner;
+                let other = code.snapshot("other", Expr::call("meet_float", [place, stage.total.clone()], Type::U32));
+                code.return_if(other.equals(0));
+                let (other, own) = (Expr::call("met_float", [other], Type::F32), &stage.total);
+                let is_left = part.less(&right);
+                let both = stage.combine(is_left.select(own, &other), is_left.select(&other, own));
+                code.assign(own, both.rounded(stage.dtype));
+            });
+            code.assign(&width, &width * 2);
+        });
+        code.snapshot("row", run / (&per_row * &inner) * &inner + run % &inner)
+    }
+
     fn exchange(&self, b: &mut Builder, threads: usize) -> Exchange {
         let (members, is_contiguous) = (self.threads_per_run, self.runs.rows.inner == 1);
         let lanes =
@@ -146,22 +173,50 @@ impl KernelGenerator for Reduce<'_> {
     }
 
     fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
-        let &Self { group, runs, threads_per_run } = self;
-        let Core::Reductions { stages, .. } = &group.core else { unreachable!("the group reduces") };
+        let &Self { group, runs, threads_per_run, joins_runs } = self;
+        let stages =
+            if let Core::Reductions { stages, .. } = &group.core { stages.clone() } else { group.anchors().collect() };
         let (axes, threads) = ([units.clone(), 0..runs.run], threads_per_run.max(Runs::REDUCE_THREADS));
         let stages = Vec::from_iter(stages.iter().map(|&stage| Stage::new(&mut b, stage)));
+        // The last stage loads the passing values with each term. They are stored once a trip has loaded all its terms,
+        // since a compiler cannot move a load past a store.
+        let passing = |number: usize| if number + 1 == stages.len() { &group.passing[..] } else { &[] };
         for (number, stage) in stages.iter().enumerate() {
             b.function(format!("load{number}"), &axes, &[], |b, at, _| {
                 let at = self.locate(b, &at[0], &at[1]);
-                Some(b.element(stage.input, &at))
+                let loaded = Vec::from_iter(
+                    [&stage.input].into_iter().chain(passing(number)).map(|&value| b.element(value, &at)),
+                );
+                Some(if let [term] = &loaded[..] {
+                    term.clone()
+                } else {
+                    Expr::array(&Vec::from_iter(loaded.iter().flat_map(Expr::to_words)))
+                })
             });
         }
-        let is_per_element = group.len != runs.count();
-        b.function("store".into(), &axes[..1 + usize::from(is_per_element)], &[], |b, at, _| {
+        let with_passing = Type::U32.array(1 + group.passing.len());
+        if !group.passing.is_empty() {
+            b.function("store_passing".into(), &axes, &[with_passing], |b, at, words| {
+                let at = self.locate(b, &at[0], &at[1]);
+                for (number, &value) in group.passing.iter().enumerate() {
+                    b.write(
+                        value,
+                        &at,
+                        &Expr::from_words(Type::of(b.program.ty(value).dtype), &[words[0].part(1 + number)]),
+                    );
+                }
+                None
+            });
+        }
+        let rows = &(0..group.len);
+        let is_per_element = !joins_runs && group.len != runs.count();
+        let results = if joins_runs { std::slice::from_ref(rows) } else { &axes[..1 + usize::from(is_per_element)] };
+        b.function("store".into(), results, &[], |b, at, _| {
             let at = if is_per_element { self.locate(b, &at[0], &at[1]) } else { at[0].clone() };
             b.store_outputs(group, &at, false);
             None
         });
+        b.needs_scratch = joins_runs;
 
         let (instructions, runs_per_workgroup) = (b.instructions(), threads / threads_per_run);
         let unroll =
@@ -181,8 +236,17 @@ impl KernelGenerator for Reduce<'_> {
             for (number, stage) in stages.iter().enumerate() {
                 let own = code.variable("own", stage.identity());
                 share.each(code, |code, positions| {
-                    let load = |k: &Expr| Expr::call(format!("load{number}"), [run.clone(), k.clone()], own.ty());
-                    let terms = Vec::from_iter(positions.iter().map(|k| code.snapshot("x", load(k))));
+                    let ty = if passing(number).is_empty() { own.ty() } else { with_passing };
+                    let load = |k: &Expr| Expr::call(format!("load{number}"), [run.clone(), k.clone()], ty);
+                    let mut terms = Vec::from_iter(positions.iter().map(|k| code.snapshot("x", load(k))));
+                    for (k, term) in positions.iter().zip(&mut terms).filter(|_| ty == with_passing) {
+                        code.push(Statement::Call(Expr::call(
+                            "store_passing",
+                            [run.clone(), k.clone(), term.clone()],
+                            Type::U32,
+                        )));
+                        *term = Expr::from_words(own.ty(), &[term.part(0)]);
+                    }
                     for pair in terms.chunks(2) {
                         code.assign(&own, stage.combine(own.clone(), in_pairs(pair, &|a, b| stage.combine(a, b))));
                     }
@@ -190,13 +254,13 @@ impl KernelGenerator for Reduce<'_> {
                 stage.finish(code, exchange, own, memory, number, number + 1 == stages.len() && !is_per_element);
             }
             code.return_if(wanted.differs_from(&run));
-            let store = |k: Option<&Expr>| {
-                Statement::Call(Expr::call("store", [&run].into_iter().chain(k).cloned(), Type::U32))
-            };
-            match is_per_element {
-                true => share.each(code, |code, positions| positions.iter().for_each(|k| code.push(store(Some(k))))),
-                false => code.when(member.equals(0), |code| code.push(store(None))),
+            let store = |at: &[&Expr]| Statement::Call(Expr::call("store", at.iter().copied().cloned(), Type::U32));
+            if is_per_element {
+                return share.each(code, |code, positions| positions.iter().for_each(|k| code.push(store(&[&run, k]))));
             }
+            code.return_if(member.differs_from(0));
+            let result = if joins_runs { self.join_runs(b, &stages[0], &run) } else { run };
+            b.code.push(store(&[&result]));
         });
         b.finish(Launch {
             label: format!("reduce {}x{}", runs.count(), runs.run),

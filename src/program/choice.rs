@@ -14,10 +14,11 @@ pub struct Choice {
 /// A kernel, with what is settled of its shape before fusion.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Algorithm {
-    /// Combines each run into one element.
+    /// Combines each run into one element. If it `joins_runs`, it goes on to combine those of each row.
     Reduce {
         runs: Runs,
         threads_per_run: usize,
+        joins_runs: bool,
     },
     /// Running sums that start again at each run.
     SumRuns(Runs),

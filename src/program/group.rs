@@ -11,6 +11,8 @@ pub struct Group {
     pub outputs: Vec<Value>,
     /// The elements that it makes of each output.
     pub len: usize,
+    /// The values that a reduction stores as it reads them. They are as long as its input.
+    pub passing: Vec<Value>,
     /// Other groups that are done by the same dispatch.
     pub siblings: Vec<Group>,
     /// The group that makes a matvec's vector, if the same dispatch does that first.

@@ -94,7 +94,7 @@ impl Emitter<'_> {
         let outputs: Vec<Value> = group
             .with_siblings()
             .chain(group.prologue.as_deref())
-            .flat_map(|group| group.outputs.iter().copied())
+            .flat_map(|group| group.outputs.iter().chain(&group.passing).copied())
             .collect();
         for &slot in &outputs {
             match &self.program.nodes[slot] {

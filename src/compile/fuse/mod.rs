@@ -4,6 +4,7 @@
 //! preference: computed where it is used; computed by its first user and stored for the rest; or the start of a
 //! new group. Of a node that has a kernel of its own, fusion knows only the contract.
 
+mod maps;
 mod prologue;
 mod siblings;
 mod uses;
@@ -85,14 +86,20 @@ pub fn fuse(program: &mut Program, target: &Target) -> FxHashMap<usize, Vec<Item
     let others = BTreeSet::from_iter(items.iter().map(|item| item.0));
     let mut groups = groups.into_iter().peekable();
     while let Some(mut growing) = groups.next() {
-        let comes_just_before = |earlier: &FusionGroup| {
-            program.region(earlier.position) == program.region(growing.position)
-                && others.range(earlier.position..growing.position).next().is_none()
+        let region = program.region(growing.position);
+        let comes_just_before = |program: &Program, earlier: &FusionGroup, later: &FusionGroup| {
+            program.region(earlier.position) == region
+                && others.range(earlier.position..later.position).next().is_none()
         };
-        if let Some(norm) =
-            groups.next_if(|norm| comes_just_before(norm) && prologue::fits(program, target, norm, &growing))
-        {
+        if let Some(norm) = groups.next_if(|norm| {
+            comes_just_before(program, norm, &growing) && prologue::fits(program, target, norm, &growing)
+        }) {
             prologue::join(program, norm, &mut growing);
+        }
+        while let Some(earlier) = groups.next_if(|earlier| {
+            comes_just_before(program, earlier, &growing) && maps::fit(program, target, earlier, &growing, &first_use)
+        }) {
+            maps::join(earlier, &mut growing);
         }
         items.push((growing.position, Item::Group(growing.group)));
     }
@@ -201,6 +208,7 @@ impl Fuser<'_> {
         let bindings = growing.reads.len() - usize::from(growing.reads.contains(&value))
             + new.count()
             + growing.group.outputs.len()
+            + growing.group.passing.len()
             + more
             + extra
             + 2;
@@ -236,6 +244,12 @@ impl Fuser<'_> {
             && own.iter().all(|used| used.path == Path::Same);
         let is_stored = !later.is_empty() || self.needed_at[value].is_some();
         let in_time = self.needed_at[value].is_none_or(|needed| needed > position);
+        if is_stored && in_time && self.is_passing(value, group, &own) && self.has_room(group, value, 1) {
+            self.program.stored[value] = true;
+            self.groups[group].group.passing.push(value);
+            self.inline(value, &[Use { reads: self.program.ty(value).len as u64, views: 0, ..*own[0] }]);
+            return true;
+        }
         if is_stored && !(in_step && in_time) || !self.has_room(group, value, usize::from(is_stored)) {
             return false;
         }
@@ -248,6 +262,21 @@ impl Fuser<'_> {
             self.take_in(group, value);
         }
         fits
+    }
+
+    /// Whether `group` reduces, and computes each element of `value` for its `own` uses without storing as many results.
+    fn is_passing(&self, value: Value, group: usize, own: &[&Use]) -> bool {
+        let (Node { op, ty, .. }, group) = (&self.program.nodes[value], &self.groups[group].group);
+        let reduction =
+            if let Core::Reductions { stages, .. } = &group.core { Some(stages[0]) } else { group.anchors().next() };
+        let reads_all = |reduction: Value| {
+            let node = &self.program.nodes[reduction];
+            read_of(node, 0) == Some(Read::InStep) && self.program.ty(node.inputs[0]).len == ty.len
+        };
+        op.pointwise_cost().is_some()
+            && ty.len != group.len
+            && reduction.is_some_and(reads_all)
+            && own.iter().all(|used| used.path == Path::Same)
     }
 
     /// Whether a group with this `core` can compute `value` for its `own` uses, which may all be `in_step` with it.
@@ -278,6 +307,7 @@ impl Fuser<'_> {
             core: Core::Map,
             outputs: self.parts.remove(&value).unwrap_or(vec![value]),
             len,
+            passing: Vec::new(),
             siblings: Vec::new(),
             prologue: None,
         };

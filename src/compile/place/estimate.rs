@@ -48,7 +48,7 @@ impl Effort {
         let workgroup = self.workgroup(profile, items, threads);
         let per_core = (items * threads).div_ceil(workgroup).div_ceil(profile.cores);
         let (resident, waste) = match threads {
-            1 => (RESIDENT[1] / workgroup, if self.diverges { 1.0 + f64::from(workgroup.ilog2()) / 3.0 } else { 1.0 }),
+            1 => (RESIDENT[1] / workgroup, if self.diverges { waiting(workgroup.min(LOCKSTEP)) } else { 1.0 }),
             _ => ((RESIDENT[1] / threads).min(RESIDENT[2] / memory_words), 1.0),
         };
         let latency = self.instructions * INSTRUCTION_CYCLES + self.barriers * BARRIER_CYCLES;
@@ -98,9 +98,16 @@ impl Replay {
         step
     }
 
-    pub fn cycles(&self, profile: &TuningProfile) -> f64 {
+    /// If the items `diverge`, each does the work of the slowest.
+    pub fn cycles(&self, profile: &TuningProfile, diverge: bool) -> f64 {
         // Fusion seldom does as well as these counts assume.
-        1.5 * self.dispatches * profile.dispatch_cycles as f64
-            + self.instructions / (profile.cores * SCHEDULERS * LOCKSTEP) as f64
+        let dispatching = 1.5 * self.dispatches * profile.dispatch_cycles as f64;
+        let computing = self.instructions / (profile.cores * SCHEDULERS * LOCKSTEP) as f64;
+        (dispatching + computing) * if diverge { waiting(4 * LOCKSTEP) } else { 1.0 }
     }
+}
+
+/// How much longer the slowest of so many items that diverge takes than a typical one.
+fn waiting(items: usize) -> f64 {
+    1.0 + f64::from(items.ilog2()) / 3.0
 }

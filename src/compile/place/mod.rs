@@ -91,6 +91,7 @@ struct Candidate {
     schedule: LoopSchedule,
     unmasked: FxHashSet<Value>,
     cycles: f64,
+    diverges: bool,
 }
 
 /// The fastest kernel for the loop `node`. If there is none, or replay is faster, this says why, after "the loop".
@@ -115,7 +116,7 @@ fn best_kernel(program: &Program, target: &Target, node: Value, body: &Body) -> 
         }
     }
     let best = best.ok_or_else(|| obstacle.expect("a workgroup was tried"))?;
-    let slowdown = best.cycles / Replay::of(program, node, body).cycles(&target.profile);
+    let slowdown = best.cycles / Replay::of(program, node, body).cycles(&target.profile, best.diverges);
     if slowdown > 1.0 {
         let is_computed = |&value: &Value| !program.is_free(value);
         let largest = (body.step..node).filter(is_computed).map(|value| program.ty(value)).max_by_key(|ty| ty.len);
@@ -201,6 +202,7 @@ fn candidate(
         schedule: LoopSchedule { items, threads, workgroup, stages, rows: cut.rows.clone(), memory_words },
         unmasked,
         cycles,
+        diverges: effort.diverges,
     })
 }
 

@@ -6,29 +6,39 @@ use crate::program::{After, Algorithm, Choice, Contract, Read, Runs, Value};
 
 /// Keeps one thread's share of a row within every adapter's cap on loops.
 const LONGEST_RUN: usize = 1 << 16;
+/// Up to this many elements, the most that fusion adds to a reduction is within the work of one dispatch.
+const MAX_JOINED: usize = 1 << 22;
 
 impl Selector<'_> {
     /// Long rows are reduced in runs, and then the runs' totals are.
     pub(super) fn reduce(&mut self, reduce @ Reduce { kind, rows }: Reduce, input: Value) -> Value {
-        let profile = &self.target.profile;
+        let (profile, ty) = (&self.target.profile, self.out.ty(input));
         let fills_gpu = rows.inner == 1 && rows.outer >= profile.round_cores() && rows.len <= LONGEST_RUN;
-        let run = if rows.len <= profile.reduce_one_stage || fills_gpu { rows.len } else { profile.reduce_run };
+        let is_short = rows.len <= profile.reduce_one_stage || fills_gpu;
+        // The workgroups of one dispatch can hand each other a float, so the dispatch must not have to be split.
+        let is_one_dispatch = ty.len <= MAX_JOINED && self.out.largest_bytes <= self.target.caps.max_binding_bytes;
+        let joins_runs = !is_short && is_one_dispatch && ty.dtype.is_float() && self.target.fuse;
+        let run = match joins_runs {
+            true => (ty.len / (4 * profile.cores)).next_power_of_two().min(profile.reduce_run).max(Runs::TILE),
+            false if is_short => rows.len,
+            false => profile.reduce_run,
+        };
         let runs = Runs { rows, run };
-        let threads_per_run = self.threads_per_run(runs);
+        let threads_per_run =
+            self.threads_per_run(runs).min(if joins_runs { Runs::REDUCE_THREADS } else { usize::MAX });
         let contract = Contract {
             reads: [Read::InStep].into_iter().collect(),
+            extra_bindings: usize::from(joins_runs),
             // Two words for each thread.
             workgroup_bytes: 8 * threads_per_run.max(Runs::REDUCE_THREADS),
-            after: After::Runs(runs),
+            after: if joins_runs { After::Elementwise } else { After::Runs(runs) },
             ..Contract::default()
         };
-        let choice = Choice { algorithm: Algorithm::Reduce { runs, threads_per_run }, contract };
-        let totals =
-            self.out.kernel(Op::Reduce(reduce), choice, &[input], Type { len: runs.count(), ..self.out.ty(input) });
-        match runs.per_row() {
-            1 => totals,
-            len => self.reduce(Reduce { kind, rows: Rows { len, ..rows } }, totals),
-        }
+        let choice = Choice { algorithm: Algorithm::Reduce { runs, threads_per_run, joins_runs }, contract };
+        let per_row = if joins_runs { 1 } else { runs.per_row() };
+        let len = rows.outer * per_row * rows.inner;
+        let totals = self.out.kernel(Op::Reduce(reduce), choice, &[input], Type { len, ..ty });
+        if per_row == 1 { totals } else { self.reduce(Reduce { kind, rows: Rows { len: per_row, ..rows } }, totals) }
     }
 
     /// Enough to fill the GPU and to load whole sectors, but each with work to do.
