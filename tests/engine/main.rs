@@ -22,6 +22,7 @@ mod layers;
 mod limits;
 mod loops;
 mod memory;
+mod models;
 mod one_vector;
 mod operations;
 mod outliers;
