@@ -15,6 +15,15 @@ pub enum Series {
     Band(&'static str, Points, Points),
 }
 
+impl Series {
+    fn points(&self) -> impl Iterator<Item = &(f32, f32)> {
+        match self {
+            Self::Line(_, all) | Self::Dots(_, all) => all.iter().chain([].iter()),
+            Self::Band(_, upper, lower) => upper.iter().chain(lower.iter()),
+        }
+    }
+}
+
 pub struct Panel {
     pub title: String,
     pub axes: [&'static str; 2],
@@ -38,9 +47,7 @@ pub fn draw(path: &str, panels: &[Panel]) -> Outcome {
     let root = SVGBackend::new(path, (1100, 480)).into_drawing_area();
     root.fill(&WHITE)?;
     for (area, panel) in root.split_evenly((1, panels.len())).iter().zip(panels) {
-        let points = || {
-            panel.series.iter().flat_map(|(Series::Line(_, all) | Series::Dots(_, all) | Series::Band(_, all, _))| all)
-        };
+        let points = || panel.series.iter().flat_map(Series::points);
         let mut chart = ChartBuilder::on(area)
             .caption(&panel.title, ("sans-serif", 20))
             .margin(14)
