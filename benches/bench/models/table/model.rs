@@ -86,10 +86,11 @@ impl Summary {
     /// The means over independent items, which are the first axis.
     ///
     /// Rounding can send a chain another way, so the tolerance is four standard errors of the difference between two
-    /// independent runs.
+    /// independent runs. A few items can understate that error, so they get more, roughly as Student's t says.
     pub fn monte_carlo(name: &'static str, items: Array) -> Result<Self> {
         let items = items.astype(DType::F32);
-        let tolerances = 4 * (2 * items.var(0, 1) / items.dim(0)).sqrt();
+        let standard_errors = 4.0 + 32.0 / (items.dim(0) - 1) as f32;
+        let tolerances = standard_errors * (2 * items.var(0, 1) / items.dim(0)).sqrt();
         Ok(Self { name, values: items.mean(0).to_vec()?, tolerances: tolerances.to_vec()? })
     }
 
