@@ -61,10 +61,8 @@ fn a_simulation_is_one_kernel_and_so_is_its_way_back() {
 }
 
 #[test]
-fn an_adaptive_solver_under_vmap_is_one_kernel() {
-    // Batched by hand, its condition reads every system, so they are not independent.
-    let (lanes, rows) = check("runge-kutta lorenz");
-    assert_eq!(rows[0].1, [LoopPath::Kernel { lanes }]);
+fn an_adaptive_solver_is_one_kernel() {
+    check_kernels("runge-kutta lorenz", 1);
 }
 
 #[test]
