@@ -59,8 +59,8 @@ pub enum Placement {
 
 /// How a loop runs as one kernel.
 ///
-/// Its values are cut into `items` that do not depend on each other. Each item has one thread, or a workgroup of
-/// `threads`. It computes the values that have a [`Stage`] in their order, and any other wherever that is read.
+/// Its values are cut into `items` that do not depend on each other. Each item has `threads`: one, a whole
+/// workgroup, or part of one if all items take the same way through the code. It computes the values that have a [`Stage`] in their order, and any other wherever that is read.
 #[derive(Clone)]
 pub struct LoopSchedule {
     pub items: usize,
@@ -78,6 +78,11 @@ pub struct LoopSchedule {
 impl LoopSchedule {
     /// The most threads that share each of several sums. One thread then adds up their parts.
     pub const MAX_MEMBERS: usize = 32;
+
+    /// The items that share the memory of a workgroup. Their words take turns in it.
+    pub fn sharers(&self) -> usize {
+        if self.threads > 1 { self.workgroup / self.threads } else { 1 }
+    }
 
     /// The memory through which `threads` exchange their parts of a sum.
     pub fn scratch_words(threads: usize) -> usize {
@@ -141,6 +146,9 @@ pub enum Method {
     Elements,
     /// Each element is a sum, or another reduction, which this many threads share.
     Sums { members: usize },
+    /// The same for a `scatter_add` whose indices are fixed. They are sorted before the loop, so that each place finds
+    /// its own values without looking at the others.
+    SortedSums { members: usize },
     /// Running sums, with this many threads for each row.
     Prefix { members: usize },
     /// The target is copied, and then the threads take these `values` and write them in.

@@ -31,6 +31,9 @@ pub fn repeat_masked(
 impl Traced {
     /// Calls the function so that, unless the one bool `is_active`, it fails no check and no loop in it goes on.
     pub(super) fn call_masked(&self, is_active: &Array, arguments: &[Array]) -> Vec<Array> {
+        if !self.function.nodes.iter().any(|node| can_do_harm(&node.op)) {
+            return self.call(is_active.device(), arguments);
+        }
         let inputs = arguments.iter().chain(&self.captures).map(Array::flatten).collect();
         let results = masked(&self.function, inputs, &is_active.shaped(&[]));
         results.iter().zip(&self.outputs).map(|(result, spec)| result.shaped(&spec.shape)).collect()

@@ -66,7 +66,7 @@ impl Body<'_> {
             2 => x.flip(axis) + other,
             3 => x + (x * other).sum(KeepDims(&Vec::from_iter(axes.iter().map(|&axis| axis as isize))[..])),
             4 => along_last(&along_last(x).matmul(numbers(gpu, rng, &[size, size]))),
-            5 if x.ndim() == 2 => x.matmul(&tamed(other.t().matmul(x))),
+            5 if x.ndim() == 2 => x.matmul(tamed(other.t().matmul(x))),
             6 if x.ndim() == 2 => numbers(gpu, rng, &[x.dim(0), x.dim(0)]).matmul(x),
             7 => x.cumsum(axis),
             8 => x.take_along_axis(&positions(other, size), axis),
@@ -135,7 +135,7 @@ fn assert_same(what: &str, got: &Array, want: &Array) {
 fn check_lanes(device: &Device, seed: u64, steps: &[(usize, u64)]) {
     let (mut rng, body) = (Rng(seed), Body { steps, batch: None, has_gradient: false });
     let own = shape(&mut rng);
-    let lanes = if own.iter().product::<usize>() < 40 { rng.pick(&[1, 6, 70, 9000]) } else { rng.pick(&[1, 3, 6]) };
+    let lanes = rng.pick(&[1, 6, 70, if own.iter().product::<usize>() < 40 { 9000 } else { 2501 }]);
     let start = |gpu| numbers(gpu, &mut Rng(seed), &[&[lanes], &own[..]].concat());
     let all = |gpu| match lanes {
         6 => vmap(start(gpu).reshape([2, 3, own[0], own[1]]), |few| vmap(few, |x| body.scanned(x)))
@@ -183,7 +183,8 @@ fn each_kind_of_step_is_right_in_one_kernel() {
     let device = unrestricted(Default::default());
     for kind in 0..KINDS {
         let steps = [(kind, kind as u64), (2, 1)];
-        for shape in [[9000, 2, 3], [2, 12, 50]] {
+        // An item has one thread, part of a workgroup, or a whole one.
+        for shape in [[9000, 2, 3], [2501, 5, 8], [2, 12, 50]] {
             let run = |gpu| {
                 vmap(numbers(gpu, &mut Rng(1), &shape), |x| {
                     Body { steps: &steps, batch: None, has_gradient: false }.scanned(x)

@@ -72,6 +72,18 @@ fn a_kernel_that_uses_up_its_budget_goes_on_where_it_stopped() {
 }
 
 #[test]
+fn items_that_share_a_workgroup_stop_and_resume_together() {
+    let (rows, spin) = (gpu().arange(3001 * 40).reshape([3001, 40]), |(x, n): (Array, Array)| {
+        (x.roll(1, 1) + x.max(lazuli::KeepDims(1)) % 3, n + 1)
+    });
+    let run = |rows: Array| while_loop((rows.clone(), rows.device().scalar(0)), |(_, n)| n.less(2500), spin).0;
+    let (all, last) = (run(rows), run(unfused().arange(40).reshape([1, 40]) + 3000 * 40));
+    let plan = gpu().plan([&all]).unwrap().to_string();
+    assert!(plan.contains("loop of 3001x8 threads") || plan.contains("loop of 3001x16 threads"), "{plan}");
+    assert_eq!(values(&all.at(0, -1)), values(&last));
+}
+
+#[test]
 fn a_lane_that_has_finished_and_a_branch_not_taken_fail_no_check_and_do_not_hang() {
     for device in [gpu(), unfused()] {
         let table = device.arange(10) * 2;

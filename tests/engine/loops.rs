@@ -112,6 +112,24 @@ fn a_summary_across_chains_is_computed_after_the_kernel() {
 }
 
 #[test]
+fn fixed_indices_are_sorted_before_the_loop() {
+    // Groups of very different sizes, some of them empty.
+    let run = |gpu: &Device| {
+        let groups = (gpu.arange(700) * 37 % 701).square().floor_divide(701 * 701 / 45) * 2 % 91;
+        let data = gpu.arange(700) % 5;
+        lazuli::vmap(gpu.arange(6 * 91).reshape([6, 91]).astype(DType::F32), |effects| {
+            let slope = |x: Array| lazuli::grad(x, |x| (x.take(&groups, 0) - &data).square().sum(..));
+            fori_loop(0..4, effects, |_, x| slope(x % 7))
+        })
+    };
+    for device in [gpu(), portable()] {
+        let plan = device.plan([&run(device)]).unwrap();
+        assert!(is_kernel(&run(device)) && plan.to_string().contains("sort 1x700"), "{plan}");
+        assert_eq!(values(&run(device)), values(&run(unfused())));
+    }
+}
+
+#[test]
 fn more_arrays_than_bindings_are_packed() {
     for device in [gpu(), portable()] {
         let run = |gpu: &Device| {

@@ -1,12 +1,12 @@
 //! Rough times of one step of a loop, in cycles, by which the ways to run it are compared.
 
 use crate::graph::Op;
-use crate::plan::TuningProfile;
+use crate::plan::{Caps, TuningProfile};
 use crate::program::{Body, Program, Value};
 
 /// What a core is taken to have: threads that run in lockstep, such sets that it advances at once, and the most
 /// workgroups, threads and words of workgroup memory that it holds.
-const LOCKSTEP: usize = 32;
+pub const LOCKSTEP: usize = 32;
 const SCHEDULERS: usize = 4;
 const RESIDENT: [usize; 3] = [32, 2048, 24 << 10];
 /// The cycles from one instruction of a thread to the next, and those of a barrier or a shuffle.
@@ -39,7 +39,7 @@ impl Effort {
             // Few items go in small workgroups, to reach more of the cores.
             1 if items < profile.resident_threads() => 64,
             1 => 256,
-            _ => threads,
+            _ => threads.max(LOCKSTEP),
         }
     }
 
@@ -49,7 +49,11 @@ impl Effort {
         let per_core = (items * threads).div_ceil(workgroup).div_ceil(profile.cores);
         let (resident, waste) = match threads {
             1 => (RESIDENT[1] / workgroup, if self.diverges { waiting(workgroup.min(LOCKSTEP)) } else { 1.0 }),
-            _ => ((RESIDENT[1] / threads).min(RESIDENT[2] / memory_words), 1.0),
+            // The largest workgroups do without subgroups, and are short of registers.
+            _ => {
+                let by_memory = RESIDENT[2] / (memory_words * workgroup / threads);
+                ((RESIDENT[1] / workgroup).min(by_memory), if threads > Caps::MAX_SUBGROUP_THREADS { 1.1 } else { 1.0 })
+            }
         };
         let latency = self.instructions * INSTRUCTION_CYCLES + self.barriers * BARRIER_CYCLES;
         let waves = per_core.div_ceil(resident.clamp(1, RESIDENT[0]));

@@ -19,7 +19,7 @@ use super::packing;
 use crate::graph::{Layout, Op, Prim, Trips};
 use crate::plan::{Caps, Target};
 use crate::program::{Body, LoopSchedule, Placement, Program, Value};
-use estimate::Replay;
+use estimate::{LOCKSTEP, Replay};
 use items::{Cut, inner_loops};
 use rustc_hash::FxHashSet;
 use stages::Stages;
@@ -28,6 +28,8 @@ use std::cmp::Reverse;
 /// Bounds on a kernel's code, for the shader compiler's time. A large workgroup has few registers for each thread.
 const MAX_STATEMENTS: f64 = 10_000.0;
 const MAX_STATEMENTS_IN_LARGE_WORKGROUP: f64 = 1500.0;
+/// The threads that an item may have.
+const THREADS: [usize; 9] = [1, 8, 16, 32, 64, 128, 256, 512, 1024];
 /// The most words of memory for an item that has one thread.
 const MAX_PRIVATE_WORDS: usize = 1024;
 
@@ -99,10 +101,8 @@ fn best_kernel(program: &Program, target: &Target, node: Value, body: &Body) -> 
     check_operations(program, target, node, body)?;
     let (mut best, mut obstacle) = (None::<Candidate>, None);
     for cut in items::cuts(program, node, body) {
-        let teams =
-            std::iter::successors(Some(target.caps.subgroup_size().unwrap_or(0).max(32)), |threads| Some(2 * threads));
         let most = target.caps.max_threads.min(target.profile.loop_max_threads);
-        for threads in [1].into_iter().chain(teams.take_while(|&threads| threads <= most)) {
+        for threads in THREADS.into_iter().filter(|&threads| threads <= most) {
             match candidate(program, target, (node, body), &cut, threads) {
                 Ok(new) if best.as_ref().is_none_or(|best| new.cycles < best.cycles) => best = Some(new),
                 Ok(_) => {}
@@ -175,9 +175,13 @@ fn candidate(
     let bodies = inner_loops(program, node, body).map(|inner| &program.bodies[&inner]).chain([body]);
     let known = Vec::from_iter(bodies.filter_map(Body::condition).filter(|&condition| cut.share(condition).len == 1));
     let unmasked = masks(program, node, body, &known);
-    let room = if threads == 1 { MAX_PRIVATE_WORDS } else { target.caps.workgroup_bytes / 4 };
+    let room =
+        if threads == 1 { MAX_PRIVATE_WORDS } else { target.caps.workgroup_bytes / 4 / LOCKSTEP.div_ceil(threads) };
     let Stages { mut stages, lifetimes, effort, .. } =
         Stages::new(program, target, (node, body), cut, &unmasked, threads, room);
+    if effort.diverges && (2..LOCKSTEP).contains(&threads) {
+        return Err("has items that would not reach the same barriers".into());
+    }
     let memory_words = lifetimes.lay_out(&mut stages, threads, LoopSchedule::scratch_words(threads));
     if memory_words > room {
         let largest = lifetimes

@@ -61,6 +61,11 @@ impl Read {
     }
 }
 
+/// A guess at the most values that go to one place.
+fn longest_segment(Scatter { place, axis, .. }: &Scatter) -> usize {
+    8 + 4 * place.base.axes[*axis].0 / place.limit
+}
+
 pub struct Stages<'a> {
     program: &'a Program,
     target: &'a Target,
@@ -221,15 +226,13 @@ impl<'a> Stages<'a> {
     }
 
     fn method(&self, value: Value, share: Share) -> Method {
-        let (Node { op, role, ty, .. }, threads) = (&self.program.nodes[value], self.threads);
-        let sums = |terms: usize| {
-            let members = match Mapping::new(share.len, threads) {
-                Mapping::Replicated if Mapping::new(terms, threads) == Mapping::Replicated => 1,
-                Mapping::Replicated => threads,
-                _ => (threads / share.len).min(terms / 4).clamp(1, LoopSchedule::MAX_MEMBERS),
-            };
-            Method::Sums { members }
+        let (Node { op, inputs, role, ty, .. }, threads) = (&self.program.nodes[value], self.threads);
+        let members = |terms: usize| match Mapping::new(share.len, threads) {
+            Mapping::Replicated if Mapping::new(terms, threads) == Mapping::Replicated => 1,
+            Mapping::Replicated => threads,
+            _ => (threads / share.len).min(terms / 4).clamp(1, LoopSchedule::MAX_MEMBERS),
         };
+        let sums = |terms: usize| Method::Sums { members: members(terms) };
         match op {
             Op::Input if *role == Role::Carry => Method::Carry { staging: None },
             Op::Part(part) if *part < self.program.bodies[&self.program.nodes[value].inputs[0]].carries.len() => {
@@ -242,6 +245,9 @@ impl<'a> Stages<'a> {
                 members: 1 << (threads * rows.len / share.len).min(rows.len / 4).clamp(1, 256).ilog2(),
             },
             Op::Update(place) => Method::Update { values: self.cut.share_of_values(value, place) },
+            Op::Scatter(scatter) if threads > 1 && self.is_worth_sorting(scatter, inputs[2]) => {
+                Method::SortedSums { members: members(longest_segment(scatter)) }
+            }
             // Each place can look through all the values for its own, or one thread can go through them in order. That
             // takes about ten times as long for each, and would round a narrow sum at every term.
             Op::Scatter(Scatter { place, axis, combine }) => {
@@ -253,6 +259,21 @@ impl<'a> Stages<'a> {
             }
             _ => Method::Elements,
         }
+    }
+
+    /// Whether `scatter` adds at `indices` that are the same at every step, and in each of its rows.
+    fn is_worth_sorting(&self, scatter @ Scatter { place, axis, combine }: &Scatter, indices: Value) -> bool {
+        let is_one_row = place
+            .base
+            .axes
+            .iter()
+            .zip(&place.varies)
+            .enumerate()
+            .all(|(other, (size, varies))| other == *axis || size.0 == 1 || !varies);
+        *combine == Combine::Add
+            && indices < self.outermost.step
+            && is_one_row
+            && 2 * longest_segment(scatter) < place.base.axes[*axis].0
     }
 
     /// Whether `value` needs no stage, because each of its `reads` computes it.
@@ -284,6 +305,13 @@ impl<'a> Stages<'a> {
         match (method, op) {
             (Method::Carry { .. } | Method::Stack, _) => {}
             (Method::Sums { members }, _) => self.read_terms(value, members, read),
+            (Method::SortedSums { members }, Op::Scatter(scatter)) => {
+                let term = read.times(longest_segment(scatter).div_ceil(members), 1).elsewhere(value, 1).dynamic();
+                self.spend(&term, 10);
+                self.wait(*region, 2);
+                self.add(inputs[0], read);
+                self.add(inputs[1], term);
+            }
             (Method::Prefix { members }, Op::PrefixSum(rows)) => {
                 let rows_read = self.own(value, *region, self.cut.share(value).len / rows.len * members);
                 let read = rows_read.times(rows.len.div_ceil(members), 1).elsewhere(value, 0).dynamic();

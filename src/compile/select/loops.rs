@@ -2,7 +2,7 @@
 
 use super::Selector;
 use crate::graph::{Indexed, Layout, Matmul, Op, Type};
-use crate::program::{Body, Mapping, Node, Placement, Program, Role, Value};
+use crate::program::{Body, Mapping, Method, Node, Placement, Program, Role, Value};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::cmp::Reverse;
 use std::rc::Rc;
@@ -13,6 +13,8 @@ pub struct LoopKernel {
     outside: usize,
     /// The values whose neighbouring elements are computed by neighbouring threads.
     spread: FxHashSet<Value>,
+    /// The scatters whose indices are to be sorted.
+    sorted: FxHashSet<Value>,
 }
 
 /// The loop kernel of each region that is in one.
@@ -30,7 +32,10 @@ pub fn kernel_regions(program: &Program) -> FxHashMap<usize, Rc<LoopKernel>> {
                             .get(value)
                             .is_none_or(|stage| Mapping::new(stage.share.len, schedule.threads) != Mapping::Replicated)
                 };
+                let sorted =
+                    schedule.stages.iter().filter(|(_, stage)| matches!(stage.method, Method::SortedSums { .. }));
                 Rc::new(LoopKernel {
+                    sorted: sorted.map(|(&value, _)| value).collect(),
                     region: body.region,
                     outside,
                     spread: (body.step..node).filter(is_spread).collect(),
@@ -45,7 +50,7 @@ pub fn kernel_regions(program: &Program) -> FxHashMap<usize, Rc<LoopKernel>> {
 }
 
 impl Selector<'_> {
-    /// A loop kernel computes every node by its definition, so there is nothing to choose but the order of matrices.
+    /// A loop kernel computes every node by its definition, so there is only its fixed inputs to prepare.
     ///
     /// Neighbouring threads take neighbouring results of a product, which was the value `old`. A shared matrix that has
     /// a row for each of those, as a linear layer's has, gets transposed once before the loop, so that they load
@@ -63,6 +68,13 @@ impl Selector<'_> {
                 let stored = out.contiguous(by_terms);
                 out.view(stored, Layout::strided(&[(rows, 1), (k, rows)]))
             });
+        }
+        if let Op::Scatter(scatter) = &node.op
+            && kernel.sorted.contains(&old)
+        {
+            self.out.region = kernel.outside;
+            node.inputs.extend(self.segments(scatter, node.inputs[2]));
+            self.out.region = node.region;
         }
         self.out.append(node)
     }

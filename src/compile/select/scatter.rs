@@ -6,7 +6,7 @@
 use super::Selector;
 use super::shaped::Shaped;
 use crate::graph::Prim::{Add, And, Equal, LessEqual, Maximum, Select, Subtract};
-use crate::graph::{Combine, Op, Scatter, Type};
+use crate::graph::{Combine, Op, Reduce, Reduction, Rows, Scatter, Type};
 use crate::program::Value;
 
 impl Selector<'_> {
@@ -42,6 +42,20 @@ impl Selector<'_> {
         }
         let target = self.out.in_memory(target);
         self.out.push(Op::Update(place.clone()), &[target, values, indices], ty)
+    }
+
+    /// For `indices` that are the same in every row: the order that sorts them, where the segment of each place starts in
+    /// that order and where the last ends, and the length of the longest.
+    pub(super) fn segments(&mut self, Scatter { place, axis, .. }: &Scatter, indices: Value) -> [Value; 3] {
+        let (shape, places) = (place.base.shape(), self.iota(place.limit + 1));
+        let others = (0..shape.len()).filter(|other| other != axis);
+        let row = others.fold(Shaped::new(indices, &shape), |row, other| self.slice(&row, other, 0..1));
+        let [sorted, order] = self.sorted(&row.reshaped(&[shape[*axis]]), 0);
+        let starts = self.count_before(&sorted, &places, false);
+        let [firsts, ends] = [0, 1].map(|skip| self.slice(&starts, 0, skip..place.limit + skip));
+        let lengths = self.apply(Subtract, &[&ends, &firsts]);
+        let longest = self.reduce(Reduce { kind: Reduction::Max, rows: Rows::new(1, place.limit, 1) }, lengths.value);
+        [order.value, starts.value, longest]
     }
 
     /// For each of the sorted `indices`, the position along `axis` of the last that is equal to it.

@@ -17,6 +17,8 @@ pub struct Item<'a> {
     pub(super) is_first_item: Expr,
     /// This thread's number among those of the item.
     pub(super) thread: Expr,
+    /// The item's number among those that share its memory.
+    pub(super) place: Expr,
     /// The thread's own elements of each value that it has in registers, by their positions in the whole value.
     pub(super) registers: FxHashMap<Value, Vec<(Index, Expr)>>,
     /// The memory that has been read or written since the last barrier.
@@ -40,13 +42,18 @@ pub struct Element {
 impl<'a> Builder<'a> {
     /// Makes the thread part of the item `number`, which is one of `items`.
     pub(super) fn enter_item(&mut self, region: usize, schedule: &'a LoopSchedule, number: &Expr, items: Range<usize>) {
-        let thread = if schedule.threads > 1 { Expr::builtin(Builtin::Thread) } else { 0.into() };
+        let (own, threads) = (Expr::builtin(Builtin::Thread), schedule.threads);
+        let (thread, place) = match (threads, schedule.sharers()) {
+            (1, _) => (0.into(), 0.into()),
+            (_, 1) => (own, 0.into()),
+            _ => (self.code.snapshot("member", &own % threads), self.code.snapshot("place", &own / threads)),
+        };
         let shader = &mut self.code.shader;
-        *(if schedule.threads > 1 { &mut shader.workgroup_words } else { &mut shader.private_words }) =
-            schedule.memory_words;
+        *(if threads > 1 { &mut shader.workgroup_words } else { &mut shader.private_words }) =
+            schedule.memory_words * schedule.sharers();
         let (is_first_item, number) = (number.equals(0), self.variable(number, items));
         let (steps, registers, touched) = Default::default();
-        self.item = Some(Item { region, schedule, steps, number, is_first_item, thread, registers, touched });
+        self.item = Some(Item { region, schedule, steps, number, is_first_item, thread, place, registers, touched });
     }
 
     pub(super) fn item(&mut self) -> &mut Item<'a> {
@@ -166,10 +173,10 @@ impl<'a> Builder<'a> {
         let stage = self.schedule().stages[&value];
         match stage.method {
             Method::Carry { .. } | Method::Stack => {}
-            Method::Elements | Method::Sums { members: 1 } => {
+            Method::Elements | Method::Sums { members: 1 } | Method::SortedSums { members: 1 } => {
                 self.keep(value, &mut |b, element| b.define(value, &element.at))
             }
-            Method::Sums { members } => self.sum_together(value, stage.share, members),
+            Method::Sums { members } | Method::SortedSums { members } => self.sum_together(value, stage.share, members),
             Method::Prefix { members } => self.running_sums(value, members),
             Method::Update { values } | Method::Scatter { values } => self.write_into(value, values),
         }
@@ -190,16 +197,20 @@ impl<'a> Builder<'a> {
         }
     }
 
+    fn address(&mut self, start: usize, local: &Index) -> Expr {
+        (self.computed(local) + start) * self.schedule().sharers() + &self.item().place
+    }
+
     /// Element `local` of the array at those `words` of the item's memory.
     pub(super) fn load_local(&mut self, words: Range<usize>, local: &Index, ty: Type) -> Expr {
-        let word = Expr::load(self.item_memory(), self.computed(local) + words.start, Type::U32);
+        let word = Expr::load(self.item_memory(), self.address(words.start, local), Type::U32);
         self.touch(words, false);
         self.code.snapshot("kept", Expr::from_words(ty, &[word]))
     }
 
     pub(super) fn store_local(&mut self, words: Range<usize>, element: &Element, x: &Expr) {
         let (memory, index, value) =
-            (self.item_memory(), self.computed(&element.local) + words.start, x.to_words().remove(0));
+            (self.item_memory(), self.address(words.start, &element.local), x.to_words().remove(0));
         self.touch(words, true);
         self.provided(element.is_writer.clone(), |b| {
             b.code.push(Statement::Store { memory, index, value, mask: None })

@@ -108,10 +108,13 @@ impl LoopKernel<'_> {
         let LoopSchedule { threads, workgroup, .. } = *self.schedule;
         let [first, end] = [items.start, items.end].map(|item| b.runtime_u32(item));
         let [group, thread] = [Builtin::Workgroup, Builtin::Thread].map(Expr::builtin);
-        let item = b.code.snapshot("item", first + if threads > 1 { group } else { group * workgroup + thread });
+        let wanted =
+            first + group * (workgroup / threads) + if threads < workgroup { thread / threads } else { 0.into() };
         if threads == 1 {
-            b.code.return_if(item.at_least(end));
+            b.code.return_if(wanted.at_least(&end));
         }
+        // Threads past the last item repeat it, so that all reach every barrier.
+        let item = b.code.snapshot("item", if self.schedule.sharers() > 1 { wanted.min(end - 1) } else { wanted });
         b.enter_item(b.program.bodies[&self.node].region, schedule_of(b.program, self.node), &item, items);
         item
     }
@@ -151,9 +154,9 @@ impl LoopKernel<'_> {
             threads: b.runtime_u32(all_threads),
             thread: (item - b.runtime_u32(items.start)) * schedule.threads + &member,
             is_first: b.param(Param::Counter(self.depth)).equals(0),
-            memory: (b.item_memory(), schedule.memory_words),
-            member,
-            members: schedule.threads,
+            memory: (b.item_memory(), schedule.memory_words * schedule.sharers()),
+            member: member * schedule.sharers() + &b.item().place,
+            members: schedule.threads * schedule.sharers(),
         };
         let words = passes::add_resumable(&mut b.code, body, &state, budget, allowed);
         let size = 4 * (1 + words * all_threads) as u64;
@@ -170,6 +173,7 @@ impl KernelGenerator for LoopKernel<'_> {
     fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
         let (&LoopSchedule { items, threads, workgroup, .. }, mut limited) = (self.schedule, None);
         b.packs = self.packs.clone();
+        b.go_unchecked();
         let cost = b.entry_point(workgroup, |b| {
             let item = self.enter(b, units.clone());
             match &self.pace {

@@ -1,9 +1,9 @@
 //! Reductions and products inside a loop kernel, by their definitions.
 
 use super::item::Element;
-use crate::graph::{DType, Matmul, Op, Prim, Reduce, Reduction, Rows, Scatter};
+use crate::graph::{DType, Indexed, Matmul, Op, Prim, Reduce, Reduction, Rows, Scatter};
 use crate::ir::routines::Exchange;
-use crate::ir::{Expr, Type};
+use crate::ir::{Builtin, Expr, Statement, Type};
 use crate::kernels::Builder;
 use crate::kernels::expression::{constant, elementwise};
 use crate::kernels::index::Index;
@@ -103,14 +103,51 @@ impl Builder<'_> {
                 if matmul.skips_zeros { Term::UnlessZero(x, weight) } else { Term::Product(x, weight) }
             }
             Op::Scatter(Scatter { place, .. }) => {
-                let (rows, inner) = (self.quotient(at, place.stride), self.remainder(at, place.stride));
-                let (outer, position) = (self.quotient(&rows, place.limit), self.remainder(&rows, place.limit));
-                let from = &(&outer * terms.count as i64 + k) * place.stride as i64 + &inner;
+                let (position, from) = self.scattered_from(place, terms, at, k);
                 let is_here = self.element(node.inputs[2], &from).equals(self.computed(&position));
                 Term::Plain(is_here.select(self.element(node.inputs[1], &from), terms.nothing()))
             }
             _ => unreachable!("it has terms"),
         }
+    }
+
+    /// The index that names element `at` of a scatter's target, and the position of value `k` of those that can go there.
+    fn scattered_from(&mut self, place: &Indexed, terms: Terms, at: &Index, k: &Index) -> (Index, Index) {
+        let (rows, inner) = (self.quotient(at, place.stride), self.remainder(at, place.stride));
+        let (outer, position) = (self.quotient(&rows, place.limit), self.remainder(&rows, place.limit));
+        (position, &(&outer * terms.count as i64 + k) * place.stride as i64 + &inner)
+    }
+
+    /// Like [`Self::part_of_sum`], for a scatter whose further inputs are the segments of its sorted indices.
+    fn part_of_segment(&mut self, terms: Terms, at: &Index, member: &Expr, members: usize) -> Option<Expr> {
+        let node = &self.program.nodes[terms.value];
+        let (Op::Scatter(Scatter { place, .. }), &[_, values, _, order, starts, longest]) =
+            (&node.op, &node.inputs[..])
+        else {
+            return None;
+        };
+        let (position, _) = self.scattered_from(place, terms, at, &Index::default());
+        let [start, end] = [0, 1].map(|next| self.element(starts, &(position.clone() + next)));
+        // All threads take as many trips as the longest segment needs, so that they stay together.
+        let count = (self.element(longest, &Index::default()) + (members - 1)) / members;
+        let (total, counter) = (self.code.variable("total", terms.nothing()), self.code.local("round", Type::U32));
+        let body = self.block(|b| {
+            let wanted = b.code.snapshot("position", start + &counter * members + member);
+            let sorted = b.variable(&wanted.min(terms.count - 1), 0..terms.count);
+            let k = b.element(order, &sorted);
+            let k = b.variable(&k, 0..terms.count);
+            let (_, from) = b.scattered_from(place, terms, at, &k);
+            let term = wanted.less(end).select(b.element(values, &from), terms.nothing());
+            b.code.assign(&total, terms.combine(total.clone(), term));
+        });
+        self.code.push(Statement::For {
+            counter,
+            count,
+            most_trips: terms.count.div_ceil(members) as u64,
+            unroll: 4,
+            body,
+        });
+        Some(self.code.snapshot("total", total))
     }
 
     /// Element `at`, given the `total` of its terms.
@@ -164,9 +201,11 @@ impl Builder<'_> {
 
     /// Gives each thread of the item the total of all their `own` values.
     fn across_item(&mut self, own: Expr, combine: &dyn Fn(Expr, Expr) -> Expr) -> Expr {
-        let (threads, thread) = (self.schedule().threads, self.item().thread.clone());
-        let lanes = self.caps.subgroup_size().filter(|_| threads <= Caps::MAX_SUBGROUP_THREADS);
-        let exchange = Exchange { threads, members: threads, spacing: 1, member: thread.clone(), thread, lanes };
+        let (&LoopSchedule { threads, workgroup, .. }, member) = (self.schedule(), self.item().thread.clone());
+        let lanes =
+            self.caps.subgroup_size().filter(|&lanes| (lanes..=Caps::MAX_SUBGROUP_THREADS).contains(&workgroup));
+        let thread = Expr::builtin(Builtin::Thread);
+        let exchange = Exchange { threads: workgroup, members: threads, spacing: 1, thread, member, lanes };
         let mut total = own.clone();
         self.in_step(|b| {
             if exchange.words(own.ty()) > 0 {
@@ -194,6 +233,9 @@ impl Builder<'_> {
 
     /// The total of the terms of element `at` that `member` takes, when `members` take them in turns.
     fn part_of_sum(&mut self, terms: Terms, at: &Index, member: &Expr, members: usize) -> Expr {
+        if let Some(total) = self.part_of_segment(terms, at, member, members) {
+            return total;
+        }
         let (first, rounds) = (self.variable(member, 0..members), terms.count / members);
         let total = self.fold(None, terms, at, &first, members, 0..rounds);
         if terms.count.is_multiple_of(members) {

@@ -3,7 +3,7 @@
 use super::item::Element;
 use crate::graph::{Combine, Op, Prim, Rows, Scatter};
 use crate::ir::routines::Prefix;
-use crate::ir::{Expr, Type};
+use crate::ir::{Builtin, Expr, Type};
 use crate::kernels::Builder;
 use crate::kernels::expression::{constant, elementwise};
 use crate::kernels::index::Index;
@@ -97,7 +97,8 @@ impl Builder<'_> {
         self.in_step(|b| {
             let total = sum_run(b, &row, &member);
             b.touch(0..LoopSchedule::scratch_words(threads), true);
-            let before = Prefix::across(&mut b.code, [threads, members], &thread, &total, &nothing, &add, 0);
+            let (sizes, own) = ([b.schedule().workgroup, members], Expr::builtin(Builtin::Thread));
+            let before = Prefix::across(&mut b.code, sizes, &own, &total, &nothing, &add, 0);
             along(b, &row, &member, &mut |b, element, _| {
                 let own = b.load_local(words.clone(), &element.local, Type::of(dtype));
                 let earlier = [Some(&before.in_block), before.before_block.as_ref()].into_iter().flatten();

@@ -5,7 +5,7 @@
 
 use crate::array::Spec;
 use crate::array::trace::{Traced, Tracer};
-use crate::graph::{Attention, Callee, Function, Indexed, Layout, Loop, Matmul, Op, Search, Trips, Type};
+use crate::graph::{Attention, Callee, Function, Indexed, Layout, Loop, Matmul, Op, Scatter, Search, Trips, Type};
 use crate::transform::interpret::{add, interpret};
 use crate::transform::repeat::Repeat;
 use crate::{Array, Device};
@@ -79,6 +79,11 @@ impl Batcher {
             (Op::Gather(place), [source, index]) => {
                 let (op, inputs) = self.gather(place, source, index);
                 node(op, &inputs)
+            }
+            // An index that the lanes share is sorted only once.
+            (&Op::Scatter(Scatter { ref place, axis, combine }), [target, _, Shared(_)]) => {
+                let place = place.batched(lanes, self.len(target), false);
+                node(Op::Scatter(Scatter { place, axis: axis + 1, combine }), &spread(inputs))
             }
             (&Op::Search(search), _) if self.shares_one_row(search, inputs) => {
                 let pairs = inputs
