@@ -187,6 +187,10 @@ TABLE: dict[str, tuple[Function, Function | None]] = {
 
     "cumsum": both(lambda x: x.cumsum(1)),
     "cumsum of columns": (lambda x: x.cumsum(0), lambda x: x.cumsum(0, dtype=x.dtype)),
+    "cummax": (lambda x: lax.cummax(x, 1), lambda x: x.cummax(1).values),
+    "cummin": (lambda x: lax.cummin(x, 0), lambda x: x.cummin(0).values),
+    "cumprod": both(lambda x: (x / 64 + 1).cumprod(0)),
+    "logcumsumexp": (lambda x: lax.cumlogsumexp(x, 1), lambda x: x.logcumsumexp(1)),
     "cumsum of all": both(lambda x: x.flatten().cumsum(0)),
     "sort": (jnp.sort, lambda x: x.sort().values),
     "sort of all": (jnp.sort, lambda x: x.sort().values),

@@ -91,6 +91,20 @@ impl Builder {
         if self.program.aligned(value).is_some() { value } else { self.push(Op::Copy, &[value], self.ty(value)) }
     }
 
+    /// `value`, for a second kernel that reads all of it. If it is cheaply made from one array, this is a node of its own,
+    /// so that fusion computes it twice and does not store it.
+    pub fn repeated(&mut self, value: Value) -> Value {
+        let node = &self.program.nodes[value];
+        let arrays = node.inputs.iter().filter(|&&input| self.ty(self.program.base(input)).len >= node.ty.len).count();
+        // A sum might be contracted with a product in only one of the two places.
+        let is_cheap = match node.op {
+            Op::Elementwise(Prim::Add | Prim::Subtract) => false,
+            Op::Elementwise(_) | Op::Cast => arrays <= 1,
+            _ => matches!(node.op, Op::Gather(_)),
+        };
+        if is_cheap && node.region == self.region { self.append(node.clone()) } else { value }
+    }
+
     pub fn cast(&mut self, value: Value, dtype: DType) -> Value {
         let ty = self.ty(value);
         if ty.dtype == dtype { value } else { self.push(Op::Cast, &[value], Type { dtype, ..ty }) }

@@ -33,7 +33,7 @@ impl Op {
                 Self::Scatter(Scatter { place: place.batched(lanes, len, true), axis: axis + 1, combine })
             }
             &Self::Reduce(Reduce { kind, rows }) => Self::Reduce(Reduce { kind, rows: taller(rows) }),
-            &Self::PrefixSum(rows) => Self::PrefixSum(taller(rows)),
+            &Self::Prefix(Reduce { kind, rows }) => Self::Prefix(Reduce { kind, rows: taller(rows) }),
             &Self::Sort(Sort { rows, keep }) => Self::Sort(Sort { rows: taller(rows), keep }),
             &Self::Matmul(matmul @ Matmul { batch, masked: false, routing: None, .. }) => {
                 Self::Matmul(Matmul { batch: lanes * batch, ..matmul })

@@ -47,8 +47,8 @@ pub enum Op {
     Scatter(Scatter),
     /// `x`
     Reduce(Reduce),
-    /// `x`: the running sums of each row.
-    PrefixSum(Rows),
+    /// `x`: the running totals of each row.
+    Prefix(Reduce),
     /// `keys`, which are u32: the positions of the smallest of each row, in order.
     Sort(Sort),
     /// `group of each row`: a table that deals the rows into tiles.
@@ -167,6 +167,14 @@ pub struct Scatter {
     pub combine: Combine,
 }
 
+impl Scatter {
+    /// Whether the index changes along no other axis than its own.
+    pub fn has_one_row_of_indices(&self) -> bool {
+        let mut axes = self.place.base.axes.iter().zip(&self.place.varies).enumerate();
+        axes.all(|(number, (axis, varies))| number == self.axis || axis.0 == 1 || !varies)
+    }
+}
+
 /// What becomes of the values that go to one place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Combine {
@@ -191,6 +199,8 @@ pub enum Reduction {
     Product,
     Max,
     Min,
+    /// Only running totals are of this kind.
+    LogSumExp,
 }
 
 impl Reduction {
@@ -200,6 +210,7 @@ impl Reduction {
             Self::Product => Prim::Multiply,
             Self::Max => Prim::Maximum,
             Self::Min => Prim::Minimum,
+            Self::LogSumExp => Prim::LogAddExp,
         }
     }
 
@@ -209,13 +220,18 @@ impl Reduction {
             (Self::Sum, _) => 0,
             (Self::Product, true) => 1f32.to_bits(),
             (Self::Product, false) => 1,
-            (Self::Max, true) => f32::NEG_INFINITY.to_bits(),
+            (Self::Max, true) | (Self::LogSumExp, _) => f32::NEG_INFINITY.to_bits(),
             (Self::Min, true) => f32::INFINITY.to_bits(),
             (Self::Max, false) if dtype == DType::I32 => i32::MIN as u32,
             (Self::Min, false) if dtype == DType::I32 => i32::MAX as u32,
             (Self::Max, false) => 0,
             (Self::Min, false) => u32::MAX,
         }
+    }
+
+    /// Like [`Self::identity`], for padding. Adding -0 changes no float, not even -0.
+    pub fn padding(self, dtype: DType) -> u32 {
+        if self == Self::Sum && dtype.is_float() { (-0f32).to_bits() } else { self.identity(dtype) }
     }
 }
 

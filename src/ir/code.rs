@@ -1,6 +1,7 @@
 //! Writing the statements of a shader.
 
 use super::{Block, Expr, Kind, Local, Memory, Shader, Statement, Type};
+use crate::graph::DType;
 use rustc_hash::FxHashMap;
 
 /// A block that is being written, and the names of what it has computed.
@@ -69,6 +70,14 @@ impl Code {
         let name = self.snapshot("v", expression.clone());
         self.scopes.last_mut().expect("a block is open").names.insert(expression, name.clone());
         name
+    }
+
+    /// What `name` was before it was rounded to the half type `dtype`, if the open block did that. Storing it rounds it too.
+    pub fn unrounded(&self, name: &Expr, dtype: DType) -> Expr {
+        let mut definitions = self.scopes.last().into_iter().flat_map(|scope| &scope.names);
+        let rounding =
+            definitions.find(|(definition, named)| *named == name && *definition.kind() == Kind::Round(dtype));
+        rounding.filter(|_| dtype.size() == 2).map_or(name, |(definition, _)| &definition.operands()[0]).clone()
     }
 
     pub fn variable(&mut self, hint: &'static str, start: Expr) -> Expr {

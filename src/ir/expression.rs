@@ -168,11 +168,11 @@ impl Expr {
     }
 
     fn binary(&self, operator: Operator, other: impl Into<Expr>, ty: Type) -> Self {
-        use Operator::{Add, Divide, Multiply, Subtract};
+        use Operator::{Add, Divide, Multiply, ShiftLeft, Subtract};
         let other = other.into();
         match (operator, other.kind()) {
             // These would only clutter the shader.
-            (Add | Subtract, Kind::Literal(0)) | (Multiply | Divide, Kind::Literal(1)) => self.clone(),
+            (Add | Subtract | ShiftLeft, Kind::Literal(0)) | (Multiply | Divide, Kind::Literal(1)) => self.clone(),
             _ => Self::new(Kind::Binary(operator), [self.clone(), other], ty),
         }
     }

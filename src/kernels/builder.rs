@@ -69,6 +69,8 @@ pub struct Builder<'a> {
 
     /// Whether neighbouring elements are about to be asked for, so that loads should take 16 bytes where they can.
     pub(super) loads_wide: bool,
+    /// If they are a run of so many from a multiple of that, its length. They then share their divisions.
+    pub(super) alignment: usize,
     /// Whether what is loaded will be kept for later, so that a half should be loaded by itself where it can.
     pub(super) loads_ahead: bool,
     /// Whether loads all take a word, so that no buffer needs a second binding for another width.
@@ -101,6 +103,7 @@ impl<'a> Builder<'a> {
             params: vec![Param::Word(0)],
             shared_params: FxHashMap::default(),
             loads_wide: false,
+            alignment: 1,
             loads_ahead: false,
             single_width_loads: false,
             has_fixed_weight_dims: false,

@@ -120,11 +120,21 @@ impl Builder<'_> {
         (Index { terms: whole, constant: carried }, rest + -carried * divisor)
     }
 
+    /// `index` as a number of aligned runs and a constant place in one, if `divisor` is whole runs too.
+    fn in_aligned_runs(&self, index: &Index, divisor: usize) -> Option<(Index, Index)> {
+        let (runs, within) = self.split(index, self.alignment as i64);
+        (self.alignment > 1 && divisor.is_multiple_of(self.alignment) && within.constant().is_some())
+            .then_some((runs, within))
+    }
+
     pub fn quotient(&mut self, index: &Index, divisor: usize) -> Index {
         let (whole, rest) = self.split(index, divisor as i64);
         let most = self.bounds(&rest).1 / divisor as i64;
         if most == 0 {
             return whole;
+        }
+        if let Some((runs, _)) = self.in_aligned_runs(&rest, divisor) {
+            return whole + &self.quotient(&runs, divisor / self.alignment);
         }
         let expression = self.computed(&rest) / self.divisor(divisor);
         whole + &self.derived(expression, (0, most))
@@ -134,6 +144,9 @@ impl Builder<'_> {
         let (_, rest) = self.split(index, divisor as i64);
         if self.bounds(&rest).1 < divisor as i64 {
             return rest;
+        }
+        if let Some((runs, within)) = self.in_aligned_runs(&rest, divisor) {
+            return &self.remainder(&runs, divisor / self.alignment) * self.alignment as i64 + &within;
         }
         let expression = self.computed(&rest) % self.divisor(divisor);
         self.derived(expression, (0, divisor as i64 - 1))

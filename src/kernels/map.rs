@@ -1,7 +1,7 @@
 //! Elementwise work, gathers and updates.
 
 use super::builder::Launch;
-use super::index::span;
+use super::index::{flatten, span};
 use super::{Builder, Built, KernelGenerator};
 use crate::graph::Op;
 use crate::ir::{Builtin, Expr, Statement, Type};
@@ -10,6 +10,9 @@ use std::ops::Range;
 
 /// A unit is four elements, so that no word is shared between dispatches.
 const UNIT: usize = 4;
+/// The side of a tile, and that of the square which neighbouring threads take of it.
+const TILE: usize = 32;
+const PATCH: usize = 8;
 
 pub struct Map<'a> {
     pub group: &'a Group,
@@ -58,6 +61,112 @@ impl KernelGenerator for Map<'_> {
             workgroups: elements.len().div_ceil(threads * items),
             work: elements.len() as u64 * instructions,
             iterations: cost.iterations,
+        })
+    }
+}
+
+/// A unit is `width` consecutive elements, which one thread takes.
+pub struct WideMap<'a> {
+    pub group: &'a Group,
+    pub width: usize,
+}
+
+impl KernelGenerator for WideMap<'_> {
+    fn units(&self) -> usize {
+        self.group.len.div_ceil(self.width)
+    }
+
+    fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
+        let (&Self { group, width }, threads) = (self, b.profile.map_threads);
+        let elements = span(&units, 1, width, group.len);
+        if b.single_width_loads {
+            return Map { group }.build(b, elements.start / UNIT..elements.end.div_ceil(UNIT));
+        }
+        let whole = units.start..(elements.end / width).max(units.start + 1);
+        b.function("store_all".into(), &[whole], &[], |b, unit, _| {
+            b.store_neighbours(group, &(&unit[0] * width as i64), width);
+            None
+        });
+        let instructions = b.instructions() / width as u64;
+        // The last unit may be short.
+        b.function("store".into(), std::slice::from_ref(&elements), &[], |b, at, _| {
+            b.store_outputs(group, &at[0], true);
+            None
+        });
+        let (first, end) = (b.runtime_u32(units.start), b.runtime_u32(elements.end));
+        let cost = b.entry_point(threads, |Builder { code, .. }| {
+            let unit = code
+                .snapshot("unit", first + Expr::builtin(Builtin::Workgroup) * threads + Expr::builtin(Builtin::Thread));
+            code.when(end.at_least(&unit * width + width), |code| {
+                code.push(Statement::Call(Expr::call("store_all", [unit.clone()], Type::U32)));
+                code.push(Statement::Return(None));
+            });
+            let at = code.variable("at", unit * width);
+            code.repeat_while(at.less(end), width, |code| {
+                code.push(Statement::Call(Expr::call("store", [at.clone()], Type::U32)));
+                code.assign(&at, &at + 1);
+            });
+        });
+        b.finish(Launch {
+            label: format!("map {}", group.len),
+            workgroups: units.len().div_ceil(threads),
+            work: elements.len() as u64 * (1 + instructions),
+            iterations: cost.iterations,
+        })
+    }
+}
+
+/// A unit is a tile of rows and columns, which one workgroup takes.
+///
+/// Neighbouring threads take a small patch of it, so that both their loads and their stores fill whole sectors of the
+/// cache. That needs no workgroup memory, and works whatever else is fused in.
+pub struct TiledMap<'a> {
+    pub group: &'a Group,
+    /// `[outer, rows, middle, columns]`
+    pub shape: [usize; 4],
+}
+
+impl KernelGenerator for TiledMap<'_> {
+    fn units(&self) -> usize {
+        let [outer, rows, middle, columns] = self.shape;
+        outer * rows.div_ceil(TILE) * middle * columns.div_ceil(TILE)
+    }
+
+    fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
+        let (&Self { group, shape: shape @ [_, rows, middle, columns] }, threads) = (self, TILE * TILE / UNIT);
+        let sizes = [units.start, rows.div_ceil(TILE), middle, columns.div_ceil(TILE), rows - 1, columns - 1];
+        let [first, down, middles, across, last_row, last_column] = sizes.map(|size| b.runtime_u32(size));
+        let cost = b.entry_point(threads, |b| {
+            let (tile, thread) =
+                (b.code.snapshot("tile", first + Expr::builtin(Builtin::Workgroup)), Expr::builtin(Builtin::Thread));
+            let (band, patch) = (b.code.snapshot("band", &tile / &across), &thread / (PATCH * PATCH));
+            let (slab, inside) =
+                (b.code.snapshot("slab", &band / &middles), b.code.snapshot("middle", &band % &middles));
+            let (outer, top) =
+                (b.code.snapshot("outer", &slab / &down), &slab % &down * TILE + &thread / PATCH % PATCH);
+            // Threads past an edge repeat the last row or column.
+            let column =
+                b.code.snapshot("column", (&tile % &across * TILE + patch * PATCH + &thread % PATCH).min(last_column));
+            let places = (0..UNIT).map(|item| {
+                let row = b.code.snapshot("row", (&top + item * PATCH).min(&last_row));
+                let axes = Vec::from_iter(
+                    [&outer, &row, &inside, &column]
+                        .into_iter()
+                        .zip(shape)
+                        .map(|(axis, size)| b.variable(axis, 0..size)),
+                );
+                flatten(&axes, &shape[1..])
+            });
+            let places = Vec::from_iter(places);
+            // All loads come first: a compiler cannot move one past a store.
+            places.iter().for_each(|at| group.outputs.iter().for_each(|&output| drop(b.element(output, at))));
+            places.iter().for_each(|at| b.store_outputs(group, at, false));
+        });
+        b.finish(Launch {
+            label: format!("tiled map {}", group.len),
+            workgroups: units.len(),
+            work: (units.len() * threads) as u64 * cost.instructions,
+            iterations: 0,
         })
     }
 }

@@ -118,6 +118,34 @@ impl Builder<'_> {
         }
     }
 
+    /// Computes `count` elements of each output from `first` on, a multiple of `count`, and writes up to 16 bytes at once.
+    pub(super) fn store_neighbours(&mut self, group: &Group, first: &Index, count: usize) {
+        self.alignment = count;
+        let results = Vec::from_iter(group.outputs.iter().map(|&output| self.neighbours(output, first, count)));
+        self.alignment = 1;
+        for (&output, elements) in group.outputs.iter().zip(results) {
+            let dtype = self.program.ty(output).dtype;
+            let (size, bytes) = (dtype.size(), (count * dtype.size()).min(16));
+            let bits = Vec::from_iter(elements.iter().map(|x| to_bits(&self.code.unrounded(x, dtype), dtype)));
+            let pack = |narrow: &[Expr]| {
+                (0..)
+                    .zip(narrow)
+                    .map(|(place, x)| x << (8 * size * place))
+                    .reduce(|a, b| a | b)
+                    .expect("a word has elements")
+            };
+            let words = Vec::from_iter(bits.chunks(4 / size).map(pack));
+            let reach = self.reach(output, first);
+            let memory = self.access(output, Mode::Write, bytes, reach.start..reach.end + ((count - 1) * size) as u64);
+            for (number, words) in words.chunks(bytes / 4).enumerate() {
+                let index = self.quotient(first, bytes / size) + number as i64;
+                let (index, value) =
+                    (self.computed(&index), if bytes > 4 { Expr::vector(words) } else { words[0].clone() });
+                self.code.push(Statement::Store { memory, index, value, mask: None });
+            }
+        }
+    }
+
     /// Writes a function of a position in `axes` and the anchor's result there, which finishes the group.
     pub(super) fn epilogue(&mut self, name: String, group: &Group, axes: &[Range<usize>], inner: &[usize]) {
         let anchor = group.anchors().next().expect("an epilogue follows an anchor");

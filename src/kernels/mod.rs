@@ -20,6 +20,7 @@ mod memory;
 mod operand;
 mod prefix;
 mod quantize;
+mod ranges;
 mod reduce;
 mod segments;
 mod sort;
@@ -44,7 +45,13 @@ pub trait KernelGenerator {
 /// The generator for `group`.
 pub fn for_group<'a>(program: &'a Program, group: &'a Group, schedule: Schedule) -> Box<dyn KernelGenerator + 'a> {
     let first = match &group.core {
-        Core::Map => return Box::new(map::Map { group }),
+        Core::Map => {
+            return match schedule {
+                Schedule::TiledMap(shape) => Box::new(map::TiledMap { group, shape }),
+                Schedule::WideMap(width) => Box::new(map::WideMap { group, width }),
+                _ => Box::new(map::Map { group }),
+            };
+        }
         Core::Reductions { stages, .. } => stages[0],
         Core::Anchor { anchor, .. } => *anchor,
     };
@@ -67,7 +74,10 @@ pub fn for_group<'a>(program: &'a Program, group: &'a Group, schedule: Schedule)
         (Algorithm::Reduce { runs, threads_per_run, joins_runs }, ..) => {
             Box::new(reduce::Reduce { group, runs, threads_per_run, joins_runs })
         }
-        (Algorithm::SumRuns(runs), ..) => Box::new(prefix::SumRuns { group, runs, input }),
+        (Algorithm::Prefix { runs, only_last }, Op::Prefix(prefix), _) => {
+            Box::new(prefix::RunningTotals { group, kind: prefix.kind, runs, only_last, input })
+        }
+        (Algorithm::RangeSums(rows), ..) => Box::new(ranges::RangeSums { group, rows, inputs }),
         (Algorithm::SortRuns { runs, by_ranks }, ..) => Box::new(sort::SortRuns { group, runs, by_ranks, input }),
         (Algorithm::MergeRuns(runs), ..) => Box::new(sort::MergeRuns { group, runs, input }),
         (Algorithm::Attention(shape), &Op::Attention(attention), _) => {

@@ -3,7 +3,7 @@
 mod attention;
 mod composite;
 mod create;
-mod cumsum;
+mod cumulative;
 mod display;
 pub(crate) mod elementwise;
 mod experts;

@@ -31,8 +31,9 @@ impl Array {
     /// Adds `values` where [`take`](Array::take) would read. Values for one position all count, and are added in the
     /// same order on every run.
     ///
-    /// `values` broadcasts to the shape that `take` would give. It is in place under the same conditions as
-    /// [`update`](Array::update). For `n` indices it costs a sort, and `log n` passes over the values.
+    /// `values` broadcasts to the shape that `take` would give. It costs a sort of the indices and a pass over
+    /// the values. If they are much fewer than this array's elements, it is in place under the same conditions as
+    /// [`update`](Array::update).
     ///
     /// ```
     /// # let gpu = lazuli::Device::new()?;

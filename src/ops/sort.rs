@@ -51,7 +51,8 @@ impl Array {
 
     /// The `k` largest elements along `axis`, largest first, and their i32 positions.
     ///
-    /// NaN counts as largest, and the earlier of two equal elements comes first. It costs as much as a sort.
+    /// NaN counts as largest, and the earlier of two equal elements comes first. For a small `k` it costs about one
+    /// pass over the array, and for a large one as much as a sort.
     #[track_caller]
     pub fn top_k(&self, k: usize, axis: isize) -> (Array, Array) {
         let number = self.axis("top_k", axis);

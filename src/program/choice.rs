@@ -20,8 +20,15 @@ pub enum Algorithm {
         threads_per_run: usize,
         joins_runs: bool,
     },
-    /// Running sums that start again at each run.
-    SumRuns(Runs),
+    /// Running totals that start again at each run, or `only_last` of each. A run is shared by the threads of a
+    /// workgroup if it is contiguous, and otherwise has one thread.
+    Prefix {
+        runs: Runs,
+        only_last: bool,
+    },
+    /// `starts, ends, terms, blocks...`: for each of these rows, the sums of the terms from each start to its end. The
+    /// first blocks are the sums of each [`Runs::BLOCK`] terms, and further ones those of as many blocks before.
+    RangeSums(Rows),
     /// Gives a pair of u32 for each key, the key and its position in the row, with each run of pairs in order.
     SortRuns {
         runs: Runs,
@@ -114,6 +121,8 @@ pub struct Runs {
 impl Runs {
     /// The longest run that a workgroup can sort or sum.
     pub const TILE: usize = 1024;
+    /// The terms of a range that are summed beforehand, so that no thread has many to add.
+    pub const BLOCK: usize = 32;
     /// Threads in a workgroup that reduces, unless one run has more.
     pub const REDUCE_THREADS: usize = 256;
 

@@ -86,6 +86,7 @@ const REDUCTIONS: &[Case] = cases! {
     x[2, 3, 4] => x.max(1) * x.min(KeepDims(1)).squeeze(1) + x.slice(1, ..0).sum(1);
     x[2, 5] => (x + 0.5).prod(1);
     x[3, 4] => x.cumsum(0) + x.cumsum(1);
+    x[3, 5] => x.cumprod(1) + x.cummax(0) + x.cummin(1) + x.logcumsumexp(1);
     x[2, 5] => nn::top_k_router(x, 2, true).0 + nn::top_k_router(x, 2, false).0;
     x[3, 4] => x.softmax(0) + x.log_softmax(1);
     x[2, 6], w[6], b[6] => x.rms_norm(Some(w), 1e-5) + x.layer_norm(Some(w), Some(b), 1e-5);

@@ -41,3 +41,4 @@ mod translate;
 mod tuning;
 mod weights;
 mod wide;
+mod wide_kernels;

@@ -72,6 +72,7 @@ const ROWS_AND_COLUMNS: &[Operation] = operations! { x =>
     x.cumsum(0) + x.flatten().cumsum(0).reshape(x.shape());
     x.argsort(1) + x.flatten().sort(0).searchsorted(x, Side::Left);
     x.quantile(0.3, 1);
+    x.cummax(0) + x.cummin(1);
     x.top_k(3, 1).0;
     (x.slice(1, ..9).reshape([x.dim(0), 3, 3]) * 0.2 + x.device().eye(3, x.dtype())).cholesky().solve(&other(x, &[3]));
     scan(other(x, &[WIDTH]), x.clone(), |c, x| ((&c + x).tanh(), c)).1;

@@ -30,6 +30,7 @@ fn functions() -> Vec<(&'static str, Function, bool)> {
     vec![
         ("softmax", |a, b| (a * b).softmax(0).log() + a.logsumexp(..), true),
         ("product of all", |a, b| (a + b).slice(1, ..5).prod(1), true),
+        ("running totals", |a, b| a.cummax(1) + (a * b).logcumsumexp(0) + b.cumprod(0), true),
         ("half", |a, b| (a.astype(DType::F16) * 2).astype(DType::F32) * b, true),
         ("matmul", |a, b| a.matmul(b.t()), true),
         ("batched matmul", |a, b| a.reshape([4, 4, 8]).matmul(b.reshape([4, 8, 4])), true),

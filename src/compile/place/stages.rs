@@ -7,7 +7,7 @@
 use super::estimate::{Effort, typical_trips};
 use super::items::Cut;
 use super::memory::Lifetimes;
-use crate::graph::{Combine, Matmul, Op, Scatter};
+use crate::graph::{Combine, Matmul, Op, Reduce, Scatter};
 use crate::plan::Target;
 use crate::program::{Body, LoopSchedule, Mapping, Method, Node, Program, Role, Share, Stage, Value};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
@@ -241,7 +241,7 @@ impl<'a> Stages<'a> {
             Op::Part(_) => Method::Stack,
             Op::Reduce(reduce) => sums(reduce.rows.len),
             Op::Matmul(matmul) => sums(matmul.k),
-            Op::PrefixSum(rows) => Method::Prefix {
+            Op::Prefix(Reduce { rows, .. }) => Method::Prefix {
                 members: 1 << (threads * rows.len / share.len).min(rows.len / 4).clamp(1, 256).ilog2(),
             },
             Op::Update(place) => Method::Update { values: self.cut.share_of_values(value, place) },
@@ -263,16 +263,9 @@ impl<'a> Stages<'a> {
 
     /// Whether `scatter` adds at `indices` that are the same at every step, and in each of its rows.
     fn is_worth_sorting(&self, scatter @ Scatter { place, axis, combine }: &Scatter, indices: Value) -> bool {
-        let is_one_row = place
-            .base
-            .axes
-            .iter()
-            .zip(&place.varies)
-            .enumerate()
-            .all(|(other, (size, varies))| other == *axis || size.0 == 1 || !varies);
         *combine == Combine::Add
             && indices < self.outermost.step
-            && is_one_row
+            && scatter.has_one_row_of_indices()
             && 2 * longest_segment(scatter) < place.base.axes[*axis].0
     }
 
@@ -312,7 +305,7 @@ impl<'a> Stages<'a> {
                 self.add(inputs[0], read);
                 self.add(inputs[1], term);
             }
-            (Method::Prefix { members }, Op::PrefixSum(rows)) => {
+            (Method::Prefix { members }, Op::Prefix(Reduce { rows, .. })) => {
                 let rows_read = self.own(value, *region, self.cut.share(value).len / rows.len * members);
                 let read = rows_read.times(rows.len.div_ceil(members), 1).elsewhere(value, 0).dynamic();
                 self.spend(&read, 12);

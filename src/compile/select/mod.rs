@@ -2,11 +2,12 @@
 //!
 //! [`select`] rewrites a program so that each node is either elementwise work, or has a [`Choice`] of kernel with its
 //! contract. An operation that takes several kernels becomes several nodes. After fusion, [`schedule`] shares out the
-//! work of each matvec, which depends on what was fused with it.
+//! work of each map and matvec, which depends on what was fused with it.
 
 mod attention;
 mod gemm;
 mod loops;
+mod map;
 mod matmul;
 mod matvec;
 mod prefix;
@@ -19,7 +20,7 @@ mod vecmat;
 use super::builder::Builder;
 use crate::graph::{Op, Type};
 use crate::plan::Target;
-use crate::program::{After, Algorithm, Choice, Contract, Group, Matrices, Node, Program, Read, Schedule, Value};
+use crate::program::{After, Algorithm, Choice, Contract, Core, Group, Matrices, Node, Program, Read, Schedule, Value};
 
 struct Selector<'a> {
     target: &'a Target,
@@ -61,6 +62,7 @@ pub fn schedule(program: &Program, target: &Target, group: &Group) -> Schedule {
         Some(Algorithm::Matvec { .. }) => matvec::schedule(program, target, &all()),
         Some(Algorithm::BatchMatvec(_)) => matvec::schedule_batch(target, &all()[0]),
         Some(Algorithm::Vecmat { parts }) => vecmat::schedule(target, &all(), parts),
+        None if matches!(group.core, Core::Map) => map::schedule(program, target, group),
         _ => Schedule::AsChosen,
     }
 }
@@ -70,7 +72,7 @@ impl Selector<'_> {
         let (inputs, ty) = (&node.inputs[..], node.ty);
         match &node.op {
             Op::Reduce(reduce) => self.reduce(*reduce, inputs[0]),
-            Op::PrefixSum(rows) => self.prefix_sum(*rows, inputs[0]),
+            Op::Prefix(prefix) => self.prefix(*prefix, inputs[0]),
             Op::Sort(sort) => self.sort(*sort, inputs[0]),
             Op::GroupRows(grouping) => self.group_rows(*grouping, inputs[0]),
             Op::Scatter(scatter) => self.scatter(scatter, inputs),

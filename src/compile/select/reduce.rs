@@ -1,7 +1,7 @@
 //! Reductions.
 
 use super::Selector;
-use crate::graph::{Op, Reduce, Rows, Type};
+use crate::graph::{Op, Reduce, Reduction, Rows, Type};
 use crate::program::{After, Algorithm, Choice, Contract, Read, Runs, Value};
 
 /// Keeps one thread's share of a row within every adapter's cap on loops.
@@ -11,7 +11,7 @@ const MAX_JOINED: usize = 1 << 22;
 
 impl Selector<'_> {
     /// Long rows are reduced in runs, and then the runs' totals are.
-    pub(super) fn reduce(&mut self, reduce @ Reduce { kind, rows }: Reduce, input: Value) -> Value {
+    pub(super) fn reduce(&mut self, Reduce { kind, rows }: Reduce, input: Value) -> Value {
         let (profile, ty) = (&self.target.profile, self.out.ty(input));
         let fills_gpu = rows.inner == 1 && rows.outer >= profile.round_cores() && rows.len <= LONGEST_RUN;
         let is_short = rows.len <= profile.reduce_one_stage || fills_gpu;
@@ -24,6 +24,15 @@ impl Selector<'_> {
             false => profile.reduce_run,
         };
         let runs = Runs { rows, run };
+        let totals = self.reduce_runs(kind, runs, joins_runs, input);
+        match runs.per_row() {
+            len if len > 1 && !joins_runs => self.reduce(Reduce { kind, rows: Rows { len, ..rows } }, totals),
+            _ => totals,
+        }
+    }
+
+    /// The total of each of `runs`, or if it `joins_runs` that of each row.
+    pub(super) fn reduce_runs(&mut self, kind: Reduction, runs: Runs, joins_runs: bool, input: Value) -> Value {
         let threads_per_run =
             self.threads_per_run(runs).min(if joins_runs { Runs::REDUCE_THREADS } else { usize::MAX });
         let contract = Contract {
@@ -35,10 +44,13 @@ impl Selector<'_> {
             ..Contract::default()
         };
         let choice = Choice { algorithm: Algorithm::Reduce { runs, threads_per_run, joins_runs }, contract };
-        let per_row = if joins_runs { 1 } else { runs.per_row() };
-        let len = rows.outer * per_row * rows.inner;
-        let totals = self.out.kernel(Op::Reduce(reduce), choice, &[input], Type { len, ..ty });
-        if per_row == 1 { totals } else { self.reduce(Reduce { kind, rows: Rows { len: per_row, ..rows } }, totals) }
+        let len = runs.count() / if joins_runs { runs.per_row() } else { 1 };
+        self.out.kernel(
+            Op::Reduce(Reduce { kind, rows: runs.rows }),
+            choice,
+            &[input],
+            Type { len, ..self.out.ty(input) },
+        )
     }
 
     /// Enough to fill the GPU and to load whole sectors, but each with work to do.

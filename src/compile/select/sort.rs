@@ -2,14 +2,67 @@
 
 use super::Selector;
 use super::shaped::Shaped;
-use crate::graph::Prim::{Add, Equal, Less, Minimum, Multiply, Select, ShiftRight, Subtract};
-use crate::graph::{DType, Grouping, Op, Sort, Type};
+use crate::graph::Prim::{
+    Add, And, Equal, Less, LessEqual, Minimum, Multiply, Not, Select, ShiftRight, SortKey, Subtract,
+};
+use crate::graph::{DType, Grouping, Op, Reduction, Rows, Sort, Type};
 use crate::program::{Algorithm, Choice, Contract, Read, Runs, Value};
+
+/// A row is sorted whole unless it is at least this many times as long as what is kept of it.
+const MIN_RATIO: usize = 16;
 
 impl Selector<'_> {
     pub(super) fn sort(&mut self, Sort { rows, keep }: Sort, keys: Value) -> Value {
-        let [_, order] = self.sorted(&Shaped::new(keys, &rows.shape()), 1);
-        self.slice(&order, 1, 0..keep).value
+        self.smallest(&Shaped::new(keys, &rows.shape()), keep).value
+    }
+
+    /// The positions of the `keep` smallest of `keys` along the middle one of their three axes, in order.
+    ///
+    /// If a row is cut into runs, those lie in the `keep` runs whose own smallest are smallest. So for a few of many, one
+    /// pass finds each run's smallest, and only two short rows are sorted.
+    fn smallest(&mut self, keys: &Shaped, keep: usize) -> Shaped {
+        let rows @ Rows { outer, len, inner } = Rows::along(&keys.shape, 1);
+        let is_one_quick_sort = len <= Runs::TILE && outer * len * inner < self.target.profile.map_many_elements;
+        if len < MIN_RATIO * keep || is_one_quick_sort {
+            let [_, order] = self.sorted(keys, 1);
+            return self.slice(&order, 1, 0..keep);
+        }
+        let runs = Runs { rows, run: (len / keep).isqrt().next_power_of_two().min(Runs::TILE) };
+        let minima = self.reduce_runs(Reduction::Min, runs, false, keys.value);
+        let chosen = self.smallest(&Shaped::new(minima, &[outer, runs.per_row(), inner]), keep);
+        // In their own order, so that the earlier of two equal keys stays first.
+        let [chosen, _] = self.sorted(&chosen, 1);
+
+        let [run, bits, mask, largest] =
+            [runs.run, runs.run.ilog2() as usize, runs.run - 1, u32::MAX as usize].map(|number| self.constant(number));
+        let last = self.size(len - 1);
+        // The position in the row of each of these candidates.
+        let position = |selector: &mut Self, candidates: &Shaped| {
+            let (number, within) =
+                (selector.apply(ShiftRight, &[candidates, &bits]), selector.apply(And, &[candidates, &mask]));
+            let its_run = selector.take_along(&chosen, &number, 1);
+            let start = selector.apply(Multiply, &[&its_run, &run]);
+            selector.apply(Add, &[&start, &within])
+        };
+        let all = self.iota(keep * runs.run).reshaped(&[1, keep * runs.run, 1]);
+        let positions = position(self, &all);
+        let (inside, exists) = (self.apply(Minimum, &[&positions, &last]), self.apply(LessEqual, &[&positions, &last]));
+        let candidates = self.computed_at(keys, &inside);
+        let candidates = self.apply(Select, &[&candidates, &largest, &exists]);
+        let best = self.smallest(&candidates, keep);
+        position(self, &best)
+    }
+
+    /// `x` at these `positions` of its middle axis. Keys are computed again from what they were made of, so that they
+    /// need not all be stored.
+    fn computed_at(&mut self, x: &Shaped, positions: &Shaped) -> Shaped {
+        let node = self.out.program.nodes[x.value].clone();
+        let (Op::Elementwise(Not | SortKey), &[input]) = (&node.op, &node.inputs[..]) else {
+            return self.take_along(x, positions, 1);
+        };
+        let taken = self.computed_at(&Shaped::new(input, &x.shape), positions);
+        let ty = Type { len: self.out.ty(taken.value).len, ..node.ty };
+        Shaped { value: self.out.push(node.op, &[taken.value], ty), ..taken }
     }
 
     /// The u32 `keys` in order along `axis`, and where each came from. Runs are sorted in tiles, and then merged.

@@ -36,9 +36,7 @@ impl Terms {
     }
 
     fn nothing(self) -> Expr {
-        // Adding -0 changes no float, not even -0.
-        let is_float_sum = self.kind == Reduction::Sum && self.dtype.is_float();
-        constant(if is_float_sum { (-0f32).to_bits() } else { self.kind.identity(self.dtype) }, self.dtype)
+        constant(self.kind.padding(self.dtype), self.dtype)
     }
 
     fn joined(self, total: Option<Expr>, term: Term) -> Expr {

@@ -1,7 +1,7 @@
 //! The stages that write an item's memory at positions other than a thread's own: updates, scatters and running sums.
 
 use super::item::Element;
-use crate::graph::{Combine, Op, Prim, Rows, Scatter};
+use crate::graph::{Combine, Op, Prim, Reduce, Rows, Scatter};
 use crate::ir::routines::Prefix;
 use crate::ir::{Builtin, Expr, Type};
 use crate::kernels::Builder;
@@ -59,14 +59,13 @@ impl Builder<'_> {
     /// Computes the running sums `value`. Each of a row's `members` takes a run of it, and then adds the runs before.
     pub(super) fn running_sums(&mut self, value: Value, members: usize) {
         let (node, (share, words)) = (&self.program.nodes[value], self.place_of(value));
-        let (Op::PrefixSum(rows), dtype) = (&node.op, node.ty.dtype) else { unreachable!("it is a running sum") };
+        let (Op::Prefix(Reduce { kind, rows }), dtype) = (&node.op, node.ty.dtype) else {
+            unreachable!("it is a running sum")
+        };
         // An odd length keeps the threads in different banks of the memory.
         let (all_rows, run) =
             (share.of_runs(rows.len, rows.inner), if members > 1 { rows.len.div_ceil(members) | 1 } else { rows.len });
-        let (add, nothing) = (
-            |a, b| elementwise(Prim::Add, dtype, [a, b]),
-            constant(if dtype.is_float() { (-0f32).to_bits() } else { 0 }, dtype),
-        );
+        let (add, nothing) = (|a, b| elementwise(kind.prim(), dtype, [a, b]), constant(kind.padding(dtype), dtype));
         // Calls `each` on the elements of one run of `row`.
         let along = |b: &mut Self, row: &Element, member: &Expr, each: &mut dyn FnMut(&mut Self, Element, Expr)| {
             let first = b.first_of_row(*rows, &row.at);

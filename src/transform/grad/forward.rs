@@ -75,7 +75,9 @@ fn call(device: &Device, function: &Function, params: Vec<Dual>) -> Vec<Dual> {
             Op::Call(callee, Callee::Plain | Callee::Composite(_) | Callee::Checkpoint) => call(device, callee, inputs),
             Op::Loop(repeated) => repeat(device, repeated, &inputs),
             Op::Call(..) | Op::Attention(_) => by_transposing(device, op, &inputs, outputs),
-            Op::Reduce(Reduce { kind, .. }) if *kind != Reduction::Sum => by_transposing(device, op, &inputs, outputs),
+            Op::Reduce(Reduce { kind, .. }) | Op::Prefix(Reduce { kind, .. }) if *kind != Reduction::Sum => {
+                by_transposing(device, op, &inputs, outputs)
+            }
             Op::Custom(custom) => no_gradient(&format!("the kernel `{}`", custom.name)),
             Op::Quantize(_) => no_gradient("`quantize`"),
             _ => {

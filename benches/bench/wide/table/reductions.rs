@@ -101,6 +101,10 @@ pub fn orders() -> Vec<Row> {
     vec![
         row("cumsum", FLOATS, terms, |x| x[0].cumsum(1), |x, at| sum((0..=at[1]).map(|j| x[0].at(&[at[0], j])))),
         row("cumsum of columns", &[F32, I32], counts, |x| x[0].cumsum(0), |x, at| sum((0..=at[0]).map(|i| x[0].at(&[i, at[1]])))),
+        row("cummax", &[F32, I32], matrix, |x| x[0].cummax(1), |x, at| (0..=at[1]).map(|j| x[0].at(&[at[0], j])).fold(f64::MIN, f64::max)),
+        row("cummin", &[F32], matrix, |x| x[0].cummin(0), |x, at| (0..=at[0]).map(|i| x[0].at(&[i, at[1]])).fold(f64::MAX, f64::min)),
+        row("cumprod", &[F32], terms, |x| (&x[0] / 64 + 1).cumprod(0), |x, at| (0..=at[0]).map(|i| x[0].at(&[i, at[1]]) / 64.0 + 1.0).product()),
+        row("logcumsumexp", &[F32], matrix, |x| x[0].logcumsumexp(1), |x, at| sum((0..=at[1]).map(|j| x[0].at(&[at[0], j]).exp())).ln()),
         row("cumsum of all", &[F32], terms, |x| x[0].flatten().cumsum(0), |x, at| sum((0..=at[0]).map(|i| x[0].flat(i)))),
         row("sort", NUMBERS, counts, |x| x[0].sort(1), |x, at| x[0].at(&[at[0], order(x[0].unnudged().row(&at[..1]))[at[1]]])),
         row("sort of all", &[F32], |d| vec![signed([d.len() / 4])], |x| x[0].sort(0), |x, at| sorted(x[0].all())[at[0]]).without_gradient(),
