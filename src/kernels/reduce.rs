@@ -134,7 +134,7 @@ impl Reduce<'_> {
         let (part, width) = (code.snapshot("part", run / &inner % &per_row), code.variable("width", 1.into()));
         code.repeat_while(width.less(&per_row), levels, |code| {
             // A fork is named by the first run of its right side.
-            let right = code.snapshot("right", (&part / &width | 1) * &width);
+            let right = code.snapshot("right", ((&part / &width) | 1) * &width);
             code.when(right.less(&per_row), |code| {
                 let place = run + (&right - &part) * &inner;
                 let other = code.snapshot("other", Expr::call("meet_float", [place, stage.total.clone()], Type::U32));

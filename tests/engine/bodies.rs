@@ -10,7 +10,7 @@ use lazuli::{
 };
 use proptest::prelude::*;
 
-const KINDS: usize = 23;
+const KINDS: usize = 25;
 
 /// Some operations that keep the shape, each from a kind and a seed.
 #[derive(Clone, Copy)]
@@ -104,6 +104,11 @@ impl Body<'_> {
             18 => x + Key::new(gpu, rng.bits()).fold_in(&trips).randint(x.shape(), 0..7),
             19 => x + along_last(&along_last(&(other + 3).cumsum(axis)).searchsorted(&along_last(x), Side::Right)),
             20 => grad(y, |x| (x.flip(axis) * &x * other).cumsum(axis).sum(..)),
+            23 => fori_loop(0..size.min(4) as i32, y, |i, x| tamed(x.take(&i, axis).expand_dims(axis) * 2 - &x)),
+            24 => fori_loop(0..size.min(3) as i32, y + other, |i, mut x| {
+                x.update(axis, &i, &x.flip(axis).slice(axis, ..1));
+                x
+            }),
             21 => checkpoint(y, |x| self.run(x)) + custom_vjp(other.clone(), |x| x * 2, |_, _, g| g * 2),
             _ => {
                 (x.astype(rng.pick(&[DType::F16, DType::BF16])) + 1).cumsum(axis).minimum(1).astype(DType::F32)
@@ -150,9 +155,17 @@ fn check_lanes(device: &Device, seed: u64, steps: &[(usize, u64)]) {
 fn check_by_hand(seed: u64, steps: &[(usize, u64)]) {
     let mut rng = Rng(seed);
     let (mut shape, batch) = (shape(&mut rng), rng.below(3));
-    shape.insert(batch, if shape.iter().product::<usize>() < 40 { rng.pick(&[2, 70, 9000]) } else { 5 });
-    let run =
-        |gpu| Body { steps, batch: Some(batch), has_gradient: false }.scanned(numbers(gpu, &mut Rng(seed), &shape));
+    shape.insert(batch, if shape.iter().product::<usize>() < 40 { rng.pick(&[1, 2, 70, 9000]) } else { 5 });
+    let body = Body { steps, batch: Some(batch), has_gradient: false };
+    let run = |gpu| {
+        let x = numbers(gpu, &mut Rng(seed), &shape);
+        // Without a carry, the rows can be cut more finely than what they are made of.
+        if seed.is_multiple_of(2) {
+            body.scanned(x)
+        } else {
+            scan((), lazuli::stack(&[&x, &-&x], 0), |(), x| ((), body.run(x))).1
+        }
+    };
     assert_same("batched by hand", &run(gpu()), &run(unfused()));
 }
 

@@ -112,6 +112,22 @@ fn a_summary_across_chains_is_computed_after_the_kernel() {
 }
 
 #[test]
+fn an_item_may_need_only_part_of_what_an_inner_loop_or_an_update_needs_whole() {
+    let eliminate: fn(Array) -> Array = |x| fori_loop(0..10, x, |i, x| &x - 0.5 * x.take(&i, 1).expand_dims(1));
+    let patch: fn(Array) -> Array = |x| {
+        let mut y = x.exp();
+        let last = y.flatten().at(0, -1);
+        y.update(1, 3, &(x.slice(1, ..1) + last));
+        y
+    };
+    for (body, rows) in [(eliminate, 2), (patch, 2), (patch, 6)] {
+        let run = |gpu: &Device| scan((), Rng(1).array(gpu, &[2, rows, 10]), |(), x| ((), body(x))).1;
+        assert!(is_kernel(&run(gpu())));
+        assert_relative("rows", &values(&run(gpu())), &values(&run(unfused())), 2e-5);
+    }
+}
+
+#[test]
 fn fixed_indices_are_sorted_before_the_loop() {
     // Groups of very different sizes, some of them empty.
     let run = |gpu: &Device| {
@@ -134,22 +150,19 @@ fn more_arrays_than_bindings_are_packed() {
     for device in [gpu(), portable()] {
         let run = |gpu: &Device| {
             let numbers = |i: usize| (gpu.arange(35) * i % 5).astype(DTYPES[i % 6]).reshape([7, 5]);
-            let (starts, tables) = (Vec::from_iter((0..20).map(numbers)), Vec::from_iter((20..40).map(numbers)));
-            let (lasts, stacks) = scan_n(starts, 40_000, |carries| {
-                let next = Vec::from_iter(
-                    carries
-                        .iter()
-                        .zip(&tables)
-                        .map(|(c, table)| ((c + table.astype(c.dtype())) % 11).astype(c.dtype())),
-                );
-                (next, [carries[1].at(0, 3).at(0, 2), carries[5].at(0, 3).at(0, 2)])
+            let (starts, tables) = (Vec::from_iter((0..20).map(numbers)), Vec::from_iter((21..41).map(numbers)));
+            // The inner loop makes the steps too long for one dispatch on lavapipe.
+            let ((lasts, count), stacks) = scan_n((starts, gpu.scalar(0)), 20, |(carries, count)| {
+                let add = |(c, table): (&Array, &Array)| (c + table.astype(c.dtype())).minimum(50).astype(c.dtype());
+                let rows = [1, 5].map(|i| carries[i].at(0, 3).at(0, 2));
+                ((Vec::from_iter(carries.iter().zip(&tables).map(add)), fori_loop(0..4000, count, |_, n| n + 1)), rows)
             });
-            let rows = stacks.map(|stack| stack.slice(0, 39_990..));
-            lazuli::concatenate(&Vec::from_iter(lasts.iter().chain(&rows).map(|x| x.astype(DType::F32).flatten())), 0)
+            let all = lasts.iter().chain(&stacks).chain([&count]);
+            lazuli::concatenate(&Vec::from_iter(all.map(|x| x.astype(DType::F32).flatten())), 0)
         };
-        let after = |i: usize, at: usize, steps: usize| ((at * i % 5 + steps * (at * (i + 20) % 5)) % 11) as f64;
-        let lasts = (0..20 * 35).map(|n| after(n / 35, n % 35, 40_000));
-        let rows = [1, 5].into_iter().flat_map(|i| (39_990..40_000).map(move |step| after(i, 17, step)));
+        let after = |i: usize, at: usize, steps: usize| (at * i % 5 + steps * (at * (i + 21) % 5)).min(50) as f64;
+        let lasts = (0..20 * 35).map(|n| after(n / 35, n % 35, 20));
+        let rows = [1, 5].into_iter().flat_map(|i| (0..20).map(move |step| after(i, 17, step))).chain([80_000.0]);
         assert!(is_kernel(&run(device)));
         assert_eq!(values(&run(device)), Vec::from_iter(lasts.chain(rows)));
     }

@@ -3,6 +3,7 @@
 use crate::graph::Op;
 use crate::plan::{Caps, TuningProfile};
 use crate::program::{Body, Program, Value};
+use rustc_hash::FxHashMap;
 
 /// What a core is taken to have: threads that run in lockstep, such sets that it advances at once, and the most
 /// workgroups, threads and words of workgroup memory that it holds.
@@ -74,6 +75,10 @@ impl Replay {
     pub fn of(program: &Program, node: Value, body: &Body) -> Self {
         // Each output is stored, and loaded again by the next step.
         let stored = body.carries.iter().chain(&body.rows).map(|&value| program.ty(value).len).sum::<usize>();
+        let mut views = FxHashMap::<Value, usize>::default();
+        for view in program.nodes[body.step..node].iter().filter(|node| matches!(node.op, Op::View(_))) {
+            *views.entry(view.inputs[0]).or_default() += 1;
+        }
         let mut step = Self { dispatches: 1.0, instructions: 32.0 * stored as f64 };
         for value in (body.step..node).filter(|&value| program.region(value) == body.region && !program.is_free(value))
         {
@@ -93,6 +98,10 @@ impl Replay {
                 Op::Update(_) => (1.0, 32.0 * program.ty(node.inputs[1]).len as f64),
                 Op::Reduce(_) => (1.0, 16.0 * first_len as f64),
                 op => match op.pointwise_cost() {
+                    // What is read through several views is stored.
+                    Some(cost) if views.get(&value).is_some_and(|&views| views > 1) => {
+                        (1.0, ((cost + 32) * node.ty.len) as f64)
+                    }
                     Some(cost) => (0.0, ((cost + 1) * node.ty.len) as f64),
                     None => (4.0, 128.0 * node.inputs.iter().map(|&input| program.ty(input).len).sum::<usize>() as f64),
                 },

@@ -88,7 +88,28 @@ impl Cut<'_> {
 
     /// What an item has of `value`, which is in the loop.
     pub fn share(&self, value: Value) -> Share {
+        // The last value of a carry is that carry, of which the loop may need more than what follows it does.
+        let node = &self.program.nodes[value];
+        let carry =
+            if let Op::Part(part) = node.op { self.program.bodies[&node.inputs[0]].carries.get(part) } else { None };
+        let value = carry.copied().unwrap_or(value);
         self.share_for(self.need(value), self.program.ty(value).len)
+    }
+
+    /// The most elements or terms that an item has of any one operation.
+    pub fn widest(&self) -> usize {
+        let needed = (self.first..).zip(&self.needs).filter(|(_, need)| **need != Need::Nothing);
+        let widths = needed.map(|(value, &need)| {
+            let node = &self.program.nodes[value];
+            let terms = match &node.op {
+                Op::Reduce(reduce) => reduce.rows.len,
+                Op::Matmul(matmul) => matmul.k,
+                Op::Scatter(Scatter { place, axis, .. }) => place.base.axes[*axis].0,
+                _ => usize::from(!self.program.is_free(value)),
+            };
+            self.share_for(need, node.ty.len).len * terms
+        });
+        widths.chain(self.rows.iter().map(|row| row.len)).max().unwrap_or(1)
     }
 
     fn share_for(&self, need: Need, len: usize) -> Share {

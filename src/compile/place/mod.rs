@@ -101,21 +101,26 @@ fn best_kernel(program: &Program, target: &Target, node: Value, body: &Body) -> 
     check_operations(program, target, node, body)?;
     let (mut best, mut obstacle) = (None::<Candidate>, None);
     for cut in items::cuts(program, node, body) {
-        let most = target.caps.max_threads.min(target.profile.loop_max_threads);
+        // An item has no use for many more threads than it has elements or terms.
+        let useful = match cut.widest() {
+            ..=4 => 1,
+            widest => (2 * widest).max(LOCKSTEP),
+        };
+        let (most, mut reason) = (useful.min(target.caps.max_threads).min(target.profile.loop_max_threads), None);
         for threads in THREADS.into_iter().filter(|&threads| threads <= most) {
             match candidate(program, target, (node, body), &cut, threads) {
                 Ok(new) if best.as_ref().is_none_or(|best| new.cycles < best.cycles) => best = Some(new),
-                Ok(_) => {}
-                Err(reason) if threads == Caps::MAX_SUBGROUP_THREADS.min(most) => _ = obstacle.get_or_insert(reason),
-                Err(_) => {}
+                Err(why) if threads <= Caps::MAX_SUBGROUP_THREADS => reason = Some(why),
+                _ => {}
             }
         }
+        obstacle = obstacle.or(reason);
         // Coarser cuts only help by repeating less. Splitting a few keys is not worth saving.
         if cut.repeated_work <= cut.own_work + 1024 {
             break;
         }
     }
-    let best = best.ok_or_else(|| obstacle.expect("a workgroup was tried"))?;
+    let best = best.ok_or_else(|| obstacle.expect("something was tried"))?;
     let slowdown = best.cycles / Replay::of(program, node, body).cycles(&target.profile, best.diverges);
     if slowdown > 1.0 {
         let is_computed = |&value: &Value| !program.is_free(value);

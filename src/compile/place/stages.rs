@@ -411,6 +411,7 @@ impl<'a> Stages<'a> {
         if let (Some(read), None) = (last.next(), last.next())
             && read.is_target
             && read.region == node.region
+            && self.stages[&read.position].share == stage.share
         {
             self.lifetimes.same_place.insert(read.position, value);
         }
