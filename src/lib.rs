@@ -55,8 +55,8 @@ pub use error::{Error, Result};
 pub use graph::DType;
 pub use half::{bf16, f16};
 pub use ops::{
-    Attention, Axes, INFER, KeepDims, Kernel, Operand, Quantized, Rope, RowMap, Side, Sparsity, Weight, concatenate,
-    stack,
+    Attention, Axes, INFER, KeepDims, Kernel, Operand, Quantized, Rope, RowMap, Side, Sparsity, Triangle, Weight,
+    concatenate, einsum, stack,
 };
 pub use plan::{LoopPath, MatvecShape, Plan, TileShape, Tuning};
 pub use runtime::{Adapter, Counters, Fault, KernelTime, Memory, Profile, Restriction, Source, adapters};
@@ -78,6 +78,7 @@ pub use wgpu;
 #[doc = include_str!("../docs/loops.md")]
 #[doc = include_str!("../docs/random.md")]
 #[doc = include_str!("../docs/gradients.md")]
+#[doc = include_str!("../docs/linalg.md")]
 #[doc = include_str!("../docs/kernels.md")]
 #[doc = include_str!("../docs/embedding.md")]
 #[doc = include_str!("../docs/products.md")]

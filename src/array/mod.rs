@@ -10,6 +10,7 @@ mod ndarray;
 mod options;
 mod pending;
 mod read;
+pub(crate) mod repeat;
 pub(crate) mod trace;
 mod weak;
 

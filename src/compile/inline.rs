@@ -2,7 +2,7 @@
 
 use super::MAX_ELEMENTS;
 use super::builder::Builder;
-use crate::graph::{Callee, Custom, DType, Function, Loop, Node, Op, Prim, Type};
+use crate::graph::{Callee, Custom, DType, Function, Loop, Node, Op, Prim, Trips, Type};
 use crate::program::{Body, Placement, Program, Role, Value};
 use crate::{Error, Result};
 use rustc_hash::FxHashMap;
@@ -52,6 +52,11 @@ impl Inliner {
                     }
                     parts.insert(index, self.call(callee, &arguments, &needs.results[&index])?);
                     self.out.checkpoint = outer;
+                }
+                // A single step is a loop only so as to be one kernel. Inside another loop, it is part of that one's.
+                Op::Loop(repeated) if repeated.trips == Trips::ONCE && self.out.region != 0 => {
+                    let params = [&[Some(self.out.constant(0, DType::U32))], &arguments[..]].concat();
+                    parts.insert(index, self.call(&repeated.body, &params, &needs.results[&index])?);
                 }
                 Op::Loop(repeated) => {
                     _ = parts.insert(index, self.repeat(repeated, &arguments, &needs.results[&index])?)

@@ -146,6 +146,8 @@ pub enum Trips {
 impl Trips {
     /// A branch is a loop that runs once or not at all.
     pub const IF: Self = Self::While { most: Some(1) };
+    /// A single step.
+    pub const ONCE: Self = Self::Counted { steps: 1, reverse: false };
 
     /// The most steps that it takes, if there is a bound.
     pub fn most(self) -> Option<usize> {

@@ -5,6 +5,7 @@
 
 mod arena;
 mod batch;
+mod composite;
 mod dtype;
 mod extract;
 mod function;
@@ -15,12 +16,13 @@ mod op;
 mod prim;
 
 pub use arena::{Arena, Escaped, Id, Trace};
+pub use composite::{Composite, System, Triangular};
 pub use dtype::{DType, Type};
 pub use extract::Snapshot;
 pub use function::{Function, Inputs, Loop, Node, Trips, join};
 pub use layout::{Layout, Shift};
 pub use op::{
-    Attention, Callee, Check, Combine, Composite, Custom, Grouping, Indexed, Matmul, Op, Reduce, Reduction, Routing,
-    Rows, Scatter, Search, Sort,
+    Attention, Callee, Check, Combine, Custom, Grouping, Indexed, Matmul, Op, Reduce, Reduction, Routing, Rows,
+    Scatter, Search, Sort,
 };
 pub use prim::Prim;

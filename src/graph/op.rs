@@ -1,6 +1,6 @@
 //! The operations that a node can be. They say what is computed, and never how.
 
-use super::{DType, Function, Layout, Loop, Prim};
+use super::{Composite, DType, Function, Layout, Loop, Prim};
 use crate::quant::Format;
 use std::ops::Range;
 use std::sync::Arc;
@@ -99,20 +99,12 @@ impl Op {
 pub enum Callee {
     /// A user's function.
     Plain,
-    /// The definition of an operation in plainer ones. Whatever has no rule of its own for it uses that.
+    /// The definition of an operation in plainer ones, which the compiler inlines. Transforms have rules for it.
     Composite(Composite),
     /// A function that its gradient computes again. It shares no work with any other call, or that would be stored.
     Checkpoint,
     /// A function whose gradient is this other function, from `custom_vjp`.
     WithGradient(Arc<Function>),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Composite {
-    /// `[..., size, size]`
-    Cholesky { size: usize },
-    /// `[..., size, size], [..., size, columns]`
-    Solve { size: usize, columns: usize },
 }
 
 /// One call of a user's shader.

@@ -11,26 +11,29 @@ use std::sync::{Arc, LazyLock, Mutex};
 
 const MAX_DEFINITIONS: NonZeroUsize = NonZeroUsize::new(64).unwrap();
 
-/// The operation `kind` of `inputs`. Its `definition` is traced once for each set of shapes, if it captures no array.
-/// So its numbers should be `fixed`.
+/// The operation `kind` of `inputs`. Its `definition` is traced once for each set of shapes.
+///
+/// The definition must capture no array, so its numbers are `fixed`. It must check no index, and end on any input.
 #[track_caller]
-pub(super) fn composite(kind: Composite, inputs: &[&Array], definition: fn(&[Array]) -> Array) -> Array {
+pub(super) fn composite(
+    kind: Composite,
+    inputs: &[Array],
+    definition: impl FnOnce(&[Array]) -> Vec<Array>,
+) -> Vec<Array> {
     // They belong to no device, so they keep none open.
     type Definitions = LruCache<(Composite, Vec<Spec>), (Arc<Function>, Vec<Spec>)>;
     static DEFINITIONS: LazyLock<Mutex<Definitions>> = LazyLock::new(|| Mutex::new(LruCache::new(MAX_DEFINITIONS)));
 
-    let (device, key) = (inputs[0].device(), (kind, Vec::from_iter(inputs.iter().copied().map(Spec::of))));
+    let (device, key) = (inputs[0].device(), (kind, Vec::from_iter(inputs.iter().map(Spec::of))));
     let known = lock(&DEFINITIONS).get(&key).cloned();
-    let traced =
-        known.map(|(function, outputs)| Traced { function, outputs, captures: Vec::new() }).unwrap_or_else(|| {
-            let mut tracer = Tracer::new(device);
-            let result = definition(&tracer.params(key.1.clone()));
-            let traced: Traced = tracer.finish(&[result]);
-            if traced.captures.is_empty() {
-                lock(&DEFINITIONS).put(key, (traced.function.clone(), traced.outputs.clone()));
-            }
-            traced
-        });
-    let inputs = device.ids(inputs.iter().copied().chain(&traced.captures));
-    device.parts(Op::Call(traced.function, Callee::Composite(kind)), inputs, &traced.outputs).remove(0)
+    let (function, outputs) = known.unwrap_or_else(|| {
+        let mut tracer = Tracer::new(device);
+        tracer.may_not_run = true;
+        let results = definition(&tracer.params(key.1.clone()));
+        let Traced { function, outputs, captures }: Traced = tracer.finish(&results);
+        assert!(captures.is_empty(), "the definition of {kind:?} captures {captures:?}");
+        lock(&DEFINITIONS).put(key, (function.clone(), outputs.clone()));
+        (function, outputs)
+    });
+    device.parts(Op::Call(function, Callee::Composite(kind)), device.ids(inputs), &outputs)
 }

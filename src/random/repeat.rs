@@ -1,6 +1,7 @@
 //! Repetition whose length depends on the draws.
 
-use crate::transform::{flatten, repeat_masked, unflatten};
+use crate::array::repeat::repeat_masked;
+use crate::transform::{flatten, unflatten};
 use crate::{Array, DType, Tree};
 
 /// Runs `body` on each element for as long as its `condition` is true, but at most `most` times.

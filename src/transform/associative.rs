@@ -1,6 +1,6 @@
 //! Running totals under any associative operation.
 
-use super::repeat::check_carry;
+use super::carry::check_carry;
 use super::tree::{flatten, unflatten};
 use crate::{Array, Tree, concatenate, stack, vmap};
 

@@ -1,7 +1,7 @@
 //! Choosing on the GPU which work to do.
 
-use super::masked::repeat_masked;
 use super::tree::{flatten, unflatten};
+use crate::array::repeat::repeat_masked;
 use crate::array::trace::{Traced, Tracer};
 use crate::ops::operand::fixed;
 use crate::{Array, DType, Device, Structure, Tree};

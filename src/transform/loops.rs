@@ -1,9 +1,9 @@
 //! Loops that only carry a state.
 
-use super::masked::repeat_masked;
-use super::repeat::{Repeat, check_carry};
+use super::carry::check_carry;
 use super::tree::{flatten, unflatten};
 use crate::array::Spec;
+use crate::array::repeat::{Repeat, repeat_masked};
 use crate::array::trace::{Traced, Tracer};
 use crate::graph::Trips;
 use crate::{Array, DType, Tree};

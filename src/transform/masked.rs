@@ -1,32 +1,10 @@
-//! Loops and branches whose bodies are harmless where their condition is false, as [`Trips::While`] asks.
+//! Loops and branches whose bodies are harmless where their condition is false, as [`Trips::While`](crate::graph::Trips::While) asks.
 
 use super::interpret::{add, interpret};
-use super::repeat::Repeat;
 use crate::Array;
+use crate::array::repeat::Repeat;
 use crate::array::trace::Traced;
-use crate::graph::{Callee, Function, Op, Trips};
-
-/// Repeats `body` while `first`, and then the condition that it gives with its carries, is true.
-///
-/// The condition is one bool, or its axes are the first of every carry. `body` gets the condition, the step and the
-/// carries, and must do no harm if no element of the condition is true.
-#[track_caller]
-pub fn repeat_masked(
-    most: Option<usize>,
-    first: Array,
-    inits: Vec<Array>,
-    body: impl FnOnce(&Array, &Array, &[Array]) -> (Array, Vec<Array>),
-) -> Vec<Array> {
-    let repeat = Repeat::new(&first.device().clone(), Trips::While { most }, [vec![first], inits].concat());
-    let (again, next) = body(&repeat.carries[0], &repeat.step, &repeat.carries[1..]);
-    let (condition, mut masked) = (&repeat.carries[0], Vec::new());
-    for (new, old) in [again].into_iter().chain(next).zip(&repeat.carries) {
-        let mut axes = if condition.size() == 1 { Vec::new() } else { condition.shape().to_vec() };
-        axes.resize(old.ndim(), 1);
-        masked.push(if new.id() == old.id() { new } else { condition.shaped(&axes).select(new, old) });
-    }
-    repeat.finish(masked, Vec::new()).0.split_off(1)
-}
+use crate::graph::{Callee, Function, Op};
 
 impl Traced {
     /// Calls the function so that, unless the one bool `is_active`, it fails no check and no loop in it goes on.
@@ -64,6 +42,7 @@ fn masked(function: &Function, params: Vec<Array>, is_active: &Array) -> Vec<Arr
 fn can_do_harm(op: &Op) -> bool {
     match op {
         Op::Checked(_) => true,
+        Op::Call(_, Callee::Composite(_)) => false,
         Op::Loop(repeated) if repeated.trips.has_condition() => true,
         Op::Loop(repeated) => repeated.body.nodes.iter().any(|node| can_do_harm(&node.op)),
         Op::Call(callee, _) => callee.nodes.iter().any(|node| can_do_harm(&node.op)),

@@ -2,13 +2,13 @@
 
 mod associative;
 mod branches;
+mod carry;
 mod chunks;
 mod compiled;
 mod grad;
 mod interpret;
 mod loops;
 mod masked;
-mod repeat;
 mod scan;
 mod tree;
 mod vmap;
@@ -21,7 +21,6 @@ pub use grad::{
     Pullback, checkpoint, custom_vjp, grad, hessian, jacfwd, jacrev, jvp, stop_gradient, value_and_grad, vjp,
 };
 pub use loops::{bounded_while_loop, fori_loop, while_loop};
-pub(crate) use masked::repeat_masked;
 pub use scan::{Scan, scan, scan_n};
 pub use tree::{Structure, Tree, tree_map, tree_zip};
 pub(crate) use tree::{flatten, unflatten};

@@ -1,8 +1,9 @@
 //! Loops that carry a state and stack their outputs.
 
-use super::repeat::{Repeat, check_carry};
+use super::carry::check_carry;
 use super::tree::{flatten, unflatten};
 use crate::array::Spec;
+use crate::array::repeat::Repeat;
 use crate::array::trace::{Traced, Tracer};
 use crate::graph::Trips;
 use crate::{Array, DType, Device, Structure, Tree};

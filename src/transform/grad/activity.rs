@@ -17,11 +17,15 @@ pub fn nodes(function: &Function, params: &[bool]) -> Vec<Vec<bool>> {
                 vec![whole[*part.min(&(whole.len() - 1))]]
             }
             Op::Stop => vec![false],
-            Op::Call(callee, Callee::Plain | Callee::Composite(_) | Callee::Checkpoint) => results(callee, &inputs()),
+            Op::Call(callee, Callee::Plain | Callee::Checkpoint) => results(callee, &inputs()),
             Op::Call(callee, Callee::WithGradient(rule)) => {
                 let (inputs, types) = (inputs(), callee.result_types());
                 let varies = inputs[..rule.results.len()].contains(&true);
                 callee.results.iter().zip(types).map(|(&y, ty)| inputs[y] || varies && ty.dtype.is_float()).collect()
+            }
+            Op::Call(callee, Callee::Composite(_)) => {
+                let varies = inputs().contains(&true);
+                callee.result_types().map(|ty| varies && ty.dtype.is_float()).collect()
             }
             Op::Loop(repeated) => settle(repeated, &inputs()).1,
             op => {
@@ -78,9 +82,7 @@ pub fn reached(function: &Function, seeded: &[bool]) -> Vec<bool> {
         }
         let inputs = match &node.op {
             Op::Stop => vec![false],
-            Op::Call(callee, Callee::Plain | Callee::Composite(_) | Callee::Checkpoint) => {
-                self::reached(callee, &parts[&index])
-            }
+            Op::Call(callee, Callee::Plain | Callee::Checkpoint) => self::reached(callee, &parts[&index]),
             Op::Loop(repeated) => reached_in_loop(&repeated.body, repeated.carries, &parts[&index]).split_off(1),
             op => vec![op.has_parts() || passes(op, DType::F32, node.ty.dtype); node.inputs.len()],
         };

@@ -5,10 +5,10 @@ use super::elementwise::{times_slope, wide};
 use super::tape::no_gradient;
 use super::{check_floats, check_like, vjp};
 use crate::array::Spec;
+use crate::array::repeat::Repeat;
 use crate::array::trace::Tracer;
 use crate::graph::{Callee, Function, Loop, Matmul, Op, Prim, Reduce, Reduction, Type};
 use crate::transform::interpret::{add, interpret};
-use crate::transform::repeat::Repeat;
 use crate::transform::tree::{flatten, unflatten};
 use crate::{Array, DType, Device, Tree};
 
@@ -72,7 +72,7 @@ fn call(device: &Device, function: &Function, params: Vec<Dual>) -> Vec<Dual> {
         let varies = *op != Op::Stop && inputs.iter().any(|input| input.tangent.is_some());
         match op {
             _ if !varies => add(device, op, &values, outputs).into_iter().map(Dual::constant).collect(),
-            Op::Call(callee, Callee::Plain | Callee::Composite(_) | Callee::Checkpoint) => call(device, callee, inputs),
+            Op::Call(callee, Callee::Plain | Callee::Checkpoint) => call(device, callee, inputs),
             Op::Loop(repeated) => repeat(device, repeated, &inputs),
             Op::Call(..) | Op::Attention(_) => by_transposing(device, op, &inputs, outputs),
             Op::Reduce(Reduce { kind, .. }) if *kind != Reduction::Sum => by_transposing(device, op, &inputs, outputs),

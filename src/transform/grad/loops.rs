@@ -2,8 +2,8 @@
 
 use super::activity::{reached_in_loop, settle};
 use super::tape::{Entry, Pass, Slot, Tape};
+use crate::array::repeat::Repeat;
 use crate::graph::{Callee, Function, Inputs, Loop, Node, Op, Trips, Type};
-use crate::transform::repeat::Repeat;
 use crate::{Array, DType, INFER};
 use std::ops::Range;
 

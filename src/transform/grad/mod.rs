@@ -10,6 +10,7 @@ mod custom;
 mod elementwise;
 mod forward;
 mod jacobians;
+mod linalg;
 mod loops;
 mod movement;
 mod products;

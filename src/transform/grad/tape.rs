@@ -55,9 +55,7 @@ impl Tape {
             let inputs = || Vec::from_iter(node.inputs.iter().map(|&input| own(&slots[input])));
             slots.push(match (&node.op, node.inputs.first().map(|&first| &slots[first])) {
                 (Op::Part(part), Some(Err(results))) => Ok(results[*part]),
-                (Op::Call(callee, Callee::Plain | Callee::Composite(_)), _) if active.contains(&true) => {
-                    Err(self.record(callee, &inputs()))
-                }
+                (Op::Call(callee, Callee::Plain), _) if active.contains(&true) => Err(self.record(callee, &inputs())),
                 _ => Ok(self.apply(node, inputs(), &active)),
             });
         }
@@ -97,7 +95,7 @@ impl Tape {
         }
         self.entries.push(Entry { op: op.clone(), inputs, value, active, parts: vec![None; activity.len()], history });
         // A rule is given all of the outputs, even those that nothing else uses.
-        if let Op::Call(callee, Callee::WithGradient(_)) = op {
+        if let Op::Call(callee, Callee::WithGradient(_) | Callee::Composite(_)) = op {
             for (part, ty) in callee.result_types().enumerate() {
                 self.apply(&Node { op: Op::Part(part), ..Node::input(ty) }, vec![slot], &activity[part..=part]);
             }
@@ -181,6 +179,7 @@ impl<'a> Pass<'a> {
     fn back_from_parts(&mut self, entry: &Entry, cotangents: &[Option<Array>]) {
         match &entry.op {
             Op::Call(_, Callee::WithGradient(rule)) => self.custom(rule, &entry.inputs, &entry.parts, cotangents),
+            Op::Call(_, Callee::Composite(kind)) => self.composite(*kind, entry, cotangents),
             Op::Call(callee, Callee::Checkpoint) => self.checkpoint(callee, &entry.inputs, cotangents),
             Op::Loop(repeated) if repeated.trips == Trips::IF => self.branch(repeated, entry, cotangents),
             Op::Loop(repeated) => self.repeat(repeated, entry, cotangents),

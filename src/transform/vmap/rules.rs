@@ -4,11 +4,12 @@
 //! share, go into calls and loops, and take the lanes one after another where there is no other way.
 
 use crate::array::Spec;
+use crate::array::repeat::Repeat;
 use crate::array::trace::{Traced, Tracer};
-use crate::graph::{Attention, Callee, Function, Indexed, Layout, Loop, Matmul, Op, Search, Trips, Type};
+use crate::graph::{Attention, Callee, Composite, Function, Indexed, Layout, Loop, Matmul, Op, Search, Trips, Type};
+use crate::ops::linalg;
 use crate::transform::interpret::{add, interpret};
-use crate::transform::repeat::Repeat;
-use crate::{Array, Device};
+use crate::{Array, Device, INFER};
 
 /// A flat value of the function that is being mapped.
 #[derive(Clone)]
@@ -75,6 +76,7 @@ impl Batcher {
             _ if lanes == 0 => types.iter().map(|ty| self.device.zeros([0], ty.dtype)).collect(),
             (Op::Call(callee, Callee::Plain), _) => return self.call(callee, inputs.to_vec()),
             (Op::Loop(repeated), _) => return self.repeat(repeated, inputs),
+            (Op::Call(_, Callee::Composite(kind)), _) => self.composite(*kind, inputs),
             (Op::Call(callee, kind), _) => self.special_call(callee, kind, inputs),
             (Op::Gather(place), [source, index]) => {
                 let (op, inputs) = self.gather(place, source, index);
@@ -157,6 +159,14 @@ impl Batcher {
                 .t()
                 .flatten()
         })
+    }
+
+    /// The same operation with the lanes as one more batch axis, along which shared inputs broadcast.
+    fn composite(&self, kind: Composite, inputs: &[Lanes]) -> Vec<Array> {
+        let matrices = inputs.iter().zip(kind.input_shapes()).map(|(input, [rows, columns])| {
+            input.array().reshape([if input.is_own() { self.lanes } else { 1 }, INFER, rows, columns])
+        });
+        linalg::apply(kind, &Vec::from_iter(matrices)).iter().map(Array::flatten).collect()
     }
 
     /// `function` as a function of parameters of which those that are `own` have lanes. All its results have.

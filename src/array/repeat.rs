@@ -1,9 +1,9 @@
 //! The one loop node that every kind of loop is made of.
 
-use crate::array::Spec;
-use crate::array::trace::Tracer;
+use super::Spec;
+use super::trace::Tracer;
 use crate::graph::{Function, Loop, Op, Trips};
-use crate::{Array, DType, Device, Structure};
+use crate::{Array, DType, Device};
 use std::panic::Location;
 use std::sync::Arc;
 
@@ -31,6 +31,12 @@ impl Repeat {
         Self { carries, tracer, inits, trips, site: Location::caller(), step }
     }
 
+    /// Keeps in the body even the work that is the same at every step.
+    pub fn without_hoisting(mut self) -> Self {
+        self.tracer.may_not_run = true;
+        self
+    }
+
     /// Says that a transform has made it from `original`, whose place in the user's code it takes.
     pub fn made_from(self, original: &Loop) -> Self {
         Self { site: original.site, ..self }
@@ -55,21 +61,24 @@ impl Repeat {
     }
 }
 
-/// Panics unless a body gave back a carry like the one that it was given.
+/// Repeats `body` while `first`, and then the condition that it gives with its carries, is true.
+///
+/// The condition is one bool, or its axes are the first of every carry. `body` gets the condition, the step and the
+/// carries, and must do no harm if no element of the condition is true.
 #[track_caller]
-pub fn check_carry(operation: &str, before: (&[Array], &Structure), after: (&[Array], &Structure)) {
-    let paths = || before.1.paths("carry");
-    assert!(
-        before.1 == after.1,
-        "{operation}: the body was given {:?}, and returned {:?}",
-        paths(),
-        after.1.paths("carry")
-    );
-    for (leaf, (old, new)) in before.0.iter().zip(after.0).enumerate() {
-        assert!(
-            Spec::of(old) == Spec::of(new),
-            "{operation}: the body changed `{}` from {old:?} to {new:?}",
-            paths()[leaf]
-        );
+pub fn repeat_masked(
+    most: Option<usize>,
+    first: Array,
+    inits: Vec<Array>,
+    body: impl FnOnce(&Array, &Array, &[Array]) -> (Array, Vec<Array>),
+) -> Vec<Array> {
+    let repeat = Repeat::new(&first.device().clone(), Trips::While { most }, [vec![first], inits].concat());
+    let (again, next) = body(&repeat.carries[0], &repeat.step, &repeat.carries[1..]);
+    let (condition, mut masked) = (&repeat.carries[0], Vec::new());
+    for (new, old) in [again].into_iter().chain(next).zip(&repeat.carries) {
+        let mut axes = if condition.size() == 1 { Vec::new() } else { condition.shape().to_vec() };
+        axes.resize(old.ndim(), 1);
+        masked.push(if new.id() == old.id() { new } else { condition.shaped(&axes).select(new, old) });
     }
+    repeat.finish(masked, Vec::new()).0.split_off(1)
 }
