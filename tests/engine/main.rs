@@ -22,6 +22,7 @@ mod kernels;
 mod large;
 mod layers;
 mod limits;
+mod linalg;
 mod loops;
 mod memory;
 mod one_vector;

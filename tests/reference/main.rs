@@ -7,6 +7,7 @@ mod common;
 
 mod experts;
 mod gradients;
+mod linalg;
 #[cfg(feature = "lm")]
 mod models;
 mod quantization;
