@@ -72,6 +72,18 @@ def definite(xp: Any, x: Any) -> Any:
     return x + x.mT + 2 * x.shape[1] * xp.eye(x.shape[1], **({} if xp is jnp else {"device": x.device}))
 
 
+def solve_lower(xp: Any, lower: Any, b: Any) -> Any:
+    if xp is jnp:
+        return lax.linalg.triangular_solve(lower, b, left_side=True, lower=True)
+    return torch.linalg.solve_triangular(lower, b, upper=False)
+
+
+def gaussian_process(xp: Any, points: Any, observed: Any) -> Any:
+    noise = xp.diag(xp.ones_like(points))
+    lower = xp.linalg.cholesky(xp.exp(-((points[:, None] - points) ** 2)) + noise)
+    return 0.5 * (solve_lower(xp, lower, observed[:, None]) ** 2).sum() + xp.log(xp.diag(lower)).sum()
+
+
 def twice(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return x, x
 
@@ -213,8 +225,25 @@ TABLE: dict[str, tuple[Function, Function | None]] = {
     "causal attention": attention(True),
     "attention of one query": attention(False),
 
-    **dict.fromkeys(["cholesky of many", "cholesky of one"], CHOLESKY),
-    **dict.fromkeys(["solve many", "solve one"], SOLVE),
+    **dict.fromkeys(["cholesky of many", "cholesky of medium ones", "cholesky of one"], CHOLESKY),
+    **dict.fromkeys(["solve many", "solve medium ones", "solve one"], SOLVE),
+    "solve_triangular": with_module(lambda xp, x, b: solve_lower(xp, definite(xp, x), b)),
+    "cholesky_solve": (lambda x, b: jax.scipy.linalg.cho_solve((definite(jnp, x), True), b),
+                       lambda x, b: torch.cholesky_solve(b, definite(torch, x))),
+    "Gaussian process": with_module(gaussian_process),
+    "lu": (lambda x: jnp.triu(lax.linalg.lu(definite(jnp, x))[0]),
+           lambda x: torch.linalg.lu_factor(definite(torch, x))[0].triu()),
+    "inv": with_module(lambda xp, x: xp.linalg.inv(definite(xp, x))),
+    "slogdet": with_module(lambda xp, x: xp.linalg.slogdet(definite(xp, x))[1]),
+    "det": with_module(lambda xp, x: xp.linalg.det(definite(xp, x))),
+    "trace": with_module(lambda xp, x: xp.linalg.diagonal(x).sum(-1)),
+    "qr": (lambda x: abs(jnp.linalg.qr(x, "r")), lambda x: abs(torch.linalg.qr(x, "r")[1])),
+    "lstsq": (jax.vmap(lambda x, b: jnp.linalg.lstsq(x, b)[0]), lambda x, b: torch.linalg.lstsq(x, b)[0]),
+    "eigenvalues": with_module(lambda xp, x: xp.linalg.eigvalsh(definite(xp, x))),
+    "singular values": with_module(lambda xp, x: xp.linalg.svdvals(x)),
+    "norm": with_module(lambda xp, x: xp.linalg.vector_norm(x, axis=1)),
+    "vector_norm": with_module(lambda xp, x: xp.linalg.vector_norm(x, ord=1, axis=1)),
+    "einsum": with_module(lambda xp, q, k: xp.einsum("bqhd,bkhd->bhqk", q, k)),
 
     "bits": keyed(lambda key, x: random.bits(key, x.shape), lambda x: torch.empty_like(x, dtype=torch.int32).random_()),
     "uniform": keyed(lambda key, x: random.uniform(key, x.shape, x.dtype), torch.rand_like),

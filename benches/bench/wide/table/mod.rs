@@ -2,6 +2,7 @@
 //! result on the CPU. Each public operation has a row, and `benches/peers/wide.py` has its equal under the same name.
 
 mod elementwise;
+mod linalg;
 mod movement;
 mod products;
 mod reductions;
@@ -28,7 +29,7 @@ pub fn families() -> [(&'static str, Vec<Row>); 12] {
         ("products", products::dense()),
         ("quantized and sparse", products::quantized()),
         ("attention", products::attention()),
-        ("linear algebra", products::linear_algebra()),
+        ("linear algebra", linalg::rows()),
         ("draws", simulation::draws()),
         ("loops", simulation::loops()),
     ]

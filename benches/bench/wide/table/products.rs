@@ -1,4 +1,4 @@
-//! Matrix products of every kind, attention and linear algebra.
+//! Matrix products of every kind, and attention.
 
 use super::*;
 use lazuli::quant::Format;
@@ -127,53 +127,5 @@ pub fn attention() -> Vec<Row> {
         row("causal attention", FLOATS, |d| heads(d, 2, None, 500..2000), |x| x[0].attention(&x[1], &x[2], &Attention::new().causal()),
             |x, at| attend(x, at, at[2] + 1)),
         row("attention of one query", FLOATS, |d| heads(d, 4, Some(1), 1000..16_000), plain, |x, at| attend(x, at, x[1].dim(2))).without_gradient(),
-    ]
-}
-
-/// `count` matrices of a `size`, and a right-hand side for each.
-fn systems(count: usize, size: usize) -> Vec<Input> {
-    vec![signed([count, size, size]), signed([count, size, 1])]
-}
-
-/// Symmetric, and with a diagonal that outweighs the rest.
-fn definite(x: &Array) -> Array {
-    x + x.t() + x.device().eye(x.dim(-1), F32) * (2 * x.dim(-1)) as f32
-}
-
-/// The rows of the Cholesky factor of that.
-fn factor(x: &Host, matrix: usize) -> Vec<Vec<f64>> {
-    let mut rows = Vec::<Vec<f64>>::new();
-    for i in 0..x.dim(1) {
-        let mut row = Vec::new();
-        for j in 0..=i {
-            let element = x.at(&[matrix, i, j]) + x.at(&[matrix, j, i]);
-            row.push(match rows.get(j) {
-                Some(earlier) => (element - dot(row.clone(), earlier.clone())) / earlier[j],
-                None => (element + 2.0 * x.dim(1) as f64 - dot(row.clone(), row.clone())).sqrt(),
-            });
-        }
-        rows.push(row);
-    }
-    rows
-}
-
-fn solution(x: &[Host], at: &[usize]) -> f64 {
-    let (l, size) = (factor(&x[0], at[0]), x[0].dim(1));
-    let mut y = Vec::new();
-    (0..size).for_each(|i| y.push((x[1].at(&[at[0], i, 0]) - dot(y.clone(), l[i].clone())) / l[i][i]));
-    (0..size).rev().for_each(|i| y[i] = (y[i] - sum((i + 1..size).map(|j| l[j][i] * y[j]))) / l[i][i]);
-    y[at[1]]
-}
-
-#[rustfmt::skip]
-pub fn linear_algebra() -> Vec<Row> {
-    let many: fn(&mut Draw) -> Vec<Input> = |d| systems(d.size(10..100, 10_000..100_000), d.among(2..9));
-    let cholesky: fn(&[Array]) -> Array = |x| definite(&x[0]).cholesky();
-    let want: fn(&[Host], &[usize]) -> f64 = |x, at| factor(&x[0], at[0])[at[1]].get(at[2]).copied().unwrap_or(0.0);
-    vec![
-        row("cholesky of many", &[F32], |d| systems(d.size(10..100, 10_000..100_000), d.among(2..9))[..1].to_vec(), cholesky, want),
-        row("cholesky of one", &[F32], |d| systems(1, d.size(8..16, 48..96))[..1].to_vec(), cholesky, want).without_gradient(),
-        row("solve many", &[F32], many, |x| definite(&x[0]).solve(&x[1]), solution),
-        row("solve one", &[F32], |d| systems(1, d.size(8..16, 32..64)), |x| definite(&x[0]).solve(&x[1]), solution).without_gradient(),
     ]
 }
