@@ -25,6 +25,7 @@ mod limits;
 mod linalg;
 mod loops;
 mod memory;
+mod models;
 mod one_vector;
 mod operations;
 mod outliers;

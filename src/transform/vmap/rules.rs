@@ -6,7 +6,9 @@
 use crate::array::Spec;
 use crate::array::repeat::Repeat;
 use crate::array::trace::{Traced, Tracer};
-use crate::graph::{Attention, Callee, Composite, Function, Indexed, Layout, Loop, Matmul, Op, Search, Trips, Type};
+use crate::graph::{
+    Attention, Callee, Composite, Function, Indexed, Layout, Loop, Matmul, Op, Scatter, Search, Trips, Type,
+};
 use crate::ops::linalg;
 use crate::transform::interpret::{add, interpret};
 use crate::{Array, Device, INFER};
@@ -81,6 +83,11 @@ impl Batcher {
             (Op::Gather(place), [source, index]) => {
                 let (op, inputs) = self.gather(place, source, index);
                 node(op, &inputs)
+            }
+            // An index that the lanes share is sorted only once.
+            (&Op::Scatter(Scatter { ref place, axis, combine }), [target, _, Shared(_)]) => {
+                let place = place.batched(lanes, self.len(target), false);
+                node(Op::Scatter(Scatter { place, axis: axis + 1, combine }), &spread(inputs))
             }
             (&Op::Search(search), _) if self.shares_one_row(search, inputs) => {
                 let pairs = inputs
