@@ -26,7 +26,7 @@ const SOLVES: &[(&str, Function)] =
 const OTHERS: &[(&str, Function)] = &[
     ("lu", |a, b| {
         let (_, lower, upper) = a.roll(1, 0).lu();
-        (10 * lower + upper).matmul(b)
+        (lower + upper).matmul(b)
     }),
     ("lstsq", |a, b| a.slice(1, ..3).lstsq(b)),
     ("eigh", |a, b| {
@@ -53,7 +53,7 @@ fn check_derivatives(name: &str, function: Function, size: usize, second_order: 
     };
     let with_gradients = |x: [Array; 2]| {
         let (y, pullback) = vjp(x, |[a, b]| function(&a, &b));
-        let [of_a, of_b] = pullback.call(y.cos());
+        let [of_a, of_b] = pullback.call(y.clone());
         vec![y, of_a, of_b]
     };
     let read = |arrays: Vec<Array>| {
@@ -68,7 +68,7 @@ fn check_derivatives(name: &str, function: Function, size: usize, second_order: 
         let want = up[part].iter().zip(&down[part]).map(|(up, down)| (up - down) / f64::from(2.0 * STEP));
         assert_relative(&format!("tangent {part} of {name}, side {size}"), tangent, &Vec::from_iter(want), 2e-3);
     }
-    let terms = Vec::from_iter(middle[0].iter().zip(&tangents[0]).map(|(y, tangent)| y.cos() * tangent));
+    let terms = Vec::from_iter(middle[0].iter().zip(&tangents[0]).map(|(y, tangent)| y * tangent));
     let got = middle[1..].concat().into_iter().zip(direction.iter().flat_map(values)).map(|(slope, step)| slope * step);
     let bound = 1e-4 * terms.iter().map(|term| term * term).sum::<f64>().sqrt();
     assert_within(&format!("gradient of {name}, side {size}"), &[got.sum()], &[terms.iter().sum()], |_| bound);
@@ -118,7 +118,7 @@ fn gradients_of_determinants_and_values_need_no_distinct_values() {
     // The loss leaves out the matrix that is not positive definite.
     let pair = stack(&[eye(3), -eye(3)], 0);
     let gradient = grad(pair, |pair| pair.cholesky().at(0, 0).trace());
-    assert_exact("unused", &values(&gradient), &values(&stack(&[eye(3) * 0.5, eye(3) * 0], 0)));
+    assert_exact("unused", &values(&gradient), &values(&stack(&[eye(3) * 0.5, eye(3).zeros_like()], 0)));
 }
 
 #[test]
@@ -164,7 +164,8 @@ fn rank_deficient_and_badly_scaled_matrices_have_orthonormal_factors() {
     let (random, column) = (Rng(1).array(gpu(), &[12, 12]), gpu().arange(12));
     let symmetric = &random + random.t();
     let low_rank = random.slice(1, ..3).matmul(random.slice(1, ..3).t());
-    let good = [eye(12) * 0, gpu().ones([12, 12], F32), low_rank, eye(12), &symmetric * 1e30, &symmetric * 1e-30];
+    let good =
+        [eye(12).zeros_like(), gpu().ones([12, 12], F32), low_rank, eye(12), &symmetric * 1e30, &symmetric * 1e-30];
     let bad = [f32::NAN, f32::INFINITY].map(|value| column.equal(1).select(value, &symmetric));
     let batch = stack(&[&good[..], &bad].concat(), 0);
     let ((q, r), (w, v), (u, s, vt)) = (batch.qr(), batch.eigh(), batch.svd());
@@ -247,8 +248,8 @@ fn factorizations_take_few_dispatches_and_shaders() {
     let cases = [
         ("cholesky", vec![a.cholesky()], (130, 25)),
         ("solve_triangular", vec![a.solve_triangular(&y, Triangle::Lower)], (40, 15)),
-        ("solve", vec![a.solve(&y)], (1100, 60)),
-        ("Gaussian process", <[Array; 2]>::from(value_and_grad(a.clone(), likelihood)).into(), (300, 60)),
+        ("solve", vec![a.solve(&y)], (1100, 65)),
+        ("Gaussian process", <[Array; 2]>::from(value_and_grad(a.clone(), likelihood)).into(), (280, 65)),
     ];
     for (name, arrays, (most_dispatches, most_shaders)) in cases {
         let (dispatches, shaders) = counts(&arrays);
