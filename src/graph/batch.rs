@@ -1,6 +1,6 @@
 //! Operations on several copies of their inputs at once.
 
-use super::{Indexed, Layout, Matmul, Op, Reduce, Rows, Scatter, Sort};
+use super::{Fourier, Indexed, Layout, Matmul, Op, Reduce, Rows, Scatter, Sort};
 
 impl Layout {
     /// This layout for each of `lanes` values that lie `stride` apart.
@@ -35,6 +35,7 @@ impl Op {
             &Self::Reduce(Reduce { kind, rows }) => Self::Reduce(Reduce { kind, rows: taller(rows) }),
             &Self::PrefixSum(rows) => Self::PrefixSum(taller(rows)),
             &Self::Sort(Sort { rows, keep }) => Self::Sort(Sort { rows: taller(rows), keep }),
+            &Self::Fourier(fourier) => Self::Fourier(Fourier { rows: taller(fourier.rows), ..fourier }),
             &Self::Matmul(matmul @ Matmul { batch, masked: false, routing: None, .. }) => {
                 Self::Matmul(Matmul { batch: lanes * batch, ..matmul })
             }

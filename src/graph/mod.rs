@@ -7,6 +7,7 @@ mod arena;
 mod batch;
 mod dtype;
 mod extract;
+mod fourier;
 mod function;
 mod graphviz;
 mod layout;
@@ -17,6 +18,7 @@ mod prim;
 pub use arena::{Arena, Escaped, Id, Trace};
 pub use dtype::{DType, Type};
 pub use extract::Snapshot;
+pub use fourier::{Fourier, FourierKind};
 pub use function::{Function, Inputs, Loop, Node, Trips, join};
 pub use layout::{Layout, Shift};
 pub use op::{

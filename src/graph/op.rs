@@ -1,6 +1,6 @@
 //! The operations that a node can be. They say what is computed, and never how.
 
-use super::{DType, Function, Layout, Loop, Prim};
+use super::{DType, Fourier, Function, Layout, Loop, Prim};
 use crate::quant::Format;
 use std::ops::Range;
 use std::sync::Arc;
@@ -60,6 +60,8 @@ pub enum Op {
 
     /// `x`, giving the inputs of `Dequantize` as parts.
     Quantize(Format),
+    /// `real part, imaginary part?`, giving those of the transform as parts.
+    Fourier(Fourier),
     /// `arguments...`, giving the function's results as parts.
     Call(Arc<Function>, Callee),
     /// `buffers...`, giving those that the shader writes as parts.
@@ -77,7 +79,7 @@ impl Op {
     }
 
     pub fn has_parts(&self) -> bool {
-        matches!(self, Self::Quantize(_) | Self::Call(..) | Self::Custom(_) | Self::Loop(_))
+        matches!(self, Self::Quantize(_) | Self::Fourier(_) | Self::Call(..) | Self::Custom(_) | Self::Loop(_))
     }
 
     /// Roughly the instructions for one element, if elements can be computed one at a time wherever they are needed.

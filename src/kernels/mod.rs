@@ -1,6 +1,6 @@
 //! Turns a fused group into a shader and its bindings.
 //!
-//! Elementwise work, reductions, running sums and loops are generated whole, in the [`ir`](crate::ir). Products,
+//! Elementwise work, reductions, running sums, FFTs and loops are generated whole, in the [`ir`](crate::ir). Products,
 //! attention, sorting and quantizing are written by hand, in `shaders/`. They reach their operands and results through
 //! small generated functions, which is where views and elementwise work are fused in. Nothing here chooses an
 //! algorithm.
@@ -9,6 +9,7 @@ mod attention;
 mod bindings;
 mod builder;
 mod expression;
+mod fft;
 mod gemm;
 mod index;
 mod loops;
@@ -49,6 +50,10 @@ pub fn for_group<'a>(program: &'a Program, group: &'a Group, schedule: Schedule)
         Core::Anchor { anchor, .. } => *anchor,
     };
     let (node, all) = (&program.nodes[first], || Matrices::with_siblings(program, group));
+    // Such a pass may have no input.
+    if let Some(Algorithm::Fft(pass)) = program.algorithm(first) {
+        return Box::new(fft::Fft { group, pass, inputs: &node.inputs });
+    }
     let (inputs, input) = (&node.inputs[..], node.inputs[0]);
     match (program.algorithm(first).expect("a group is built around a kernel"), &node.op, schedule) {
         (_, _, Schedule::Matvec { threads, vectors, segments }) => {

@@ -1,5 +1,6 @@
 //! How a node is computed, and what fusion may assume of that.
 
+use super::FftPass;
 use crate::graph::{Grouping, Matmul, Rows};
 use crate::plan::TileShape;
 use smallvec::SmallVec;
@@ -48,6 +49,7 @@ pub enum Algorithm {
         splits: usize,
     },
     Quantize,
+    Fft(FftPass),
 }
 
 /// All that fusion knows of a choice.

@@ -2,6 +2,7 @@
 //! algorithms that were chosen for them, and the groups of them that each become a kernel.
 
 mod choice;
+mod fft;
 mod group;
 mod loops;
 mod schedule;
@@ -9,6 +10,7 @@ mod schedule;
 pub use choice::{
     After, Algorithm, AttentionMethod, AttentionShape, Before, Beside, Choice, Contract, Read, Runs, Tile,
 };
+pub use fft::{FftMethod, FftPass, FftSink, FftSource};
 pub use group::{Core, Group, Matrices};
 pub use loops::{Body, LoopSchedule, Mapping, Method, Placement, Share, Stage};
 pub use schedule::{BatchShape, Schedule, StagedShape, VecmatShape, can_sum_apart, chunk_values};

@@ -32,6 +32,7 @@ files! {
     attention_merge attention_portable attention_share attention_subgroups attention_tiled online_softmax
     bytes dense dot quantized staged_dot staging
     checks guards scratch
+    complex
     gemm gemm_operand gemm_scaling gemm_zeros
     matvec matvec_batch matvec_staged vecmat
     quantize

@@ -139,6 +139,7 @@ fn check_operations(program: &Program, target: &Target, node: Value, body: &Body
             Op::Sort(_) | Op::GroupRows(_) => "sorts",
             Op::Attention(_) => "has attention over",
             Op::Quantize(_) => "quantizes",
+            Op::Fourier(_) => "takes the Fourier transform of",
             Op::Custom(_) => "calls a `Kernel` on",
             _ => continue,
         };

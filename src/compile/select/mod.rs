@@ -5,6 +5,7 @@
 //! work of each matvec, which depends on what was fused with it.
 
 mod attention;
+mod fft;
 mod gemm;
 mod loops;
 mod matmul;
@@ -76,6 +77,7 @@ impl Selector<'_> {
             Op::Scatter(scatter) => self.scatter(scatter, inputs),
             Op::Matmul(matmul) => self.matmul(*matmul, inputs.to_vec(), ty),
             Op::Attention(attention) => self.attention(*attention, inputs, ty),
+            Op::Fourier(fourier) => self.fourier(*fourier, inputs),
             Op::Quantize(_) => {
                 let reads = [Read::Elements { times: 1 }].into_iter().collect();
                 let contract = Contract { reads, after: After::Nothing, ..Contract::default() };

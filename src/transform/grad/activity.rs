@@ -35,7 +35,7 @@ pub fn nodes(function: &Function, params: &[bool]) -> Vec<Vec<bool>> {
 
 pub fn passes(op: &Op, from: DType, to: DType) -> bool {
     match op {
-        Op::Bitcast | Op::Quantize(_) | Op::Custom(_) => true,
+        Op::Bitcast | Op::Quantize(_) | Op::Fourier(_) | Op::Custom(_) => true,
         Op::Elementwise(Prim::Sign | Prim::Floor | Prim::Ceil | Prim::Round | Prim::FloorDivide) => false,
         Op::Checked(_) | Op::Search(_) | Op::Sort(_) | Op::GroupRows(_) => false,
         Op::Cast => from.is_float() == to.is_float() && to != DType::Bool,

@@ -76,6 +76,11 @@ fn call(device: &Device, function: &Function, params: Vec<Dual>) -> Vec<Dual> {
             Op::Loop(repeated) => repeat(device, repeated, &inputs),
             Op::Call(..) | Op::Attention(_) => by_transposing(device, op, &inputs, outputs),
             Op::Reduce(Reduce { kind, .. }) if *kind != Reduction::Sum => by_transposing(device, op, &inputs, outputs),
+            Op::Fourier(_) => {
+                let tangents = Vec::from_iter(inputs.iter().map(Dual::tangent_or_zeros));
+                let results = add(device, op, &values, outputs).into_iter().zip(add(device, op, &tangents, outputs));
+                results.map(|(value, tangent)| Dual { value, tangent: Some(tangent) }).collect()
+            }
             Op::Custom(custom) => no_gradient(&format!("the kernel `{}`", custom.name)),
             Op::Quantize(_) => no_gradient("`quantize`"),
             _ => {

@@ -9,6 +9,7 @@ mod checkpoint;
 mod custom;
 mod elementwise;
 mod forward;
+mod fourier;
 mod jacobians;
 mod loops;
 mod movement;

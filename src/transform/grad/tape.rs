@@ -184,6 +184,7 @@ impl<'a> Pass<'a> {
             Op::Call(callee, Callee::Checkpoint) => self.checkpoint(callee, &entry.inputs, cotangents),
             Op::Loop(repeated) if repeated.trips == Trips::IF => self.branch(repeated, entry, cotangents),
             Op::Loop(repeated) => self.repeat(repeated, entry, cotangents),
+            Op::Fourier(fourier) => self.fourier(*fourier, &entry.inputs, cotangents),
             Op::Custom(custom) => no_gradient(&format!("the kernel `{}`", custom.name)),
             _ => no_gradient("`quantize`"),
         }
