@@ -22,7 +22,8 @@
 //! ```
 //!
 //! Each stage is a folder of `src`, and `docs/architecture.md` follows one expression through them. `array`, `ops`,
-//! [`random`] and `transform` are the public face; [`checkpoint`](mod@checkpoint), [`nn`] and `lm` are written on that alone.
+//! [`random`], [`fft`] and `transform` are the public face; [`checkpoint`](mod@checkpoint), [`nn`] and `lm`
+//! are written on that alone.
 
 #![warn(missing_docs)]
 #![deny(unsafe_code)]
@@ -31,6 +32,7 @@ mod array;
 pub mod checkpoint;
 mod compile;
 mod error;
+pub mod fft;
 mod graph;
 mod ir;
 mod kernels;
@@ -78,6 +80,7 @@ pub use wgpu;
 #[doc = include_str!("../docs/loops.md")]
 #[doc = include_str!("../docs/random.md")]
 #[doc = include_str!("../docs/gradients.md")]
+#[doc = include_str!("../docs/fft.md")]
 #[doc = include_str!("../docs/kernels.md")]
 #[doc = include_str!("../docs/embedding.md")]
 #[doc = include_str!("../docs/products.md")]

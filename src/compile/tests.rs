@@ -2,7 +2,10 @@
 
 use super::{plan, selected};
 use crate::graph::DType::{BF16, Bool, F16, F32, U8, U32};
-use crate::graph::{Attention, DType, Function, Matmul, Node, Op, Prim, Reduce, Reduction, Routing, Rows, Sort, Type};
+use crate::graph::{
+    Attention, DType, Fourier, FourierKind, Function, Matmul, Node, Op, Prim, Reduce, Reduction, Routing, Rows, Sort,
+    Type,
+};
 use crate::plan::{Plan, Step, Target, TuningProfile, imagined};
 use crate::program::{Algorithm, Choice, Role};
 use crate::quant::{Format, Stored};
@@ -71,6 +74,25 @@ fn matmul([m, n, k]: [usize; 3], format: Option<Format>) -> Matmul {
 
 fn targets() -> [Target; 3] {
     imagined::adapters().map(|adapter| adapter.1)
+}
+
+#[test]
+fn a_fourier_transform_takes_as_few_passes_as_workgroup_memory_allows() {
+    for (target, tile) in targets().iter().zip([2048, 4096, 8192]) {
+        let passes = |len: usize, inner: usize| {
+            let rows = Rows::new(2, len, inner);
+            let fourier = Fourier { kind: FourierKind::Forward, rows, scale: 1f32.to_bits() };
+            let mut graph =
+                Graph::of(Op::Fourier(fourier), &[(F32, 2 * len * inner); 2], Type::TUPLE.dtype, Type::TUPLE.len);
+            graph.add(Op::Part(0), &[2], F32, 2 * len * inner);
+            let plan = graph.plan(target);
+            assert!(plan.shaders().all(|source| workgroup_bytes(&source) <= target.caps.workgroup_bytes), "{plan}");
+            plan.dispatches()
+        };
+        let across = tile / 8;
+        assert_eq!([passes(tile, 1), passes(across, 100)], [1, 1]);
+        assert_eq!([passes(2 * tile, 1), passes(2 * across, 100), passes(across * across, 1)], [2, 2, 2]);
+    }
 }
 
 #[test]

@@ -15,6 +15,7 @@ mod evaluation;
 mod experts;
 mod families;
 mod faults;
+mod fft;
 mod gradients;
 mod graphs;
 mod inspection;

@@ -6,6 +6,7 @@
 mod common;
 
 mod experts;
+mod fft;
 mod gradients;
 #[cfg(feature = "lm")]
 mod models;

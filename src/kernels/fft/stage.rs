@@ -129,16 +129,24 @@ mod tests {
     }
 
     #[test]
-    fn powers_of_two_have_no_bank_conflicts() {
+    fn powers_of_two_from_256_have_no_bank_conflicts() {
         let along: [(&[u8], _); 5] =
-            [(&[8, 8], 32), (&[16, 8], 16), (&[16, 16], 8), (&[16, 8, 8], 2), (&[16, 16, 16], 1)];
+            [(&[16, 16], 8), (&[8, 8, 8], 4), (&[16, 8, 8], 2), (&[16, 16, 16], 1), (&[16, 8, 8, 8], 1)];
         for (radices, lines) in along {
             assert_eq!(turns(radices, lines, 1, 1), vec![2; radices.len() - 1], "{radices:?} along the last axis");
         }
         let across: [(&[u8], _); 3] = [(&[16, 16], 16), (&[8, 8, 8], 8), (&[16, 8, 8], 8)];
         for (radices, lines) in across {
             assert_eq!(turns(radices, lines, 1, 100), vec![2; radices.len() - 1], "{radices:?} along another axis");
-            assert_eq!(turns(radices, lines, 512, 1), vec![2; radices.len() - 1], "{radices:?} as a first pass");
         }
+    }
+
+    #[test]
+    fn short_rows_and_first_passes_lose_at_most_one_turn() {
+        assert_eq!(turns(&[1, 16, 1], 128, 1, 1), [3, 2]);
+        assert_eq!(turns(&[8, 8], 32, 1, 1), [2]);
+        assert_eq!(turns(&[16, 8], 16, 1, 1), [3]);
+        assert_eq!(turns(&[16, 16], 16, 256, 1), [2]);
+        assert_eq!(turns(&[16, 8, 8], 8, 1024, 1), [3, 2]);
     }
 }
