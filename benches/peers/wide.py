@@ -26,7 +26,7 @@ os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_
 
 import jax
 import torch
-from wide_table import TABLE, dense_weights
+from wide_table import COMPLEX_ROWS, TABLE, dense_weights
 
 jax.config.update("jax_default_matmul_precision", "highest")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -60,11 +60,14 @@ def make(given: dict[str, Any], number: int, dtype: torch.dtype, device: str) ->
 
 def inputs(case: Case) -> list[torch.Tensor]:
     made = [make(given, number, DTYPES[case["dtype"]], DEVICE) for number, given in enumerate(case["inputs"])]
+    if case["row"] in COMPLEX_ROWS:
+        made[0] = torch.complex(made[0], made[1])
     return [made[0], dense_weights(*made[1:])] if " bits, " in case["row"] else made
 
 
 def varied(case: Case) -> list[int]:
-    return [number for number, given in enumerate(case["inputs"]) if "between" in given["values"]]
+    numbers = [number for number, given in enumerate(case["inputs"]) if "between" in given["values"]]
+    return [number for number in numbers if number != 1 or case["row"] not in COMPLEX_ROWS]
 
 
 def compiled(case: Case) -> tuple[Callable[..., Any], Any]:
@@ -74,6 +77,8 @@ def compiled(case: Case) -> tuple[Callable[..., Any], Any]:
     dtypes, shapes = [str(x.dtype).removeprefix("torch.") for x in tensors], [x["shape"] for x in case["inputs"]]
     if " bits, " in case["row"]:
         dtypes, shapes = dtypes[:1] * 2, [shapes[0], [shapes[1][0], shapes[0][1]]]
+    if case["row"] in COMPLEX_ROWS:
+        dtypes[0] = "complex64"
     arguments = list(map(jax.ShapeDtypeStruct, shapes, dtypes))
     if not case["gradient"]:
         return jax.jit(function).lower(*arguments).compile(), None

@@ -84,6 +84,21 @@ def resample(key: jax.Array, x: jax.Array) -> jax.Array:
     return jnp.searchsorted(jax.nn.softmax(x).cumsum(), (random.uniform(key) + jnp.arange(x.size)) / x.size)
 
 
+def jax_stft(x: jax.Array, window: jax.Array) -> jax.Array:
+    places = 160 * jnp.arange(1 + x.size // 160)[:, None] + jnp.arange(400)
+    return jnp.fft.rfft(jnp.pad(x, 200, "reflect")[places] * window).real
+
+
+def jax_istft(z: jax.Array, _: jax.Array, window: jax.Array) -> jax.Array:
+    places, zeros = 160 * jnp.arange(len(z))[:, None] + jnp.arange(400), jnp.zeros(160 * len(z) + 240)
+    return (zeros.at[places].add(jnp.fft.irfft(z) * window) / zeros.at[places].add(window**2))[200:-200]
+
+
+# The first two inputs of these rows are the parts of one complex array. It is made beforehand, and replaces the first.
+COMPLEX_ROWS = {
+    *["fft", "fft of columns", "fft of long rows", "fft of any length"],
+    *["ifft", "irfft", "fftn", "ifftn", "irfftn", "istft"],
+}
 SAME_NAMES = (
     "sign floor ceil round isnan isfinite abs square sqrt exp expm1 log log1p sin cos tanh negative floor_divide "
     "remainder not_equal less less_equal greater greater_equal add subtract multiply divide pow maximum minimum "
@@ -215,6 +230,20 @@ TABLE: dict[str, tuple[Function, Function | None]] = {
 
     **dict.fromkeys(["cholesky of many", "cholesky of one"], CHOLESKY),
     **dict.fromkeys(["solve many", "solve one"], SOLVE),
+
+    **dict.fromkeys(["fft", "fft of long rows", "fft of any length"], with_module(lambda xp, z, _: xp.fft.fft(z).real)),
+    "fft of columns": with_module(lambda xp, z, _: xp.fft.fft(z, None, 0).real),
+    "ifft": with_module(lambda xp, z, _: xp.fft.ifft(z).real),
+    "rfft": with_module(lambda xp, x: xp.fft.rfft(x).real),
+    "irfft": with_module(lambda xp, z, _: xp.fft.irfft(z)),
+    "fftn": with_module(lambda xp, z, _: xp.fft.fft2(z).real),
+    "ifftn": with_module(lambda xp, z, _: xp.fft.ifft2(z).real),
+    "rfftn": with_module(lambda xp, x: xp.fft.rfft2(x).real),
+    "irfftn": with_module(lambda xp, z, _: xp.fft.irfft2(z)),
+    "fftshift": with_module(lambda xp, x: xp.fft.fftshift(x, 1)),
+    "ifftshift": with_module(lambda xp, x: xp.fft.ifftshift(x, 1)),
+    "stft": (jax_stft, lambda x, window: torch.stft(x, 400, 160, window=window, return_complex=True).T.real),
+    "istft": (jax_istft, lambda z, _, window: torch.istft(z.T, 400, 160, window=window)),
 
     "bits": keyed(lambda key, x: random.bits(key, x.shape), lambda x: torch.empty_like(x, dtype=torch.int32).random_()),
     "uniform": keyed(lambda key, x: random.uniform(key, x.shape, x.dtype), torch.rand_like),

@@ -49,6 +49,7 @@ fn each_public_operation_has_a_row_and_each_row_has_a_peer() {
     let table = String::from_iter(sources("benches/bench/wide/table".as_ref()).into_iter().map(|file| file.1));
     for (path, source) in [
         sources("src/ops".as_ref()),
+        sources("src/fft/transforms.rs".as_ref()),
         sources("src/random/choice.rs".as_ref()),
         sources("src/random/continuous.rs".as_ref()),
         sources("src/random/counts.rs".as_ref()),

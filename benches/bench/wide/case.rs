@@ -6,6 +6,9 @@ use lazuli::{Array, DType, Device, vjp};
 /// One way to run a case on its arguments: directly, or compiled.
 pub type Way<'a> = &'a dyn Fn(&[Array]) -> Vec<Array>;
 
+/// An operation with several results.
+type Results = fn(&[Array]) -> Vec<Array>;
+
 /// One operation.
 #[derive(Clone, Copy)]
 pub struct Row {
@@ -15,6 +18,7 @@ pub struct Row {
     run: fn(&[Array]) -> Array,
     /// The element at a place of the result, in f64.
     want: fn(&[Host], &[usize]) -> f64,
+    results: Option<Results>,
     has_gradient: bool,
     is_random: bool,
 }
@@ -26,12 +30,17 @@ pub fn row(
     run: fn(&[Array]) -> Array,
     want: fn(&[Host], &[usize]) -> f64,
 ) -> Row {
-    Row { name, dtypes, inputs, run, want, has_gradient: true, is_random: false }
+    Row { name, dtypes, inputs, run, want, results: None, has_gradient: true, is_random: false }
 }
 
 impl Row {
     pub fn without_gradient(self) -> Self {
         Self { has_gradient: false, ..self }
+    }
+
+    /// All these `results` are timed. The first is the one that `run` gives, which alone is checked and differentiated.
+    pub fn with_results(self, results: Results) -> Self {
+        Self { results: Some(results), ..self }
     }
 
     /// Its result is random, and `want` gives the mean that it should have.
@@ -106,7 +115,7 @@ impl Case {
 
     pub fn run(&self, arguments: &[Array]) -> Vec<Array> {
         let (inputs, [cotangent]) = arguments.split_at(self.inputs.len()) else {
-            return vec![(self.row.run)(arguments)];
+            return self.row.results.map_or_else(|| vec![(self.row.run)(arguments)], |results| results(arguments));
         };
         let varied = Vec::from_iter(self.varied().into_iter().map(|number| inputs[number].clone()));
         let (_, pullback) = vjp(varied, |varied| {

@@ -2,6 +2,7 @@
 //! result on the CPU. Each public operation has a row, and `benches/peers/wide.py` has its equal under the same name.
 
 mod elementwise;
+mod fourier;
 mod movement;
 mod products;
 mod reductions;
@@ -17,7 +18,7 @@ const NUMBERS: &[DType] = &[F32, F16, BF16, I32, U32, U8];
 const ALL: &[DType] = &[F32, F16, BF16, I32, U32, U8, Bool];
 
 /// Each family, and its rows.
-pub fn families() -> [(&'static str, Vec<Row>); 12] {
+pub fn families() -> [(&'static str, Vec<Row>); 13] {
     [
         ("elementwise", [elementwise::unary(), elementwise::binary()].concat()),
         ("views and joins", movement::views()),
@@ -29,6 +30,7 @@ pub fn families() -> [(&'static str, Vec<Row>); 12] {
         ("quantized and sparse", products::quantized()),
         ("attention", products::attention()),
         ("linear algebra", products::linear_algebra()),
+        ("fft", fourier::transforms()),
         ("draws", simulation::draws()),
         ("loops", simulation::loops()),
     ]
