@@ -8,6 +8,7 @@ mod batch;
 mod composite;
 mod dtype;
 mod extract;
+mod fourier;
 mod function;
 mod graphviz;
 mod layout;
@@ -19,6 +20,7 @@ pub use arena::{Arena, Escaped, Id, Trace};
 pub use composite::{Composite, System, Triangular};
 pub use dtype::{DType, Type};
 pub use extract::Snapshot;
+pub use fourier::{Fourier, FourierKind};
 pub use function::{Function, Inputs, Loop, Node, Trips, join};
 pub use layout::{Layout, Shift};
 pub use op::{

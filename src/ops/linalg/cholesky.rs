@@ -95,8 +95,5 @@ fn factor_rows(rows: Array) -> Array {
         let row = &row / row.take_trusted(step, 2).expand_dims(2).sqrt();
         ([rows.put_trusted(&step.shaped(&[1, 1, 1]), &row, 1)], [])
     });
-    // An enclosing loop kernel must give a carry and its last value the same items. A gather across each matrix keeps
-    // it from cutting the last value more finely.
-    let (batch, len) = (upper.dim(0), upper.dim(1) * upper.dim(2));
-    upper.shaped(&[batch, len]).take_trusted(&upper.device().iota(len), 1).shaped(upper.shape())
+    upper
 }
