@@ -105,7 +105,7 @@ fn a_long_reduction_is_one_dispatch_that_also_stores_what_it_reads() {
                 1.0 + (0..len).map(|k| 2.0 * number((i / inner * len + k) * inner + i % inner)).sum::<f64>()
             });
             assert_all(&doubled, |i| 2.0 * number(i));
-            assert_all(&(&x * 0).max(1), |_| 0.0);
+            assert_all(&(&x - &x).max(1), |_| 0.0);
             assert_all(&(x / 0).min(1), |_| f64::NAN);
         }
     }
