@@ -76,6 +76,12 @@ impl Layout {
         matches!(self.collapsed().axes[..], [] | [(_, 1)])
     }
 
+    /// Whether it has more elements than the range that it covers, even without the axes that only repeat.
+    pub fn overlaps(&self) -> bool {
+        let (below, above) = self.reach();
+        self.axes.iter().filter(|axis| axis.1 != 0).map(|axis| axis.0).product::<usize>() > below + above + 1
+    }
+
     /// Whether this is the whole of a value of `len` elements, in order.
     pub fn is_identity(&self, len: usize) -> bool {
         self.offset == 0 && self.shift.is_none() && self.len() == len && self.is_contiguous()

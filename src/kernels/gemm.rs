@@ -89,6 +89,7 @@ impl KernelGenerator for Gemm<'_> {
         let module = shaped("gemm");
         let [sources, weight_rows] = self.row_functions(&mut b, &module, &units);
         let mut side = |name, operand: Operand, parts: &[Value], first_row, own_rows| {
+            let operand = Operand { follows_views: true, ..operand };
             let side = shaped(name)
                 .numbers([("FIRST_ROW", first_row), ("OWN_ROWS", own_rows)])
                 .flags([("IS_LEFT", first_row == 0)])

@@ -8,6 +8,7 @@
 mod attention;
 mod bindings;
 mod builder;
+mod chunks;
 mod expression;
 mod gemm;
 mod index;

@@ -2,6 +2,7 @@
 
 use super::Builder;
 use super::bindings::{Mode, element_type};
+use super::chunks::ChunkedView;
 use super::index::{Index, span};
 use crate::graph::{DType, Matmul};
 use crate::ir::{Expr, Function, Type, passes};
@@ -22,6 +23,8 @@ pub struct Operand {
     /// Whether it is multiplied by a cotangent, whose zeros must give zero.
     pub skips_zeros: bool,
     pub halves: Halves,
+    /// Whether a strided view may be read by chunks. The kernel must then fetch none that is outside these rows.
+    pub follows_views: bool,
 }
 
 /// Whether codes become floats by way of f16, where the adapter and the format allow it.
@@ -36,7 +39,7 @@ pub enum Halves {
 impl Operand {
     /// A matrix of floats, eight at a time.
     pub fn dense(rows: Range<usize>, len: usize) -> Self {
-        Self { rows, len, chunk: 8, format: None, skips_zeros: false, halves: Halves::Never }
+        Self { rows, len, chunk: 8, format: None, skips_zeros: false, halves: Halves::Never, follows_views: false }
     }
 
     /// The stored weights of `matmul`.
@@ -45,7 +48,15 @@ impl Operand {
         rows: Range<usize>,
         chunk: usize,
     ) -> Self {
-        Self { rows, len: if transposed { n } else { k }, chunk, format, skips_zeros, halves: Halves::ForDecoding }
+        Self {
+            rows,
+            len: if transposed { n } else { k },
+            chunk,
+            format,
+            skips_zeros,
+            halves: Halves::ForDecoding,
+            follows_views: false,
+        }
     }
 
     /// The chunks of a row.
@@ -89,7 +100,11 @@ impl Builder<'_> {
                 let groups = span(&operand.rows, 1, operand.len / spec.group_size, usize::MAX);
                 (spec.bits, self.group_functions(&module, &spec, parts, groups))
             }
-            None => (self.in_words(operand, parts[0]).map_or(32, |_| 8 * self.program.ty(parts[0]).dtype.size()), 0),
+            None => {
+                let is_wide = self.in_words(operand, parts[0]).is_some()
+                    || self.chunked_view(operand, parts[0]).is_some_and(|view| view.is_aligned);
+                (if is_wide { 8 * self.program.ty(parts[0]).dtype.size() } else { 32 }, 0)
+            }
         };
         Draft { module, parts, bits, group_words }
     }
@@ -101,6 +116,30 @@ impl Builder<'_> {
             .filter(|it| self.program.stored[it.base] && operand.len.is_multiple_of(operand.chunk))
     }
 
+    /// `values` as a strided view, if reading that by chunks gives wider loads or saves divisions.
+    fn chunked_view(&self, operand: &Operand, values: Value) -> Option<ChunkedView> {
+        let is_whole = operand.len.is_multiple_of(operand.chunk) && operand.chunk.is_multiple_of(8);
+        let is_wanted = operand.follows_views && is_whole && self.in_words(operand, values).is_none();
+        ChunkedView::of(self.program, values, operand.chunk)
+            .filter(|view| is_wanted && (view.is_aligned || view.has_broken_rows(operand.chunks())))
+    }
+
+    /// The words of chunk `c` of a `row` of a strided view. Unless it is aligned, they are its elements as f32.
+    fn view_words(&mut self, operand: &Operand, view: &ChunkedView, row: &Expr, c: &Expr) -> Vec<Expr> {
+        let (row, c) = (self.variable(row, operand.rows.clone()), self.variable(c, 0..operand.chunks()));
+        let first = self.locate_chunk(view, &row * operand.chunks() as i64 + &c, operand.chunk);
+        if !view.is_aligned {
+            let element = |i: i64| self.element(view.base, &(first.clone() + i * view.step as i64)).bitcast(Type::U32);
+            return (0..operand.chunk as i64).map(element).collect();
+        }
+        let (size, (low, high)) = (self.program.ty(view.base).dtype.size(), self.bounds(&first));
+        let bytes = low.max(0) as u64 * size as u64..(high as u64 + operand.chunk as u64) * size as u64;
+        let (buffer, first) = (self.access(view.base, Mode::Read, 16, bytes), self.quotient(&first, 16 / size));
+        let first = self.computed(&first);
+        let load = |i: usize| self.code.name(Expr::load(buffer, &first + i, element_type(16))).to_words();
+        (0..operand.chunk * size / 16).flat_map(load).collect()
+    }
+
     fn finish_operand(
         &mut self,
         Draft { module, parts, bits, group_words }: Draft,
@@ -109,7 +148,8 @@ impl Builder<'_> {
     ) -> Rc<Module> {
         let (program, spec, aligned) =
             (self.program, operand.format.map(Format::spec), self.in_words(operand, parts[0]));
-        if aligned.is_none() {
+        let view = self.chunked_view(operand, parts[0]);
+        if aligned.is_none() && view.is_none() {
             assert!(spec.is_none(), "codes are stored contiguously");
             self.loader(module.function("element"), parts[0], &[operand.rows.clone(), 0..operand.len], &[operand.len]);
         }
@@ -125,6 +165,8 @@ impl Builder<'_> {
                         b.code.name(Expr::call(module.function("load_group"), group, Type::U32.array(group_words)));
                     chunk.extend(group.to_words());
                 }
+            } else if let Some(view) = &view {
+                chunk = b.view_words(operand, view, &place[0], &place[1]);
             } else {
                 chunk.extend(b.chunk_elements(operand, module.function("element"), &place[0], &place[1]));
             }
@@ -135,7 +177,7 @@ impl Builder<'_> {
         let module = module.numbers([("CHUNK", operand.chunk), ("CHUNK_WORDS", words), ("BITS", bits)]).flags([
             ("IS_QUANTIZED", spec.is_some()),
             ("IS_F16", program.ty(parts[0]).dtype == DType::F16),
-            ("RUNS_ALONG_ROWS", program.runs_along_last_axis(parts[0])),
+            ("RUNS_ALONG_ROWS", view.map_or(program.runs_along_last_axis(parts[0]), |view| view.step == 1)),
             ("SKIPS_ZEROS", operand.skips_zeros),
         ]);
         let Some(Spec { float_codes, .. }) = spec else { return self.include(module, &["dense", "dot"]) };

@@ -12,8 +12,14 @@ fn workgroup_bytes(TileShape { rows, columns, depth, down, across }: TileShape, 
     }
 }
 
-/// The choice for a product whose result has `dtype`.
-pub fn choice(target: &Target, matmul: Matmul, dtype: DType, grouping: Option<Grouping>) -> Choice {
+/// The choice for a product whose result has `dtype`. Tiles are no wider than `most_columns`, which is at least 64.
+pub fn choice(
+    target: &Target,
+    matmul: Matmul,
+    dtype: DType,
+    grouping: Option<Grouping>,
+    most_columns: usize,
+) -> Choice {
     let (Target { caps, profile, overrides, .. }, Matmul { batch, m, n, format, routing, .. }) = (target, matmul);
     let fragment = caps.matrix_side.filter(|_| dtype != DType::F32);
     let first = if dtype == DType::F32 { profile.first_f32_tile } else { profile.first_half_tile };
@@ -26,7 +32,7 @@ pub fn choice(target: &Target, matmul: Matmul, dtype: DType, grouping: Option<Gr
     let height = routing.map(|_| grouping.map_or(16, |grouping| grouping.tile_rows));
     let suits = |shape: &TileShape| {
         let has_height = height.map_or(shape.rows <= m.next_power_of_two().max(16), |rows| shape.rows == rows);
-        has_height && workgroup_bytes(*shape, fragment) <= caps.workgroup_bytes
+        has_height && shape.columns <= most_columns && workgroup_bytes(*shape, fragment) <= caps.workgroup_bytes
     };
     let shapes = overrides.tile.into_iter().chain(first).chain(usual.iter().copied());
     let shapes =

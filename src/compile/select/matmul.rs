@@ -8,6 +8,8 @@ use smallvec::SmallVec;
 
 /// Keeps one thread's share of a sum within every adapter's cap on loops.
 const LONGEST_PRODUCT: usize = 1 << 16;
+/// A reduction takes a division to find each term among patches, so it beats tiles only up to this many rows.
+const THIN_PATCHES: usize = 2;
 /// From this many routed rows, with at least two for each expert, rows are grouped by expert.
 const GROUP_FROM_ROWS: usize = 32;
 
@@ -93,13 +95,22 @@ impl Selector<'_> {
         let (Matmul { batch, m, n, k, format, transposed, masked, routing, .. }, profile) =
             (matmul, &self.target.profile);
         let (keep, terms) = (masked.then(|| inputs.pop()).flatten(), (batch * m * n).saturating_mul(k));
-        let is_small = m.min(n) <= profile.thin_product || terms <= profile.small_product && format.is_none();
+        let has_patches = self.has_patches(&inputs);
+        let thin = if has_patches { THIN_PATCHES } else { profile.thin_product };
+        let is_small = m.min(n) <= thin || terms <= profile.small_product && format.is_none();
         // Half types stay whole if they can: it is the dtype of a product's result that lets it use matrix units.
         let may_cut = ty.dtype == DType::F32 || k > LONGEST_PRODUCT;
         let is_plain = batch == 1 && format.is_none() && routing.is_none() && !masked && may_cut;
         let parts = gemm::parts_to_fill_gpu(profile, matmul).max(k.div_ceil(LONGEST_PRODUCT));
+        if has_patches
+            && !is_small
+            && let parts @ 2.. = self.parts_of_patches(matmul)
+        {
+            let sums = self.in_parts(matmul, parts, [inputs[0], inputs[1]], ty.dtype);
+            return self.out.cast(sums, ty.dtype);
+        }
         if is_plain && !is_small && parts > 1 {
-            let sums = self.in_parts(matmul, parts, [inputs[0], inputs[1]]);
+            let sums = self.in_parts(matmul, parts, [inputs[0], inputs[1]], DType::F32);
             return self.out.cast(sums, ty.dtype);
         }
         let is_untiled =
@@ -116,14 +127,40 @@ impl Selector<'_> {
         }
         let result = match is_untiled {
             true => self.as_sum(plain, [inputs[0], inputs[1]], keep.filter(|_| transposed), ty.dtype),
-            false => self.tiled(plain, &inputs, ty, grouping),
+            false => self.tiled(plain, &inputs, ty, ty.dtype, grouping),
         };
         keep.filter(|_| !transposed).map_or(result, |keep| self.out.or_zero(result, keep))
     }
 
-    fn tiled(&mut self, matmul: Matmul, inputs: &[Value], ty: Type, grouping: Option<Grouping>) -> Value {
+    /// Whether one of a product's two `inputs` comes from an overlapping view, as the patches of a convolution do.
+    fn has_patches(&self, inputs: &[Value]) -> bool {
         let program = &self.out.program;
-        let mut choice = gemm::choice(self.target, matmul, ty.dtype, grouping);
+        let views = |&value: &Value| std::iter::successors(program.view(value), |view| program.view(view.1));
+        inputs.len() == 2 && inputs.iter().flat_map(views).any(|view| view.0.overlaps())
+    }
+
+    /// How many parts to cut the sums of a product of patches into.
+    ///
+    /// The gradient of a convolution's weights has few results and very long sums, in every dtype and for every group.
+    /// Parts that are whole chunks of equal length keep the loads cheap, and leave no rest.
+    fn parts_of_patches(&self, matmul @ Matmul { batch, k, .. }: Matmul) -> usize {
+        let least = (gemm::parts_to_fill_gpu(&self.target.profile, matmul) / batch).max(k.div_ceil(LONGEST_PRODUCT));
+        (least..2 * least).find(|parts| k.is_multiple_of(8 * parts)).unwrap_or(least)
+    }
+
+    /// The tiled product, which multiplies as suits a result of `precision`, whatever the dtype of `ty` is.
+    fn tiled(
+        &mut self,
+        matmul: Matmul,
+        inputs: &[Value],
+        ty: Type,
+        precision: DType,
+        grouping: Option<Grouping>,
+    ) -> Value {
+        let program = &self.out.program;
+        // A convolution often has so few channels that the widest tiles would be half empty.
+        let most_columns = if self.has_patches(inputs) { matmul.n.next_power_of_two().max(64) } else { usize::MAX };
+        let mut choice = gemm::choice(self.target, matmul, precision, grouping, most_columns);
         if matches!(program.nodes[program.base(inputs[1])].op, Op::Dequantize(_)) {
             choice.contract.reads[1] = Read::Elements { times: 1 };
         }
@@ -152,15 +189,20 @@ impl Selector<'_> {
     }
 
     /// Long sums with few results, as in the gradient of a weight, are cut into `parts` to fill the GPU.
-    fn in_parts(&mut self, matmul @ Matmul { m, n, k, .. }: Matmul, parts: usize, [x, w]: [Value; 2]) -> Value {
-        let ty = Type::new(DType::F32, m * n);
-        let mut terms = |offset: usize, batch: usize, len: usize| {
-            let layout = |rows| Layout { offset, ..Layout::strided(&[(batch, len), (rows, k), (len, 1)]) };
-            (Matmul { batch, k: len, ..matmul }, vec![self.out.view(x, layout(m)), self.out.view(w, layout(n))])
+    fn in_parts(&mut self, matmul: Matmul, parts: usize, [x, w]: [Value; 2], precision: DType) -> Value {
+        let Matmul { batch, m, n, k, .. } = matmul;
+        let ty = Type::new(DType::F32, batch * m * n);
+        let mut terms = |offset: usize, parts: usize, len: usize| {
+            let layout =
+                |rows| Layout { offset, ..Layout::strided(&[(parts, len), (batch, rows * k), (rows, k), (len, 1)]) };
+            (
+                Matmul { batch: parts * batch, k: len, ..matmul },
+                vec![self.out.view(x, layout(m)), self.out.view(w, layout(n))],
+            )
         };
         let ((most, operands), rest) = (terms(0, parts, k / parts), k % parts);
         let rest = (rest > 0).then(|| terms(k - rest, 1, rest));
-        let partial = self.tiled(most, &operands, Type { len: parts * ty.len, ..ty }, None);
+        let partial = self.tiled(most, &operands, Type { len: parts * ty.len, ..ty }, precision, None);
         let sums = self.sum(partial, Rows::new(1, parts, ty.len));
         let Some((rest, operands)) = rest else { return sums };
         let rest = self.matmul(rest, operands, ty);
