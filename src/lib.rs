@@ -55,8 +55,8 @@ pub use error::{Error, Result};
 pub use graph::DType;
 pub use half::{bf16, f16};
 pub use ops::{
-    Attention, Axes, INFER, KeepDims, Kernel, Operand, Quantized, Rope, RowMap, Side, Sparsity, Weight, concatenate,
-    stack,
+    Attention, Axes, Conv, INFER, KeepDims, Kernel, Operand, PerAxis, Pool, Quantized, Rope, RowMap, Side, Sparsity,
+    Weight, concatenate, stack,
 };
 pub use plan::{LoopPath, MatvecShape, Plan, TileShape, Tuning};
 pub use runtime::{Adapter, Counters, Fault, KernelTime, Memory, Profile, Restriction, Source, adapters};
@@ -81,6 +81,7 @@ pub use wgpu;
 #[doc = include_str!("../docs/kernels.md")]
 #[doc = include_str!("../docs/embedding.md")]
 #[doc = include_str!("../docs/products.md")]
+#[doc = include_str!("../docs/convolution.md")]
 #[doc = include_str!("../docs/checkpoints.md")]
 #[doc = include_str!("../docs/architecture.md")]
 #[cfg_attr(feature = "lm", doc = include_str!("../docs/models.md"))]

@@ -68,6 +68,45 @@ def attention(causal: bool) -> tuple[Function, Function]:
     )
 
 
+def channels_last(function: Function) -> Function:
+    """PyTorch takes these views as its channels-last format, and copies nothing."""
+    return lambda *x: function(*(y.movedim(-1, 1) for y in x)).movedim(1, -1)
+
+
+def layouts(x: Any) -> tuple[str, str, str]:
+    return ("NHWC", "OHWI", "NHWC") if x.ndim == 4 else ("NWC", "OWI", "NWC")
+
+
+def convolution(stride: int) -> tuple[Function, Function]:
+    def in_jax(x: jax.Array, w: jax.Array) -> jax.Array:
+        padding, groups = [(taps // 2,) * 2 for taps in w.shape[1:-1]], x.shape[-1] // w.shape[-1]
+        return lax.conv_general_dilated(x, w, [stride] * len(padding), padding, None, None, layouts(x), groups)
+
+    def in_torch(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+        return (F.conv2d if x.ndim == 4 else F.conv1d)(x, w, None, stride, w.shape[2] // 2, 1, x.shape[1] // w.shape[1])
+
+    return in_jax, channels_last(in_torch)
+
+
+def transposed_convolution(in_torch: Function) -> tuple[Function, Function]:
+    def in_jax(x: jax.Array, w: jax.Array) -> jax.Array:
+        padding, flipped = [(taps - 2,) * 2 for taps in w.shape[1:-1]], jnp.flip(w, range(1, w.ndim - 1))
+        return lax.conv_transpose(x, flipped, [2] * len(padding), padding, dimension_numbers=layouts(x))
+
+    return in_jax, channels_last(lambda x, w: in_torch(x, w.swapaxes(0, 1), None, 2, 1))
+
+
+def pooling(in_torch: Function, is_mean: bool) -> tuple[Function, Function]:
+    def in_jax(x: jax.Array) -> jax.Array:
+        axes = x.ndim - 2
+        windows = (1, *[3] * axes, 1), (1, *[2] * axes, 1), [(0, 0), *[(1, 1)] * axes, (0, 0)]
+        if is_mean:
+            return lax.reduce_window(x, 0.0, lax.add, *windows) / 3**axes
+        return lax.reduce_window(x, -math.inf, lax.max, *windows)
+
+    return in_jax, channels_last(lambda x: in_torch(x, 3, 2, 1))
+
+
 def definite(xp: Any, x: Any) -> Any:
     return x + x.mT + 2 * x.shape[1] * xp.eye(x.shape[1], **({} if xp is jnp else {"device": x.device}))
 
@@ -208,6 +247,17 @@ TABLE: dict[str, tuple[Function, Function | None]] = {
     "quantize": with_module(lambda xp, x: xp.amax(abs(x).reshape(len(x), -1, 32), 2) / 127),
     "sparse_matmul": both(lambda x, w, scores: x @ w.T * (scores >= 0)),
     "sparse_matmul_down": both(lambda x, w, scores: x * (scores >= 0) @ w),
+
+    **dict.fromkeys(["conv2d", "conv2d in groups", "depthwise 3x3", "depthwise 7x7", "conv1d"], convolution(1)),
+    **dict.fromkeys(["conv2d with a stride", "conv2d of colours"], convolution(2)),
+    "conv_transpose2d": transposed_convolution(F.conv_transpose2d),
+    "conv_transpose1d": transposed_convolution(F.conv_transpose1d),
+    "max_pool2d": pooling(F.max_pool2d, False),
+    "avg_pool2d": pooling(F.avg_pool2d, True),
+    "max_pool1d": pooling(F.max_pool1d, False),
+    "avg_pool1d": pooling(F.avg_pool1d, True),
+    "pad_edge": (lambda x: jnp.pad(x, [(0, 0), (2, 3)], "edge"), lambda x: F.pad(x, (2, 3), "replicate")),
+    "pad_reflect": (lambda x: jnp.pad(x, [(0, 0), (2, 3)], "reflect"), lambda x: F.pad(x, (2, 3), "reflect")),
 
     "attention": attention(False),
     "causal attention": attention(True),

@@ -5,6 +5,7 @@
 
 mod arena;
 mod batch;
+mod convolution;
 mod dtype;
 mod extract;
 mod function;
@@ -15,6 +16,7 @@ mod op;
 mod prim;
 
 pub use arena::{Arena, Escaped, Id, Trace};
+pub use convolution::{Convolution, Factor, Pooling, Window};
 pub use dtype::{DType, Type};
 pub use extract::Snapshot;
 pub use function::{Function, Inputs, Loop, Node, Trips, join};

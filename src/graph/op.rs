@@ -1,6 +1,6 @@
 //! The operations that a node can be. They say what is computed, and never how.
 
-use super::{DType, Function, Layout, Loop, Prim};
+use super::{Convolution, DType, Function, Layout, Loop, Pooling, Prim};
 use crate::quant::Format;
 use std::ops::Range;
 use std::sync::Arc;
@@ -109,6 +109,10 @@ pub enum Callee {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Composite {
+    /// Its definition has views that overlap, so every transform has a rule for it.
+    Convolution(Convolution),
+    /// The same holds for this.
+    MaxPool(Pooling),
     /// `[..., size, size]`
     Cholesky { size: usize },
     /// `[..., size, size], [..., size, columns]`

@@ -23,6 +23,7 @@
 //! ```
 
 mod attention;
+mod convolution;
 mod experts;
 mod feed_forward;
 mod linear;
@@ -33,6 +34,7 @@ mod optimizers;
 
 pub use crate::Rope;
 pub use attention::{KvCache, SelfAttention};
+pub use convolution::{AvgPool1d, AvgPool2d, Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d, MaxPool1d, MaxPool2d};
 pub use experts::{SwitchGlu, SwitchLinear, top_k_router};
 pub use feed_forward::{SparseFeedForward, SwiGlu};
 pub use linear::{Embedding, Linear};

@@ -14,7 +14,7 @@ const MAX_DEFINITIONS: NonZeroUsize = NonZeroUsize::new(64).unwrap();
 /// The operation `kind` of `inputs`. Its `definition` is traced once for each set of shapes, if it captures no array.
 /// So its numbers should be `fixed`.
 #[track_caller]
-pub(super) fn composite(kind: Composite, inputs: &[&Array], definition: fn(&[Array]) -> Array) -> Array {
+pub(super) fn composite(kind: Composite, inputs: &[&Array], definition: impl FnOnce(&[Array]) -> Array) -> Array {
     // They belong to no device, so they keep none open.
     type Definitions = LruCache<(Composite, Vec<Spec>), (Arc<Function>, Vec<Spec>)>;
     static DEFINITIONS: LazyLock<Mutex<Definitions>> = LazyLock::new(|| Mutex::new(LruCache::new(MAX_DEFINITIONS)));

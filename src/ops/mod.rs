@@ -2,6 +2,7 @@
 
 mod attention;
 mod composite;
+mod convolution;
 mod create;
 mod cumsum;
 mod display;
@@ -14,6 +15,7 @@ mod linalg;
 mod matmul;
 mod normalize;
 pub(crate) mod operand;
+mod pad;
 mod quantile;
 mod quantized;
 mod reduce;
@@ -26,6 +28,8 @@ mod weight;
 
 pub use attention::Attention;
 pub(crate) use attention::attention_by_definition;
+pub use convolution::{Conv, PerAxis, Pool};
+pub(crate) use convolution::{Winners, convolve, max_pool};
 pub use join::{concatenate, stack};
 pub use kernel::Kernel;
 pub use operand::Operand;

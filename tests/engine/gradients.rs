@@ -111,6 +111,12 @@ const PRODUCTS: &[Case] = cases! {
     q[2, 1, 2, 4], k[2, 1, 3, 4], mask[2, 3] => q.attention(k, k, &Attention::new().scale(0.7).mask(mask));
 };
 
+const CONVOLUTIONS: &[Case] = cases! {
+    x[1, 4, 3, 5], w[4, 3, 2, 5] => x.conv2d(w, &Conv::new().stride([2, 1]).padding(1));
+    x[2, 3, 2], w[4, 4, 1] => x.conv_transpose1d(w, &Conv::new().stride(2).padding(1).groups(2));
+    x[1, 4, 5, 2] => x.max_pool2d(&Pool::new(3).stride(2).padding(1)) * x.avg_pool2d(&Pool::new([2, 3]).stride([2, 1]));
+};
+
 const LOOPS: &[Case] = cases! {
     h[3], xs[5, 3], gain[] => recurrence(Scan::new(), h, xs, gain);
     h[3], xs[7, 3], gain[3] => recurrence(Scan::new().reverse().thin(3), h, xs, gain);
@@ -173,6 +179,11 @@ fn check_both(cases: &[Case]) {
             concatenate(&Vec::from_iter(gradients.iter().map(Array::flatten)), 0)
         });
     }
+}
+
+#[test]
+fn convolutions() {
+    check_both(CONVOLUTIONS);
 }
 
 #[test]

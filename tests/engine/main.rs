@@ -6,6 +6,7 @@ mod common;
 mod arithmetic;
 mod bodies;
 mod conditions;
+mod convolution;
 mod distributions;
 mod edges;
 mod elementwise;

@@ -13,6 +13,7 @@ mod quantization;
 mod random;
 mod scan;
 mod scipy;
+mod torch;
 mod transformer;
 
 use lazuli::Array;

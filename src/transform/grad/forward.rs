@@ -6,7 +6,8 @@ use super::tape::no_gradient;
 use super::{check_floats, check_like, vjp};
 use crate::array::Spec;
 use crate::array::trace::Tracer;
-use crate::graph::{Callee, Function, Loop, Matmul, Op, Prim, Reduce, Reduction, Type};
+use crate::graph::{Callee, Composite, Convolution, Function, Loop, Matmul, Op, Prim, Reduce, Reduction, Type};
+use crate::ops::{Winners, convolve};
 use crate::transform::interpret::{add, interpret};
 use crate::transform::repeat::Repeat;
 use crate::transform::tree::{flatten, unflatten};
@@ -72,6 +73,15 @@ fn call(device: &Device, function: &Function, params: Vec<Dual>) -> Vec<Dual> {
         let varies = *op != Op::Stop && inputs.iter().any(|input| input.tangent.is_some());
         match op {
             _ if !varies => add(device, op, &values, outputs).into_iter().map(Dual::constant).collect(),
+            &Op::Call(_, Callee::Composite(Composite::Convolution(convolution))) => {
+                let value = add(device, op, &values, outputs).remove(0);
+                vec![Dual { value, tangent: convolution_tangent(convolution, &inputs) }]
+            }
+            &Op::Call(_, Callee::Composite(Composite::MaxPool(pooling))) => {
+                let value = add(device, op, &values, outputs).remove(0);
+                let tangent = Winners::new(pooling, &values[0], &value).gather(&inputs[0].tangent_or_zeros());
+                vec![Dual { value, tangent: Some(tangent) }]
+            }
             Op::Call(callee, Callee::Plain | Callee::Composite(_) | Callee::Checkpoint) => call(device, callee, inputs),
             Op::Loop(repeated) => repeat(device, repeated, &inputs),
             Op::Call(..) | Op::Attention(_) => by_transposing(device, op, &inputs, outputs),
@@ -122,6 +132,13 @@ fn tangent(op: &Op, inputs: &[Dual], y: &Array) -> Option<Array> {
             Some(again(&Vec::from_iter(inputs.iter().map(linear))))
         }
     }
+}
+
+/// A convolution is linear in each of its two operands.
+fn convolution_tangent(convolution: Convolution, inputs: &[Dual]) -> Option<Array> {
+    let by_first = inputs[0].tangent.as_ref().map(|tangent| [tangent, &inputs[1].value]);
+    let by_second = inputs[1].tangent.as_ref().map(|tangent| [&inputs[0].value, tangent]);
+    by_first.into_iter().chain(by_second).map(|operands| convolve(convolution, operands).flatten()).reduce(|a, b| a + b)
 }
 
 /// A pullback is linear in its cotangent, so the pullback of that is the forward derivative.

@@ -6,6 +6,7 @@
 
 mod activity;
 mod checkpoint;
+mod convolution;
 mod custom;
 mod elementwise;
 mod forward;

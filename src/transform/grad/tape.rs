@@ -2,7 +2,7 @@
 
 use super::loops::Deferred;
 use super::{activity, vjp};
-use crate::graph::{Callee, Function, Loop, Node, Op, Scatter, Trips, Type};
+use crate::graph::{Callee, Composite, Function, Loop, Node, Op, Scatter, Trips, Type};
 use crate::{Array, DType, Device};
 
 /// A value on a tape.
@@ -55,6 +55,9 @@ impl Tape {
             let inputs = || Vec::from_iter(node.inputs.iter().map(|&input| own(&slots[input])));
             slots.push(match (&node.op, node.inputs.first().map(|&first| &slots[first])) {
                 (Op::Part(part), Some(Err(results))) => Ok(results[*part]),
+                (Op::Call(_, Callee::Composite(Composite::Convolution(_) | Composite::MaxPool(_))), _) => {
+                    Ok(self.apply(node, inputs(), &active))
+                }
                 (Op::Call(callee, Callee::Plain | Callee::Composite(_)), _) if active.contains(&true) => {
                     Err(self.record(callee, &inputs()))
                 }
@@ -182,6 +185,12 @@ impl<'a> Pass<'a> {
         match &entry.op {
             Op::Call(_, Callee::WithGradient(rule)) => self.custom(rule, &entry.inputs, &entry.parts, cotangents),
             Op::Call(callee, Callee::Checkpoint) => self.checkpoint(callee, &entry.inputs, cotangents),
+            &Op::Call(_, Callee::Composite(Composite::Convolution(convolution))) => {
+                self.convolution(convolution, entry, cotangents[0].as_ref().expect("it has one result"))
+            }
+            &Op::Call(_, Callee::Composite(Composite::MaxPool(pooling))) => {
+                self.max_pool(pooling, entry, cotangents[0].as_ref().expect("it has one result"))
+            }
             Op::Loop(repeated) if repeated.trips == Trips::IF => self.branch(repeated, entry, cotangents),
             Op::Loop(repeated) => self.repeat(repeated, entry, cotangents),
             Op::Custom(custom) => no_gradient(&format!("the kernel `{}`", custom.name)),

@@ -1,6 +1,7 @@
 //! Running a function of one example on many.
 
 mod axes;
+mod convolution;
 mod rules;
 
 pub use axes::TreeAxes;

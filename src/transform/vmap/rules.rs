@@ -5,7 +5,7 @@
 
 use crate::array::Spec;
 use crate::array::trace::{Traced, Tracer};
-use crate::graph::{Attention, Callee, Function, Indexed, Layout, Loop, Matmul, Op, Search, Trips, Type};
+use crate::graph::{Attention, Callee, Composite, Function, Indexed, Layout, Loop, Matmul, Op, Search, Trips, Type};
 use crate::transform::interpret::{add, interpret};
 use crate::transform::repeat::Repeat;
 use crate::{Array, Device};
@@ -75,6 +75,8 @@ impl Batcher {
             _ if lanes == 0 => types.iter().map(|ty| self.device.zeros([0], ty.dtype)).collect(),
             (Op::Call(callee, Callee::Plain), _) => return self.call(callee, inputs.to_vec()),
             (Op::Loop(repeated), _) => return self.repeat(repeated, inputs),
+            (&Op::Call(_, Callee::Composite(Composite::Convolution(one))), _) => vec![self.convolution(one, inputs)],
+            (&Op::Call(_, Callee::Composite(Composite::MaxPool(one))), [x]) => vec![self.max_pool(one, x)],
             (Op::Call(callee, kind), _) => self.special_call(callee, kind, inputs),
             (Op::Gather(place), [source, index]) => {
                 let (op, inputs) = self.gather(place, source, index);
