@@ -55,8 +55,8 @@ pub use error::{Error, Result};
 pub use graph::DType;
 pub use half::{bf16, f16};
 pub use ops::{
-    Attention, Axes, Conv, INFER, KeepDims, Kernel, Operand, PerAxis, Pool, Quantized, Rope, RowMap, Side, Sparsity,
-    Weight, concatenate, stack,
+    Attention, Axes, Conv, INFER, Indexing, KeepDims, Kernel, Operand, PerAxis, Pool, Quantized, Rope, RowMap, Side,
+    Sparsity, Unique, Weight, concatenate, meshgrid, stack,
 };
 pub use plan::{LoopPath, MatvecShape, Plan, TileShape, Tuning};
 pub use runtime::{Adapter, Counters, Fault, KernelTime, Memory, Profile, Restriction, Source, adapters};

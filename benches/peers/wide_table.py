@@ -126,7 +126,8 @@ def resample(key: jax.Array, x: jax.Array) -> jax.Array:
 SAME_NAMES = (
     "sign floor ceil round isnan isfinite abs square sqrt exp expm1 log log1p sin cos tanh negative floor_divide "
     "remainder not_equal less less_equal greater greater_equal add subtract multiply divide pow maximum minimum "
-    "logaddexp tan asin acos atan atan2 sinh cosh asinh acosh atanh"
+    "logaddexp tan asin acos atan atan2 sinh cosh asinh acosh atanh isinf signbit trunc nan_to_num log2 log10 hypot "
+    "copysign tril diag outer kron diff isin"
 )
 PLAIN, BY_ROWS = both(operator.matmul), both(lambda x, w: x @ w.T)
 CHOLESKY = with_module(lambda xp, x: xp.linalg.cholesky(definite(xp, x)))
@@ -247,6 +248,30 @@ TABLE: dict[str, tuple[Function, Function | None]] = {
     "quantize": with_module(lambda xp, x: xp.amax(abs(x).reshape(len(x), -1, 32), 2) / 127),
     "sparse_matmul": both(lambda x, w, scores: x @ w.T * (scores >= 0)),
     "sparse_matmul_down": both(lambda x, w, scores: x * (scores >= 0) @ w),
+
+    "gelu": (lambda x: jax.nn.gelu(x, False), F.gelu),
+    "gelu_tanh": (jax.nn.gelu, lambda x: F.gelu(x, approximate="tanh")),
+    "leaky_relu": (lambda x: jax.nn.leaky_relu(x, 0.125), lambda x: F.leaky_relu(x, 0.125)),
+    "elu": (jax.nn.elu, F.elu),
+    "selu": (jax.nn.selu, F.selu),
+    "mish": (jax.nn.mish, F.mish),
+    "relu6": (jax.nn.relu6, F.relu6),
+    "hard_sigmoid": (jax.nn.hard_sigmoid, F.hardsigmoid),
+    "hard_swish": (jax.nn.hard_swish, F.hardswish),
+    "softsign": (jax.nn.soft_sign, F.softsign),
+    "glu": (jax.nn.glu, F.glu),
+    "isclose": with_module(lambda xp, a, b: xp.isclose(a, b, 0.0, 0.5)),
+    "allclose": with_module(lambda xp, a, b: xp.isclose(a, b, 0.0, 2.0).all()),
+    "triu": with_module(lambda xp, x: xp.triu(x, 1)),
+    "tile": with_module(lambda xp, x: xp.tile(x, (1, 2))),
+    "meshgrid": with_module(lambda xp, *x: operator.add(*xp.meshgrid(*x, indexing="ij"))),
+    "one_hot": (lambda x: jax.nn.one_hot(x, 100), lambda x: F.one_hot(x.long(), 100).float()),
+    "nonzero": (lambda x: jnp.nonzero(x, size=len(x) // 16, fill_value=-1)[0],
+                lambda x: x.nonzero_static(size=len(x) // 16)[:, 0]),
+    "unique": (lambda x: jnp.unique(x, return_counts=True, size=32)[1], lambda x: x.unique(return_counts=True)[1]),
+    "interp": (lambda x, values: jnp.interp(x, jnp.arange(130) / 16, values), None),
+    "std": (lambda x: x.std(1), lambda x: x.std(1, correction=0)),
+    "tensordot": with_module(lambda xp, a, b: xp.tensordot(a, b, ([1, 2], [1, 0]))),
 
     **dict.fromkeys(["conv2d", "conv2d in groups", "depthwise 3x3", "depthwise 7x7", "conv1d"], convolution(1)),
     **dict.fromkeys(["conv2d with a stride", "conv2d of colours"], convolution(2)),

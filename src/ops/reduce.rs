@@ -149,10 +149,28 @@ impl Array {
     /// The variance over `axes`: the squared distances from the mean, summed and divided by `count - ddof`.
     #[track_caller]
     pub fn var(&self, axes: impl Into<Axes>, ddof: usize) -> Array {
-        let folded = self.fold("var", axes);
+        self.variance("var", axes, ddof).astype(self.dtype().floating())
+    }
+
+    /// The standard deviation over `axes`: the square root of [`var`](Array::var).
+    ///
+    /// ```
+    /// # let gpu = lazuli::Device::new()?;
+    /// assert_eq!(gpu.array(&[1f32, 5.0], [2]).std(.., 0).item::<f32>()?, 2.0);
+    /// # Ok::<(), lazuli::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn std(&self, axes: impl Into<Axes>, ddof: usize) -> Array {
+        self.variance("std", axes, ddof).sqrt().astype(self.dtype().floating())
+    }
+
+    /// The variance in f32.
+    #[track_caller]
+    fn variance(&self, operation: &str, axes: impl Into<Axes>, ddof: usize) -> Array {
+        let folded = self.fold(operation, axes);
         let x = folded.x.astype(DType::F32);
         let squares = Folded::reduce(&(&x - Folded::mean(&x)).square(), Reduction::Sum);
-        folded.finish(&(squares / folded.len().saturating_sub(ddof)), self.dtype().floating())
+        folded.finish(&(squares / folded.len().saturating_sub(ddof)), DType::F32)
     }
 
     /// The largest element over `axes`, or NaN if there is one.

@@ -93,8 +93,96 @@ def convolutions() -> dict[str, Case]:
     }
 
 
+def in_numpy(function: Function) -> Function:
+    """It has no gradient, and works in f32, so that it overflows where lazuli should."""
+    return lambda *x: function(*(np.float32(y.detach().numpy()) for y in x))
+
+
+def activations() -> dict[str, Case]:
+    x = np.r_[0, 1e-20, -1e-20, 1e-3, -1e-3, 6, 40, RNG.uniform(-2.9, 2.9, 16), -3.5, 3.5]
+    functions = {
+        "gelu": F.gelu,
+        "gelu_tanh": partial(F.gelu, approximate="tanh"),
+        "leaky_relu": partial(F.leaky_relu, negative_slope=0.125),
+        "elu": partial(F.elu, alpha=0.5),
+        "selu": F.selu,
+        "mish": F.mish,
+        "relu6": F.relu6,
+        "hard_sigmoid": F.hardsigmoid,
+        "hard_swish": F.hardswish,
+        "softsign": F.softsign,
+    }
+    special = case(lambda x: torch.stack([f(x) for f in functions.values()]).detach(), [INF, -INF, NAN, 1e30, -1e30])
+    ordinary = {name: case(function, x) for name, function in functions.items()}
+    return {**ordinary, "glu": case(partial(F.glu, dim=-2), draw(4, 3)), "special values": special}
+
+
+def floats() -> dict[str, Case]:
+    positive = np.r_[RNG.uniform(0.1, 20, 16), 1 + 2.0**-20, 1 - 2.0**-20, 1e20]
+    edges = np.array([0.0, -0.0, 1.7, -1.2, -0.5, 1e-30, 2e38, -1e30, INF, -INF, NAN])
+
+    def of_one(x: np.ndarray) -> list[np.ndarray]:
+        return [np.isinf(x), np.trunc(x), np.log2(x), np.log10(x), np.nan_to_num(x)]
+
+    def of_two(a: np.ndarray, b: np.ndarray) -> list[np.ndarray]:
+        return [np.hypot(a, b), np.copysign(a, b), np.isclose(a, b, 0.5, 0.1)]
+
+    return {
+        "log2": case(torch.log2, positive),
+        "log10": case(torch.log10, positive),
+        "hypot": case(torch.hypot, draw(3, 4), draw(4) + 1 / 16),
+        "copysign": case(torch.copysign, draw(3, 4) + 1 / 16, draw(4)),
+        "nan_to_num": case(lambda x: x.nan_to_num(7), [1, NAN, -2]),
+        "edges of one": case(in_numpy(of_one), edges),
+        "edges of two": case(in_numpy(of_two), edges[:, None], edges),
+        "signs": case(in_numpy(lambda x: np.signbit([x, np.trunc(x), np.copysign(x, x[::-1])])), edges[:-1]),
+    }
+
+
+def interp(x: Tensor, knots: Tensor, values: Tensor) -> Tensor:
+    """PyTorch has none, so this gives the gradients, and NumPy checks its values."""
+    x = x.clamp(knots[0], knots[-1])
+    right = torch.searchsorted(knots, x).clamp(min=1)
+    y = values[right - 1].lerp(values[right], (x - knots[right - 1]) / (knots[right] - knots[right - 1]))
+    assert np.allclose(y.detach(), in_numpy(np.interp)(x, knots, values))
+    return y
+
+
+def unique(x: np.ndarray, size: int) -> np.ndarray:
+    values, indices, inverse, counts = np.unique(x, True, True, True)
+    fills = [(values, values[-1]), (indices, -1), (counts, 0)]
+    return np.concatenate([*(np.r_[found, [fill] * size][:size] for found, fill in fills), inverse.ravel()])
+
+
+def arrays() -> dict[str, Case]:
+    sparse, repeated = [[0, 2, NAN], [-0.0, 0, -1], [INF, 0, 0]], [[3, NAN, 0, 3], [-0.0, -INF, -NAN, 3]]
+    steep = [-INF, -1, 0, 0.5, 1, 1.5, 2, 2.5, 3, 3.5, 4, 9, INF, NAN], [0, 1, 2, 2, 3, 4], [1, INF, INF, 5, 6, -INF]
+    return {
+        "tril": case(lambda x: x.tril(1), with_value(draw(2, 3, 4), NAN, 0, 0, 3)),
+        "triu": case(lambda x: x.triu(-1), draw(4, 3)),
+        "diag": case(lambda x: x.diag(2) + x.diag(-2) * 2, draw(3)),
+        "diag of a matrix": case(lambda x: x.diag(1), draw(3, 5)),
+        "tile": case(lambda x: x.tile(2, 1, 3).tile(2), draw(2, 2)),
+        "meshgrid": case(lambda *x: torch.stack(torch.meshgrid(x, indexing="xy")), draw(2), draw(3), draw(2)),
+        "meshgrid ij": case(lambda *x: torch.stack(torch.meshgrid(x, indexing="ij")), draw(2), draw(3)),
+        "one_hot": case(lambda x: F.one_hot(x.long(), 4), [[3, 0], [1, 1]]),
+        "diff": case(lambda x: x.diff(2, 1), draw(2, 5, 2)),
+        "std": case(lambda x: x.std((0, 2), keepdim=True), draw(2, 3, 4)),
+        "outer": case(lambda a, b: a.flatten().outer(b), draw(2, 2), draw(3)),
+        "kron": case(torch.kron, draw(2, 2), draw(2, 1, 3)),
+        "tensordot": case(lambda a, b: torch.tensordot(a, b, ([2, 0], [0, 2])), draw(2, 3, 4), draw(4, 2, 2)),
+        "interp": case(interp, draw(3, 4) + 1 / 16, [-1.5, -1, 0.25, 1.5], draw(4)),
+        "edges of interp": case(in_numpy(np.interp), *steep),
+        "nonzero": case(lambda x: x.nonzero_static(size=9), sparse),
+        "few nonzero": case(lambda x: x.nonzero_static(size=2), sparse),
+        "unique": case(in_numpy(partial(unique, size=7)), repeated),
+        "few unique": case(in_numpy(partial(unique, size=2)), repeated),
+        "isin": case(in_numpy(np.isin), repeated, [NAN, 0, 7, -INF]),
+    }
+
+
 if __name__ == "__main__":
     with np.errstate(all="ignore"):
-        parts = {part.__name__: part() for part in [convolutions]}
+        parts = {part.__name__: part() for part in [convolutions, activations, floats, arrays]}
     producer = f"torch {torch.__version__}, numpy {np.__version__}"
     (Path(sys.argv[1]) / "torch.json").write_text(json.dumps({"producer": producer, **parts}, indent=1) + "\n")

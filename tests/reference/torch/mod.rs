@@ -1,6 +1,7 @@
 //! Values and derivatives against the cases that `torch_tables.py` writes.
 
 mod convolutions;
+mod functions;
 
 use crate::common::*;
 use lazuli::{Array, jvp, stack, vjp, vmap};

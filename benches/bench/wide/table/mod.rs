@@ -1,6 +1,7 @@
 //! The table of the wide benchmark. A row has a name, its dtypes, its inputs, the operation, and one element of its
 //! result on the CPU. Each public operation has a row, and `benches/peers/wide.py` has its equal under the same name.
 
+mod composed;
 mod convolutions;
 mod elementwise;
 mod movement;
@@ -18,7 +19,7 @@ const NUMBERS: &[DType] = &[F32, F16, BF16, I32, U32, U8];
 const ALL: &[DType] = &[F32, F16, BF16, I32, U32, U8, Bool];
 
 /// Each family, and its rows.
-pub fn families() -> [(&'static str, Vec<Row>); 13] {
+pub fn families() -> [(&'static str, Vec<Row>); 16] {
     [
         ("elementwise", [elementwise::unary(), elementwise::binary()].concat()),
         ("views and joins", movement::views()),
@@ -28,6 +29,9 @@ pub fn families() -> [(&'static str, Vec<Row>); 13] {
         ("sort and cumsum", reductions::orders()),
         ("products", products::dense()),
         ("quantized and sparse", products::quantized()),
+        ("activations and floats", [composed::activations(), composed::floats()].concat()),
+        ("patterns", composed::patterns()),
+        ("searches", composed::searches()),
         ("convolution", convolutions::rows()),
         ("attention", products::attention()),
         ("linear algebra", products::linear_algebra()),

@@ -43,6 +43,9 @@ pub fn dense() -> Vec<Row> {
             plain, |x, at| sum((0..x[1].dim(1)).map(|k| x[0].at(&[at[0], at[1], k]) * x[1].at(&[at[0], k, at[2]])))),
         row("layer", FLOATS, |d| { let n = side(d); [by_rows(side(d), side(d), n), vec![signed([n])]].concat() },
             |x| ((x[0].matmul(x[1].t()) + &x[2]) / 64).tanh(), |x, at| ((product_by_rows(x, at) + x[2].flat(at[1])) / 64.0).tanh()),
+        row("tensordot", FLOATS, |d| { let [m, k, n] = [side(d), side(d) / 8, side(d)]; vec![signed([m, k, 8]), signed([8, k, n])] },
+            |x| x[0].tensordot(&x[1], [1, 2], [1, 0]),
+            |x, at| sum((0..8 * x[0].dim(1)).map(|k| x[0].at(&[at[0], k / 8, k % 8]) * x[1].at(&[k % 8, k / 8, at[1]])))),
         row("gather_matmul", FLOATS, |d| {
             let [tokens, experts, k, n] = [d.size(1..20, 16..512), d.among(4..32), d.size(16..100, 500..2000), d.size(16..100, 500..1500)];
             vec![signed([tokens, 1, k]), signed([experts, n, k]), of([tokens], Values::Below(experts))]

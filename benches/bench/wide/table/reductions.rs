@@ -59,6 +59,10 @@ pub fn totals() -> Vec<Row> {
             |x, _| sum((0..x[0].dim(0)).map(|i| dot(x[0].row(&[i]), x[0].row(&[i])).sqrt()))).without_gradient(),
         row("mean", FLOATS, terms, |x| x[0].mean(0), |x, at| mean(&x[0].column(at[0]))),
         row("var", FLOATS, matrix, |x| x[0].var(1, 0), |x, at| variance(&x[0].row(at))),
+        row("std", FLOATS, matrix, |x| x[0].std(1, 0), |x, at| {
+            let (row, len) = (x[0].row(at), x[0].dim(1) as f64);
+            (dot(row.clone(), row.clone()) / len - (sum(row) / len).powi(2)).sqrt()
+        }),
         row("prod", &[F32], |d| { let n = d.among(4..64); vec![between([d.len() / n, n], 0.5, 1.5)] },
             |x| x[0].prod(1), |x, at| x[0].row(at).iter().product()),
         row("max", NUMBERS, counts, |x| x[0].max(1), |x, at| x[0].row(at).into_iter().fold(f64::MIN, f64::max)),
