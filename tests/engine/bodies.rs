@@ -66,7 +66,7 @@ impl Body<'_> {
             2 => x.flip(axis) + other,
             3 => x + (x * other).sum(KeepDims(&Vec::from_iter(axes.iter().map(|&axis| axis as isize))[..])),
             4 => along_last(&along_last(x).matmul(numbers(gpu, rng, &[size, size]))),
-            5 if x.ndim() == 2 => x.matmul(&tamed(other.t().matmul(x))),
+            5 if x.ndim() == 2 => x.matmul(tamed(other.t().matmul(x))),
             6 if x.ndim() == 2 => numbers(gpu, rng, &[x.dim(0), x.dim(0)]).matmul(x),
             7 => x.cumsum(axis),
             8 => x.take_along_axis(&positions(other, size), axis),
