@@ -72,6 +72,8 @@ impl Inliner {
             // A gradient starts from a constant 1. The driver cannot drop these, because constants are hidden from it.
             Op::Elementwise(Prim::Multiply) if ty.dtype.is_float() && is_one(inputs[0]) => inputs[1],
             Op::Elementwise(Prim::ZeroWhereZero) if is_one(inputs[1]) => inputs[0],
+            // The weights of average pooling are such ones too.
+            Op::Copy if is_one(inputs[0]) && ty.dtype.is_float() => inputs[0],
             _ => self.out.push(op.clone(), inputs, ty),
         }
     }

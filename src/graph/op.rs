@@ -27,7 +27,7 @@ pub enum Op {
     Cast,
     /// `x`, whose bits are read as another dtype of the same size.
     Bitcast,
-    /// `x` again, in memory of its own. Only the compiler asks for that.
+    /// `x` again, in memory of its own. Only the compiler and composites ask for that.
     Copy,
     /// `pieces...`. Each row of the output takes this many consecutive elements from each piece.
     Concat(Vec<usize>),

@@ -3,7 +3,7 @@
 use crate::common::*;
 use lazuli::nn::{self, Module};
 use lazuli::random::Key;
-use lazuli::{Array, Conv, DType, Device, Pool, Vmap, grad, jvp, scan, stack, vjp, vmap};
+use lazuli::{Array, Conv, DType, Device, Options, Pool, Vmap, grad, jvp, scan, stack, vjp, vmap};
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
@@ -109,19 +109,22 @@ fn the_tiled_product_reads_patches_in_every_way() {
     Case::new([8, 21, 21, 32], [48, 3, 3, 16], 2, 1).check(gpu(), DType::BF16);
     // Channels that are padded in a half type, and all phases in one product.
     Case::new([5, 46, 46, 3], [40, 4, 4, 3], 2, 1).check(portable(), DType::F16);
+    // Groups, with the gradient of the weights in parts that leave a rest.
+    Case::new([5, 29, 29, 16], [32, 3, 3, 8], 1, 1).check(gpu(), DType::BF16);
     // No whole chunks anywhere.
     Case { dilation: [2, 1], ..Case::new([3, 25, 23, 9], [21, 3, 5, 9], 1, 0) }.check(gpu(), DType::F32);
 }
 
 #[test]
 fn patches_are_read_through_windows_of_a_large_buffer() {
-    let small_bindings = with(lazuli::Options { max_binding_bytes: Some(1 << 16), ..Default::default() });
+    let small_bindings = with(Options { max_binding_bytes: Some(1 << 16), ..Options::default() });
     Case::new([4, 20, 16, 16], [32, 3, 3, 16], 1, 1).check(&small_bindings, DType::F32);
 }
 
 #[test]
 fn depthwise_convolutions_are_right_unrolled_and_as_reductions() {
     Case::new([2, 9, 20, 24], [24, 3, 3, 1], 1, 1).check(gpu(), DType::F16);
+    Case::new([1, 1, 150, 2], [2, 1, 120, 1], 1, 0).check(gpu(), DType::BF16);
     Case::new([2, 12, 9, 6], [12, 9, 9, 1], 1, 4).check(gpu(), DType::F32);
 }
 
@@ -140,7 +143,7 @@ fn no_patches_are_stored() {
     for (case, most) in [
         (Case::new([8, 32, 32, 16], [16, 3, 3, 16], 1, 1), [(3, 1.3), (4, 1.3), (4, 1.9)]),
         (Case::new([8, 32, 32, 16], [16, 3, 3, 16], 1, 0), [(1, 0.1), (4, 1.3), (2, 0.7)]),
-        (Case::new([8, 32, 32, 32], [32, 3, 3, 1], 1, 1), [(3, 1.3), (3, 1.3), (5, 1.5)]),
+        (Case::new([8, 32, 32, 32], [32, 3, 3, 1], 1, 1), [(4, 1.3), (4, 1.3), (5, 1.5)]),
     ] {
         let arrays = case.arrays(&gpu, DType::F32);
         for (number, most) in most.into_iter().enumerate() {
@@ -152,10 +155,11 @@ fn no_patches_are_stored() {
 
 #[test]
 fn pooling_stores_no_windows() {
-    let gpu = fresh();
+    let gpu = unrestricted(Options::default());
     let x = Rng(1).array(&gpu, &[8, 64, 64, 32]);
     x.eval().unwrap();
-    let pools: [(fn(&Array) -> Array, _); 4] = [
+    type Pooling = fn(&Array) -> Array;
+    let pools: [(Pooling, _); 4] = [
         (|x| x.max_pool2d(&Pool::new(2)), [(1, 0.1), (2, 0.6)]),
         (|x| x.avg_pool2d(&Pool::new(2)), [(1, 0.1), (2, 0.6)]),
         (|x| x.max_pool2d(&Pool::new(3).stride(2).padding(1)), [(3, 1.2), (8, 1.2)]),

@@ -58,6 +58,9 @@ fn variants(gpu: &Device) -> Vec<Array> {
         }
         let (x, weights) = (of(&[1, 256], dtype), [(); 3].map(|()| of(&[64, 256], dtype).t()));
         all.push(lazuli::stack(&[x.matmul(&weights[0]) * x.matmul(&weights[1]), x.matmul(&weights[2])], 0));
+        let layer = [of(&[8, 30, 30, 16], dtype), of(&[32, 3, 3, 16], dtype)];
+        let (y, pullback) = lazuli::vjp(layer, |[x, w]| x.conv2d(&w, &lazuli::Conv::new().padding(1)));
+        all.extend(pullback.call(y));
         for (queries, dim) in [(3, 80), (70, 20)] {
             let (q, k) = (of(&[1, 4, queries, dim], dtype), of(&[1, 2, 90, dim], dtype));
             all.extend(

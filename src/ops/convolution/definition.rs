@@ -89,7 +89,8 @@ impl Method {
             return patches.device().zeros(shape, patches.dtype());
         }
         if self.is_direct {
-            let operands = [patches.swap_axes(5, 6).expand_dims(-1), weights.permuted(&[2, 3, 4, 0, 1])];
+            // Neighbouring threads have neighbouring channels, so their weights should be neighbours too.
+            let operands = [patches.swap_axes(5, 6).expand_dims(-1), in_order(&weights.permuted(&[2, 3, 4, 0, 1]))];
             let operations = 2 + usize::from(self.cotangent.is_some());
             return fold_taps(operands, 3, Reduction::Sum, operations, |operands| self.terms(operands));
         }
@@ -97,6 +98,11 @@ impl Method {
         let left = patches.move_axis(5, 0).shaped(&[groups, batch * rows * columns, terms]);
         self.product(&left, &weights.shaped(&[groups, outputs, terms])).swap_axes(0, 1).shaped(&shape)
     }
+}
+
+/// A view of weights, copied so that its elements lie in its own order. Every workgroup reads them, so that pays.
+fn in_order(weights: &Array) -> Array {
+    weights.device().node(Op::Copy, &[weights], weights.dtype(), weights.shape())
 }
 
 /// `x`, whose last axis has been filled up to `channels` with zeros.
@@ -126,11 +132,8 @@ fn transposed(method: Method, windows: [Window; 2], output: &Array, weights: &Ar
     // It takes the weights as `[groups, results, taps down, taps across, outputs]`.
     let correlate = |weights: Array| {
         let own = patches.slice(3, patches.dim(3) - weights.dim(2)..).slice(4, patches.dim(4) - weights.dim(3)..);
-        let mut weights = with_channels(&weights.flip(2).flip(3), channels);
-        if !method.is_direct {
-            // Every tile reads them, so they are put in order once.
-            weights = weights.device().node(Op::Copy, &[&weights], weights.dtype(), weights.shape());
-        }
+        let weights = with_channels(&weights.flip(2).flip(3), channels);
+        let weights = if method.is_direct { weights } else { in_order(&weights) };
         method.correlate(&own, &weights).astype(method.dtype)
     };
 

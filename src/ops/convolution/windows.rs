@@ -71,8 +71,8 @@ pub(super) fn patches(x: &Array, windows: [Window; 2]) -> Array {
 /// Combines the `term` of each tap. The `operands` broadcast to one shape, whose `rank` axes from the fourth on are the
 /// taps. A tap costs about `operations`.
 ///
-/// A few taps are unrolled into elementwise work, in which each is at a fixed distance from the first, and so needs no
-/// division to find it. More are a reduction.
+/// As many of the inner axes as fit are unrolled into elementwise work, in which each tap is at a fixed distance from
+/// the first, and so needs no division to find it. The outer ones are a reduction.
 pub(super) fn fold_taps<const N: usize>(
     operands: [Array; N],
     rank: usize,
@@ -81,24 +81,26 @@ pub(super) fn fold_taps<const N: usize>(
     term: impl Fn([Array; N]) -> Array,
 ) -> Array {
     let shape = common_shape("convolution", &operands.each_ref().map(Array::shape));
-    let (operands, sizes) = (operands.map(|operand| operand.broadcast_to(&shape)), &shape[3..3 + rank]);
-    let taps: usize = sizes.iter().product();
-    if taps * operations > MAX_UNROLLED {
-        let (terms, axes) = (term(operands), Vec::from_iter(3..3 + rank as isize));
-        return match kind {
-            Reduction::Sum => terms.sum(&axes[..]),
-            Reduction::Product => terms.prod(&axes[..]),
-            Reduction::Max => terms.max(&axes[..]),
-            Reduction::Min => terms.min(&axes[..]),
-        };
-    }
-    let places = Layout::contiguous(sizes).axes;
-    let at_tap = |operand: &Array, tap: usize| {
-        places.iter().fold(operand.clone(), |x, &(size, place)| x.at(3, tap as isize / place % size as isize))
+    let operands = operands.map(|operand| operand.broadcast_to(&shape));
+    let taps_from = |axis: usize| shape[axis..3 + rank].iter().product::<usize>();
+    let first = (3..3 + rank).find(|&axis| taps_from(axis) * operations <= MAX_UNROLLED).unwrap_or(3 + rank);
+
+    let places = Layout::contiguous(&shape[first..3 + rank]).axes;
+    let at_tap = |operand: &Array, tap: isize| {
+        places.iter().fold(operand.clone(), |x, &(size, place)| x.at(first as isize, tap / place % size as isize))
     };
     let combine = |a: Array, b: Array| a.device().node(Op::Elementwise(kind.prim()), &[&a, &b], a.dtype(), a.shape());
-    let terms = (0..taps).map(|tap| term(operands.each_ref().map(|operand| at_tap(operand, tap))));
-    terms.reduce(combine).expect("a window has a tap")
+    let terms = (0..taps_from(first) as isize).map(|tap| term(operands.each_ref().map(|operand| at_tap(operand, tap))));
+    let unrolled = terms.reduce(combine).expect("a window has a tap");
+
+    let outer = Vec::from_iter(3..first as isize);
+    match kind {
+        _ if outer.is_empty() => unrolled,
+        Reduction::Sum => unrolled.sum(&outer[..]),
+        Reduction::Product => unrolled.prod(&outer[..]),
+        Reduction::Max => unrolled.max(&outer[..]),
+        Reduction::Min => unrolled.min(&outer[..]),
+    }
 }
 
 /// The way back along one axis, from the windows to the positions that they cover.
