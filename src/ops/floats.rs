@@ -173,9 +173,9 @@ impl Array {
     }
 }
 
-/// A positive f32 as a mantissa near 1 and the power of 2 that multiplies it. Other values keep their sign and kind.
+/// An f32 as a mantissa near ±1 and the power of 2 that multiplies it. Zero, infinity and NaN are their own mantissas.
 fn split_exponent(x: &Array) -> (Array, Array) {
-    let from_root_half = x.stop_gradient().bitcast(DType::I32) - fixed((FRAC_1_SQRT_2 as f32).to_bits());
+    let from_root_half = x.stop_gradient().abs().bitcast(DType::I32) - fixed((FRAC_1_SQRT_2 as f32).to_bits());
     let exponent = (from_root_half >> fixed(23)).clip(fixed(-126), fixed(126));
     let inverse = ((fixed(127) - &exponent) << fixed(23)).bitcast(DType::F32);
     (x * inverse, exponent.astype(DType::F32))

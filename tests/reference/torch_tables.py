@@ -119,7 +119,7 @@ def activations() -> dict[str, Case]:
 
 def floats() -> dict[str, Case]:
     positive = np.r_[RNG.uniform(0.1, 20, 16), 1 + 2.0**-20, 1 - 2.0**-20, 1e20]
-    edges = np.array([0.0, -0.0, 1.7, -1.2, -0.5, 1e-30, 2e38, -1e30, INF, -INF, NAN])
+    edges = np.array([0.0, -0.0, 1.7, -1.2, -0.5, 1e-30, -1e-30, 2e38, -1e30, INF, -INF, NAN])
 
     def of_one(x: np.ndarray) -> list[np.ndarray]:
         return [np.isinf(x), np.trunc(x), np.log2(x), np.log10(x), np.nan_to_num(x)]
