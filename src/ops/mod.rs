@@ -6,7 +6,7 @@ mod composite;
 mod contractions;
 mod convolution;
 mod create;
-mod cumsum;
+mod cumulative;
 mod display;
 pub(crate) mod elementwise;
 mod experts;

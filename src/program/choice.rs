@@ -14,13 +14,21 @@ pub struct Choice {
 /// A kernel, with what is settled of its shape before fusion.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Algorithm {
-    /// Combines each run into one element.
+    /// Combines each run into one element. If it `joins_runs`, it goes on to combine those of each row.
     Reduce {
         runs: Runs,
         threads_per_run: usize,
+        joins_runs: bool,
     },
-    /// Running sums that start again at each run.
-    SumRuns(Runs),
+    /// Running totals that start again at each run, or `only_last` of each. A run is shared by the threads of a
+    /// workgroup if it is contiguous, and otherwise has one thread.
+    Prefix {
+        runs: Runs,
+        only_last: bool,
+    },
+    /// `starts, ends, terms, blocks...`: for each of these rows, the sums of the terms from each start to its end. The
+    /// first blocks are the sums of each [`Runs::BLOCK`] terms, and further ones those of as many blocks before.
+    RangeSums(Rows),
     /// Gives a pair of u32 for each key, the key and its position in the row, with each run of pairs in order.
     SortRuns {
         runs: Runs,
@@ -113,6 +121,8 @@ pub struct Runs {
 impl Runs {
     /// The longest run that a workgroup can sort or sum.
     pub const TILE: usize = 1024;
+    /// The terms of a range that are summed beforehand, so that no thread has many to add.
+    pub const BLOCK: usize = 32;
     /// Threads in a workgroup that reduces, unless one run has more.
     pub const REDUCE_THREADS: usize = 256;
 

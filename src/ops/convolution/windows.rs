@@ -100,6 +100,7 @@ pub(super) fn fold_taps<const N: usize>(
         Reduction::Product => unrolled.prod(&outer[..]),
         Reduction::Max => unrolled.max(&outer[..]),
         Reduction::Min => unrolled.min(&outer[..]),
+        Reduction::LogSumExp => unrolled.logsumexp(&outer[..]),
     }
 }
 
