@@ -2,7 +2,7 @@
 
 use super::{Complex, irfft, rfft};
 use crate::ops::operand::fixed;
-use crate::{Array, DType, concatenate, custom_vjp};
+use crate::{Array, DType, custom_vjp};
 
 /// A sample cannot be recovered if the squares of the windows over it add up to less than this, which is PyTorch's
 /// bound.
@@ -78,7 +78,7 @@ pub fn stft(signal: &Array, settings: &Stft) -> Complex {
         signal.shape()[signal.axis("stft", -1)] >= least,
         "stft: frames of {n_fft} need at least {least} samples along the last axis of {signal:?}"
     );
-    let padded = reflected(&signal.astype(DType::F32), margin);
+    let padded = signal.astype(DType::F32).pad_reflect(-1, margin, margin);
     // The gradient of a gather would have to sort its indices.
     let frames = custom_vjp(padded, |x| frames(&x, n_fft, hop), |x, _, g| resized(&overlap_add(&g, hop), x.dim(-1)));
     rfft(&(frames * &settings.window), -1)
@@ -113,12 +113,6 @@ pub fn istft(spectra: &Complex, samples: usize, settings: &Stft) -> Array {
     let [sum, cover] = [frames, squares].map(|x| resized(&overlap_add(&x, *hop), margin + samples).slice(-1, margin..));
     let is_covered = cover.greater(fixed(LEAST_COVER));
     is_covered.select(sum / is_covered.select(cover, fixed(1)), fixed(0))
-}
-
-/// `x` with `margin` more samples at each end, which mirror those next to the first and the last.
-fn reflected(x: &Array, margin: usize) -> Array {
-    let last = x.dim(-1) - 1;
-    concatenate(&[x.slice(-1, 1..margin + 1).flip(-1), x.clone(), x.slice(-1, last - margin..last).flip(-1)], -1)
 }
 
 /// `x`, cut off or padded with zeros to have `len` samples.

@@ -1,6 +1,6 @@
 //! Functions as pictures.
 
-use super::{Callee, Function, Op, Trips};
+use super::{Callee, Composite, Function, Op, Trips};
 use std::fmt::{self, Write};
 
 impl Function {
@@ -36,6 +36,7 @@ fn label(op: &Op) -> String {
         Op::Reduce(reduce) => format!("{:?}", reduce.kind),
         Op::Part(part) => format!("Part {part}"),
         Op::Custom(custom) => custom.name.clone(),
+        Op::Call(_, Callee::Composite(Composite::LinearAlgebra(kind))) => first_word(kind),
         Op::Call(_, Callee::Composite(composite)) => first_word(composite),
         Op::Call(..) => "Call".into(),
         Op::Loop(repeated) => match repeated.trips {

@@ -5,26 +5,28 @@
 
 mod arena;
 mod batch;
-mod composite;
+mod convolution;
 mod dtype;
 mod extract;
 mod fourier;
 mod function;
 mod graphviz;
 mod layout;
+mod linalg;
 mod offsets;
 mod op;
 mod prim;
 
 pub use arena::{Arena, Escaped, Id, Trace};
-pub use composite::{Composite, System, Triangular};
+pub use convolution::{Convolution, Factor, Pooling, Window};
 pub use dtype::{DType, Type};
 pub use extract::Snapshot;
 pub use fourier::{Fourier, FourierKind};
 pub use function::{Function, Inputs, Loop, Node, Trips, join};
 pub use layout::{Layout, Shift};
+pub use linalg::{LinearAlgebra, System, Triangular};
 pub use op::{
-    Attention, Callee, Check, Combine, Custom, Grouping, Indexed, Matmul, Op, Reduce, Reduction, Routing, Rows,
-    Scatter, Search, Sort,
+    Attention, Callee, Check, Combine, Composite, Custom, Grouping, Indexed, Matmul, Op, Reduce, Reduction, Routing,
+    Rows, Scatter, Search, Sort,
 };
 pub use prim::Prim;

@@ -1,6 +1,6 @@
 //! The operations that a node can be. They say what is computed, and never how.
 
-use super::{Composite, DType, Fourier, Function, Layout, Loop, Prim};
+use super::{Convolution, DType, Fourier, Function, Layout, LinearAlgebra, Loop, Pooling, Prim};
 use crate::quant::Format;
 use std::ops::Range;
 use std::sync::Arc;
@@ -27,7 +27,7 @@ pub enum Op {
     Cast,
     /// `x`, whose bits are read as another dtype of the same size.
     Bitcast,
-    /// `x` again, in memory of its own. Only the compiler asks for that.
+    /// `x` again, in memory of its own. Only the compiler and composites ask for that.
     Copy,
     /// `pieces...`. Each row of the output takes this many consecutive elements from each piece.
     Concat(Vec<usize>),
@@ -107,6 +107,13 @@ pub enum Callee {
     Checkpoint,
     /// A function whose gradient is this other function, from `custom_vjp`.
     WithGradient(Arc<Function>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Composite {
+    LinearAlgebra(LinearAlgebra),
+    Convolution(Convolution),
+    MaxPool(Pooling),
 }
 
 /// One call of a user's shader.

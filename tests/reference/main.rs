@@ -15,6 +15,7 @@ mod quantization;
 mod random;
 mod scan;
 mod scipy;
+mod torch;
 mod transformer;
 
 use lazuli::Array;

@@ -3,7 +3,7 @@
 use super::blocks::{block, half_of_blocks, pad_with_identity, triangle, uninitialized, write};
 use super::loops::{in_one_kernel, scan_steps};
 use super::{UNROLLED_SIZE, WHOLE_SIZE, factorize};
-use crate::graph::{Composite, Triangular};
+use crate::graph::{LinearAlgebra, Triangular};
 use crate::ops::operand::fixed;
 use crate::{Array, DType, concatenate};
 
@@ -23,12 +23,12 @@ impl Array {
     /// ```
     #[track_caller]
     pub fn cholesky(&self) -> Array {
-        let [lower] = factorize(Composite::Cholesky { size: self.square_size("cholesky") }, self);
+        let [lower] = factorize(LinearAlgebra::Cholesky { size: self.square_size("cholesky") }, self);
         lower.astype(self.dtype().floating())
     }
 }
 
-/// The definition of [`Composite::Cholesky`].
+/// The definition of [`LinearAlgebra::Cholesky`].
 pub(super) fn factor(matrices: &Array) -> Array {
     let size = matrices.dim(-1);
     let transposed = || triangle(&matrices.t(), Triangular::UPPER);

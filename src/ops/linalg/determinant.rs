@@ -3,7 +3,7 @@
 use super::blocks::row_and_column;
 use super::factorize;
 use crate::Array;
-use crate::graph::Composite;
+use crate::graph::LinearAlgebra;
 use crate::ops::operand::fixed;
 
 impl Array {
@@ -69,7 +69,7 @@ struct SignedPivots {
 impl SignedPivots {
     #[track_caller]
     fn of(operation: &str, matrices: &Array) -> Self {
-        let [packed, order] = factorize(Composite::Lu { size: matrices.square_size(operation) }, matrices);
+        let [packed, order] = factorize(LinearAlgebra::Lu { size: matrices.square_size(operation) }, matrices);
         let (row, column) = row_and_column(&packed);
         let inversions = (row.less(column) & order.t().greater(&order)).sum([-2, -1]);
         let parity = (inversions & fixed(1)).equal(fixed(0)).select(fixed(1.0), fixed(-1.0));

@@ -4,7 +4,7 @@ use super::blocks::mirror_lower;
 use super::factorize;
 use super::jacobi::{Goal, Rotated, rotate_until, scale_of};
 use crate::Array;
-use crate::graph::Composite;
+use crate::graph::LinearAlgebra;
 use crate::ops::operand::fixed;
 
 impl Array {
@@ -27,12 +27,12 @@ impl Array {
     #[track_caller]
     pub fn eigh(&self) -> (Array, Array) {
         let (size, dtype) = (self.square_size("eigh"), self.dtype().floating());
-        let [values, vectors] = factorize(Composite::Eigh { size }, &mirror_lower(self));
+        let [values, vectors] = factorize(LinearAlgebra::Eigh { size }, &mirror_lower(self));
         (values.squeeze(-2).astype(dtype), vectors.astype(dtype))
     }
 }
 
-/// The definition of [`Composite::Eigh`].
+/// The definition of [`LinearAlgebra::Eigh`].
 pub(super) fn factor(matrices: &Array) -> [Array; 2] {
     let scale = scale_of(matrices);
     let Rotated { matrices: diagonal, rotations, converged } = rotate_until(Goal::Diagonal, matrices / &scale);

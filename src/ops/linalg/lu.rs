@@ -8,7 +8,7 @@ use super::blocks::{copied, row_and_column, triangle, uninitialized, write};
 use super::loops::{in_one_kernel, scan_steps};
 use super::triangular::substitute;
 use super::{WHOLE_SIZE, factorize};
-use crate::graph::{Composite, Triangular};
+use crate::graph::{LinearAlgebra, Triangular};
 use crate::ops::operand::fixed;
 use crate::{Array, DType, KeepDims, concatenate};
 
@@ -35,14 +35,14 @@ impl Array {
     #[track_caller]
     pub fn lu(&self) -> (Array, Array, Array) {
         let (size, dtype) = (self.square_size("lu"), self.dtype().floating());
-        let [packed, order] = factorize(Composite::Lu { size }, self);
+        let [packed, order] = factorize(LinearAlgebra::Lu { size }, self);
         let lower = triangle(&packed, Triangular::UNIT_LOWER) + self.device().eye(size, DType::F32);
         let upper = triangle(&packed, Triangular::UPPER);
         (order.squeeze(-2).astype(DType::I32), lower.astype(dtype), upper.astype(dtype))
     }
 }
 
-/// The definition of [`Composite::Lu`].
+/// The definition of [`LinearAlgebra::Lu`].
 pub(super) fn factor(matrices: &Array) -> [Array; 2] {
     let (batch, size) = (matrices.dim(0), matrices.dim(1));
     let numbers = matrices.device().iota(size).expand_dims(1).broadcast_to([batch, size, 1]);

@@ -1,6 +1,6 @@
 //! Linear algebra on batches of matrices.
 //!
-//! Each factorization and solve is a [`Composite`]: one node, defined here in plain operations on f32 arrays of
+//! Each factorization and solve is a [`LinearAlgebra`]: one node, defined here in plain operations on f32 arrays of
 //! `[batch, rows, columns]`. Its gradient is a matrix rule in `transform/grad/linalg.rs`. A definition takes one of
 //! three forms, by the size of the matrix:
 //!
@@ -31,7 +31,7 @@ pub use triangular::Triangle;
 
 use super::composite::composite;
 use super::operand::common_shape;
-use crate::graph::{Composite, System};
+use crate::graph::{Composite, LinearAlgebra, System};
 use crate::{Array, DType};
 
 /// The largest side for which Cholesky and the solves have no loop over the columns.
@@ -62,13 +62,13 @@ impl Array {
 
 /// The results of the factorization `kind` of `matrices`, which may have any dtype.
 #[track_caller]
-fn factorize<const N: usize>(kind: Composite, matrices: &Array) -> [Array; N] {
+fn factorize<const N: usize>(kind: LinearAlgebra, matrices: &Array) -> [Array; N] {
     apply(kind, &[matrices.astype(DType::F32)]).try_into().expect("the caller knows the results")
 }
 
 /// The operation `kind` of `inputs`, whose leading axes broadcast.
 #[track_caller]
-pub(crate) fn apply(kind: Composite, inputs: &[Array]) -> Vec<Array> {
+pub(crate) fn apply(kind: LinearAlgebra, inputs: &[Array]) -> Vec<Array> {
     let batch = common_shape("solve", &Vec::from_iter(inputs.iter().map(Array::batch_shape)));
     let count = batch.iter().product();
     let with_batch = |matrix: &[usize]| [&batch[..], matrix].concat();
@@ -76,7 +76,7 @@ pub(crate) fn apply(kind: Composite, inputs: &[Array]) -> Vec<Array> {
         let zeros = |shape: &[usize; 2]| inputs[0].device().zeros(with_batch(shape), DType::F32);
         return kind.output_shapes().iter().map(zeros).collect();
     }
-    if let (Composite::Solve { size, columns, system }, [matrices @ .., b]) = (kind, inputs)
+    if let (LinearAlgebra::Solve { size, columns, system }, [matrices @ .., b]) = (kind, inputs)
         && size > UNROLLED_SIZE
         && count > 1
         && matrices.iter().all(|matrix| matrix.batch_shape().iter().all(|&len| len == 1))
@@ -91,19 +91,19 @@ pub(crate) fn apply(kind: Composite, inputs: &[Array]) -> Vec<Array> {
         input.broadcast_to(with_batch(&[rows, columns])).shaped(&[count, rows, columns])
     };
     let inputs = Vec::from_iter(inputs.iter().zip(kind.input_shapes()).map(spread));
-    let results = composite(kind, &inputs, |inputs| definition(kind, inputs));
+    let results = composite(Composite::LinearAlgebra(kind), &inputs, |inputs| definition(kind, inputs));
     results.iter().map(|result| result.shaped(&with_batch(&result.shape()[1..]))).collect()
 }
 
-fn definition(kind: Composite, inputs: &[Array]) -> Vec<Array> {
+fn definition(kind: LinearAlgebra, inputs: &[Array]) -> Vec<Array> {
     let (a, b) = (&inputs[0], &inputs[inputs.len() - 1]);
     match kind {
-        Composite::Cholesky { .. } => vec![cholesky::factor(a)],
-        Composite::Lu { .. } => lu::factor(a).into(),
-        Composite::Qr { .. } => qr::factor(a).into(),
-        Composite::Eigh { .. } => eigh::factor(a).into(),
-        Composite::Svd { .. } => svd::factor(a).into(),
-        Composite::Solve { system, .. } => vec![match system {
+        LinearAlgebra::Cholesky { .. } => vec![cholesky::factor(a)],
+        LinearAlgebra::Lu { .. } => lu::factor(a).into(),
+        LinearAlgebra::Qr { .. } => qr::factor(a).into(),
+        LinearAlgebra::Eigh { .. } => eigh::factor(a).into(),
+        LinearAlgebra::Svd { .. } => svd::factor(a).into(),
+        LinearAlgebra::Solve { system, .. } => vec![match system {
             System::Small => solve::eliminate(a, b),
             System::Triangular(part) => triangular::solve_rows(a, part, &b.t()).t(),
             System::Factored { transposed } => solve::with_factors(&inputs[1], &inputs[2], transposed, &b.t()).t(),

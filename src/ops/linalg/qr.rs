@@ -5,7 +5,7 @@ use super::factorize;
 use super::loops::scan_steps;
 use super::solve::with_right_side;
 use super::triangular::substitute;
-use crate::graph::{Composite, Triangular};
+use crate::graph::{LinearAlgebra, Triangular};
 use crate::ops::operand::fixed;
 use crate::{Array, DType, KeepDims, Triangle, concatenate};
 
@@ -31,7 +31,7 @@ impl Array {
     pub fn qr(&self) -> (Array, Array) {
         let ([rows, columns], dtype) = (self.matrix_shape("qr"), self.dtype().floating());
         let [q, mut r] =
-            factorize(Composite::Qr { rows, columns: columns.min(rows) }, &self.slice(-1, ..columns.min(rows)));
+            factorize(LinearAlgebra::Qr { rows, columns: columns.min(rows) }, &self.slice(-1, ..columns.min(rows)));
         if columns > rows {
             r = concatenate(&[r, q.t().matmul(self.slice(-1, rows..).astype(DType::F32))], -1);
         }
@@ -80,7 +80,7 @@ fn qr_of_full_rank(matrices: &Array) -> (Array, Array) {
     (q, r * has_full_rank.select(fixed(1.0), fixed(f32::NAN)))
 }
 
-/// The definition of [`Composite::Qr`].
+/// The definition of [`LinearAlgebra::Qr`].
 pub(super) fn factor(matrices: &Array) -> [Array; 2] {
     let (batch, rows, columns) = (matrices.dim(0), matrices.dim(1), matrices.dim(2));
     let scales = power_of_two_near(&matrices.abs().max(KeepDims(1)));

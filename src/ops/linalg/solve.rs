@@ -3,7 +3,7 @@
 use super::loops::in_one_kernel;
 use super::triangular::{BLOCK, solve_rows};
 use super::{UNROLLED_SIZE, apply, factorize};
-use crate::graph::{Composite, System, Triangular};
+use crate::graph::{LinearAlgebra, System, Triangular};
 use crate::ops::operand::{common_dtype, common_shape, fixed};
 use crate::{Array, DType, KeepDims, concatenate};
 
@@ -26,7 +26,7 @@ impl Array {
             if size <= UNROLLED_SIZE {
                 return solve_system(System::Small, &[a, b]);
             }
-            let [packed, order] = factorize(Composite::Lu { size }, &a.stop_gradient());
+            let [packed, order] = factorize(LinearAlgebra::Lu { size }, &a.stop_gradient());
             solve_system(System::Factored { transposed: false }, &[a, packed, order, b])
         })
     }
@@ -64,13 +64,13 @@ pub(super) fn with_right_side(
     solve(a.astype(DType::F32), b.astype(DType::F32)).astype(dtype)
 }
 
-/// The result of [`Composite::Solve`], whose last input is the right-hand side.
+/// The result of [`LinearAlgebra::Solve`], whose last input is the right-hand side.
 pub(crate) fn solve_system(system: System, inputs: &[Array]) -> Array {
     let [size, columns] = inputs[inputs.len() - 1].matrix_shape("solve");
-    apply(Composite::Solve { size, columns, system }, inputs).remove(0)
+    apply(LinearAlgebra::Solve { size, columns, system }, inputs).remove(0)
 }
 
-/// The solution for each row of `sides`, from the results of [`Composite::Lu`].
+/// The solution for each row of `sides`, from the results of [`LinearAlgebra::Lu`].
 pub(super) fn with_factors(packed: &Array, order: &Array, transposed: bool, sides: &Array) -> Array {
     let solve = || {
         if !transposed {

@@ -3,7 +3,7 @@
 use super::blocks::power_of_two_near;
 use super::jacobi::{Goal, Rotated, rotate_until, scale_of};
 use super::{factorize, qr};
-use crate::graph::Composite;
+use crate::graph::LinearAlgebra;
 use crate::ops::operand::fixed;
 use crate::{Array, KeepDims};
 
@@ -33,12 +33,12 @@ impl Array {
             let (v, values, ut) = self.t().svd();
             return (ut.t(), values, v.t());
         }
-        let [u, values, v] = factorize(Composite::Svd { rows, columns }, self).map(|result| result.astype(dtype));
+        let [u, values, v] = factorize(LinearAlgebra::Svd { rows, columns }, self).map(|result| result.astype(dtype));
         (u, values.squeeze(-2), v.t())
     }
 }
 
-/// The definition of [`Composite::Svd`].
+/// The definition of [`LinearAlgebra::Svd`].
 pub(super) fn factor(matrices: &Array) -> [Array; 3] {
     let scale = scale_of(matrices);
     // R is square, and its rows are nearer to orthogonal than the matrix's columns, which saves sweeps.

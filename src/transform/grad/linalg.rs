@@ -4,13 +4,13 @@
 //! which gives forward mode too. A name that starts with `g` is a cotangent, and one that is `None` is zero.
 
 use super::tape::{Entry, Pass};
-use crate::graph::{Composite, System, Triangular};
+use crate::graph::{LinearAlgebra, System, Triangular};
 use crate::ops::linalg::{mirror_lower, row_and_column, solve_system, triangle};
 use crate::ops::operand::fixed;
 use crate::{Array, DType, INFER, KeepDims};
 
 impl Pass<'_> {
-    pub(super) fn composite(&mut self, kind: Composite, entry: &Entry, cotangents: &[Option<Array>]) {
+    pub(super) fn linear_algebra(&mut self, kind: LinearAlgebra, entry: &Entry, cotangents: &[Option<Array>]) {
         let tape = self.tape;
         let batch_of = |flat: &Array, [rows, columns]: [usize; 2]| flat.reshape([INFER, rows, columns]);
         let inputs = entry.inputs.iter().zip(kind.input_shapes());
@@ -26,15 +26,15 @@ impl Pass<'_> {
         let cleaned = |gradient: Array| (&is_unused & gradient.isnan()).select(fixed(0), gradient);
 
         let gradient = match kind {
-            Composite::Cholesky { .. } => cholesky(&y[0], &or_zeros(0)),
-            Composite::Lu { .. } => lu(&y[0], &y[1], &or_zeros(0)),
-            Composite::Qr { .. } => qr(&y[0], &y[1], &or_zeros(0), &or_zeros(1)),
-            Composite::Eigh { .. } => eigh(&y[0], &y[1], &or_zeros(0), g[1].as_ref()),
-            Composite::Svd { .. } => {
+            LinearAlgebra::Cholesky { .. } => cholesky(&y[0], &or_zeros(0)),
+            LinearAlgebra::Lu { .. } => lu(&y[0], &y[1], &or_zeros(0)),
+            LinearAlgebra::Qr { .. } => qr(&y[0], &y[1], &or_zeros(0), &or_zeros(1)),
+            LinearAlgebra::Eigh { .. } => eigh(&y[0], &y[1], &or_zeros(0), g[1].as_ref()),
+            LinearAlgebra::Svd { .. } => {
                 let g_vectors = (g[0].is_some() || g[2].is_some()).then(|| [or_zeros(0), or_zeros(2)]);
                 svd([&y[0], &y[1], &y[2]], &or_zeros(1), g_vectors)
             }
-            Composite::Solve { system, .. } => {
+            LinearAlgebra::Solve { system, .. } => {
                 let (g_a, g_b) = solve(system, &inputs, &y[0], or_zeros(0));
                 self.add(entry.inputs[inputs.len() - 1], || cleaned(g_b));
                 g_a

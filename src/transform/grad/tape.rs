@@ -2,7 +2,7 @@
 
 use super::loops::Deferred;
 use super::{activity, vjp};
-use crate::graph::{Callee, Function, Loop, Node, Op, Scatter, Trips, Type};
+use crate::graph::{Callee, Composite, Function, Loop, Node, Op, Scatter, Trips, Type};
 use crate::{Array, DType, Device};
 
 /// A value on a tape.
@@ -71,12 +71,9 @@ impl Tape {
         let (slot, active) = (self.entries.len(), activity.contains(&true));
         let node = |op, inputs: &[&Array], ty: Type| self.device.node(op, inputs, ty.dtype, &[ty.len]);
         let arguments = Vec::from_iter(inputs.iter().map(|&input| self.value(input)));
-        let (op, (value, history)) = match op {
-            Op::Loop(repeated)
-                if active
-                    && repeated.trips != Trips::IF
-                    && let Some(steps) = repeated.trips.most() =>
-            {
+        let most_steps = if let Op::Loop(repeated) = op { repeated.trips.most() } else { None };
+        let (op, (value, history)) = match (op, most_steps) {
+            (Op::Loop(repeated), Some(steps)) if active && repeated.trips != Trips::IF => {
                 let counted =
                     if repeated.trips.has_condition() { repeated.as_counted(steps).into() } else { repeated.clone() };
                 let whole = node(Op::Loop(Loop::with_history(&counted).into()), &arguments, *ty);
@@ -179,8 +176,16 @@ impl<'a> Pass<'a> {
     fn back_from_parts(&mut self, entry: &Entry, cotangents: &[Option<Array>]) {
         match &entry.op {
             Op::Call(_, Callee::WithGradient(rule)) => self.custom(rule, &entry.inputs, &entry.parts, cotangents),
-            Op::Call(_, Callee::Composite(kind)) => self.composite(*kind, entry, cotangents),
+            Op::Call(_, Callee::Composite(Composite::LinearAlgebra(kind))) => {
+                self.linear_algebra(*kind, entry, cotangents)
+            }
             Op::Call(callee, Callee::Checkpoint) => self.checkpoint(callee, &entry.inputs, cotangents),
+            &Op::Call(_, Callee::Composite(Composite::Convolution(convolution))) => {
+                self.convolution(convolution, entry, cotangents[0].as_ref().expect("it has one result"))
+            }
+            &Op::Call(_, Callee::Composite(Composite::MaxPool(pooling))) => {
+                self.max_pool(pooling, entry, cotangents[0].as_ref().expect("it has one result"))
+            }
             Op::Loop(repeated) if repeated.trips == Trips::IF => self.branch(repeated, entry, cotangents),
             Op::Loop(repeated) => self.repeat(repeated, entry, cotangents),
             Op::Fourier(fourier) => self.fourier(*fourier, &entry.inputs, cotangents),

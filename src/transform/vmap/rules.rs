@@ -7,7 +7,8 @@ use crate::array::Spec;
 use crate::array::repeat::Repeat;
 use crate::array::trace::{Traced, Tracer};
 use crate::graph::{
-    Attention, Callee, Composite, Function, Indexed, Layout, Loop, Matmul, Op, Scatter, Search, Trips, Type,
+    Attention, Callee, Composite, Function, Indexed, Layout, LinearAlgebra, Loop, Matmul, Op, Scatter, Search, Trips,
+    Type,
 };
 use crate::ops::linalg;
 use crate::transform::interpret::{add, interpret};
@@ -74,11 +75,17 @@ impl Batcher {
         }
         let (lanes, types) = (self.lanes, self.for_all_lanes(outputs));
         let node = |op: Op, inputs: &[Array]| add(&self.device, &op, inputs, &types);
+        let in_general = || match op.batched(lanes, self.len(&inputs[0])) {
+            Some(batched) => node(batched, &spread(inputs)),
+            None => self.lane_by_lane(op, inputs, outputs),
+        };
         let results = match (op, inputs) {
             _ if lanes == 0 => types.iter().map(|ty| self.device.zeros([0], ty.dtype)).collect(),
             (Op::Call(callee, Callee::Plain), _) => return self.call(callee, inputs.to_vec()),
             (Op::Loop(repeated), _) => return self.repeat(repeated, inputs),
-            (Op::Call(_, Callee::Composite(kind)), _) => self.composite(*kind, inputs),
+            (Op::Call(_, Callee::Composite(Composite::LinearAlgebra(kind))), _) => self.linear_algebra(*kind, inputs),
+            (&Op::Call(_, Callee::Composite(Composite::Convolution(one))), _) => vec![self.convolution(one, inputs)],
+            (&Op::Call(_, Callee::Composite(Composite::MaxPool(one))), [x]) => vec![self.max_pool(one, x)],
             (Op::Call(callee, kind), _) => self.special_call(callee, kind, inputs),
             (Op::Gather(place), [source, index]) => {
                 let (op, inputs) = self.gather(place, source, index);
@@ -97,16 +104,16 @@ impl Batcher {
                     .flat_map(|[sorted, values]| [sorted.array().clone(), self.spread(values)]);
                 node(Op::Search(Search { values: lanes * search.values, ..search }), &Vec::from_iter(pairs))
             }
-            (Op::Matmul(matmul), _) if let Some(product) = self.product(*matmul, inputs, types[0]) => vec![product],
+            (Op::Matmul(matmul), _) => match self.product(*matmul, inputs, types[0]) {
+                Some(product) => vec![product],
+                None => in_general(),
+            },
             (&Op::Attention(attention), [_, _, _, Shared(length), ..]) => {
                 let mut inputs = spread(inputs);
                 inputs[3] = length.clone();
                 node(Op::Attention(Attention { batch: lanes * attention.batch, ..attention }), &inputs)
             }
-            _ => match op.batched(lanes, self.len(&inputs[0])) {
-                Some(batched) => node(batched, &spread(inputs)),
-                None => self.lane_by_lane(op, inputs, outputs),
-            },
+            _ => in_general(),
         };
         results.into_iter().map(Own).collect()
     }
@@ -169,7 +176,7 @@ impl Batcher {
     }
 
     /// The same operation with the lanes as one more batch axis, along which shared inputs broadcast.
-    fn composite(&self, kind: Composite, inputs: &[Lanes]) -> Vec<Array> {
+    fn linear_algebra(&self, kind: LinearAlgebra, inputs: &[Lanes]) -> Vec<Array> {
         let matrices = inputs.iter().zip(kind.input_shapes()).map(|(input, [rows, columns])| {
             input.array().reshape([if input.is_own() { self.lanes } else { 1 }, INFER, rows, columns])
         });

@@ -2,7 +2,7 @@
 
 /// Each variant gives the matrices that go in and come out. They are f32, except for a row order, which is u32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Composite {
+pub enum LinearAlgebra {
     /// From the lower triangle of `A` to `L`.
     Cholesky { size: usize },
     /// From `A` to `L` and `U`, packed in one matrix without the ones on the diagonal of `L`, and the row order.
@@ -24,7 +24,7 @@ pub enum System {
     Small,
     /// It is triangular.
     Triangular(Triangular),
-    /// The results of [`Composite::Lu`] follow it, and are those of its transpose if `transposed`. The solution is
+    /// The results of [`LinearAlgebra::Lu`] follow it, and are those of its transpose if `transposed`. The solution is
     /// computed from them, and its gradient goes to the matrix.
     Factored { transposed: bool },
 }
@@ -47,7 +47,7 @@ impl Triangular {
     }
 }
 
-impl Composite {
+impl LinearAlgebra {
     /// The rows and columns of each input.
     pub fn input_shapes(self) -> Vec<[usize; 2]> {
         match self {
