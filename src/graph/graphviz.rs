@@ -36,8 +36,10 @@ fn label(op: &Op) -> String {
         Op::Reduce(reduce) => format!("{:?}", reduce.kind),
         Op::Part(part) => format!("Part {part}"),
         Op::Custom(custom) => custom.name.clone(),
-        Op::Call(_, Callee::Composite(Composite::LinearAlgebra(kind))) => first_word(kind),
-        Op::Call(_, Callee::Composite(composite)) => first_word(composite),
+        Op::Call(_, Callee::Composite(composite)) => match &**composite {
+            Composite::LinearAlgebra(kind) => first_word(kind),
+            other => first_word(other),
+        },
         Op::Call(..) => "Call".into(),
         Op::Loop(repeated) => match repeated.trips {
             Trips::Counted { steps, .. } => format!("Loop of {steps} steps"),

@@ -102,13 +102,14 @@ pub enum Callee {
     /// A user's function.
     Plain,
     /// The definition of an operation in plainer ones, which the compiler inlines. Transforms have rules for it.
-    Composite(Composite),
+    Composite(Arc<Composite>),
     /// A function that its gradient computes again. It shares no work with any other call, or that would be stored.
     Checkpoint,
     /// A function whose gradient is this other function, from `custom_vjp`.
     WithGradient(Arc<Function>),
 }
 
+/// An operation that has a definition in plainer ones. It is large, so a node only points to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Composite {
     LinearAlgebra(LinearAlgebra),

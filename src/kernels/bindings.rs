@@ -13,6 +13,8 @@ pub enum Mode {
     Write,
     /// Writing some bits of a word, and leaving the rest to other threads.
     Masked,
+    /// Reading and writing the state of a loop kernel. It is kept small enough to be one binding on any adapter.
+    State,
 }
 
 /// One way in which a kernel uses a buffer.
@@ -128,13 +130,13 @@ impl Builder<'_> {
     /// Adds the `bindings` that cover what `access` touches.
     fn windows(
         &mut self,
-        &Access { slot, size, element_bytes, ref bytes, .. }: &Access,
+        &Access { slot, size, mode, element_bytes, ref bytes }: &Access,
         bindings: &mut Vec<Binding>,
     ) -> Windows {
         let (limit, first) = (self.caps.max_binding_bytes, bindings.len());
         let size = size.next_multiple_of(16);
-        if size <= limit {
-            bindings.push(Binding::Whole(slot));
+        if size <= limit || mode == Mode::State {
+            bindings.push(if size <= limit { Binding::Whole(slot) } else { Binding::Window(slot, 0..size) });
             return Windows { bindings: first..first + 1, start: None };
         }
         let end = bytes.end.next_multiple_of(16).min(size);

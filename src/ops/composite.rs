@@ -35,5 +35,5 @@ pub(super) fn composite(
         lock(&DEFINITIONS).put(key, (function.clone(), outputs.clone()));
         (function, outputs)
     });
-    device.parts(Op::Call(function, Callee::Composite(kind)), device.ids(inputs), &outputs)
+    device.parts(Op::Call(function, Callee::Composite(kind.into())), device.ids(inputs), &outputs)
 }

@@ -1,5 +1,6 @@
 //! Choosing on the GPU which work to do.
 
+use super::masked::Mask;
 use super::tree::{flatten, unflatten};
 use crate::array::repeat::repeat_masked;
 use crate::array::trace::{Traced, Tracer};
@@ -95,7 +96,7 @@ fn choose<Y: Tree>(operation: &str, branches: Vec<Branch>, conditions: &[Array])
     };
     for (_, (branch, condition)) in branches.iter().zip(conditions).enumerate().filter(|it| Some(it.0) != default) {
         results = repeat_masked(Some(1), condition.clone(), results, |is_taken, _, _| {
-            (is_taken.clone(), branch.traced.call_masked(is_taken, &[]))
+            (is_taken.clone(), Mask { is_active: is_taken.clone(), checks_data: false }.call(&branch.traced, &[]))
         });
     }
     unflatten(structure, results)

@@ -1,6 +1,7 @@
 //! Loops that only carry a state.
 
 use super::carry::check_carry;
+use super::masked::Mask;
 use super::tree::{flatten, unflatten};
 use crate::array::Spec;
 use crate::array::repeat::{Repeat, repeat_masked};
@@ -51,7 +52,8 @@ pub fn fori_loop<C: Tree>(range: Range<i32>, init: C, body: impl FnOnce(Array, C
 /// but [`bounded_while_loop`] has.
 ///
 /// In code that is batched by hand, the condition may have a bool for each row, if every array of the carry starts with
-/// its axes. The loop then goes on while any is true, and a row whose own is false keeps its carry.
+/// its axes. The loop then goes on while any is true, and a row whose own is false keeps its carry. The body may still
+/// run on such a row, so its indices must stay in range and its inner loops must end. Under `vmap` they need not.
 ///
 /// ```
 /// # let gpu = lazuli::Device::new()?;
@@ -101,6 +103,8 @@ fn repeat_while<C: Tree>(
         "while_loop: the condition is {first:?}, not one bool or one for each row of the carry"
     );
     let mut tracer = Tracer::new(first.device());
+    // Work that does not depend on the carry must be masked too. What is harmless then leaves the loop again.
+    tracer.may_not_run = true;
     let next = body(unflatten(&structure, tracer.params(inits.iter().map(Spec::of))));
     let again = condition(&next);
     assert!(Spec::of(&again) == Spec::of(&first), "while_loop: the condition changed from {first:?} to {again:?}");
@@ -108,8 +112,8 @@ fn repeat_while<C: Tree>(
     check_carry("while_loop", (&inits, &structure), (&next, &next_structure));
     let step: Traced = tracer.finish(&[vec![again], next].concat());
     let lasts = repeat_masked(most, first, inits, |is_active, _, carries| {
-        let mut next =
-            step.call_masked(&if is_active.size() == 1 { is_active.clone() } else { is_active.any(..) }, carries);
+        let is_active = if is_active.size() == 1 { is_active.shaped(&[]) } else { is_active.any(..) };
+        let mut next = Mask { is_active, checks_data: true }.call(&step, carries);
         (next.remove(0), next)
     });
     unflatten(&structure, lasts)

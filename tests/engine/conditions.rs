@@ -3,7 +3,8 @@
 use crate::common::*;
 use crate::scans::is_kernel;
 use lazuli::{
-    Array, DType, Device, Error, bounded_while_loop, cond, fori_loop, grad, jvp, scan_n, switch, vmap, while_loop,
+    Array, DType, Device, Error, bounded_while_loop, cond, custom_vjp, fori_loop, grad, jvp, scan_n, switch, vmap,
+    while_loop,
 };
 
 fn collatz_steps(n: Array) -> Array {
@@ -99,6 +100,49 @@ fn a_lane_that_has_finished_and_a_branch_not_taken_fail_no_check_and_do_not_hang
         let failed = vmap(device.array(&[3, 12], [2]), safe).eval();
         assert_eq!(failed, Err(Error::Index("take: index 12 is outside an axis of size 10".into())));
     }
+}
+
+#[test]
+fn work_that_does_not_depend_on_the_carry_is_masked_too() {
+    for device in [gpu(), unfused()] {
+        let (table, zero) = (device.arange(3) + 4, || device.scalar(0));
+        let sum = |i: Array| while_loop(zero(), |sum| i.less(3) & sum.less(7), |sum| sum + table.take(&i, 0));
+        assert_eq!(
+            [values(&vmap(device.array(&[1, 7], [2]), sum)), values(&sum(device.scalar(7)))].concat(),
+            [10.0, 0.0, 0.0]
+        );
+
+        let to_zero = |n: &Array| while_loop(n.clone(), |n| n.not_equal(0), |n| (n - 2).maximum(-5));
+        let once =
+            |n: Array| while_loop(zero(), |count| (&n % 2).equal(0) & count.less(1), |count| count + 1 + to_zero(&n));
+        assert_eq!(values(&vmap(device.array(&[4, 3], [2]), once)), [1.0, 0.0]);
+    }
+}
+
+#[test]
+fn a_rule_in_a_branch_not_taken_gives_no_gradient_and_fails_no_check() {
+    for device in [gpu(), unfused()] {
+        let root = |x: Array| custom_vjp(x, |x| x.sqrt(), |_, y, g| g * 0.5 / y);
+        let inputs = (device.array(&[1.0f32, -1.0], [2]), device.scalar(4.0f32));
+        let (x, w) = grad(inputs, |(x, w)| vmap(x, |x| cond(&x.greater(0), || root(&x * &w), || x.clone())).sum(..));
+        assert_relative("slopes", &[values(&x), values(&w)].concat(), &[1.0, 1.0, 0.25], 1e-6);
+
+        let table = device.arange(3);
+        let looked_up = |x: Array| custom_vjp(x, |x| x * 2, |x, _, g| g * table.take(&x.astype(DType::I32), 0));
+        assert_eq!(
+            values(&grad(device.scalar(7.0f32), |x| cond(&x.less(3), || looked_up(x.clone()), || x.clone()))),
+            [1.0]
+        );
+    }
+}
+
+#[test]
+fn a_saved_state_needs_no_windows() {
+    let run = |gpu: &Device| {
+        vmap(gpu.arange(900).reshape([3, 300]), |x| while_loop(x, |x| x.sum(..).less(1_000_000), |x| x.flip(0) * 2))
+    };
+    assert!(is_kernel(&run(windowed())));
+    assert_eq!(values(&run(windowed())), values(&run(unfused())));
 }
 
 #[test]

@@ -11,6 +11,8 @@ use std::ops::Range;
 
 /// The most threads that keep their state at once.
 const MAX_RESUMED_THREADS: usize = 1 << 18;
+/// The size of that state is at most about this, which is half of the least that an adapter can bind.
+const MAX_STATE_BYTES: u64 = 1 << 26;
 
 fn shares(from: &[Slot], to: &[Slot]) -> impl Iterator<Item = Step> {
     from.iter().zip(to).map(|(&from, &to)| Step::Share { from, to })
@@ -120,7 +122,7 @@ impl Emitter<'_> {
         let mut batch = items.min(MAX_RESUMED_THREADS / threads);
         kernel.pace = Pace::Budget { state, items: 0..batch };
         let bytes = kernels::build(self.context(), &kernel, &[], 0..batch).state_bytes;
-        batch = batch.div_ceil(bytes.div_ceil(self.target.caps.max_binding_bytes / 2) as usize);
+        batch = batch.div_ceil(bytes.div_ceil(MAX_STATE_BYTES) as usize);
         for items in (0..items).step_by(batch).map(|first| first..items.min(first + batch)) {
             let mut body = Vec::new();
             kernel.pace = Pace::Budget { state, items: items.clone() };

@@ -160,7 +160,7 @@ impl LoopKernel<'_> {
         };
         let words = passes::add_resumable(&mut b.code, body, &state, budget, allowed);
         let size = 4 * (1 + words * all_threads) as u64;
-        b.accesses.push(Access { slot, size, mode: Mode::Write, element_bytes: 4, bytes: 0..size });
+        b.accesses.push(Access { slot, size, mode: Mode::State, element_bytes: 4, bytes: 0..size });
         (size, Cost { instructions, iterations: budget.iterations, loops: 0 })
     }
 }

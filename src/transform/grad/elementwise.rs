@@ -124,6 +124,8 @@ fn erfcx_slope(x: &Array, y: &Array) -> Array {
 /// The normal density over its distribution function. Below 0 both vanish, so their common factor is left out.
 fn log_ndtr_slope(x: &Array) -> Array {
     let lower = fixed(2.0 * NORMAL_PEAK) / (x * fixed(-FRAC_1_SQRT_2)).erfcx();
+    // Far out the slope is `-x`, and `erfcx` would become subnormal.
+    let lower = x.less(fixed(-1e18)).select(-x, lower);
     x.less(fixed(0)).select(lower, normal_density(x) / x.ndtr())
 }
 

@@ -73,14 +73,19 @@ fn call(device: &Device, function: &Function, params: Vec<Dual>) -> Vec<Dual> {
         let varies = *op != Op::Stop && inputs.iter().any(|input| input.tangent.is_some());
         match op {
             _ if !varies => add(device, op, &values, outputs).into_iter().map(Dual::constant).collect(),
-            &Op::Call(_, Callee::Composite(Composite::Convolution(convolution))) => {
-                let value = add(device, op, &values, outputs).remove(0);
-                vec![Dual { value, tangent: convolution_tangent(convolution, &inputs) }]
-            }
-            &Op::Call(_, Callee::Composite(Composite::MaxPool(pooling))) => {
-                let value = add(device, op, &values, outputs).remove(0);
-                let tangent = Winners::new(pooling, &values[0], &value).gather(&inputs[0].tangent_or_zeros());
-                vec![Dual { value, tangent: Some(tangent) }]
+            Op::Call(_, Callee::Composite(composite)) => {
+                let value = || add(device, op, &values, outputs).remove(0);
+                match **composite {
+                    Composite::LinearAlgebra(_) => by_transposing(device, op, &inputs, outputs),
+                    Composite::Convolution(convolution) => {
+                        vec![Dual { value: value(), tangent: convolution_tangent(convolution, &inputs) }]
+                    }
+                    Composite::MaxPool(pooling) => {
+                        let value = value();
+                        let tangent = Winners::new(pooling, &values[0], &value).gather(&inputs[0].tangent_or_zeros());
+                        vec![Dual { value, tangent: Some(tangent) }]
+                    }
+                }
             }
             Op::Call(callee, Callee::Plain | Callee::Checkpoint) => call(device, callee, inputs),
             Op::Loop(repeated) => repeat(device, repeated, &inputs),

@@ -176,15 +176,14 @@ impl<'a> Pass<'a> {
     fn back_from_parts(&mut self, entry: &Entry, cotangents: &[Option<Array>]) {
         match &entry.op {
             Op::Call(_, Callee::WithGradient(rule)) => self.custom(rule, &entry.inputs, &entry.parts, cotangents),
-            Op::Call(_, Callee::Composite(Composite::LinearAlgebra(kind))) => {
-                self.linear_algebra(*kind, entry, cotangents)
-            }
             Op::Call(callee, Callee::Checkpoint) => self.checkpoint(callee, &entry.inputs, cotangents),
-            &Op::Call(_, Callee::Composite(Composite::Convolution(convolution))) => {
-                self.convolution(convolution, entry, cotangents[0].as_ref().expect("it has one result"))
-            }
-            &Op::Call(_, Callee::Composite(Composite::MaxPool(pooling))) => {
-                self.max_pool(pooling, entry, cotangents[0].as_ref().expect("it has one result"))
+            Op::Call(_, Callee::Composite(composite)) => {
+                let only = || cotangents[0].as_ref().expect("it has one result");
+                match **composite {
+                    Composite::LinearAlgebra(kind) => self.linear_algebra(kind, entry, cotangents),
+                    Composite::Convolution(convolution) => self.convolution(convolution, entry, only()),
+                    Composite::MaxPool(pooling) => self.max_pool(pooling, entry, only()),
+                }
             }
             Op::Loop(repeated) if repeated.trips == Trips::IF => self.branch(repeated, entry, cotangents),
             Op::Loop(repeated) => self.repeat(repeated, entry, cotangents),

@@ -83,9 +83,11 @@ impl Batcher {
             _ if lanes == 0 => types.iter().map(|ty| self.device.zeros([0], ty.dtype)).collect(),
             (Op::Call(callee, Callee::Plain), _) => return self.call(callee, inputs.to_vec()),
             (Op::Loop(repeated), _) => return self.repeat(repeated, inputs),
-            (Op::Call(_, Callee::Composite(Composite::LinearAlgebra(kind))), _) => self.linear_algebra(*kind, inputs),
-            (&Op::Call(_, Callee::Composite(Composite::Convolution(one))), _) => vec![self.convolution(one, inputs)],
-            (&Op::Call(_, Callee::Composite(Composite::MaxPool(one))), [x]) => vec![self.max_pool(one, x)],
+            (Op::Call(_, Callee::Composite(composite)), _) => match **composite {
+                Composite::LinearAlgebra(kind) => self.linear_algebra(kind, inputs),
+                Composite::Convolution(one) => vec![self.convolution(one, inputs)],
+                Composite::MaxPool(one) => vec![self.max_pool(one, &inputs[0])],
+            },
             (Op::Call(callee, kind), _) => self.special_call(callee, kind, inputs),
             (Op::Gather(place), [source, index]) => {
                 let (op, inputs) = self.gather(place, source, index);
