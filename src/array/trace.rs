@@ -11,7 +11,8 @@ pub struct Tracer {
     device: Device,
     trace: Trace,
     params: Vec<Array>,
-    /// Whether the function may not run, as a branch may not. It then keeps even the work that depends on none of its parameters.
+    /// Whether the function may not run, as a branch may not. It then keeps even the work that depends on none of its
+    /// parameters.
     pub may_not_run: bool,
 }
 

@@ -91,8 +91,8 @@ impl Builder {
         if self.program.aligned(value).is_some() { value } else { self.push(Op::Copy, &[value], self.ty(value)) }
     }
 
-    /// `value`, for a second kernel that reads all of it. If it is cheaply made from one array, this is a node of its own,
-    /// so that fusion computes it twice and does not store it.
+    /// `value`, for a second kernel that reads all of it. If it is cheaply made from one array, this is a node of its
+    /// own, so that fusion computes it twice and does not store it.
     pub fn repeated(&mut self, value: Value) -> Value {
         let node = &self.program.nodes[value];
         let arrays = node.inputs.iter().filter(|&&input| self.ty(self.program.base(input)).len >= node.ty.len).count();

@@ -72,7 +72,8 @@ impl Code {
         name
     }
 
-    /// What `name` was before it was rounded to the half type `dtype`, if the open block did that. Storing it rounds it too.
+    /// What `name` was before it was rounded to the half type `dtype`, if the open block did that. Storing it rounds it
+    /// too.
     pub fn unrounded(&self, name: &Expr, dtype: DType) -> Expr {
         let mut definitions = self.scopes.last().into_iter().flat_map(|scope| &scope.names);
         let rounding =

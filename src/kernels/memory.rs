@@ -118,7 +118,8 @@ impl Builder<'_> {
         }
     }
 
-    /// Computes `count` elements of each output from `first` on, a multiple of `count`, and writes up to 16 bytes at once.
+    /// Computes `count` elements of each output from `first` on, a multiple of `count`, and writes up to 16 bytes at
+    /// once.
     pub(super) fn store_neighbours(&mut self, group: &Group, first: &Index, count: usize) {
         self.alignment = count;
         let results = Vec::from_iter(group.outputs.iter().map(|&output| self.neighbours(output, first, count)));

@@ -126,8 +126,8 @@ impl Reduce<'_> {
         b.code.snapshot("len", length)
     }
 
-    /// Combines the total of `run` with those of the others of its row, and returns unless this thread ends up with them
-    /// all. It gives the row.
+    /// Combines the total of `run` with those of the others of its row, and returns unless this thread ends up with
+    /// them all. It gives the row.
     fn join_runs(&self, b: &mut Builder, stage: &Stage, run: &Expr) -> Expr {
         let (per_row, inner) = (b.runtime_u32(self.runs.per_row()), b.runtime_u32(self.runs.rows.inner));
         let (code, levels) = (&mut b.code, self.runs.per_row().next_power_of_two().ilog2() as usize);

@@ -38,7 +38,8 @@ pub fn meshgrid(vectors: &[impl Borrow<Array>], indexing: Indexing) -> Vec<Array
 }
 
 impl Array {
-    /// Each matrix of `[..., rows, columns]` with zeros above a diagonal, which is `offset` columns right of the main one.
+    /// Each matrix of `[..., rows, columns]` with zeros above a diagonal, which is `offset` columns right of the main
+    /// one.
     ///
     /// ```
     /// # let gpu = lazuli::Device::new()?;
@@ -51,7 +52,8 @@ impl Array {
         self.beyond_diagonal("tril", offset).less_equal(fixed(0)).select(self, fixed(false))
     }
 
-    /// Each matrix of `[..., rows, columns]` with zeros below a diagonal, which is `offset` columns right of the main one.
+    /// Each matrix of `[..., rows, columns]` with zeros below a diagonal, which is `offset` columns right of the main
+    /// one.
     ///
     /// ```
     /// # let gpu = lazuli::Device::new()?;

@@ -6,7 +6,8 @@ use crate::{Array, DType, Side};
 /// What [`Array::unique`] finds. Only the fields that are used are ever computed.
 #[derive(Clone, Debug)]
 pub struct Unique {
-    /// `[size]`: the distinct elements, ascending. Places that are left over repeat the last, or are 0 if there is none.
+    /// `[size]`: the distinct elements, ascending. Places that are left over repeat the last, or are 0 if there is
+    /// none.
     pub values: Array,
     /// `[size]`, i32: the flat position at which each first occurs, or -1 in the places that are left over.
     pub indices: Array,

@@ -60,7 +60,8 @@ pub enum Placement {
 /// How a loop runs as one kernel.
 ///
 /// Its values are cut into `items` that do not depend on each other. Each item has `threads`: one, a whole
-/// workgroup, or part of one if all items take the same way through the code. It computes the values that have a [`Stage`] in their order, and any other wherever that is read.
+/// workgroup, or part of one if all items take the same way through the code. It computes the values that have a
+/// [`Stage`] in their order, and any other wherever that is read.
 #[derive(Clone)]
 pub struct LoopSchedule {
     pub items: usize,

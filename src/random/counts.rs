@@ -35,8 +35,8 @@ impl Mean {
 
     /// The logarithm of the Poisson probability of the i32 `count`.
     ///
-    /// It is Stirling's formula in Loader's form, in which no large terms cancel. That is taken at `count + 1`, where it
-    /// is accurate from a count of 1 on, and the recurrence leads back.
+    /// It is Stirling's formula in Loader's form, in which no large terms cancel. That is taken at `count + 1`, where
+    /// it is accurate from a count of 1 on, and the recurrence leads back.
     fn log_poisson(&self, count: &Array) -> Array {
         let (mean, next) = (self.value(), count.astype(DType::F32) + fixed(1));
         let shortfall = (&self.whole - count).astype(DType::F32) + (&self.rest - fixed(1));

@@ -93,9 +93,9 @@ impl Key {
 
     /// Normal f32 vectors with a `mean` and a `covariance`, as `[shape..., n]`.
     ///
-    /// The mean is a number or `[..., n]`, and the covariance is `[..., n, n]`. Their leading axes broadcast to `shape`,
-    /// and both have gradients. It multiplies [`Key::normal`] values by the [`cholesky`](Array::cholesky) factor, so it
-    /// reads only the lower triangle, and a covariance that is not positive definite gives NaN.
+    /// The mean is a number or `[..., n]`, and the covariance is `[..., n, n]`. Their leading axes broadcast to
+    /// `shape`, and both have gradients. It multiplies [`Key::normal`] values by the [`cholesky`](Array::cholesky)
+    /// factor, so it reads only the lower triangle, and a covariance that is not positive definite gives NaN.
     ///
     /// ```
     /// # let gpu = lazuli::Device::new()?;

@@ -47,7 +47,8 @@ impl Mask {
                 let (lasts, stacks) = repeat.finish(next, rows);
                 lasts.iter().chain(&stacks).map(Array::flatten).collect()
             }
-            // The first input is an index, which is right if it is 0, or the condition of a loop that is masked already.
+            // The first input is an index, which is right if it is 0, or the condition of a loop that is masked
+            // already.
             _ => {
                 inputs[0] = self.or_zeros(&inputs[0]);
                 add(device, op, &inputs, outputs)

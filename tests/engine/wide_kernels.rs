@@ -1,4 +1,5 @@
-//! The kernels that only large arrays get: wide and tiled maps, running totals of columns, joined reductions, and top-k.
+//! The kernels that only large arrays get: wide and tiled maps, running totals of columns, joined reductions, and
+//! top-k.
 
 use crate::common::host::rounded;
 use crate::common::*;

@@ -264,7 +264,8 @@ impl Fuser<'_> {
         fits
     }
 
-    /// Whether `group` reduces, and computes each element of `value` for its `own` uses without storing as many results.
+    /// Whether `group` reduces, and computes each element of `value` for its `own` uses without storing as many
+    /// results.
     fn is_passing(&self, value: Value, group: usize, own: &[&Use]) -> bool {
         let (Node { op, ty, .. }, group) = (&self.program.nodes[value], &self.groups[group].group);
         let reduction =

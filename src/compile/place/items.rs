@@ -86,6 +86,11 @@ impl Cut<'_> {
         self.needs[value - self.first]
     }
 
+    /// Whether `value` is computed before the loop.
+    pub fn is_outside(&self, value: Value) -> bool {
+        value < self.first
+    }
+
     /// What an item has of `value`, which is in the loop.
     pub fn share(&self, value: Value) -> Share {
         // The last value of a carry is that carry, of which the loop may need more than what follows it does.

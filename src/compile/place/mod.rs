@@ -5,13 +5,15 @@
 //! |---|---|
 //! | [`motion`] | Moves work that needs no loop out of it |
 //! | [`items`] | Finds the ways to cut a loop into independent items |
-//! | [`stages`] | For one cut and one number of threads, decides which values are kept, and how they are computed |
+//! | [`stages`] | For one cut and one number of threads, decides which values are kept, and where |
+//! | [`methods`] | Chooses how the threads of an item share one operation |
 //! | [`memory`] | Lays out the memory of an item |
 //! | [`estimate`] | Guesses the time of a step, so that the fastest way can be taken |
 
 mod estimate;
 mod items;
 mod memory;
+mod methods;
 mod motion;
 mod stages;
 

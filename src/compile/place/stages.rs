@@ -7,9 +7,10 @@
 use super::estimate::{Effort, typical_trips};
 use super::items::Cut;
 use super::memory::Lifetimes;
-use crate::graph::{Combine, Matmul, Op, Reduce, Scatter};
+use super::methods::{self, longest_segment};
+use crate::graph::{Matmul, Op, Reduce, Scatter};
 use crate::plan::Target;
-use crate::program::{Body, LoopSchedule, Mapping, Method, Node, Program, Role, Share, Stage, Value};
+use crate::program::{Body, Mapping, Method, Node, Program, Role, Stage, Value};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use std::hash::BuildHasher;
 
@@ -59,11 +60,6 @@ impl Read {
     fn dynamic(self) -> Self {
         Self { is_dynamic: true, ..self }
     }
-}
-
-/// A guess at the most values that go to one place.
-fn longest_segment(Scatter { place, axis, .. }: &Scatter) -> usize {
-    8 + 4 * place.base.axes[*axis].0 / place.limit
 }
 
 pub struct Stages<'a> {
@@ -212,7 +208,8 @@ impl<'a> Stages<'a> {
             return;
         }
         let share = self.cut.share(value);
-        let (own, method) = (self.own(value, node.region, share.len), self.method(value, share));
+        let (own, method) =
+            (self.own(value, node.region, share.len), methods::choose(self.program, self.cut, value, self.threads));
         if self.is_computed_in_place(value, method, &own, &reads) {
             for read in reads {
                 let is_free = self.program.is_free(value);
@@ -223,50 +220,6 @@ impl<'a> Stages<'a> {
         }
         self.read_inputs(value, method, own);
         self.keep(value, Stage { share, memory: None, method }, &reads);
-    }
-
-    fn method(&self, value: Value, share: Share) -> Method {
-        let (Node { op, inputs, role, ty, .. }, threads) = (&self.program.nodes[value], self.threads);
-        let members = |terms: usize| match Mapping::new(share.len, threads) {
-            Mapping::Replicated if Mapping::new(terms, threads) == Mapping::Replicated => 1,
-            Mapping::Replicated => threads,
-            _ => (threads / share.len).min(terms / 4).clamp(1, LoopSchedule::MAX_MEMBERS),
-        };
-        let sums = |terms: usize| Method::Sums { members: members(terms) };
-        match op {
-            Op::Input if *role == Role::Carry => Method::Carry { staging: None },
-            Op::Part(part) if *part < self.program.bodies[&self.program.nodes[value].inputs[0]].carries.len() => {
-                Method::Carry { staging: None }
-            }
-            Op::Part(_) => Method::Stack,
-            Op::Reduce(reduce) => sums(reduce.rows.len),
-            Op::Matmul(matmul) => sums(matmul.k),
-            Op::Prefix(Reduce { rows, .. }) => Method::Prefix {
-                members: 1 << (threads * rows.len / share.len).min(rows.len / 4).clamp(1, 256).ilog2(),
-            },
-            Op::Update(place) => Method::Update { values: self.cut.share_of_values(value, place) },
-            Op::Scatter(scatter) if threads > 1 && self.is_worth_sorting(scatter, inputs[2]) => {
-                Method::SortedSums { members: members(longest_segment(scatter)) }
-            }
-            // Each place can look through all the values for its own, or one thread can go through them in order. That
-            // takes about ten times as long for each, and would round a narrow sum at every term.
-            Op::Scatter(Scatter { place, axis, combine }) => {
-                let (in_order, by_place) = (10 * (share.len / place.limit).div_ceil(threads) * threads, share.len);
-                match *combine == Combine::Add && (ty.dtype.size() < 4 || threads > 1 && by_place < in_order) {
-                    true => sums(place.base.axes[*axis].0),
-                    false => Method::Scatter { values: self.cut.share_of_values(value, place) },
-                }
-            }
-            _ => Method::Elements,
-        }
-    }
-
-    /// Whether `scatter` adds at `indices` that are the same at every step, and in each of its rows.
-    fn is_worth_sorting(&self, scatter @ Scatter { place, axis, combine }: &Scatter, indices: Value) -> bool {
-        *combine == Combine::Add
-            && indices < self.outermost.step
-            && scatter.has_one_row_of_indices()
-            && 2 * longest_segment(scatter) < place.base.axes[*axis].0
     }
 
     /// Whether `value` needs no stage, because each of its `reads` computes it.

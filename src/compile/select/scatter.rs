@@ -71,8 +71,8 @@ impl Selector<'_> {
         self.out.push(Op::Update(place.clone()), &[target, values, indices], ty)
     }
 
-    /// For `indices` that are the same in every row: the order that sorts them, where the segment of each place starts in
-    /// that order and where the last ends, and the length of the longest.
+    /// For `indices` that are the same in every row: the order that sorts them, where the segment of each place starts
+    /// in that order and where the last ends, and the length of the longest.
     pub(super) fn segments(&mut self, scatter @ Scatter { place, .. }: &Scatter, indices: Value) -> [Value; 3] {
         let ([sorted, order], places) = (self.sorted_row(scatter, indices), self.iota(place.limit + 1));
         let starts = self.count_before(&sorted, &places, false);

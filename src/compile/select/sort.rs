@@ -18,8 +18,8 @@ impl Selector<'_> {
 
     /// The positions of the `keep` smallest of `keys` along the middle one of their three axes, in order.
     ///
-    /// If a row is cut into runs, those lie in the `keep` runs whose own smallest are smallest. So for a few of many, one
-    /// pass finds each run's smallest, and only two short rows are sorted.
+    /// If a row is cut into runs, those lie in the `keep` runs whose own smallest are smallest. So for a few of many,
+    /// one pass finds each run's smallest, and only two short rows are sorted.
     fn smallest(&mut self, keys: &Shaped, keep: usize) -> Shaped {
         let rows @ Rows { outer, len, inner } = Rows::along(&keys.shape, 1);
         let is_one_quick_sort = len <= Runs::TILE && outer * len * inner < self.target.profile.map_many_elements;

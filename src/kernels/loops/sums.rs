@@ -109,7 +109,8 @@ impl Builder<'_> {
         }
     }
 
-    /// The index that names element `at` of a scatter's target, and the position of value `k` of those that can go there.
+    /// The index that names element `at` of a scatter's target, and the position of value `k` of those that can go
+    /// there.
     fn scattered_from(&mut self, place: &Indexed, terms: Terms, at: &Index, k: &Index) -> (Index, Index) {
         let (rows, inner) = (self.quotient(at, place.stride), self.remainder(at, place.stride));
         let (outer, position) = (self.quotient(&rows, place.limit), self.remainder(&rows, place.limit));

@@ -6,8 +6,8 @@ use crate::{Array, Axes};
 impl Array {
     /// The square root of the sum of squares over `axes`: the length of vectors, or the Frobenius norm of matrices.
     ///
-    /// The squares are summed in f32 without scaling, as in NumPy, so elements above 10¹⁹ give infinity, and those below
-    /// 10⁻¹⁹ count as zero. A norm of zero has a gradient of zero.
+    /// The squares are summed in f32 without scaling, as in NumPy, so elements above 10¹⁹ give infinity, and those
+    /// below 10⁻¹⁹ count as zero. A norm of zero has a gradient of zero.
     ///
     /// ```
     /// # let gpu = lazuli::Device::new()?;

@@ -38,11 +38,12 @@ impl Array {
         (q.astype(dtype), r.astype(dtype))
     }
 
-    /// The `x` that brings `self @ x` nearest to `b`. If there are fewer rows than columns, it is the shortest solution.
+    /// The `x` that brings `self @ x` nearest to `b`. If there are fewer rows than columns, it is the shortest
+    /// solution.
     ///
     /// This array is `[..., m, n]`, `b` is `[..., m, k]` or one vector `[m]`, and `x` is `[..., n, k]` or `[..., n]`.
-    /// Leading axes broadcast. It uses [`qr`](Array::qr), so the matrix must have full rank. If a column depends on those
-    /// before it to within rounding, or a row in a wide matrix, the result is NaN.
+    /// Leading axes broadcast. It uses [`qr`](Array::qr), so the matrix must have full rank. If a column depends on
+    /// those before it to within rounding, or a row in a wide matrix, the result is NaN.
     ///
     /// ```
     /// # let gpu = lazuli::Device::new()?;

@@ -1,8 +1,8 @@
 //! Derivatives.
 //!
-//! For reverse mode, a function is traced, and then replayed onto a [`Tape`]. Going back along that adds ordinary operations to the
-//! graph, so gradients fuse like anything else, can be taken inside a loop's body, and can be differentiated again.
-//! Forward mode needs no tape, and shares the slopes of the elementwise operations.
+//! For reverse mode, a function is traced, and then replayed onto a [`Tape`]. Going back along that adds ordinary
+//! operations to the graph, so gradients fuse like anything else, can be taken inside a loop's body, and can be
+//! differentiated again. Forward mode needs no tape, and shares the slopes of the elementwise operations.
 
 mod activity;
 mod checkpoint;
