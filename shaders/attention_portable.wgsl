@@ -59,8 +59,9 @@ fn weigh_tile(softmax: ptr<function, Softmax>, share: Share, start: u32, thread:
     let own = min(thread, ROWS * 32u - 1u);
     let key = start + own % 32u;
     var score = quarters[4u * own] + quarters[4u * own + 1u] + quarters[4u * own + 2u] + quarters[4u * own + 3u];
-    @if(MASKED) score = masked_score(score, fused::mask(row_of(share, own / 32u), min(key, share.end - 1u)));
-    score = select(minus_infinity(), score, key < visible_end(share, own / 32u));
+    score = score_of(score, row_of(share, own / 32u), own_key(share, key));
+    let visible = visible_keys(share, own / 32u);
+    score = select(minus_infinity(), score, (key >= visible.x) & (key < visible.y));
     if thread == own { tile_scores[own] = score; }
     workgroupBarrier();
     if thread == own {

@@ -1,20 +1,16 @@
 // How attention for a few queries is shared among workgroups.
 //
 // A workgroup takes ROWS queries that share a key head, and one of several splits of the keys. With several, a row's
-// sums are stored with its largest score and its total weight, for `attention_merge.wgsl`. The host guarantees that
-// `valid_keys()` is within the keys that are stored, and no key past it is used.
-
-const KEY_CHUNKS = (DIM + 7u) / 8u;
-const VALUE_CHUNKS = (VALUE_DIM + 7u) / 8u;
+// sums are stored with its largest score and its total weight, for `attention_merge.wgsl`. No key past the valid ones
+// is used.
 
 struct Share {
     split: u32,
     first_row: u32,
     // The last row that shares the key head. Rows past it repeat it, and are not stored.
     last_row: u32,
-    // Where the head's keys are stored, how many of them are valid, and which this workgroup takes.
-    base: u32,
-    valid: u32,
+    head: KeyHead,
+    // The keys that this workgroup takes.
     start: u32,
     end: u32,
 }
@@ -23,23 +19,25 @@ struct Share {
 fn share_of(group: u32, tile: u32) -> Share {
     let split = (size::first + group) % size::splits;
     let row_tile = (size::first + group) / size::splits;
-    let head = row_tile / size::tiles;
-    let first_row = head * size::shared_rows + row_tile % size::tiles * ROWS;
-    let last_row = (head + 1u) * size::shared_rows - 1u;
-    let valid = fused::valid_keys();
-    let len = (valid + tile * size::splits - 1u) / (tile * size::splits) * tile;
-    return Share(split, first_row, last_row, head * size::stored_keys, valid, split * len, min((split + 1u) * len, valid));
+    let number = row_tile / size::tiles;
+    let first_row = number * size::shared_rows + row_tile % size::tiles * ROWS;
+    let last_row = (number + 1u) * size::shared_rows - 1u;
+    let head = key_head(number);
+    let first = first_visible(head, 0u);
+    let len = (head.valid - first + tile * size::splits - 1u) / (tile * size::splits) * tile;
+    return Share(split, first_row, last_row, head, first + split * len, min(first + (split + 1u) * len, head.valid));
 }
 
 fn row_of(share: Share, r: u32) -> u32 { return min(share.first_row + r, share.last_row); }
 
-// Where a key is stored. One past the end repeats the last.
-fn key_row(share: Share, key: u32) -> u32 { return share.base + min(key, max(share.end, 1u) - 1u); }
+// A key past the end repeats the last.
+fn own_key(share: Share, key: u32) -> u32 { return min(key, max(share.end, 1u) - 1u); }
+fn key_row(share: Share, key: u32) -> u32 { return stored_key(share.head, own_key(share, key)); }
 
-// The end of those of the workgroup's keys that its row `r` can see.
-fn visible_end(share: Share, r: u32) -> u32 {
-    let causal_end = max(share.valid + row_of(share, r) % size::queries + 1u, size::queries) - size::queries;
-    return select(share.end, min(share.end, causal_end), CAUSAL);
+// The first and the end of those of the workgroup's keys that its row `r` can see.
+fn visible_keys(share: Share, r: u32) -> vec2u {
+    let query = row_of(share, r) % size::queries;
+    return vec2u(first_visible(share.head, query), min(share.end, visible_end(share.head, query)));
 }
 
 // Feature `d` of the scaled query of row `r`, which is 0 past the last.
@@ -47,10 +45,15 @@ fn query_feature(share: Share, r: u32, d: u32) -> f32 {
     return select(0.0, fused::query(row_of(share, r), min(d, DIM - 1u)) * from_bits(size::scale), d < DIM);
 }
 
-// Stores feature `d` of row `r`, given its weighted `sum`.
-fn store_feature(share: Share, r: u32, d: u32, sum: f32, softmax: Softmax) {
+// Stores feature `d` of row `r`, given its weighted sum.
+fn store_feature(share: Share, r: u32, d: u32, sum_of_keys: f32, softmax_of_keys: Softmax) {
     let row = share.first_row + r;
     if row > share.last_row { return; }
+    var sum = sum_of_keys;
+    var softmax = softmax_of_keys;
+    @if(HAS_SINKS) {
+        if share.split == 0u { sum *= add_sink(&softmax, row); }
+    }
     @if(IS_SPLIT) {
         fused::store(row, share.split, d, sum);
         if d == 0u {

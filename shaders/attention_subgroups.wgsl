@@ -85,11 +85,11 @@ fn main(
     let share = share_of(group.x, 1u);
     var next = fetch_four(share, share.start + own_set, member);
     let queries = load_queries(share, thread);
-    var ends: array<u32, ROWS>;
+    var visible: array<vec2u, ROWS>;
     var softmaxes: array<Softmax, ROWS>;
     var sums: array<Features, ROWS>;
     @unroll for (var r = 0u; r < ROWS; r++) {
-        ends[r] = visible_end(share, r);
+        visible[r] = visible_keys(share, r);
         softmaxes[r] = no_scores();
     }
 
@@ -112,9 +112,14 @@ fn main(
         }
         let own_keys = start + own_set + vec4u(0u, 1u, 2u, 3u) * SETS;
         @unroll for (var r = 0u; r < ROWS; r++) {
-            let visible = select(vec4f(minus_infinity()), scores[r], own_keys < vec4u(ends[r]));
+            var own = scores[r];
+            @unroll for (var u = 0u; u < 4u && (MASKED || IS_CAPPED); u++) {
+                own[u] = score_of(own[u], row_of(share, r), own_key(share, own_keys[u]));
+            }
+            let is_visible = (own_keys >= vec4u(visible[r].x)) & (own_keys < vec4u(visible[r].y));
+            own = select(vec4f(minus_infinity()), own, is_visible);
             var softmax = softmaxes[r];
-            let weighed = weigh(&softmax, visible, largest_of_four(visible));
+            let weighed = weigh(&softmax, own, largest_of_four(own));
             softmaxes[r] = softmax;
             sums[r] = array(sums[r][0] * weighed.shrink, sums[r][1] * weighed.shrink);
             @unroll for (var i = 0u; i < 8u; i++) {

@@ -3,12 +3,10 @@
 // A workgroup takes 64 queries of one head, and walks the keys that they can see, 64 at a time. Each of its 16 x 16
 // threads scores four queries against four keys, with 32 features of each in workgroup memory at a time. The weights
 // then take the queries' place there, and each thread adds the weighted values to its own features of its four rows.
-// The host guarantees that `valid_keys()` is within the keys that are stored, and no key past it is read.
+// No key past the valid ones is read.
 //
 // The thread at `x` and `y` has the queries `y + 16 * i` of the tile, and the keys `4 * x + j`.
 
-const KEY_CHUNKS = (DIM + 7u) / 8u;
-const VALUE_CHUNKS = (VALUE_DIM + 7u) / 8u;
 // The quads of features that a thread has of each row.
 const OWN_QUADS = (VALUE_DIM + 63u) / 64u;
 alias Sums = array<vec4f, 4u * OWN_QUADS>;
@@ -81,9 +79,8 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let head = (size::first + group.x) / size::tiles;
     // The last queries see the most keys, so they start first.
     let first_query = (size::tiles - 1u - (size::first + group.x) % size::tiles) * 64u;
-    let base = head / size::group_size * size::stored_keys;
-    let valid = fused::valid_keys();
-    let end = select(valid, min(max(valid + first_query + 64u, size::queries) - size::queries, valid), CAUSAL);
+    let of_keys = key_head(head / size::group_size);
+    let end = visible_end(of_keys, first_query + 63u);
     let x = thread % 16u;
     let y = thread / 16u;
     let own_queries = vec4u(first_query + y) + vec4u(0u, 16u, 32u, 48u);
@@ -92,21 +89,23 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     if thread == 0u { atomicStore(&has_special_values, 0u); }
     var softmaxes = array(no_scores(), no_scores(), no_scores(), no_scores());
     var sums: Sums;
-    for (var start = 0u; start < end; start += 64u) {
+    for (var start = first_visible(of_keys, first_query); start < end; start += 64u) {
         // Place `p` holds key `p % 16 * 4 + p / 16`, so that a thread's keys are consecutive but not in one bank.
         let place = thread / 4u;
         let query_row = head * size::queries + min(first_query + place, size::queries - 1u);
-        var scores = score_tile(query_row, base + min(start + place % 16u * 4u + place / 16u, end - 1u), thread);
+        let key_row = stored_key(of_keys, min(start + place % 16u * 4u + place / 16u, end - 1u));
+        var scores = score_tile(query_row, key_row, thread);
 
         let value_chunk = min(x, VALUE_CHUNKS - 1u);
-        var value = values::fetch(base + min(start + y, end - 1u), value_chunk);
+        var value = values::fetch(stored_key(of_keys, min(start + y, end - 1u)), value_chunk);
         let own_keys = vec4u(start + 4u * x) + vec4u(0u, 1u, 2u, 3u);
         @unroll for (var i = 0u; i < 4u; i++) {
-            @unroll for (var j = 0u; j < 4u && MASKED; j++) {
-                scores[i][j] = masked_score(scores[i][j], fused::mask(rows[i], min(own_keys[j], end - 1u)));
+            @unroll for (var j = 0u; j < 4u && (MASKED || IS_CAPPED); j++) {
+                scores[i][j] = score_of(scores[i][j], rows[i], min(own_keys[j], end - 1u));
             }
-            let is_earlier = vec4(!CAUSAL) | (own_keys + size::queries <= vec4u(valid + own_queries[i]));
-            scores[i] = select(vec4f(minus_infinity()), scores[i], is_earlier & (own_keys < vec4u(end)));
+            let is_visible = (own_keys >= vec4u(first_visible(of_keys, own_queries[i])))
+                & (own_keys < vec4u(visible_end(of_keys, own_queries[i])));
+            scores[i] = select(vec4f(minus_infinity()), scores[i], is_visible);
             across[(16u * i + y) * 17u + x] = largest_of_four(scores[i]);
         }
         workgroupBarrier();
@@ -130,7 +129,8 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
             staged[VALUES_AT + y * 32u + 2u * x + 1u] = v[1];
             if !is_finite(dot(v[0] + v[1], vec4f(1.0))) { atomicStore(&has_special_values, 1u); }
             workgroupBarrier();
-            value = values::fetch(base + min(start + min(part + 1u, 3u) * 16u + y, end - 1u), value_chunk);
+            let next = min(start + min(part + 1u, 3u) * 16u + y, end - 1u);
+            value = values::fetch(stored_key(of_keys, next), value_chunk);
             if atomicLoad(&has_special_values) == 0u {
                 @unroll for (var quad = 0u; quad < 4u; quad++) { add_values(&sums, part, quad, x, y, false); }
             } else {
@@ -147,6 +147,16 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     var totals = vec4f();
     @unroll for (var i = 0u; i < 4u * 16u; i++) {
         totals[i / 16u] += across[(i / 16u * 16u + y) * 17u + i % 16u];
+    }
+    @if(HAS_SINKS) {
+        @unroll for (var i = 0u; i < 4u; i++) {
+            var softmax = Softmax(softmaxes[i].largest, totals[i]);
+            let shrink = add_sink(&softmax, rows[i]);
+            totals[i] = softmax.total;
+            @unroll for (var f = 0u; f < OWN_QUADS; f++) {
+                sums[i * OWN_QUADS + f] *= shrink;
+            }
+        }
     }
     // A copy, so that the running sums are never indexed by a variable, and stay in registers.
     var results = sums;

@@ -34,10 +34,5 @@ fn add_weighted(sum: vec4f, weight: f32, value: vec4f) -> vec4f {
     return select(sum + weight * value, sum, weight == 0.0);
 }
 
-// A score with its mask added. Minus infinity hides the key, whatever the score.
-fn masked_score(score: f32, mask: f32) -> f32 {
-    return select(opaque(opaque(score) + mask), mask, is_infinite(mask) & is_negative(mask));
-}
-
 // A weighted sum over its total weight, which is 0 for a query that sees no key.
 fn weighted_mean(sum: f32, total: f32) -> f32 { return select(ieee_divide(sum, total), 0.0, magnitude(total) == 0u); }

@@ -164,7 +164,7 @@ fn attentions() -> impl Strategy<Value = Graph> {
     (select(vec![1, 3, 50]), 50..9000usize, 1..257usize, any::<bool>()).prop_map(|(queries, keys, dim, masked)| {
         let (heads, scale) = (4, 1f32.to_bits());
         let attention =
-            Attention { batch: 1, heads, kv_heads: 1, queries, keys, dim, value_dim: dim, scale, causal: true, masked };
+            Attention { batch: 1, heads, kv_heads: 1, queries, keys, dim, value_dim: dim, scale, causal: true, masked, ..Attention::default() };
         let inputs = [
             (F16, heads * queries * dim),
             (F16, keys * dim),

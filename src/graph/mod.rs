@@ -4,6 +4,7 @@
 //! in the public handles, so a reshape is no node at all.
 
 mod arena;
+mod attention;
 mod batch;
 mod convolution;
 mod dtype;
@@ -18,6 +19,7 @@ mod op;
 mod prim;
 
 pub use arena::{Arena, Escaped, Id, Trace};
+pub use attention::{Attention, Paging};
 pub use convolution::{Convolution, Factor, Pooling, Window};
 pub use dtype::{DType, Type};
 pub use extract::Snapshot;
@@ -26,7 +28,7 @@ pub use function::{Function, Inputs, Loop, Node, Trips, join};
 pub use layout::{Layout, Shift};
 pub use linalg::{LinearAlgebra, System, Triangular};
 pub use op::{
-    Attention, Callee, Check, Combine, Composite, Custom, Grouping, Indexed, Matmul, Op, Reduce, Reduction, Routing,
+    Callee, Check, Combine, Composite, Custom, Grouping, Indexed, Matmul, Op, Reduce, Reduction, Routing,
     Rows, Scatter, Search, Sort,
 };
 pub use prim::Prim;

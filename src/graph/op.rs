@@ -1,6 +1,6 @@
 //! The operations that a node can be. They say what is computed, and never how.
 
-use super::{Convolution, DType, Fourier, Function, Layout, LinearAlgebra, Loop, Pooling, Prim};
+use super::{Attention, Convolution, DType, Fourier, Function, Layout, LinearAlgebra, Loop, Pooling, Prim};
 use crate::quant::Format;
 use std::ops::Range;
 use std::sync::Arc;
@@ -55,7 +55,7 @@ pub enum Op {
     GroupRows(Grouping),
     /// `x, weights...`, then `keep` if it is masked, or `source of each row, expert of each row` if it is routed.
     Matmul(Matmul),
-    /// `queries, keys, values, length, mask?`
+    /// `queries, keys, values, length of each sequence, mask?, sinks?, page table?`
     Attention(Attention),
 
     /// `x`, giving the inputs of `Dequantize` as parts.
@@ -322,21 +322,4 @@ impl Matmul {
 pub struct Routing {
     pub sources: usize,
     pub experts: usize,
-}
-
-/// Softmax attention of `[batch, heads, queries, dim]` over the first `length` of `[batch, kv_heads, keys, dim]`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Attention {
-    pub batch: usize,
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub queries: usize,
-    pub keys: usize,
-    pub dim: usize,
-    pub value_dim: usize,
-    /// The bits of the f32 that multiplies the scores.
-    pub scale: u32,
-    pub causal: bool,
-    /// Whether there is a fifth input, which is added to the scores.
-    pub masked: bool,
 }

@@ -1,7 +1,7 @@
 //! Attention that never stores its scores: in tiles for many queries, and split over the keys for few.
 
 use super::builder::Launch;
-use super::index::span;
+use super::index::{span, wrapped};
 use super::operand::Operand;
 use super::{Builder, Built, KernelGenerator};
 use crate::graph::Attention;
@@ -28,6 +28,41 @@ impl Attend<'_> {
             _ => ((heads / kv_heads * queries).div_ceil(rows), (heads / kv_heads * queries).div_ceil(rows) * splits),
         }
     }
+
+    /// What `shaders/attention_keys.wgsl` needs for these `key_heads`, and the operands `keys` and `values`.
+    fn keys_module(&self, b: &mut Builder, key_heads: &Range<usize>) -> Module {
+        let attention @ Attention { heads, kv_heads, queries, keys, soft_cap, window, paging, .. } = self.attention;
+        let (inputs, stored_keys) = (attention.inputs(self.inputs), attention.stored_keys());
+        let stores = if paging.is_some() { wrapped(key_heads, kv_heads) } else { key_heads.clone() };
+        let page_size = paging.map_or(0, |paging| paging.page_size as usize);
+        let mut module = Module::new("attention")
+            .numbers([("PAGE_SIZE", page_size)])
+            .flags([("CAUSAL", attention.causal), ("HAS_WINDOW", window.is_some()), ("MASKED", attention.masked)])
+            .flags([("IS_CAPPED", soft_cap.is_some()), ("HAS_SINKS", attention.has_sinks)]);
+        for (name, value, dim) in [("keys", inputs.keys, attention.dim), ("values", inputs.values, attention.value_dim)] {
+            let operand = Operand::dense(span(&stores, 1, stored_keys, usize::MAX), dim);
+            module = module.import(name, &[b.operand(name, &operand, &[*value])]);
+        }
+        let optional = [("window", window), ("cap", soft_cap)].map(|(name, size)| Some((name, size? as usize)));
+        let sizes = [("queries", queries), ("kv_heads", kv_heads), ("stored_keys", stored_keys)];
+        for (name, size) in sizes.into_iter().chain(optional.into_iter().flatten()) {
+            module = module.sizes([(name, b.runtime_u32(size))]);
+        }
+
+        let sequences = span(key_heads, kv_heads, 1, usize::MAX);
+        let own_heads = span(key_heads, 1, heads / kv_heads, usize::MAX);
+        b.loader(module.function("valid_keys"), *inputs.lengths, std::slice::from_ref(&sequences), &[]);
+        if let Some(&mask) = inputs.mask {
+            b.loader(module.function("mask"), mask, &[span(&own_heads, 1, queries, usize::MAX), 0..keys], &[keys]);
+        }
+        if let Some(&sinks) = inputs.sinks {
+            b.loader(module.function("sink"), sinks, &[own_heads], &[]);
+        }
+        if let Some(&table) = inputs.page_table {
+            b.loader(module.function("page"), table, &[sequences, 0..keys / page_size], &[keys / page_size]);
+        }
+        module
+    }
 }
 
 impl KernelGenerator for Attend<'_> {
@@ -36,56 +71,53 @@ impl KernelGenerator for Attend<'_> {
     }
 
     fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
-        let Attention { heads, kv_heads, queries, keys, dim, value_dim, scale, causal, masked, .. } = self.attention;
-        let (AttentionShape { method, rows, splits, iterations }, inputs) = (self.shape, self.inputs);
+        let attention @ Attention { heads, kv_heads, queries, keys, dim, value_dim, .. } = self.attention;
+        let (AttentionShape { method, rows, splits, iterations }, inputs) = (self.shape, attention.inputs(self.inputs));
         let ((tiles, per_key_head), shared_rows) = (self.tiles(), heads / kv_heads * queries);
-        let [own_rows, own_keys] = [shared_rows, keys].map(|len| span(&units, per_key_head, len, usize::MAX));
+        let key_heads = span(&units, per_key_head, 1, usize::MAX);
+        let own_rows = span(&key_heads, 1, shared_rows, usize::MAX);
         // wgpu's checks slow these kernels, which index workgroup memory in their inner loops.
         b.go_unchecked();
 
-        let mut module = Module::new("attention")
+        let mut module = self
+            .keys_module(&mut b, &key_heads)
             .numbers([("DIM", dim), ("VALUE_DIM", value_dim), ("ROWS", rows)])
             .numbers([("SCORES", if matches!(method, Portable { .. }) { 1 } else { 4 })])
-            .flags([("CAUSAL", causal), ("MASKED", masked), ("IS_SPLIT", splits > 1)])
-            .import("keys", &[b.operand("keys", &Operand::dense(own_keys.clone(), dim), &inputs[1..2])])
-            .import("values", &[b.operand("values", &Operand::dense(own_keys, value_dim), &inputs[2..3])]);
-        let sizes =
-            [("first", units.start), ("queries", queries), ("stored_keys", keys), ("tiles", tiles), ("splits", splits)];
-        for (name, size) in sizes.into_iter().chain([
+            .flags([("IS_SPLIT", splits > 1)]);
+        for (name, size) in [
+            ("first", units.start),
+            ("tiles", tiles),
+            ("splits", splits),
             ("group_size", heads / kv_heads),
             ("shared_rows", shared_rows),
-            ("scale", scale as usize),
-        ]) {
+            ("scale", attention.scale as usize),
+        ] {
             module = module.sizes([(name, b.runtime_u32(size))]);
-        }
-        b.loader(module.function("valid_keys"), inputs[3], &[], &[]);
-        if masked {
-            b.loader(module.function("mask"), inputs[4], &[own_rows.clone(), 0..keys], &[keys]);
         }
         let width = value_dim + if splits > 1 { 2 } else { 0 };
         b.epilogue(module.function("store"), self.group, &[own_rows.clone(), 0..splits, 0..width], &[splits, width]);
         if method != Tiled {
-            b.loader(module.function("query"), inputs[0], &[own_rows.clone(), 0..dim], &[dim]);
+            b.loader(module.function("query"), *inputs.queries, &[own_rows.clone(), 0..dim], &[dim]);
         }
         let (module, files): (_, &[&str]) = match method {
             Tiled => (
-                module.import("queries", &[b.operand("queries", &Operand::dense(own_rows, dim), &inputs[..1])]),
-                &["online_softmax", "attention_tiled"],
+                module.import("queries", &[b.operand("queries", &Operand::dense(own_rows, dim), &[*inputs.queries])]),
+                &["attention_tiled"],
             ),
             Subgroups { lanes, threads, threads_per_key } => (
                 module.numbers([("LANES", lanes), ("THREADS", threads), ("KEY_THREADS", threads_per_key)]),
-                &["online_softmax", "attention_share", "attention_subgroups"],
+                &["attention_share", "attention_subgroups"],
             ),
             Portable { threads_per_key } => (
                 module.numbers([("KEY_THREADS", threads_per_key)]),
-                &["online_softmax", "attention_share", "attention_portable"],
+                &["attention_share", "attention_portable"],
             ),
         };
-        b.include(module, files);
+        b.include(module, &[&["online_softmax", "attention_keys"], files].concat());
         b.finish(Launch {
             label: format!("attention {heads}x{queries}x{keys}x{dim}"),
             workgroups: units.len(),
-            work: (units.len() * rows * keys.div_ceil(splits) * (dim + value_dim)) as u64,
+            work: (units.len() * rows * attention.visible_keys().div_ceil(splits) * (dim + value_dim)) as u64,
             iterations,
         })
     }

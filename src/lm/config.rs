@@ -1,11 +1,13 @@
 //! A model's settings, from `config.json` or from GGUF's keys.
 
-use super::settings::{MAX_SIZE, Parsed, flag, number, require, size};
-use super::{gguf, rope, tokenizer};
+use super::families::{self, Family};
+use super::settings::{self, require};
+use super::{gguf, tokenizer};
 use crate::checkpoint::{Files, companion, read_json};
-use crate::{Error, Result};
+use crate::random::Key;
+use crate::{Device, Error, Result};
 use serde_json::{Map, Value, json};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// More than any model has. It keeps a damaged file from taking all memory.
 const MAX_LAYERS: usize = 1024;
@@ -13,224 +15,190 @@ const MAX_LAYERS: usize = 1024;
 const FORCED_TOKENS: [&str; 5] =
     ["suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "forced_bos_token_id"];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Architecture {
-    Llama,
-    Qwen2,
-    Qwen3,
-    Qwen3Moe,
-    GraniteMoe,
-}
-
-/// Each architecture's name in `config.json` and in GGUF.
-pub const ARCHITECTURES: [(Architecture, &str, &str); 5] = [
-    (Architecture::Llama, "llama", "llama"),
-    (Architecture::Qwen2, "qwen2", "qwen2"),
-    (Architecture::Qwen3, "qwen3", "qwen3"),
-    (Architecture::Qwen3Moe, "qwen3_moe", "qwen3moe"),
-    (Architecture::GraniteMoe, "granitemoe", "granitemoe"),
-];
-
-#[derive(Clone, Debug)]
-pub struct Experts {
-    pub count: usize,
-    pub chosen: usize,
-    pub hidden: usize,
-    pub renormalized: bool,
-    pub dense_layers: Vec<usize>,
-}
-
-/// Granite's four multipliers.
-#[derive(Clone, Debug)]
-pub struct Gains {
-    pub embedding: f32,
-    pub attention: Option<f32>,
-    pub residual: f32,
-    pub logits: f32,
-}
-
+/// The settings from which a [`Family`] builds its network, under the names that transformers gives them.
+///
+/// Indexing gives a setting as JSON, which is null if it is absent. The methods give an error that names the key if it
+/// has the wrong kind of value.
 #[derive(Clone, Debug)]
 pub struct Config {
-    pub architecture: Architecture,
-    pub layers: usize,
-    pub width: usize,
-    pub hidden: usize,
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub head_dim: usize,
-    pub vocabulary: usize,
-    pub context: usize,
-    pub eps: f32,
-    /// Radians for each position, for each pair of features.
-    pub frequencies: Vec<f32>,
-    /// Whether neighbouring features are paired, as GGUF stores some architectures.
-    pub rope_pairs: bool,
-    pub attention_bias: bool,
-    pub mlp_bias: bool,
-    pub experts: Option<Experts>,
-    pub gains: Gains,
-    pub tied: bool,
-    pub end_tokens: Vec<u32>,
+    json: Value,
+    device: Device,
+    /// The model, and the file that has its settings.
+    pub(super) path: PathBuf,
+    pub(super) file: PathBuf,
+    pub(super) family: Family,
+    pub(super) is_gguf: bool,
+    /// Whether the model is loaded with an adapter.
+    pub(super) has_adapter: bool,
 }
 
-/// What transformers takes for a key that `config.json` lacks, where the tensors' shapes do not have to agree with it.
-fn defaults(architecture: Architecture) -> Value {
-    let mut defaults = match architecture {
-        Architecture::Llama | Architecture::GraniteMoe => json!({ "max_position_embeddings": 2048, "eos_token_id": 2 }),
-        _ => json!({
-            "max_position_embeddings": 32768, "num_key_value_heads": 32,
-            "use_sliding_window": false, "sliding_window": 4096,
-        }),
-    };
-    let own: &[(&str, usize)] = match architecture {
-        Architecture::Llama => &[],
-        Architecture::Qwen2 => &[("max_window_layers", 28)],
-        Architecture::Qwen3 => &[("max_window_layers", 28), ("head_dim", 128)],
-        Architecture::Qwen3Moe => {
-            &[("num_key_value_heads", 4), ("num_experts_per_tok", 8), ("moe_intermediate_size", 768)]
-        }
-        Architecture::GraniteMoe => &[("num_experts_per_tok", 2)],
-    };
-    own.iter().for_each(|&(key, value)| defaults[key] = value.into());
-    defaults
-}
+impl std::ops::Index<&str> for Config {
+    type Output = Value;
 
-/// Refuses what would otherwise be ignored.
-fn check_supported(json: &Value, architecture: Architecture, layers: usize, context: usize) -> Parsed<()> {
-    let is_short = json["use_sliding_window"] != false
-        && json["sliding_window"].as_f64().is_some_and(|window| (1.0..context as f64).contains(&window));
-    let is_dense_qwen = matches!(architecture, Architecture::Qwen2 | Architecture::Qwen3);
-    let has_window = match json["layer_types"].as_array() {
-        Some(kinds) => kinds.iter().any(|kind| kind != "full_attention") || is_short && !is_dense_qwen,
-        None if is_dense_qwen => is_short && json["max_window_layers"].as_u64().is_none_or(|full| full < layers as u64),
-        None => is_short,
-    };
-    if has_window {
-        return Err("a sliding window is not supported".into());
+    fn index(&self, key: &str) -> &Value {
+        &self.json[key]
     }
-    require("hidden_act", &json["hidden_act"], &[json!("silu"), json!("swish")])?;
-    require("setting is_causal =", &json["is_causal"], &[json!(true)])?;
-    check_quantization(json)
-}
-
-/// Refuses weights that another library has quantized. Their tensors mean something else than they seem to.
-pub fn check_quantization(json: &Value) -> Parsed<()> {
-    let settings = &json["quantization_config"];
-    require("quantization method", &settings["quant_method"], &[])?;
-    // MLX writes its settings under both names.
-    if json["quantization"].is_null() { require("quantization_config", settings, &[json!({})]) } else { Ok(()) }
 }
 
 impl Config {
-    /// The settings of the model at `path`, whose tensors are `files`.
-    pub fn read(path: &Path, files: &Files) -> Result<Self> {
-        if let Some(name) = gguf::architecture(files) {
-            return gguf::config(name, files).map_err(|cause| Error::file(path, cause));
-        }
-        let folder = super::folder(path);
-        let file = companion(folder, "config.json")?.unwrap_or_else(|| folder.join("config.json"));
-        let mut json: Map<String, Value> = read_json(&file)?;
-        if let Some(generation) = companion(folder, "generation_config.json")? {
-            let mut settings: Map<String, Value> = read_json(&generation)?;
-            for (key, value) in settings.iter().filter(|setting| FORCED_TOKENS.contains(&setting.0.as_str())) {
-                require(&format!("setting {key} ="), value, &[json!([])])
-                    .map_err(|cause| Error::file(&generation, cause))?;
-            }
-            json.extend(settings.remove_entry("eos_token_id").filter(|ends| !ends.1.is_null()));
-        }
-        let mut config = Self::parse(json.into()).map_err(|cause| Error::file(&file, cause))?;
-        // Fine-tuning often gives the tokenizer a new end token, and leaves the old one in the configs. A tokenizer
-        // that cannot be read is an error only for those who load it.
-        let end = tokenizer::folder::end_token(folder).unwrap_or(None);
-        config.end_tokens.extend(end.filter(|id| !config.end_tokens.contains(id)));
-        Ok(config)
+    /// The device that the network is for.
+    pub fn device(&self) -> &Device {
+        &self.device
     }
 
-    pub fn parse(mut json: Value) -> Parsed<Self> {
-        let Some(&(architecture, ..)) = ARCHITECTURES.iter().find(|known| json["model_type"] == known.1) else {
-            return Err(format!(
-                "the architecture {} is not supported. These are: {}",
-                json["model_type"],
-                ARCHITECTURES.map(|known| known.1).join(", ")
-            ));
+    /// A key for the parameters of new layers. They are never computed, since the model's weights replace them.
+    pub fn key(&self) -> Key {
+        Key::new(&self.device, 0)
+    }
+
+    /// A whole number from 1 to 2²⁴.
+    pub fn size(&self, key: &str) -> Result<usize> {
+        settings::size(&self.json, &[key], None).map_err(Error::Invalid)
+    }
+
+    /// Like [`Config::size`], for a setting that may be absent, or 0 for none.
+    pub fn optional_size(&self, key: &str) -> Result<Option<usize>> {
+        (!self[key].is_null() && self[key] != 0).then(|| self.size(key)).transpose()
+    }
+
+    /// A positive number.
+    pub fn number(&self, key: &str) -> Result<f32> {
+        settings::number(&self.json, key, None).map(|number| number as f32).map_err(Error::Invalid)
+    }
+
+    /// Like [`Config::number`], for a setting that may be absent.
+    pub fn optional_number(&self, key: &str) -> Result<Option<f32>> {
+        (!self[key].is_null()).then(|| self.number(key)).transpose()
+    }
+
+    /// True or false. An absent setting is false.
+    pub fn flag(&self, key: &str) -> Result<bool> {
+        settings::flag(&self.json, key).map_err(Error::Invalid)
+    }
+
+    /// Refuses a setting unless it is absent or has one of the values that are `supported`.
+    pub fn require(&self, key: &str, supported: &[Value]) -> Result<()> {
+        require(&format!("setting {key} ="), &self[key], supported).map_err(Error::Invalid)
+    }
+
+    /// These settings with those of the object `changes` in their place, as for one layer that differs.
+    pub fn with(&self, changes: &Value) -> Self {
+        let mut changed = self.clone();
+        changes.as_object().into_iter().flatten().for_each(|(key, value)| changed.json[key] = value.clone());
+        changed
+    }
+
+    /// `num_hidden_layers`.
+    pub fn layers(&self) -> Result<usize> {
+        match self.size("num_hidden_layers")? {
+            layers @ ..=MAX_LAYERS => Ok(layers),
+            layers => Err(Error::Invalid(format!("it has {layers} layers, and a model may have {MAX_LAYERS}"))),
+        }
+    }
+
+    /// `hidden_size`.
+    pub fn width(&self) -> Result<usize> {
+        self.size("hidden_size")
+    }
+
+    /// Whether `layer_types` makes `layer` of the `kind`, rather than `full_attention`. Without that list, `usual` says.
+    pub fn layer_is(&self, layer: usize, kind: &str, usual: bool) -> Result<bool> {
+        match &self["layer_types"] {
+            Value::Null => Ok(usual),
+            kinds if kinds[layer] == kind => Ok(true),
+            kinds if kinds[layer] == "full_attention" => Ok(false),
+            kinds => Err(Error::Invalid(format!("the type {} of layer {layer} is not supported", kinds[layer]))),
+        }
+    }
+
+    pub(super) fn json(&self) -> &Value {
+        &self.json
+    }
+
+    /// Other settings, such as an adapter's, to be read in the same way.
+    pub(super) fn of(&self, json: Value) -> Self {
+        Self { json, ..self.clone() }
+    }
+
+    /// The settings of the model at `path`. Without its `files`, it must have a `config.json`.
+    pub(super) fn read(device: &Device, path: &Path, files: Option<&Files>, own: &[Family]) -> Result<Self> {
+        let in_gguf = files.and_then(|files| Some(gguf::config(gguf::architecture(files)?, files)));
+        let is_gguf = in_gguf.is_some();
+        let (mut json, file) = match in_gguf {
+            Some(json) => (json.map_err(|cause| Error::file(path, cause))?, path.to_owned()),
+            None => read_folder(super::folder(path))?,
         };
-        for (key, value) in defaults(architecture).as_object().into_iter().flatten() {
+        let family = families::find(&json["model_type"], own).map_err(|cause| Error::file(&file, cause))?;
+        for (alias, key) in family.aliases {
+            if let Some(value) = json.get(alias).filter(|value| !value.is_null() && json[key].is_null()).cloned() {
+                json[key] = value;
+            }
+        }
+        for (key, value) in (family.defaults)().as_object().into_iter().flatten() {
             if json.get(key).is_none() {
                 json[key] = value.clone();
             }
         }
-        let json = &json;
-        let required = |key| size(json, &[key], None);
-        let (layers, width, heads) =
-            (required("num_hidden_layers")?, required("hidden_size")?, required("num_attention_heads")?);
-        let (kv_heads, head_dim) =
-            (size(json, &["num_key_value_heads"], Some(heads))?, size(json, &["head_dim"], Some(width / heads))?);
-        if !heads.is_multiple_of(kv_heads)
-            || !head_dim.is_multiple_of(2)
-            || !(2..=1024).contains(&head_dim)
-            || heads * head_dim > MAX_SIZE
-        {
-            return Err(format!("{heads} heads of size {head_dim} with {kv_heads} key heads are not supported"));
-        } else if layers > MAX_LAYERS {
-            return Err(format!("it has {layers} layers, and a model may have {MAX_LAYERS}"));
-        }
-        let context = required("max_position_embeddings")?;
-        check_supported(json, architecture, layers, context)?;
+        Ok(Self { json, device: device.clone(), path: path.to_owned(), file, family, is_gguf, has_adapter: false })
+    }
 
-        let is_granite = architecture == Architecture::GraniteMoe;
-        let hidden = size(json, &["intermediate_size", "moe_intermediate_size"], None)?;
-        let experts = if is_granite || architecture == Architecture::Qwen3Moe {
-            let (count, chosen) =
-                (size(json, &["num_experts", "num_local_experts"], None)?, required("num_experts_per_tok")?);
-            let qwen = if is_granite { &Value::Null } else { json };
-            let (every, listed) = (size(qwen, &["decoder_sparse_step"], Some(1))?, qwen["mlp_only_layers"].as_array());
-            let is_dense = |layer: &usize| {
-                !(layer + 1).is_multiple_of(every) || listed.is_some_and(|listed| listed.contains(&json!(layer)))
-            };
-            if chosen > count || count > 4096 {
-                return Err(format!("choosing {chosen} of {count} experts is not supported"));
-            }
-            let (hidden, renormalized) =
-                (size(json, &["moe_intermediate_size"], Some(hidden))?, is_granite || flag(json, "norm_topk_prob")?);
-            Some(Experts { count, chosen, hidden, renormalized, dense_layers: (0..layers).filter(is_dense).collect() })
-        } else {
-            None
-        };
-        let gain = |key| if is_granite { number(json, key, Some(1.0)).map(|gain| gain as f32) } else { Ok(1.0) };
-        let ends = &json["eos_token_id"];
+    /// The tokens that end a text.
+    pub(super) fn end_tokens(&self) -> Result<Vec<u32>> {
+        let ends = &self["eos_token_id"];
         let ends = ends.as_array().map_or(std::slice::from_ref(ends), Vec::as_slice).iter().filter(|id| !id.is_null());
         let ends = ends.map(|id| {
-            id.as_f64()
-                .filter(|id| id.fract() == 0.0)
-                .map(|id| id as i64)
-                .ok_or_else(|| format!("its eos_token_id has {id}, which is no token id"))
+            let whole = id.as_f64().filter(|id| id.fract() == 0.0).map(|id| id as i64);
+            whole.ok_or_else(|| Error::Invalid(format!("its eos_token_id has {id}, which is no token id")))
         });
         // Some configs say with -1 that there is none.
-        let end_tokens = ends.collect::<Parsed<Vec<_>>>()?.into_iter().filter_map(|id| id.try_into().ok()).collect();
-        Ok(Self {
-            vocabulary: required("vocab_size")?,
-            eps: number(json, "rms_norm_eps", Some(1e-6))? as f32,
-            frequencies: rope::frequencies(json, head_dim, context)?,
-            rope_pairs: false,
-            attention_bias: architecture != Architecture::Qwen2 && flag(json, "attention_bias")?,
-            mlp_bias: architecture == Architecture::Llama && flag(json, "mlp_bias")?,
-            gains: Gains {
-                embedding: gain("embedding_multiplier")?,
-                attention: is_granite.then(|| gain("attention_multiplier")).transpose()?,
-                residual: gain("residual_multiplier")?,
-                logits: 1.0 / gain("logits_scaling")?,
-            },
-            tied: flag(json, "tie_word_embeddings")?,
-            end_tokens,
-            architecture,
-            layers,
-            width,
-            hidden,
-            heads,
-            kv_heads,
-            head_dim,
-            context,
-            experts,
-        })
+        let mut ends = Vec::from_iter(ends.collect::<Result<Vec<_>>>()?.into_iter().flat_map(u32::try_from));
+        // Fine-tuning often gives the tokenizer a new end token, and leaves the old one in the configs. A tokenizer
+        // that cannot be read is an error only for those who load it.
+        let folder = self.file.parent().filter(|_| !self.is_gguf);
+        let own = folder.and_then(|folder| tokenizer::folder::end_token(folder).unwrap_or(None));
+        ends.extend(own.filter(|id| !ends.contains(id)));
+        Ok(ends)
     }
+}
+
+/// The settings of the language model in a folder, and the file that has most of them.
+fn read_folder(folder: &Path) -> Result<(Value, PathBuf)> {
+    let file = companion(folder, "config.json")?.unwrap_or_else(|| folder.join("config.json"));
+    let mut json = text_settings(read_json::<Map<String, Value>>(&file)?.into());
+    if let Some(generation) = companion(folder, "generation_config.json")? {
+        let settings = Value::from(read_json::<Map<String, Value>>(&generation)?);
+        for key in FORCED_TOKENS {
+            require(&format!("setting {key} ="), &settings[key], &[json!([])])
+                .map_err(|cause| Error::file(&generation, cause))?;
+        }
+        if !settings["eos_token_id"].is_null() {
+            json["eos_token_id"] = settings["eos_token_id"].clone();
+        }
+    }
+    Ok((json, file))
+}
+
+/// Of a model that also sees or hears, the settings of the part that reads and writes text.
+fn text_settings(whole: Value) -> Value {
+    let mut text = whole["text_config"].clone();
+    if !text.is_object() {
+        return whole;
+    }
+    for key in ["eos_token_id", "tie_word_embeddings", "quantization", "quantization_config"] {
+        if !whole[key].is_null() {
+            text[key] = whole[key].clone();
+        }
+    }
+    if let (Value::Null, Some(name)) = (&text["model_type"], whole["model_type"].as_str()) {
+        text["model_type"] = format!("{name}_text").into();
+    }
+    text
+}
+
+/// Refuses weights that another library has quantized. Their tensors mean something else than they seem to.
+pub fn check_quantization(json: &Value) -> settings::Parsed<()> {
+    let settings = &json["quantization_config"];
+    require("quantization method", &settings["quant_method"], &[])?;
+    // MLX writes its settings under both names.
+    if json["quantization"].is_null() { require("quantization_config", settings, &[json!({})]) } else { Ok(()) }
 }

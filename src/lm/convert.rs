@@ -1,7 +1,8 @@
 //! Quantizing, casting and resharding a model's folder, without a GPU.
 
 use super::config::check_quantization;
-use super::{gguf, names, rope};
+use super::layers::rope_settings;
+use super::{gguf, weights};
 use crate::checkpoint::{self, Files, SaveOptions, Tensor, TensorType, companion, read_json, read_text};
 use crate::quant::Format;
 use crate::{DType, Error, Result};
@@ -57,19 +58,23 @@ pub fn convert(from: impl AsRef<Path>, to: impl AsRef<Path>, options: ConvertOpt
             .map_err(|cause| Error::file(from, format!("{cause}, so it can only be resharded")))?;
     }
     if format.is_some() {
+        if let Some(name) = source.tensors.keys().find(|name| is_transposed(name)) {
+            let advice = "so it cannot be quantized here. It can be quantized as it is loaded";
+            return Err(Error::file(from, format!("`{name}` is stored transposed, {advice}")));
+        }
         if let Some(Value::Bool(is_tied @ true)) =
             config.as_mut().and_then(|config| config.get_mut("tie_word_embeddings"))
         {
-            *is_tied = names::tie(&mut source)?;
+            *is_tied = weights::tie(&mut source)?;
         }
-        source = names::arrange(source)?;
+        source = weights::arrange(source)?;
         source.metadata.insert("format".into(), "mlx".into());
     }
 
     let mut converted = Files { metadata: source.metadata.clone(), ..Files::default() };
     for name in source.weight_names() {
         let (mut stored, mut tensors) = source.weight(name)?;
-        let wanted = format.and_then(|format| names::format_for(name, &unpacked_shape(stored, &tensors), format));
+        let wanted = format.and_then(|format| weights::format_for(name, &unpacked_shape(stored, &tensors), format));
         if let Some(old) = stored.filter(|&old| dequantize || wanted.is_some_and(|new| new != old)) {
             let float = dtype.or(tensors[1].float_dtype()).unwrap_or(DType::BF16);
             (stored, tensors) = (None, vec![Tensor::dequantize(old, &tensors, float)?]);
@@ -105,6 +110,11 @@ pub fn convert(from: impl AsRef<Path>, to: impl AsRef<Path>, options: ConvertOpt
     let progress =
         &|done, total| if is_first_step.take() && !has_only_a_save(to) { Err(exists()) } else { report(done, total) };
     checkpoint::save(to, &converted, &SaveOptions { progress, ..save })
+}
+
+/// Whether `name` shows the layout in which transformers stores GPT-2 or gpt-oss.
+fn is_transposed(name: &str) -> bool {
+    name.ends_with(".attn.c_attn.weight") && !name.starts_with("model.") || name.ends_with(".gate_up_proj_bias")
 }
 
 /// Whether `folder` has the hidden files of a save that is running or was killed, and nothing else.
@@ -196,8 +206,11 @@ fn updated(mut config: Map<String, Value>, quantization: &Value, dtype: Option<D
     };
     both("torch_dtype", "dtype", dtype.map(float).into());
 
-    let mut rope = rope::settings(&json).as_object().cloned().unwrap_or_default();
-    if let Some(base) = rope.remove("rope_theta").or_else(|| json.get("rope_theta").cloned()) {
+    let mut rope = rope_settings(&json).as_object().cloned().unwrap_or_default();
+    // Settings for each kind of layer stay as they are, and so does a scaling that is for one kind alone.
+    let is_by_kind = rope.values().any(Value::is_object) || json["model_type"] == "gemma3_text";
+    let base = rope.remove("rope_theta").or_else(|| json.get("rope_theta").cloned());
+    if let Some(base) = base.filter(|_| !is_by_kind) {
         let kind = rope.get("rope_type").or(rope.get("type")).cloned().unwrap_or("default".into());
         if kind != "default" {
             json["rope_scaling"] = rope.clone().into();

@@ -1,34 +1,37 @@
-//! Producing tokens one after another.
+//! Producing the tokens of one sequence, which is a batch of one.
 
-use super::cache::Mark;
-use super::model::not_finite;
-use super::{Cache, Model, Sampling};
-use crate::random::Key;
-use crate::{Array, Error, Pending, Result, concatenate};
+use super::{Batch, Cache, Event, Model, Request, Sampling, Session};
+use crate::Result;
+use std::collections::VecDeque;
 
-/// An iterator over new tokens, from [`Model::generate`]. Drop it to cancel.
+/// An iterator over new tokens, from [`Session::generate`]. Drop it to cancel.
 ///
-/// The cache then holds the prompt and all but the last of the tokens that were given, so the sequence can go on with
-/// a prompt that starts with that one. After an error it gives no more, and the cache is as it was before the prompt.
+/// The session then holds the prompt and all but the last of the tokens that were given, so the sequence can go on with
+/// a prompt that starts with that one. After an error it gives no more, and the session is as it was before the prompt.
 pub struct Generation<'a> {
-    model: &'a Model,
-    cache: &'a mut Cache,
-    sampling: Sampling,
-    left: usize,
-    /// The last tokens, for the repetition penalty. Places before the first token hold one that does not exist.
-    recent: Array,
-    /// The next token, on the GPU and on its way back.
-    next: Option<(Array, Pending<Vec<u32>>)>,
-    /// The cache before the prompt.
-    start: Mark,
-    /// The last token that was given. The step that reads it has been submitted, and counts once the next one is given.
-    given: Option<u32>,
+    batch: Batch<&'a mut Session>,
+    ready: VecDeque<Result<u32>>,
+}
+
+impl Session {
+    /// Adds `prompt` to the sequence, and continues it by up to `max_tokens`, or until the context is full.
+    ///
+    /// It does not stop at [`Model::end_tokens`]: that is the caller's choice. A [`Batch`] does that and more, and can
+    /// own the session.
+    pub fn generate(&mut self, prompt: &[u32], sampling: &Sampling, max_tokens: usize) -> Result<Generation<'_>> {
+        let mut generation = Generation { batch: Batch::new(), ready: VecDeque::new() };
+        let request = Request { sampling: sampling.clone(), max_tokens, ignore_end: true, ..Request::new(prompt) };
+        generation.batch.add(self, request)?;
+        while generation.batch.is_reading() {
+            let events = generation.batch.read();
+            generation.collect_events(events);
+        }
+        generation.ready.pop_front().transpose().map(|_| generation)
+    }
 }
 
 impl Model {
-    /// Adds `prompt` to the sequence in `cache`, and continues it by up to `max_tokens`, or until the context is full.
-    ///
-    /// It does not stop at [`Model::end_tokens`]: that is the caller's choice.
+    /// [`Session::generate`].
     pub fn generate<'a>(
         &'a self,
         cache: &'a mut Cache,
@@ -36,48 +39,17 @@ impl Model {
         sampling: &Sampling,
         max_tokens: usize,
     ) -> Result<Generation<'a>> {
-        sampling.check()?;
-        let start = cache.mark();
-        let logits = self.prefill(cache, prompt)?;
-        let window = sampling.repetition_window;
-        let recent = cache.tokens.iter().rev().copied().chain(std::iter::repeat(u32::MAX)).take(window).collect();
-        let mut generation = Generation {
-            model: self,
-            sampling: sampling.clone(),
-            left: max_tokens.min(self.config.context + 1 - cache.len()),
-            recent: self.device.from_vec(recent, [window]),
-            next: None,
-            start,
-            given: None,
-            cache,
-        };
-        if generation.left > 0 {
-            generation.choose(logits, 0).map_err(|error| generation.fail(error))?;
-        }
-        Ok(generation)
+        self.own(cache)?.generate(prompt, sampling, max_tokens)
     }
 }
 
 impl Generation<'_> {
-    /// Chooses from the `logits` that come after the cache's tokens and `ahead` more.
-    fn choose(&mut self, logits: Array, ahead: usize) -> Result<()> {
-        let key = Key::new(&self.model.device, self.sampling.seed).fold_in(self.cache.len() + ahead);
-        let token = self.sampling.choose(&logits, &self.recent, &key).reshape([1]);
-        drop(logits);
-        if self.sampling.repetition_penalty != 1.0 {
-            self.recent = concatenate(&[&token, &self.recent.slice(0, ..self.recent.size() - 1)], 0);
-        }
-        let reading = token.to_vec_async()?;
-        self.next = Some((token, reading));
-        Ok(())
-    }
-
-    /// Ends the generation, and takes back all that it did.
-    fn fail(&mut self, error: Error) -> Error {
-        // Both keep the failed work alive.
-        (self.next, self.recent) = (None, self.recent.zeros_like());
-        self.cache.roll_back(self.start);
-        if matches!(error, Error::Index(_)) { not_finite() } else { error }
+    fn collect_events<Id>(&mut self, events: Vec<(Id, Event<&mut Session>)>) {
+        self.ready.extend(events.into_iter().filter_map(|(_, event)| match event {
+            Event::Token(token) => Some(Ok(token.id)),
+            Event::Finished(finished) => finished.reason.err().map(Err),
+            Event::Reading { .. } => None,
+        }));
     }
 }
 
@@ -85,13 +57,10 @@ impl Iterator for Generation<'_> {
     type Item = Result<u32>;
 
     fn next(&mut self) -> Option<Result<u32>> {
-        let (token, reading) = self.next.take()?;
-        self.left -= 1;
-        self.cache.tokens.extend(self.given);
-        // The following token is submitted before this one is read, so the GPU never waits for the host.
-        let logits = (self.left > 0).then(|| self.model.step(self.cache, token, 0).1);
-        let token = logits.map_or(Ok(()), |logits| self.choose(logits, 1)).and_then(|()| reading.wait());
-        self.given = token.as_ref().ok().map(|tokens| tokens[0]);
-        Some(token.map(|tokens| tokens[0]).map_err(|error| self.fail(error)))
+        while self.ready.is_empty() && !self.batch.is_empty() {
+            let events = self.batch.step();
+            self.collect_events(events);
+        }
+        self.ready.pop_front()
     }
 }

@@ -11,27 +11,41 @@
 //! # Ok::<(), lazuli::Error>(())
 //! ```
 
-mod cache;
+mod adapter;
+mod batch;
 mod config;
+mod context;
 mod convert;
+mod families;
 mod generate;
 mod gguf;
+pub mod layers;
+mod load;
 mod model;
-mod names;
 mod network;
-mod rope;
 mod sampling;
+mod session;
+mod session_file;
 mod settings;
+mod state;
 mod template;
 mod tokenizer;
+mod weights;
 
-pub use cache::Cache;
+pub use batch::{Batch, Event, Finish, Finished, Grammar, Grammars, Request, RequestId, Token};
+pub use config::Config;
+pub use context::{Context, Keys};
 pub use convert::{ConvertOptions, convert};
+pub use families::Family;
 pub use generate::Generation;
-pub use model::{LoadOptions, Model};
+pub use load::LoadOptions;
+pub use model::Model;
+pub use network::{Layer, Network};
 pub use sampling::Sampling;
+pub use session::{Cache, Session};
 pub use template::ChatTemplate;
 pub use tokenizer::{Message, TextStream, Tokenizer};
+pub use weights::Weights;
 
 use std::path::Path;
 

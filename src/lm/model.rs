@@ -1,186 +1,165 @@
 //! A loaded model.
 
-use super::cache::FIRST_CAPACITY;
-use super::config::Config;
-use super::network::Network;
-use super::{Cache, names};
-use crate::checkpoint::{self, Checkpoint};
-use crate::nn::{KvCache, Module, loss};
-use crate::quant::Format;
-use crate::{Array, Compiled, DType, Device, Error, Result, Rope, Weight, compile};
-use std::collections::BTreeMap;
-use std::path::Path;
+use super::state::{Addresses, Layout, Pool};
+use super::{Cache, Config, Context, Network, Session, Weights, load};
+use crate::nn::{Module, loss};
+use crate::{Array, Compiled, DType, Device, Error, Result, compile};
+use std::sync::{Arc, Mutex, OnceLock};
 
 /// A prompt is read this many tokens at a time, which bounds the temporaries.
-const PREFILL_CHUNK: usize = 512;
-/// Weights are loaded in evaluations of about this many bytes, between which progress is reported.
-const LOAD_BYTES: u64 = 1 << 28;
+pub(super) const PIECE_TOKENS: usize = 512;
 
-/// Choices for [`Model::load`]. Fill in the rest with `..LoadOptions::default()`.
-pub struct LoadOptions<'a> {
-    /// Quantizes each matrix whose width allows it. Routers get 8 bits.
-    pub format: Option<Format>,
-    /// The dtype of activations and of the cache. By default it is that of dense half weights, and otherwise bf16.
-    pub dtype: Option<DType>,
-    /// Told the bytes that are on the GPU, and the bytes in all.
-    pub progress: &'a dyn Fn(u64, u64),
-}
+/// From tokens, their addresses and the arrays of state, to the last hidden states and those arrays.
+type Step = Compiled<(Array, Addresses, Vec<Array>), (Array, Vec<Array>)>;
 
-impl Default for LoadOptions<'_> {
-    fn default() -> Self {
-        Self { format: None, dtype: None, progress: &|_, _| {} }
-    }
-}
+/// A language model on a device. It is a cheap handle: a clone has the same weights.
+#[derive(Clone)]
+pub struct Model(Arc<Shared>);
 
-/// Tokens, the position of the first and the caches, to all the logits, the last logits and the caches.
-type Step = Compiled<(Array, Array, Vec<KvCache>), (Array, Array, Vec<KvCache>)>;
-
-/// A language model on a device.
-pub struct Model {
-    pub(super) device: Device,
-    pub(super) config: Config,
-    empty: Vec<KvCache>,
+struct Shared {
+    config: Config,
+    network: Box<dyn Network>,
+    dtype: DType,
+    vocabulary: usize,
+    context: usize,
+    end_tokens: Vec<u32>,
     step: Step,
-}
-
-fn bytes(weight: &Weight) -> u64 {
-    weight.arrays().iter().map(|array| array.bytes()).sum()
-}
-
-/// Puts `weights` on the GPU, unless they cannot fit.
-fn upload(device: &Device, weights: &BTreeMap<String, Weight>, progress: &dyn Fn(u64, u64)) -> Result<()> {
-    let total = weights.values().map(bytes).sum();
-    device
-        .reserve(weights.values().flat_map(Weight::arrays))
-        .map_err(|error| Error::Limit(format!("the model's {total} bytes do not fit: {error}")))?;
-    let (mut done, mut reported, mut batch) = (0, 0, Vec::new());
-    for weight in weights.values() {
-        batch.extend(weight.arrays());
-        done += bytes(weight);
-        if done - reported >= LOAD_BYTES || done == total {
-            device.eval_async(batch.drain(..))?;
-            progress(done, total);
-            reported = done;
-        }
-    }
-    // Weights that were quantized on the way leave their originals in the pool.
-    device.trim()
+    layout: Arc<Layout>,
+    cache_bytes: Option<u64>,
+    /// Where the sessions have their state.
+    pool: Arc<Mutex<Pool>>,
+    fingerprint: OnceLock<u32>,
 }
 
 impl Model {
-    /// Loads a Hugging Face folder, an MLX folder or a GGUF file, and puts its weights on the GPU.
-    ///
-    /// It takes Llama, Qwen2, Qwen3, Qwen3-MoE and Granite-MoE. Any other architecture, or a setting that it would have
-    /// to ignore, is an error that names it. So is a model that is too large, before any weight is read.
-    pub fn load(device: &Device, path: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
-        let path = path.as_ref();
-        options.format.map_or(Ok(()), |format| format.check(0))?;
-        if !path.exists() {
-            let advice = "there is no such file or folder. A model on Hugging Face needs `hf download` first";
-            return Err(Error::file(path, advice));
-        }
-        let mut files = checkpoint::open(path)?;
-        let mut config = Config::read(path, &files)?;
-        config.tied = config.tied && names::tie(&mut files)?;
-        let weights = Checkpoint::new(device, names::arrange(files)?, path).weights()?;
-        let mut weights: BTreeMap<String, Weight> =
-            weights.into_iter().map(|(name, weight)| (names::in_network(&name), weight)).collect();
-        if let Some((name, weight)) =
-            weights.iter().find(|(_, weight)| weight.format().is_none() && !weight.arrays()[0].dtype().is_float())
-        {
-            return Err(Error::file(path, format!("`{name}` is {:?}, not floats", weight.arrays()[0])));
-        }
-
-        let mut frequencies = device.array(&config.frequencies, [config.frequencies.len()]);
-        // GGUF has Llama 3's rope scaling as a tensor of divisors.
-        if let Some(divisors) = weights
-            .extract_if(.., |name, weight| name == "rope_freqs.weight" && weight.shape() == frequencies.shape())
-            .next()
-        {
-            frequencies /= divisors.1.to_dense();
-        }
-        let rope = Rope::with_frequencies(frequencies);
-        let mut network = Network::new(device, &config, if config.rope_pairs { rope.pairs() } else { rope });
-        network.update(weights).map_err(|error| Error::file(path, error))?;
-        network.quantize(|name, shape| names::format_for(name, shape, options.format?))?;
-        let parameters = network.parameters();
-        upload(device, &parameters, options.progress)?;
-
-        let dense = parameters
-            .values()
-            .filter(|weight| weight.shape().len() > 1)
-            .find_map(|weight| weight.format().is_none().then(|| weight.arrays()[0].dtype()));
-        let dtype = options.dtype.or(dense.filter(|&dtype| dtype != DType::F32)).unwrap_or(DType::BF16);
-        if !dtype.is_float() {
-            return Err(Error::Invalid(format!("activations must be floats, not {dtype}")));
-        }
-        let empty = network.caches(FIRST_CAPACITY, dtype);
-        let step = compile(move |(tokens, position, mut caches): (Array, Array, Vec<KvCache>)| {
-            let hidden = network.hidden(&tokens, &position, &mut caches);
-            (network.logits(&hidden), network.logits(&hidden.at(0, -1)), caches)
+    pub(super) fn new(config: Config, network: Box<dyn Network>, dtype: DType, cache_bytes: Option<u64>) -> Result<Self> {
+        // One lazy pass shows what state the layers ask for.
+        let token = config.device().zeros([1, 1], DType::U32);
+        let mut context = Context::new(&token, dtype);
+        let vocabulary = network.logits(&network.hidden(&token, &mut context)).dim(-1);
+        let (layout, traced) = (Arc::new(context.into_layout()), network.clone());
+        let step = compile(move |(tokens, addresses, state): (Array, Addresses, Vec<Array>)| {
+            let mut context = Context::cached(&tokens, dtype, state, addresses);
+            // A token that could not be chosen is past the vocabulary. It must not fail the state of other sequences.
+            (traced.hidden(&tokens.minimum(vocabulary - 1), &mut context), context.into_state())
         });
-        Ok(Self { device: device.clone(), config, empty, step })
+        Ok(Self(Arc::new(Shared {
+            context: config.size("max_position_embeddings").map_err(load::about(&config.file))?,
+            end_tokens: config.end_tokens()?,
+            pool: Arc::new(Mutex::new(Pool::new(config.device(), &layout, cache_bytes))),
+            fingerprint: OnceLock::new(),
+            config,
+            network,
+            dtype,
+            vocabulary,
+            step,
+            layout,
+            cache_bytes,
+        })))
+    }
+
+    /// The device that has its weights.
+    pub fn device(&self) -> &Device {
+        self.0.config.device()
+    }
+
+    /// Its settings.
+    pub fn config(&self) -> &Config {
+        &self.0.config
+    }
+
+    /// The dtype of its activations and of its cache.
+    pub fn dtype(&self) -> DType {
+        self.0.dtype
     }
 
     /// The tokens that end a text.
     pub fn end_tokens(&self) -> &[u32] {
-        &self.config.end_tokens
+        &self.0.end_tokens
     }
 
     /// The most tokens that a sequence can have.
     pub fn context_length(&self) -> usize {
-        self.config.context
+        self.0.context
     }
 
     /// How many tokens it knows.
     pub fn vocabulary_size(&self) -> usize {
-        self.config.vocabulary
+        self.0.vocabulary
     }
 
-    /// A cache for a new sequence.
+    /// Its computation, as a [`Module`] that shares its parameters. Change that, and give it to [`Model::with_network`].
+    pub fn network(&self) -> Box<dyn Network> {
+        self.0.network.clone()
+    }
+
+    /// Its parameters, by name.
+    pub fn parameters(&self) -> Weights {
+        self.0.network.parameters()
+    }
+
+    /// A model with the same settings and another `network`, such as this one's after training.
+    pub fn with_network(&self, network: Box<dyn Network>) -> Result<Self> {
+        network.eval()?;
+        Self::new(self.0.config.clone(), network, self.0.dtype, self.0.cache_bytes)
+    }
+
+    /// A new sequence. All such sessions keep their state in one pool, so they share prefixes and can be batched.
+    pub fn session(&self) -> Session {
+        Session::new(self, self.0.pool.clone())
+    }
+
+    /// A new sequence with a pool of its own, whose memory goes when it and its forks do.
     pub fn cache(&self) -> Cache {
-        Cache::new(&self.empty)
+        Session::new(self, Arc::new(Mutex::new(Pool::new(self.device(), &self.0.layout, None))))
     }
 
-    /// Adds `tokens` to the sequence, and gives the f32 logits after each as `[tokens, vocabulary]`. It is lazy.
+    /// [`Session::logits`].
     pub fn logits(&self, cache: &mut Cache, tokens: &[u32]) -> Result<Array> {
-        self.check(cache, tokens)?;
-        Ok(self.feed(cache, tokens, 0).0)
+        self.own(cache)?.logits(tokens)
     }
 
-    /// Adds `tokens` to the sequence, in chunks, and gives the logits after the last as `[vocabulary]`.
-    ///
-    /// The work for all but the last chunk is submitted. If that fails, the cache is as it was. If reading the logits
-    /// fails, [`Cache::truncate`] takes the tokens back.
+    /// [`Session::prefill`].
     pub fn prefill(&self, cache: &mut Cache, tokens: &[u32]) -> Result<Array> {
-        self.check(cache, tokens)?;
-        let (mark, room) = (cache.mark(), cache.len() + tokens.len());
-        let (early, last) = tokens.split_at((tokens.len() - 1) / PREFILL_CHUNK * PREFILL_CHUNK);
-        for chunk in early.chunks(PREFILL_CHUNK) {
-            self.feed(cache, chunk, room);
-            let submitted = self.device.eval_async(cache.layers.iter().flat_map(|layer| [&layer.keys, &layer.values]));
-            submitted.inspect_err(|_| cache.roll_back(mark))?;
-        }
-        Ok(self.feed(cache, last, room).1)
+        self.own(cache)?.prefill(tokens)
+    }
+
+    /// The input of each layer and then the last hidden state, each `[tokens, width]`, as transformers gives them.
+    ///
+    /// They are lazy, and those that are dropped are not stored.
+    pub fn hidden_states(&self, tokens: &[u32]) -> Result<Vec<Array>> {
+        self.check(0, tokens)?;
+        let tokens = self.device().array(tokens, [1, tokens.len()]);
+        let mut context = Context::new(&tokens, self.dtype());
+        let last = self.0.network.hidden(&tokens, &mut context);
+        Ok(context.hidden_states().iter().chain([&last]).map(|hidden| hidden.squeeze(0)).collect())
     }
 
     /// `-ln p` of each of `tokens` after the first, given those before it. It is an error if the model gives NaN.
     pub fn negative_log_likelihoods(&self, tokens: &[u32]) -> Result<Vec<f32>> {
-        let (mut cache, mut all) = (self.cache(), Vec::new());
-        self.check(&cache, tokens)?;
-        for (given, next) in tokens[..tokens.len() - 1].chunks(PREFILL_CHUNK).zip(tokens[1..].chunks(PREFILL_CHUNK)) {
-            let (logits, next) = (self.logits(&mut cache, given)?, self.device.array(next, [next.len()]));
-            all.extend(loss::cross_entropy(&logits, &next).to_vec::<f32>()?);
+        let (mut session, mut all) = (self.cache(), Vec::new());
+        session.extend(tokens, tokens.len())?;
+        for next in tokens[1..].chunks(PIECE_TOKENS) {
+            all.extend(session.read(next.len(), |hidden| {
+                loss::cross_entropy(&self.head(&hidden), &self.device().array(next, [next.len()])).to_vec::<f32>()
+            })?);
         }
         if all.iter().any(|x| x.is_nan()) { Err(not_finite()) } else { Ok(all) }
     }
 
-    fn check(&self, cache: &Cache, tokens: &[u32]) -> Result<()> {
-        let Config { vocabulary, context, .. } = self.config;
+    /// `session`, if it is one of this model's.
+    pub(super) fn own<'a>(&self, session: &'a mut Session) -> Result<&'a mut Session> {
+        let is_own = Arc::ptr_eq(&self.0, &session.model().0);
+        if is_own { Ok(session) } else { Err(Error::Invalid("the cache belongs to another model".into())) }
+    }
+
+    /// Checks that `tokens` can follow `before` others.
+    pub(super) fn check(&self, before: usize, tokens: &[u32]) -> Result<()> {
+        let Shared { vocabulary, context, .. } = *self.0;
         let cause = if tokens.is_empty() {
             "the text has no tokens".to_owned()
-        } else if cache.len() + tokens.len() > context {
-            format!("the text makes {} tokens, and the model's context holds {context}", cache.len() + tokens.len())
+        } else if before + tokens.len() > context {
+            format!("the text makes {} tokens, and the model's context holds {context}", before + tokens.len())
         } else if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocabulary) {
             format!("token {token} is not among the model's {vocabulary}")
         } else {
@@ -189,22 +168,19 @@ impl Model {
         Err(Error::Invalid(cause))
     }
 
-    /// Adds `tokens` to a cache that is given `room` for at least so many in all.
-    fn feed(&self, cache: &mut Cache, tokens: &[u32], room: usize) -> (Array, Array) {
-        let logits = self.step(cache, self.device.array(tokens, [tokens.len()]), room);
-        cache.tokens.extend(tokens);
-        logits
+    /// The last hidden states of `tokens`, `[batch, tokens]`. It updates `state`, lazily.
+    pub(super) fn step(&self, tokens: Array, addresses: Addresses, state: &mut Vec<Array>) -> Array {
+        let hidden;
+        (hidden, *state) = self.0.step.call((tokens, addresses, std::mem::take(state)));
+        hidden
     }
 
-    /// The logits after each of `tokens`, and those after the last. Whichever is dropped is not computed.
-    ///
-    /// The caller adds the tokens to those of the cache, once it knows them.
-    pub(super) fn step(&self, cache: &mut Cache, tokens: Array, room: usize) -> (Array, Array) {
-        let position = self.device.scalar(cache.len() as u32);
-        cache.begin_step(room.max(cache.len() + tokens.size()));
-        let (all, last);
-        (all, last, cache.layers) = self.step.call((tokens, position, std::mem::take(&mut cache.layers)));
-        (all, last)
+    pub(super) fn head(&self, hidden: &Array) -> Array {
+        self.0.network.logits(hidden)
+    }
+
+    pub(super) fn fingerprint(&self) -> &OnceLock<u32> {
+        &self.0.fingerprint
     }
 }
 

@@ -81,8 +81,14 @@ impl SwitchGlu {
     /// neither weighted nor summed.
     #[track_caller]
     pub fn forward(&self, x: &Array, experts: &Array) -> Array {
+        self.forward_with(x, experts, Array::silu)
+    }
+
+    /// As [`SwitchGlu::forward`], with another `activation` than SiLU.
+    #[track_caller]
+    pub fn forward_with(&self, x: &Array, experts: &Array, activation: impl FnOnce(&Array) -> Array) -> Array {
         let x = x.expand_dims(-2);
-        self.down_proj
-            .forward(&(self.gate_proj.forward(&x, experts).silu() * self.up_proj.forward(&x, experts)), experts)
+        let hidden = activation(&self.gate_proj.forward(&x, experts)) * self.up_proj.forward(&x, experts);
+        self.down_proj.forward(&hidden, experts)
     }
 }

@@ -27,6 +27,7 @@ mod convolution;
 mod experts;
 mod feed_forward;
 mod linear;
+mod lora;
 pub mod loss;
 mod module;
 mod norm;
@@ -38,6 +39,7 @@ pub use convolution::{AvgPool1d, AvgPool2d, Conv1d, Conv2d, ConvTranspose1d, Con
 pub use experts::{SwitchGlu, SwitchLinear, top_k_router};
 pub use feed_forward::{SparseFeedForward, SwiGlu};
 pub use linear::{Embedding, Linear};
+pub use lora::{Lora, LoraLinear};
 pub use module::{Module, Parameter, Parameters};
 pub use norm::{LayerNorm, RmsNorm};
 pub use optimizers::{AdamW, Optimizer, OptimizerState, Sgd};

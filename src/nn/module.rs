@@ -1,7 +1,9 @@
 //! Named parameters.
 
+use super::{Lora, LoraLinear};
 use crate::checkpoint::{self, Checkpoint, Files, SaveOptions};
 use crate::quant::Format;
+use crate::random::Key;
 use crate::{Array, Error, Result, Weight};
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -31,8 +33,20 @@ pub trait Parameters {
 
     /// Visits this as the field `name` of the module at `parent`.
     fn visit_field(&mut self, parent: &str, name: &str, each: &mut dyn FnMut(&str, Parameter)) {
-        self.visit(&if parent.is_empty() { name.to_owned() } else { format!("{parent}.{name}") }, each);
+        self.visit(&joined(parent, name), each);
     }
+
+    /// Calls `each` with the name and the place of every layer that can take an adapter.
+    fn visit_adaptable(&mut self, _path: &str, _each: &mut dyn FnMut(&str, &mut LoraLinear)) {}
+
+    /// As [`Parameters::visit_field`], for [`Parameters::visit_adaptable`].
+    fn visit_adaptable_field(&mut self, parent: &str, name: &str, each: &mut dyn FnMut(&str, &mut LoraLinear)) {
+        self.visit_adaptable(&joined(parent, name), each);
+    }
+}
+
+fn joined(parent: &str, name: &str) -> String {
+    if parent.is_empty() || name.is_empty() { format!("{parent}{name}") } else { format!("{parent}.{name}") }
 }
 
 /// Something with named parameters. [`module!`](crate::module) makes a struct one.
@@ -120,6 +134,26 @@ pub trait Module: Parameters + Clone {
         failure.map_or(Ok(updated), Err).map(|updated| *self = updated)
     }
 
+    /// Gives each [`LoraLinear`] whose name `choose` accepts a new adapter, as [`Lora::new`] makes it.
+    fn add_lora(&mut self, key: &Key, rank: usize, scale: f32, mut choose: impl FnMut(&str) -> bool) {
+        let mut count = 0;
+        self.visit_adaptable("", &mut |name, layer| {
+            if let (true, &[outputs, inputs]) = (choose(name), &layer.base.weight.shape()[..]) {
+                layer.lora = Some(Lora::new(&key.fold_in(count), inputs, outputs, rank, scale));
+                count += 1;
+            }
+        });
+    }
+
+    /// The parameters of the adapters alone, to train while the others stay frozen.
+    fn lora_parameters(&self) -> BTreeMap<String, Array> {
+        let mut all = BTreeMap::new();
+        self.clone().visit_adaptable("", &mut |name, layer| {
+            layer.lora.visit(name, &mut |name, it| drop(all.insert(name.to_owned(), it.get().to_dense())));
+        });
+        all
+    }
+
     /// Puts all the parameters on the GPU, and waits until they are there.
     fn eval(&self) -> Result<()> {
         let parameters = self.parameters();
@@ -146,18 +180,28 @@ impl<M: Parameters> Parameters for Option<M> {
     fn visit(&mut self, path: &str, each: &mut dyn FnMut(&str, Parameter)) {
         self.iter_mut().for_each(|module| module.visit(path, each));
     }
+
+    fn visit_adaptable(&mut self, path: &str, each: &mut dyn FnMut(&str, &mut LoraLinear)) {
+        self.iter_mut().for_each(|module| module.visit_adaptable(path, each));
+    }
 }
 
 impl<M: Parameters> Parameters for Vec<M> {
     fn visit(&mut self, path: &str, each: &mut dyn FnMut(&str, Parameter)) {
         self.iter_mut().enumerate().for_each(|(number, module)| module.visit_field(path, &number.to_string(), each));
     }
+
+    fn visit_adaptable(&mut self, path: &str, each: &mut dyn FnMut(&str, &mut LoraLinear)) {
+        for (number, module) in self.iter_mut().enumerate() {
+            module.visit_adaptable_field(path, &number.to_string(), each);
+        }
+    }
 }
 
 /// Makes a struct a [`Module`](crate::nn::Module), given the fields that have parameters.
 ///
 /// Those may be arrays, weights, other modules, and options or lists of them. A field's parameters are named after it,
-/// or after the name that follows `as`.
+/// or after the name that follows `as`. With `as ""`, they are named as if they were the struct's own.
 ///
 /// ```
 /// #[derive(Clone)]
@@ -175,7 +219,17 @@ macro_rules! module {
 
         impl $crate::nn::Parameters for $type {
             fn visit(&mut self, path: &str, each: &mut dyn ::std::ops::FnMut(&str, $crate::nn::Parameter)) {
-                $($crate::nn::Parameters::visit_field(&mut self$(.$field)+, path, [$($name,)? ::std::stringify!($($field).+)][0], each);)+
+                $(
+                    let name = [$($name,)? ::std::stringify!($($field).+)][0];
+                    $crate::nn::Parameters::visit_field(&mut self$(.$field)+, path, name, each);
+                )+
+            }
+
+            fn visit_adaptable(&mut self, path: &str, each: &mut dyn ::std::ops::FnMut(&str, &mut $crate::nn::LoraLinear)) {
+                $(
+                    let name = [$($name,)? ::std::stringify!($($field).+)][0];
+                    $crate::nn::Parameters::visit_adaptable_field(&mut self$(.$field)+, path, name, each);
+                )+
             }
         }
     };

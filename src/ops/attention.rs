@@ -1,8 +1,8 @@
 //! Scaled dot-product attention.
 
 use super::operand::fixed;
-use crate::graph::{self, Op};
-use crate::{Array, DType, INFER, Operand};
+use crate::graph::{self, Op, Paging};
+use crate::{Array, DType, INFER, Operand, concatenate};
 
 /// The most features in a head: one query must fit in workgroup memory.
 const MAX_DIM: usize = 1024;
@@ -12,8 +12,12 @@ const MAX_DIM: usize = 1024;
 pub struct Attention {
     scale: Option<f32>,
     causal: bool,
+    window: Option<usize>,
+    soft_cap: Option<f32>,
     length: Option<Operand>,
     mask: Option<Array>,
+    sinks: Option<Array>,
+    pages: Option<(Array, usize)>,
 }
 
 impl Attention {
@@ -32,7 +36,36 @@ impl Attention {
         Self { causal: true, ..self }
     }
 
+    /// Makes it causal, and lets each query see only the last `keys` up to its own. Earlier keys are never read.
+    #[track_caller]
+    pub fn window(self, keys: usize) -> Self {
+        assert!(keys > 0, "attention: a window must have at least one key");
+        Self { causal: true, window: Some(keys), ..self }
+    }
+
+    /// Replaces each scaled score by `cap * tanh(score / cap)`, before any mask is added.
+    #[track_caller]
+    pub fn soft_cap(self, cap: f32) -> Self {
+        assert!(cap > 0.0 && cap.is_normal(), "attention: the soft cap is {cap}, not a positive number");
+        Self { soft_cap: Some(cap), ..self }
+    }
+
+    /// Gives the softmax of each query one more score, whose value is zero. `sinks` broadcasts to `[batch, heads]`.
+    pub fn sinks(self, sinks: &Array) -> Self {
+        Self { sinks: Some(sinks.clone()), ..self }
+    }
+
+    /// Says that all sequences keep their keys and values in pages of one `[1, kv_heads, places, features]`.
+    ///
+    /// `table` is integers of `[batch, pages]`. Key `j` of sequence `b` is at the place
+    /// `table[b, j / page_size] * page_size + j % page_size`. Sequences may share pages.
+    pub fn pages(self, table: &Array, page_size: usize) -> Self {
+        Self { pages: Some((table.clone(), page_size)), ..self }
+    }
+
     /// Only the first `length` keys and values exist, as in a cache with room to grow. The rest are never read.
+    ///
+    /// It is one number, or integers of `[batch]` with a length for each sequence.
     pub fn length(self, length: impl Into<Operand>) -> Self {
         Self { length: Some(length.into()), ..self }
     }
@@ -41,6 +74,34 @@ impl Attention {
     /// `[batch, heads, queries, keys]`.
     pub fn mask(self, mask: &Array) -> Self {
         Self { mask: Some(mask.clone()), ..self }
+    }
+
+    /// The length of each of the `queries`' sequences, which have at most `keys`.
+    #[track_caller]
+    fn lengths(&self, queries: &Array, keys: usize) -> Array {
+        const MESSAGE: &str = "attention: the length is {index}, and must be below {limit}";
+        let (length, batch) = (self.length.clone().unwrap_or(keys.into()), queries.dim(0));
+        match length.array().filter(|lengths| lengths.size() != 1) {
+            Some(lengths) => {
+                assert!(lengths.shape() == [batch], "attention: the lengths {lengths:?} do not fit {queries:?}");
+                lengths.checked(keys + 1, false, MESSAGE)
+            }
+            None => length.position("attention", queries, keys + 1, MESSAGE).broadcast_to([batch]),
+        }
+    }
+
+    /// How `keys` are divided into pages, and the checked table, if there is one.
+    #[track_caller]
+    fn page_table(&self, queries: &Array, keys: &Array) -> Option<(Paging, Array)> {
+        let (table, page_size) = self.pages.as_ref()?;
+        let is_table = table.ndim() == 2 && table.dim(0) == queries.dim(0) && table.dim(1) > 0;
+        assert!(
+            is_table && keys.dim(2).is_multiple_of(*page_size),
+            "attention: the table {table:?} of pages of {page_size} does not fit {queries:?} and the keys {keys:?}"
+        );
+        let pages = keys.dim(2) / page_size;
+        let table = table.checked(pages, false, "attention: the table names page {index}, and there are {limit}");
+        Some((Paging { pages: pages as u32, page_size: *page_size as u32 }, table))
     }
 }
 
@@ -68,7 +129,7 @@ impl Array {
         else {
             panic!("attention: {self:?}, {keys:?} and {values:?} must each have four axes")
         };
-        let fits = keys.shape() == [batch, kv_heads, stored, dim]
+        let fits = keys.shape() == [if settings.pages.is_some() { 1 } else { batch }, kv_heads, stored, dim]
             && values.shape()[..3] == keys.shape()[..3]
             && heads.is_multiple_of(kv_heads);
         assert!(fits, "attention: the queries {self:?} do not fit the keys {keys:?} and values {values:?}");
@@ -81,57 +142,77 @@ impl Array {
             "attention: {self:?}, {keys:?} and {values:?} must be floats"
         );
 
-        let length = settings.length.clone().unwrap_or(stored.into());
-        let length = length.position(
-            "attention",
-            self,
-            stored + 1,
-            "attention: the length is {index}, and must be below {limit}",
-        );
-        let mut inputs = vec![self.clone(), keys.clone(), values.clone(), length];
-        if let Some(mask) = &settings.mask {
+        let (paging, table) = settings.page_table(self, keys).unzip();
+        let most_keys = paging.zip(table.as_ref()).map_or(stored, |(it, table)| table.dim(1) * it.page_size as usize);
+        let mask = settings.mask.as_ref().map(|mask| {
             let scores = if mask.dtype() == DType::Bool {
                 mask.select(fixed(0.0), fixed(f32::NEG_INFINITY))
             } else {
                 mask.astype(DType::F32)
             };
-            inputs.push(scores.broadcast_to([batch, heads, queries, stored]));
-        }
-        let (scale, causal) = (settings.scale.unwrap_or((dim as f32).sqrt().recip()).to_bits(), settings.causal);
+            scores.broadcast_to([batch, heads, queries, most_keys])
+        });
+        let sinks = settings.sinks.as_ref().map(|sinks| sinks.astype(DType::F32).broadcast_to([batch, heads]));
         let op = Op::Attention(graph::Attention {
             batch,
             heads,
             kv_heads,
             queries,
-            keys: stored,
+            keys: most_keys,
             dim,
             value_dim,
-            scale,
-            causal,
-            masked: settings.mask.is_some(),
+            scale: settings.scale.unwrap_or((dim as f32).sqrt().recip()).to_bits(),
+            soft_cap: settings.soft_cap.map(f32::to_bits),
+            causal: settings.causal,
+            window: settings.window.filter(|&window| window < most_keys).map(|window| window as u32),
+            masked: mask.is_some(),
+            has_sinks: sinks.is_some(),
+            paging,
         });
-        self.device().node(op, &inputs.iter().collect::<Vec<_>>(), self.dtype(), &[batch, heads, queries, value_dim])
+        let lengths = settings.lengths(self, most_keys);
+        let optional = [&mask, &sinks, &table].into_iter().flatten();
+        let inputs = Vec::from_iter([self, keys, values, &lengths].into_iter().chain(optional));
+        self.device().node(op, &inputs, self.dtype(), &[batch, heads, queries, value_dim])
     }
 }
 
 /// The operation `attention` in plainer ones, given its flat inputs. It stores the scores.
 pub(crate) fn attention_by_definition(attention: &graph::Attention, inputs: &[Array]) -> Array {
-    let graph::Attention { batch, heads, kv_heads, queries, keys, scale, causal, .. } = *attention;
-    let (device, length, group) = (inputs[0].device(), &inputs[3], heads / kv_heads);
+    let (graph::Attention { batch, heads, kv_heads, queries, keys, .. }, inputs) = (*attention, attention.inputs(inputs));
+    let (device, length, group) = (inputs.queries.device(), inputs.lengths.shaped(&[batch, 1, 1, 1]), heads / kv_heads);
     let (key, query) = (device.iota(keys), device.iota(queries).expand_dims(1));
-    let q = inputs[0].astype(DType::F32).reshape([batch, kv_heads, group * queries, INFER]);
-    // The unused part of a cache may hold anything.
-    let [k, v] = [&inputs[1], &inputs[2]].map(|cache| {
-        let cache = cache.astype(DType::F32).reshape([batch, kv_heads, keys, INFER]);
-        key.less(length).expand_dims(1).select(cache, fixed(0))
-    });
-    let scores = (q.matmul(k.t()) * f32::from_bits(scale)).shaped(&[batch, heads, queries, keys]);
-    let is_seen = if causal { (key + queries).less_equal(query + length) } else { key.less(length) };
-    let (scores, is_seen) = match inputs.get(4).map(|mask| mask.shaped(scores.shape())) {
-        Some(mask) => (scores + &mask, is_seen & mask.not_equal(fixed(f32::NEG_INFINITY))),
-        None => (scores, is_seen),
+    let q = inputs.queries.astype(DType::F32).reshape([batch, kv_heads, group * queries, INFER]);
+    // The keys that no query sees may hold anything.
+    let is_in_window = |query: &Array| match attention.window {
+        Some(window) => (&key + queries + window).greater(query + &length),
+        None => device.scalar(true),
     };
-    // The second `select` keeps whatever a hidden key's value holds out of the scores' cotangent.
-    let weights = is_seen.select(is_seen.select(scores, fixed(f32::NEG_INFINITY)).softmax(-1), fixed(0));
+    let is_used = (key.less(&length) & is_in_window(&device.scalar(0u32))).swap_axes(2, 3);
+    let [k, v] = [inputs.keys, inputs.values].map(|cache| {
+        let cache = match attention.paging.zip(inputs.page_table) {
+            Some((paging, table)) => {
+                let pages = cache.reshape([kv_heads, paging.pages as usize, INFER]);
+                pages.take_trusted(&table.reshape([batch, INFER]), 1).swap_axes(0, 1)
+            }
+            None => cache.clone(),
+        };
+        is_used.select(cache.astype(DType::F32).reshape([batch, kv_heads, keys, INFER]), fixed(0))
+    });
+
+    let mut scores = (q.matmul(k.t()) * f32::from_bits(attention.scale)).shaped(&[batch, heads, queries, keys]);
+    if let Some(cap) = attention.soft_cap.map(f32::from_bits) {
+        scores = (scores / cap).tanh() * cap;
+    }
+    let is_earlier = if attention.causal { (&key + queries).less_equal(&query + &length) } else { key.less(&length) };
+    let mut is_seen = is_earlier & is_in_window(&query);
+    if let Some(mask) = inputs.mask.map(|mask| mask.shaped(scores.shape())) {
+        (scores, is_seen) = (scores + &mask, is_seen & mask.not_equal(fixed(f32::NEG_INFINITY)));
+    }
+    let mut scores = is_seen.select(scores, fixed(f32::NEG_INFINITY));
+    if let Some(sinks) = inputs.sinks {
+        scores = concatenate(&[scores, sinks.shaped(&[batch, heads, 1, 1]).broadcast_to([batch, heads, queries, 1])], -1);
+    }
+    // This `select` keeps whatever a hidden key's value holds out of the scores' cotangent.
+    let weights = is_seen.select(scores.softmax(-1).slice(-1, ..keys), fixed(0));
     weights.shaped(&[batch, kv_heads, group * queries, keys]).matmul(v)
 }

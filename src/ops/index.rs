@@ -118,6 +118,30 @@ impl Array {
         let place = Indexed { stride: base.axes[number].1 as usize, base, limit, varies: vec![false; self.ndim()] };
         *self = self.updated(place, &start, &values);
     }
+
+    /// Overwrites what [`take`](Array::take) would read with `values`, which broadcast to the shape that it would give.
+    ///
+    /// It is in place under the same conditions as [`update`](Array::update). Unlike
+    /// [`put_along_axis`](Array::put_along_axis) it sorts nothing, so a position that `indices` name twice must get the
+    /// same values both times. Otherwise each of its elements comes from one or the other.
+    ///
+    /// ```
+    /// # let gpu = lazuli::Device::new()?;
+    /// let mut x = gpu.zeros([4], lazuli::DType::I32);
+    /// x.update_at(0, &gpu.array(&[3, 1], [2]), &gpu.array(&[7, 8], [2]));
+    /// assert_eq!(x.to_vec::<i32>()?, [0, 8, 0, 7]);
+    /// # Ok::<(), lazuli::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn update_at(&mut self, axis: isize, indices: &Array, values: &Array) {
+        let axis = self.axis("update_at", axis);
+        let shape = self.shape_with(axis, indices.shape());
+        let message = "update_at: index {index} is outside an axis of size {limit}";
+        let aligned = [indices.shape(), &vec![1; self.ndim() - axis - 1]].concat();
+        let positions = indices.checked(self.shape()[axis], true, message).shaped(&aligned);
+        let place = self.indexed(&positions, axis, &shape, indices.ndim());
+        *self = self.updated(place, &positions, &values.broadcast_to(&shape));
+    }
 }
 
 impl Operand {

@@ -8,6 +8,7 @@ use crate::{Array, DType, Device, Operand, concatenate};
 pub struct Rope {
     frequencies: Array,
     pairs: bool,
+    gain: Option<f32>,
 }
 
 impl Rope {
@@ -20,11 +21,16 @@ impl Rope {
         Self::with_frequencies(device.from_vec(frequencies.collect(), [dims / 2]))
     }
 
-    /// Turns pair `i` by `frequencies[i]` radians for each position.
+    /// Turns pair `i` by `frequencies[i]` radians for each position. With `[batch, pairs]`, each sequence has its own.
     #[track_caller]
     pub fn with_frequencies(frequencies: Array) -> Self {
-        assert!(frequencies.ndim() == 1, "rope: the frequencies are {frequencies:?}, not a vector");
-        Self { frequencies: frequencies.astype(DType::F32), pairs: false }
+        assert!(matches!(frequencies.ndim(), 1 | 2), "rope: the frequencies are {frequencies:?}, not a vector");
+        Self { frequencies: frequencies.astype(DType::F32), pairs: false, gain: None }
+    }
+
+    /// Multiplies the rotated features by `gain`, as YaRN and LongRoPE do.
+    pub fn scaled(self, gain: f32) -> Self {
+        Self { gain: Some(gain).filter(|&gain| gain != 1.0), ..self }
     }
 
     /// Pairs feature `2i` with `2i + 1` instead. MLX calls this traditional.
@@ -35,6 +41,8 @@ impl Rope {
 
 impl Array {
     /// Rotates the features of `[..., positions, features]`, where the first position is number `offset`.
+    ///
+    /// The offset is one number, or a vector with one for each position of the first axis, such as a batch.
     ///
     /// Each pair `(a, b)` becomes `(a cos θ - b sin θ, b cos θ + a sin θ)`, with `θ = position * frequency`. It is
     /// elementwise, so it fuses into its neighbours, such as the write to a cache.
@@ -48,23 +56,34 @@ impl Array {
     /// ```
     #[track_caller]
     pub fn rope(&self, rope: &Rope, offset: impl Into<Operand>) -> Array {
-        let (device, half) = (self.device(), rope.frequencies.size());
+        let (device, half) = (self.device(), rope.frequencies.dim(-1));
         assert!(
             self.ndim() >= 2 && self.dim(-1) >= 2 * half,
             "rope: {self:?} does not have {} features to rotate",
             2 * half
         );
         let offset = offset.into().resolve("rope", device, DType::F32);
-        assert!(offset.size() == 1, "rope: the offset is {offset:?}, not one number");
-        let positions = device.iota(self.dim(-2)).astype(DType::F32) + offset.shaped(&[]);
+        // An array's first axis goes with this one's, and it ends with `last`.
+        let by_sequence = |x: &Array, last: usize| {
+            if x.size() == last {
+                return x.shaped(&[last]);
+            }
+            let fits = self.ndim() > 2 && x.dim(0) == self.dim(0) && x.size() == x.dim(0) * last;
+            assert!(fits, "rope: {x:?} is not the same for all of {self:?}, nor one for each of its sequences");
+            x.shaped(&[&[x.dim(0)], &vec![1; self.ndim() - 2][..], &[last]].concat())
+        };
+        let positions = device.iota(self.dim(-2)).astype(DType::F32).expand_dims(1) + by_sequence(&offset, 1);
         let (pair_axis, split) = if rope.pairs { (-1, [half, 2]) } else { (-2, [2, half]) };
-        let angles = (positions.expand_dims(1) * &rope.frequencies).expand_dims(pair_axis);
+        let angles = (positions * by_sequence(&rope.frequencies, half)).expand_dims(pair_axis);
         let signs = device.iota(2).equal(fixed(0)).select(fixed(-1.0), fixed(1.0)).expand_dims(-3 - pair_axis);
 
         let turning = self.slice(-1, ..2 * half);
         let turned = turning
             .shaped(&turning.shape_with(self.ndim() - 1, &split))
-            .in_f32(|x| x * angles.cos() + x.flip(pair_axis) * signs * angles.sin());
+            .in_f32(|x| {
+                let turned = x * angles.cos() + x.flip(pair_axis) * signs * angles.sin();
+                rope.gain.map_or(turned.clone(), |gain| turned * gain)
+            });
         concatenate(&[turned.shaped(turning.shape()), self.slice(-1, 2 * half..)], -1)
     }
 }

@@ -29,7 +29,7 @@ macro_rules! files {
 }
 
 files! {
-    attention_merge attention_portable attention_share attention_subgroups attention_tiled online_softmax
+    attention_keys attention_merge attention_portable attention_share attention_subgroups attention_tiled online_softmax
     bytes dense dot quantized staged_dot staging
     checks guards scratch
     complex

@@ -76,6 +76,7 @@ const MOVEMENT: &[Case] = cases! {
     x[2, 3, 2] => x.take_along_axis(&ints(&[2, 2, 0, 1], &[2, 2, 1]), 1);
     x[1, 4] => x.take_along_axis(&ints(&[1, 1, 0], &[3, 1]), 1);
     x[3, 5], y[1, 2] => changed(x, |x| x.update(1, ints(&[2], &[]), y));
+    x[3, 5], y[3, 2] => changed(x, |x| x.update_at(1, &ints(&[4, 1], &[2]), y));
     x[2, 4], y[2, 3] => changed(x, |x| x.put_along_axis(&ints(&[1, 3, 1, 0, 0, 0], &[2, 3]), y, 1));
     x[3, 2], y[4, 2] => changed(x, |x| x.scatter_add(&ints(&[2, 0, 2, 2], &[4]), y, 0));
     x[3, 5] => concatenate(&[x.sort(0), x.top_k(2, 1).0], 1);

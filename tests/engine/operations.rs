@@ -1,8 +1,8 @@
-//! Reductions, softmax and attention at the sizes where their kernels change.
+//! Reductions and softmax at the sizes where their kernels change.
 
 use crate::common::host::Host;
 use crate::common::*;
-use lazuli::{Array, Attention, DType, KeepDims, concatenate};
+use lazuli::{Array, DType, KeepDims, concatenate};
 
 #[test]
 fn reductions_of_every_layout() {
@@ -111,53 +111,4 @@ fn views_and_joins() {
     assert_eq!(read(&gpu().eye(2, DType::I32)), [1, 0, 0, 1]);
     assert_eq!(x.take(&gpu().zeros([0], DType::I32), 1).to_vec::<i32>(), Ok(vec![]));
     assert_eq!(read(&x.take(&gpu().array(&[2u8, 0, 1, 1], [2, 2]), 1)), [2, 0, 1, 1, 5, 3, 4, 4]);
-}
-
-/// Attention by its definition in plain operations.
-fn plain_attention(q: &Array, k: &Array, v: &Array, causal: bool, mask: Option<&Array>) -> Array {
-    let (device, group, (queries, keys)) = (q.device(), q.dim(1) / k.dim(1), (q.dim(2), k.dim(2)));
-    let mut scores = q.astype(DType::F32).matmul(k.repeat(group, 1).t()) / (q.dim(3) as f32).sqrt();
-    if causal {
-        scores = device
-            .arange(keys)
-            .less_equal(device.arange(queries).expand_dims(1) + (keys - queries))
-            .select(scores, f32::NEG_INFINITY);
-    }
-    if let Some(mask) = mask {
-        scores = mask.select(scores, f32::NEG_INFINITY);
-    }
-    let weights = (&scores - scores.max(KeepDims(-1))).exp();
-    (&weights / weights.sum(KeepDims(-1))).matmul(v.repeat(group, 1))
-}
-
-#[test]
-fn attention_matches_its_definition_and_ignores_the_unused_cache() {
-    let mut rng = Rng(3);
-    let cases = [
-        (2, 4, 2, 5, 5, 8, 8),
-        (1, 6, 2, 1, 333, 64, 64),
-        (1, 2, 1, 70, 131, 20, 136),
-        (1, 8, 2, 1, 2500, 128, 128),
-        (1, 4, 4, 150, 150, 64, 64),
-        (1, 2, 1, 20, 70, 64, 64),
-        (2, 3, 1, 3, 2100, 44, 20),
-    ];
-    for (i, (batch, heads, kv_heads, queries, keys, dim, value_dim)) in cases.into_iter().enumerate() {
-        for (device, dtype, causal) in
-            [(gpu(), DType::F32, true), (gpu(), DType::F16, i % 2 == 0), (portable(), DType::BF16, i % 2 == 1)]
-        {
-            let q = (rng.array(device, &[batch, queries, heads, dim]) * 3.0).astype(dtype).swap_axes(1, 2);
-            let [k, v] = [dim, value_dim].map(|dim| rng.array(device, &[batch, kv_heads, keys, dim]).astype(dtype));
-            let mask =
-                (!causal).then(|| rng.array(device, &[queries, keys]).greater(-0.5) | device.arange(keys).equal(2));
-            let mut settings = Attention::new().length(device.array(&[keys as i32], [1]));
-            settings = mask.as_ref().map_or(settings.clone().causal(), |mask| settings.mask(&mask.pad(1, 0, 9, true)));
-            let [k_cache, v_cache] = [&k, &v].map(|x| x.pad(2, 0, 9, f32::NAN));
-            let (got, want) = (
-                values(&q.attention(&k_cache, &v_cache, &settings)),
-                values(&plain_attention(&q, &k, &v, causal, mask.as_ref())),
-            );
-            assert_within(&format!("case {i}, {dtype}"), &got, &want, |i| 3e-6 + last_place(want[i], dtype));
-        }
-    }
 }

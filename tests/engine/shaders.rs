@@ -63,8 +63,9 @@ fn variants(gpu: &Device) -> Vec<Array> {
         all.extend(pullback.call(y));
         for (queries, dim) in [(3, 80), (70, 20)] {
             let (q, k) = (of(&[1, 4, queries, dim], dtype), of(&[1, 2, 90, dim], dtype));
+            let paged = Attention::new().pages(&gpu.array(&[2, 0, 1], [1, 3]), 30).sinks(&of(&[4], dtype));
             all.extend(
-                [Attention::new().causal(), Attention::new().mask(&of(&[90], DType::Bool))]
+                [Attention::new().causal(), Attention::new().mask(&of(&[90], DType::Bool)), paged.window(9).soft_cap(5.0)]
                     .map(|settings| q.attention(&k, &k, &settings)),
             );
         }

@@ -57,6 +57,7 @@ const ELEMENTS: &[Operation] = operations! { x =>
     other(x, &[50, 3]).take(&indices(x, 50), 0);
     x.take_along_axis(&indices(x, WIDTH), 1);
     changed(x, |y| y.update(1, 3, &x.slice(1, 10..21)));
+    changed(x, |y| y.update_at(1, &x.device().array(&[7, 2, 20], [3]), &x.slice(1, 10..13)));
     changed(x, |y| y.put_along_axis(&indices(x, WIDTH), &-x, 1));
     changed(&other(x, &[5, WIDTH]), |y| y.scatter_add(&indices(&x.at(1, 0), 5).slice(0, ..x.dim(0).min(4)), &x.slice(0, ..x.dim(0).min(4)), 0));
     x.slice(1, 1..65).quantize(Format::Q8_0).unwrap().dequantize();

@@ -16,8 +16,10 @@ impl Selector<'_> {
         let (shape @ AttentionShape { splits, .. }, each_once) =
             (shape(self.target, attention), Read::Elements { times: 1 });
         let queries = if attention.queries > 1 { Read::Memory } else { each_once };
-        let reads =
-            [queries, Read::Memory, Read::Memory, each_once, each_once].into_iter().take(inputs.len()).collect();
+        let others =
+            [(attention.masked, each_once), (attention.has_sinks, each_once), (attention.paging.is_some(), Read::Memory)];
+        let others = others.into_iter().filter_map(|(exists, read)| exists.then_some(read));
+        let reads = [queries, Read::Memory, Read::Memory, each_once].into_iter().chain(others).collect();
         let contract = Contract {
             reads,
             workgroup_bytes: workgroup_bytes(attention, shape.method, shape.rows),
@@ -36,7 +38,7 @@ impl Selector<'_> {
 }
 
 fn method(Target { caps, profile, .. }: &Target, attention: Attention) -> AttentionMethod {
-    let Attention { queries, dim, value_dim, masked, .. } = attention;
+    let Attention { queries, dim, value_dim, .. } = attention;
     let fits_tiles = value_dim <= 128
         && TILE_BYTES <= caps.workgroup_bytes
         && iterations(attention, Tiled, 1) <= caps.max_iterations;
@@ -46,7 +48,7 @@ fn method(Target { caps, profile, .. }: &Target, attention: Attention) -> Attent
     // A thread has eight features.
     let threads_per_key = dim.max(value_dim).div_ceil(8).next_power_of_two();
     let in_subgroups =
-        caps.subgroup_size().filter(|&lanes| !masked && threads_per_key <= lanes).map(|lanes| Subgroups {
+        caps.subgroup_size().filter(|&lanes| threads_per_key <= lanes).map(|lanes| Subgroups {
             lanes,
             threads: (profile.attention_subgroups * lanes).min(Caps::MAX_SUBGROUP_THREADS),
             threads_per_key,
@@ -56,7 +58,8 @@ fn method(Target { caps, profile, .. }: &Target, attention: Attention) -> Attent
 }
 
 fn shape(target @ Target { caps, profile, .. }: &Target, attention: Attention) -> AttentionShape {
-    let (Attention { batch, heads, kv_heads, queries, keys, dim, .. }, method) = (attention, method(target, attention));
+    let (Attention { batch, heads, kv_heads, queries, dim, .. }, method) = (attention, method(target, attention));
+    let keys = attention.visible_keys();
     let room = match method {
         Tiled => return AttentionShape { method, rows: TILE, splits: 1, iterations: iterations(attention, method, 1) },
         Subgroups { .. } => caps.workgroup_bytes / workgroup_bytes(attention, method, 1),
@@ -77,7 +80,8 @@ fn shape(target @ Target { caps, profile, .. }: &Target, attention: Attention) -
     AttentionShape { method, rows, splits, iterations: iterations(attention, method, splits) }
 }
 
-fn iterations(Attention { keys, dim, .. }: Attention, method: AttentionMethod, splits: usize) -> u64 {
+fn iterations(attention: Attention, method: AttentionMethod, splits: usize) -> u64 {
+    let (keys, dim) = (attention.visible_keys(), attention.dim);
     let over_keys = match method {
         Tiled => keys.div_ceil(TILE) * (26 + dim.div_ceil(32)),
         Subgroups { .. } => keys.div_ceil(8 * splits),

@@ -110,10 +110,8 @@ impl Batcher {
                 Some(product) => vec![product],
                 None => in_general(),
             },
-            (&Op::Attention(attention), [_, _, _, Shared(length), ..]) => {
-                let mut inputs = spread(inputs);
-                inputs[3] = length.clone();
-                node(Op::Attention(Attention { batch: lanes * attention.batch, ..attention }), &inputs)
+            (&Op::Attention(attention @ Attention { paging: None, .. }), _) => {
+                node(Op::Attention(Attention { batch: lanes * attention.batch, ..attention }), &spread(inputs))
             }
             _ => in_general(),
         };

@@ -1,0 +1,167 @@
+//! One sequence, with all that is needed to continue it.
+
+use super::Model;
+use super::model::PIECE_TOKENS;
+use super::state::{Pool, SequenceId};
+use crate::{Array, Result};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+/// The tokens of a sequence, and what the model remembers of them. It owns a handle to its model, and is `Send`.
+///
+/// Its state is in pages, which forks and other sessions with the same prefix share. A call that fails leaves its
+/// tokens as they were.
+pub struct Session {
+    model: Model,
+    pub(super) pool: Arc<Mutex<Pool>>,
+    pub(super) id: SequenceId,
+    tokens: Vec<u32>,
+}
+
+/// A [`Session`] from [`Model::cache`].
+pub type Cache = Session;
+
+impl Session {
+    pub(super) fn new(model: &Model, pool: Arc<Mutex<Pool>>) -> Self {
+        let id = lock(&pool).add(None);
+        Self { model: model.clone(), pool, id, tokens: Vec::new() }
+    }
+
+    /// The model that it belongs to.
+    pub fn model(&self) -> &Model {
+        &self.model
+    }
+
+    /// How many tokens it holds.
+    pub fn len(&self) -> usize {
+        self.tokens.len()
+    }
+
+    /// Whether it holds no token.
+    pub fn is_empty(&self) -> bool {
+        self.tokens.is_empty()
+    }
+
+    /// The tokens that it holds.
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    /// Another session with the same tokens. It copies nothing, and the two then go their own ways.
+    pub fn fork(&self) -> Self {
+        let id = self.pool().add(Some(self.id));
+        Self { model: self.model.clone(), pool: self.pool.clone(), id, tokens: self.tokens.clone() }
+    }
+
+    /// Rewinds to the first `len` tokens.
+    ///
+    /// A recurrent layer, or one whose window has moved on, goes back to a state that was kept from before, and the
+    /// tokens after that are read again with the next call. Once a quarter of the pool would do, that call shrinks it.
+    #[doc(alias = "rewind")]
+    pub fn truncate(&mut self, len: usize) {
+        self.tokens.truncate(len);
+        self.pool().truncate(self.id, len);
+    }
+
+    /// Lets go of the earlier states that it kept for rewinding, and gives the pool's spare memory back at once.
+    pub fn shrink(&mut self) {
+        let mut pool = self.pool();
+        pool.truncate(self.id, self.len());
+        pool.forget_earlier_states(self.id);
+        pool.shrink();
+    }
+
+    /// Adds `tokens`, in pieces, and gives the f32 logits after the last as `[vocabulary]`.
+    ///
+    /// The layers' work has been submitted when it returns. The output layer's is lazy.
+    pub fn prefill(&mut self, tokens: &[u32]) -> Result<Array> {
+        self.prefill_with(tokens, |_, _| Ok(()))
+    }
+
+    /// As [`Session::prefill`]. Before each piece, and at the end, `progress` is told how many of the session's tokens
+    /// have been read and how many there are. An error from it cancels the call.
+    pub fn prefill_with(&mut self, tokens: &[u32], progress: impl FnMut(usize, usize) -> Result<()>) -> Result<Array> {
+        self.add(tokens, 1, progress).map(|logits| logits.squeeze(0))
+    }
+
+    /// Adds `tokens` in one piece, and gives the f32 logits after each as `[tokens, vocabulary]`.
+    pub fn logits(&mut self, tokens: &[u32]) -> Result<Array> {
+        self.add(tokens, tokens.len(), |_, _| Ok(()))
+    }
+
+    /// Adds `tokens`, and gives the logits after each of the `last` so many.
+    fn add(&mut self, tokens: &[u32], last: usize, mut progress: impl FnMut(usize, usize) -> Result<()>) -> Result<Array> {
+        let before = self.len();
+        self.extend(tokens, last)?;
+        let mut read = || {
+            let mut fence = None;
+            loop {
+                let unread = self.unread();
+                progress(self.len() - unread, self.len())?;
+                if unread <= PIECE_TOKENS.max(last) {
+                    let hidden = self.read(unread, |hidden| Ok(hidden.slice(0, hidden.dim(0) - last..)))?;
+                    return progress(self.len(), self.len()).map(|()| self.model.head(&hidden));
+                }
+                self.read(PIECE_TOKENS.min(unread - last), |_| Ok(()))?;
+                // One piece stays queued, so the GPU does not wait, and progress is at most that far ahead of it.
+                let next = self.pool().fence()?;
+                std::mem::replace(&mut fence, next).map(crate::Pending::wait).transpose()?;
+            }
+        };
+        read().inspect_err(|_| self.roll_back(before))
+    }
+
+    pub(super) fn pool(&self) -> MutexGuard<'_, Pool> {
+        lock(&self.pool)
+    }
+
+    /// Adds `tokens` without reading them. At least the session's `last` so many stay to be read.
+    pub(super) fn extend(&mut self, tokens: &[u32], last: usize) -> Result<()> {
+        self.model.check(self.len(), tokens)?;
+        self.pool().check_fits(self.len() + tokens.len())?;
+        self.pool().extend(self.id, tokens, last);
+        self.tokens.extend(tokens);
+        Ok(())
+    }
+
+    /// Adds a token that a generation has chosen.
+    pub(super) fn confirm(&mut self, token: u32) {
+        self.pool().confirm(self.id, token);
+        self.tokens.push(token);
+    }
+
+    /// How many of its tokens have no state.
+    pub(super) fn unread(&self) -> usize {
+        self.len().saturating_sub(self.pool().computed(self.id))
+    }
+
+    /// Computes the state for the next `count` tokens that have none. `finish` gets their hidden states, lazily, and
+    /// what it evaluates is submitted together with them.
+    pub(super) fn read<T>(&self, count: usize, finish: impl FnOnce(Array) -> Result<T>) -> Result<T> {
+        let mut pool = self.pool();
+        let tokens = self.model.device().array(&self.tokens[pool.computed(self.id)..][..count], [1, count]);
+        pool.step(&[self.id], [1, count], |addresses, state| finish(self.model.step(tokens, addresses, state).squeeze(0)))
+    }
+
+    /// Takes back the tokens after the first `len`, and the memory that they took.
+    pub(super) fn roll_back(&mut self, len: usize) {
+        self.truncate(len);
+        self.pool().shrink();
+    }
+}
+
+/// A pool is whole between any two of its calls, so another thread's panic does not spoil it.
+pub(super) fn lock(pool: &Mutex<Pool>) -> MutexGuard<'_, Pool> {
+    pool.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.pool().remove(self.id);
+    }
+}
+
+impl std::fmt::Debug for Session {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "a session of {} tokens", self.len())
+    }
+}
