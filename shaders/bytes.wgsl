@@ -8,9 +8,8 @@ const PERIOD = w::PERIOD;
 const PERIOD_CODES = 8u * PERIOD / w::BITS;
 
 // A mask that the compiler cannot see. NVIDIA's pushes a constant one back through the work that quads could share.
-fn mask(bits: u32) -> u32 { return select(bits, hidden_bits(bits), PERIOD > 1u || w::FLOAT_CODES); }
+fn mask(bits: u32) -> u32 { return select(bits, hidden_bits(bits), PERIOD > 1u || w::IS_E2M1); }
 
-fn with_byte(bits: u32, other: u32, byte: u32) -> u32 { return (bits & ~byte) | (other & byte); }
 fn rotated(bits: u32, right: u32) -> u32 { return (bits >> right) | (bits << (32u - right)); }
 
 fn planes_of(chunk: w::Chunk) -> array<u32, w::CODE_WORDS> {
@@ -20,7 +19,7 @@ fn planes_of(chunk: w::Chunk) -> array<u32, w::CODE_WORDS> {
         planes[p] = chunk[FIRST_BYTE / 4u];
         @unroll for (var period = 1u; period < 4u && PERIOD > 1u; period++) {
             const BYTE = FIRST_BYTE + period * PERIOD;
-            planes[p] = with_byte(planes[p], chunk[BYTE / 4u], mask(0xffu << (BYTE % 4u * 8u)));
+            planes[p] = mix_bits(planes[p], chunk[BYTE / 4u], mask(0xffu << (BYTE % 4u * 8u)));
         }
     }
     return planes;
@@ -44,7 +43,8 @@ fn code_bytes(chunk: w::Chunk) -> array<u32, w::QUADS> {
         const PLANE = q * w::BITS / 8u;
         const SHIFT = q * w::BITS % 8u;
         const LOW = (1u << min(w::BITS, 8u - SHIFT)) - 1u;
-        @if(w::FLOAT_CODES) quads[q] = e2m1_bytes(planes[PLANE])[q % 2u];
+        @if(w::IS_E2M1) quads[q] = e2m1_bytes(planes[PLANE])[q % 2u];
+        @else @if(w::HAS_LEVELS) quads[q] = level_bytes(planes[PLANE])[q % 2u];
         @else quads[q] = (planes[PLANE] >> SHIFT) & mask(LOW * 0x01010101u);
         @if(LOW < w::TOP) quads[q] |= rotated(planes[PLANE + 1u], SHIFT) & mask((w::TOP - LOW) * 0x01010101u);
     }
@@ -76,3 +76,13 @@ fn split_bytes(x: vec4f) -> vec2u {
 fn dot_bytes(codes: u32, bytes: vec2u) -> vec2i {
     return vec2i(i32(dot4U8Packed(codes, bytes.x)), dot4I8Packed(codes, bytes.y));
 }
+
+// Levels reach 240, so they meet the signed bytes less 128. The term that makes up for that is the same for every row.
+@if(w::HAS_LEVELS)
+fn dot_codes(levels: u32, bytes: vec2u) -> vec2i {
+    let high = dot4I8Packed(levels ^ 0x80808080u, bytes.y) - dot4I8Packed(0x80808080u, bytes.y);
+    return vec2i(i32(dot4U8Packed(levels, bytes.x)), high);
+}
+
+@else
+fn dot_codes(codes: u32, bytes: vec2u) -> vec2i { return dot_bytes(codes, bytes); }

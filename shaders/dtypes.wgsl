@@ -32,7 +32,3 @@ fn round_bf16(x: f32) -> f32 { return from_bits(bf16_bits(x) << 16u); }
 // Floats saturate, and NaN becomes 0.
 fn to_i32(x: f32) -> i32 { return select(select(i32(x), 0x7fffffffi, x >= 2147483648.0), 0i, is_nan(x)); }
 fn to_u32(x: f32) -> u32 { return select(select(u32(x), 0xffffffffu, x >= 4294967296.0), 0u, is_nan(x)); }
-
-// The 4-bit floats at the bottom of each half of a word, times 2^-14: their bits are moved into place as f16.
-fn e2m1_pair(codes: u32) -> vec2f { return unpack2x16float(((codes & 0x70007u) << 9u) | ((codes & 0x80008u) << 12u)); }
-fn e2m1(code: u32) -> f32 { return e2m1_pair(code).x * 0x1p14f; }

@@ -14,11 +14,21 @@ alias Values = array<vec4f, QUADS>;
 // leaves two codes as subnormal f16s.
 fn codes_of(chunk: Chunk) -> Values {
     var codes: Values;
+    @if(HAS_LEVELS) {
+        var levels: array<vec2u, CODE_WORDS>;
+        @unroll for (var i = 0u; i < CODE_WORDS; i++) {
+            levels[i] = level_bytes(chunk[i]);
+        }
+    }
     @unroll for (var i = 0u; i < CHUNK; i++) {
         const WORD = i * BITS / 32u;
         const SHIFT = i * BITS % 32u;
-        @if(FLOAT_CODES) {
+        @if(IS_E2M1) {
             let code = e2m1_pair(chunk[WORD] >> (SHIFT % 16u))[SHIFT / 16u];
+        } @else @if(IS_E4M3) {
+            let code = e4m3_pair(chunk[WORD] << (8u - SHIFT % 16u))[SHIFT / 16u];
+        } @else @if(HAS_LEVELS) {
+            let code = f32(levels[WORD][i % 2u] & (0xffu << (SHIFT / 8u * 8u)));
         } @else @if(AS_HALVES) {
             let pair = (chunk[WORD] >> (SHIFT % 16u / 8u * 8u)) & ((TOP * 0x10001u) << (SHIFT % 8u));
             let code = unpack2x16float(pair)[SHIFT / 16u];
@@ -38,8 +48,9 @@ fn places() -> Values {
     var factors: Values;
     @unroll for (var i = 0u; i < CHUNK; i++) {
         const SHIFT = i * BITS % select(32u, 8u, AS_HALVES);
-        const LEFT_AT = select(0u, SHIFT, SHIFT + BITS <= 32u);
-        factors[i / 4u][i % 4u] = select(1.0 / f32(1u << LEFT_AT), 0x1p14f, FLOAT_CODES);
+        const LEFT_AT = select(select(0u, SHIFT, SHIFT + BITS <= 32u), SHIFT / 8u * 8u, HAS_LEVELS);
+        @if(IS_E4M3) factors[i / 4u][i % 4u] = 0x1p8f;
+        @else factors[i / 4u][i % 4u] = select(1.0 / f32(1u << LEFT_AT), 0x1p14f, IS_E2M1);
     }
     return factors;
 }
@@ -61,5 +72,6 @@ fn decode(chunk: Chunk, gain: f32) -> Values {
 // A bound on the magnitudes of a chunk's values.
 fn peak_of(chunk: Chunk) -> f32 {
     let line = fused::scale_and_bias(chunk);
-    return max(abs(line.y), abs(line.x * f32(TOP) + line.y));
+    const LARGEST = select(select(TOP, 240u, HAS_LEVELS), 480u, IS_E4M3);
+    return max(abs(line.y), abs(line.x * f32(LARGEST) + line.y));
 }

@@ -6,11 +6,11 @@ fn add(sum: f32, chunk: w::Chunk, x: staging::Staged) -> f32 {
     let codes = staging::code_bytes(chunk);
     var sums = vec2i();
     @unroll for (var i = 0u; i < w::QUADS / 2u; i++) {
-        sums += staging::dot_bytes(codes[2u * i], x.words[i].xy);
-        sums += staging::dot_bytes(codes[2u * i + 1u], x.words[i].zw);
+        sums += staging::dot_codes(codes[2u * i], x.words[i].xy);
+        sums += staging::dot_codes(codes[2u * i + 1u], x.words[i].zw);
     }
     let total = x.unit_and_sum.x * f32(sums.x + 256 * sums.y);
-    let by_codes = select(total, 0.5 * total - 7.5 * x.unit_and_sum.y, w::FLOAT_CODES);
+    let by_codes = select(total, 0.5 * total - 7.5 * x.unit_and_sum.y, w::IS_E2M1);
     let line = w::scale_and_bias(chunk);
     return fma(line.x, by_codes, fma(line.y, x.unit_and_sum.y, sum));
 }

@@ -98,7 +98,7 @@ pub fn shapes(bench: &Bench) -> Outcome {
 pub fn formats(bench: &Bench) -> Outcome {
     use Format::*;
     let affine = [2, 3, 4, 5, 6, 8].map(|bits| Affine { bits, group_size: 64 });
-    let mut all = affine.into_iter().chain([Mxfp4, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K]);
+    let mut all = affine.into_iter().chain(Format::GGML.iter().copied()).chain([Fp8 { group_size: 128 }]);
     all.try_for_each(|format| report(bench, Order::Any, &format.to_string(), sizes(bench)[1], Some(format)))
 }
 

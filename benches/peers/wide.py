@@ -26,7 +26,7 @@ os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_
 
 import jax
 import torch
-from wide_table import COMPLEX_ROWS, TABLE, dense_weights
+from wide_table import COMPLEX_ROWS, TABLE, decoded, dense_weights
 
 jax.config.update("jax_default_matmul_precision", "highest")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -53,6 +53,12 @@ def make(given: dict[str, Any], number: int, dtype: torch.dtype, device: str) ->
             return ((bits >> 16).float() * ((high - low) / 65536) + low).to(dtype)
         case {"below": limit}:
             return (bits % limit).int()
+        case {"bytes": limit}:
+            return (bits % limit).byte()
+        case {"halves": limits}:
+            return make(given | {"values": {"between": limits}}, number, torch.float16, device)
+        case {"masked": mask}:
+            return (bits & mask).to(torch.uint32)
         case "mask":
             return bits < 1 << 31
     return bits.to(torch.uint32)
@@ -62,6 +68,8 @@ def inputs(case: Case) -> list[torch.Tensor]:
     made = [make(given, number, DTYPES[case["dtype"]], DEVICE) for number, given in enumerate(case["inputs"])]
     if case["row"] in COMPLEX_ROWS:
         made[0] = torch.complex(made[0], made[1])
+    if " bits, " in case["row"] and " in " in case["row"]:
+        return [made[0], decoded(case["row"].split()[0], *made[1:]).to(made[0].dtype)]
     return [made[0], dense_weights(*made[1:])] if " bits, " in case["row"] else made
 
 

@@ -14,6 +14,8 @@ from jax.scipy import special
 from torch import distributions
 
 Function = Callable[..., Any]
+LEVELS = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]
+FORMATS = ["Q2_K in 2", "Q3_K in 3", "IQ4_NL in 4", "IQ4_XS in 4", "FP8 in 8"]
 
 
 def both(function: Function) -> tuple[Function, Function]:
@@ -40,6 +42,26 @@ def dense_weights(codes: torch.Tensor, scales: torch.Tensor, biases: torch.Tenso
     values = codes.long()[..., None] >> torch.arange(0, 32, bits, device=codes.device) & (1 << bits) - 1
     groups = values.reshape(*scales.shape, 64) * scales[..., None].float() + biases[..., None].float()
     return groups.flatten(1).to(scales.dtype)
+
+
+def decoded(format_name: str, words: torch.Tensor, scales: torch.Tensor, *units: torch.Tensor) -> torch.Tensor:
+    """The same for a format of GGML's or FP8, in f32."""
+    bits = {"Q2_K": 2, "Q3_K": 3, "FP8": 8}.get(format_name, 4)
+    shifts = torch.arange(32, device=words.device)
+    stream = (words.long()[..., None] >> shifts & 1).byte().reshape(len(words), -1, bits)
+    codes = (stream << shifts[:bits].byte()).sum(-1)
+
+    def spread(part: torch.Tensor) -> torch.Tensor:
+        return part.float().repeat_interleave(codes.shape[1] // part.shape[1], 1)
+
+    if format_name == "Q2_K":
+        pairs = units[0].view(torch.float16)
+        return spread(pairs[:, ::2]) * spread(scales & 15) * codes - spread(pairs[:, 1::2]) * spread(scales >> 4)
+    factors = spread(units[0]) * (spread(scales) - 32) if units else spread(scales)
+    if format_name == "FP8":
+        sizes = (codes % 128 * 128).short().view(torch.float16).float() * 256
+        return factors * torch.where(codes < 128, sizes, -sizes)
+    return factors * (codes - 4 if format_name == "Q3_K" else torch.tensor(LEVELS, device=words.device)[codes])
 
 
 def dequantize(_: jax.Array, codes: jax.Array, scales: jax.Array, biases: jax.Array) -> jax.Array:
@@ -275,6 +297,7 @@ TABLE: dict[str, tuple[Function, Function | None]] = {
     "gather_matmul": both(lambda x, w, at: x @ w[at].mT),
 
     **{f"{bits} bits, {n}": BY_ROWS for bits in (4, 8) for n in ("one vector", "a few vectors", "many vectors")},
+    **{f"{name} bits, {n}": BY_ROWS for name in FORMATS for n in ("one vector", "many vectors")},
     "dequantize": (dequantize, lambda _, *parts: dense_weights(*parts)),
     "quantize": with_module(lambda xp, x: xp.amax(abs(x).reshape(len(x), -1, 32), 2) / 127),
     "sparse_matmul": both(lambda x, w, scores: x @ w.T * (scores >= 0)),

@@ -33,7 +33,7 @@ impl<F: Fn(Range<usize>) -> Result<Vec<u8>> + Send + Sync> Source for Pieces<F> 
 }
 
 /// A tensor that stands for `values` values, and whose bytes are `make`'s.
-fn derived(
+pub(super) fn derived(
     values: usize,
     shape: Vec<usize>,
     dtype: DType,
@@ -94,7 +94,7 @@ impl Tensor {
         self.float_dtype().ok_or_else(|| Error::Invalid(format!("cannot {verb} {self:?}: it is not floats")))
     }
 
-    fn len(&self) -> usize {
+    pub(super) fn len(&self) -> usize {
         self.shape().iter().product()
     }
 
@@ -105,13 +105,13 @@ impl Tensor {
         shape
     }
 
-    fn elements<T: bytemuck::Pod>(&self, range: Range<usize>) -> Result<Vec<T>> {
+    pub(super) fn elements<T: bytemuck::Pod>(&self, range: Range<usize>) -> Result<Vec<T>> {
         let mut elements = vec![T::zeroed(); range.len()];
         self.read((range.start * size_of::<T>()) as u64, bytemuck::cast_slice_mut(&mut elements)).map(|()| elements)
     }
 
     /// Some elements of a tensor of floats or of u8.
-    fn numbers(&self, range: Range<usize>) -> Result<Vec<f32>> {
+    pub(super) fn numbers(&self, range: Range<usize>) -> Result<Vec<f32>> {
         match self.dtype() {
             TensorType::Dense(DType::F16) => Ok(self.elements::<f16>(range)?.to_f32_vec()),
             TensorType::Dense(DType::BF16) => Ok(self.elements::<bf16>(range)?.to_f32_vec()),

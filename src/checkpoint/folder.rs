@@ -3,7 +3,7 @@
 use super::file::{OpenFile, Stamp};
 use super::journal::{self, Journal, is_plain_name};
 use super::shards::{shard_name, shard_number};
-use super::{Files, gguf, read_json, safetensors};
+use super::{Files, fp8, gguf, read_json, safetensors};
 use crate::{Error, Result, Source};
 use serde::Deserialize;
 use serde_json::Value;
@@ -87,6 +87,9 @@ fn open_in(folder: &Folder, path: &Path) -> Result<Files> {
     } else if config.exists() && files.tensors.keys().any(|name| name.ends_with(".scales")) {
         files.quantization = read_json::<Value>(&config)?[QUANTIZATION].as_object().cloned().into();
     }
+    if config.exists() && files.tensors.values().any(fp8::is_codes) {
+        files.fp8_block = fp8::block_size(&read_json(&config)?);
+    }
     Ok(files)
 }
 
@@ -98,7 +101,8 @@ fn one(path: &Path) -> Result<Files> {
     file.read(0, &mut first_bytes)?;
     match &first_bytes {
         b"version " => Err(file.error("it is a Git LFS pointer, not the weights: run `git lfs pull`")),
-        [b'G', b'G', b'U', b'F', ..] => gguf::open(&file),
+        // PowerInfer's files differ from GGUF only in these bytes.
+        [b'G', b'G', b'U', b'F', ..] | [b'P', b'W', b'R', b'I', ..] => gguf::open(&file),
         _ => safetensors::open(&file, first_bytes),
     }
 }

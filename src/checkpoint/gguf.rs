@@ -4,19 +4,21 @@
 
 use super::file::OpenFile;
 use super::tensor::elements;
-use super::{Files, Tensor, TensorType};
-use crate::quant::Format;
-use crate::{DType, Result};
+use super::{Files, Tensor, TensorType, ggml_types};
+use crate::{Error, Result};
 use positioned_io::Cursor;
 use serde_json::Value;
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{BufReader, Read};
+use std::path::Path;
 use std::sync::Arc;
 
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 const MAX_TENSORS: u64 = 1 << 20;
 /// Keys and elements of lists, together. The largest vocabularies have about a million.
 const MAX_VALUES: u64 = 1 << 22;
+const CUT_SHORT: &str = "it is cut short, inside its header";
 
 struct Parser<'a> {
     reader: BufReader<Cursor<&'a File>>,
@@ -25,13 +27,23 @@ struct Parser<'a> {
     values_left: u64,
 }
 
+struct TensorInfo {
+    name: String,
+    dtype: TensorType,
+    shape: Vec<usize>,
+    /// From the start of the data.
+    offset: u64,
+    /// The size is not known for a type that is newer than this library.
+    bytes: Option<u64>,
+}
+
 type Parsed<T> = Result<T, String>;
 
 impl Parser<'_> {
     fn advance(&mut self, bytes: u64) -> Parsed<usize> {
         self.position = self.position.saturating_add(bytes);
         if self.position > self.end {
-            Err("it is cut short, inside its header".into())
+            Err(CUT_SHORT.into())
         } else if self.position > MAX_HEADER_BYTES {
             Err(format!("its header is longer than {MAX_HEADER_BYTES} bytes"))
         } else {
@@ -90,8 +102,7 @@ impl Parser<'_> {
         })
     }
 
-    /// A tensor's name, type, shape, size in bytes and offset.
-    fn tensor(&mut self) -> Parsed<(String, TensorType, Vec<usize>, u64, u64)> {
+    fn tensor(&mut self) -> Parsed<TensorInfo> {
         let (name, rank) = (self.text()?, self.u32()?);
         if rank > 4 {
             return Err(format!("`{name}` has {rank} axes, and GGUF allows 4"));
@@ -99,41 +110,18 @@ impl Parser<'_> {
         let mut shape: Vec<usize> = (0..rank).map(|_| self.u64().map(|size| size as usize)).collect::<Parsed<_>>()?;
         shape.reverse();
         let count = elements(&shape).ok_or_else(|| format!("`{name}` has the absurd shape {shape:?}"))?;
-        let dense = |dtype: DType| Ok((TensorType::Dense(dtype), count * dtype.size() as u64));
-        let other = |name: &str, size: u64| Ok((TensorType::Other(name.into()), count * size));
-        let blocks = |format: Format| {
-            format.check(shape.last().copied().unwrap_or(1)).map_err(|error| format!("`{name}`: {error}"))?;
-            Ok((TensorType::Blocks(format), format.ggml_bytes(count).unwrap_or(u64::MAX)))
+        let (number, offset) = (self.u32()?, self.u64()?);
+        let Some((dtype, block_values, block_bytes)) = ggml_types::by_number(number) else {
+            let dtype = TensorType::Other(format!("GGML_TYPE_{number}"));
+            return Ok(TensorInfo { name, dtype, shape, offset, bytes: None });
         };
-        let (dtype, bytes) = match self.u32()? {
-            0 => dense(DType::F32),
-            1 => dense(DType::F16),
-            2 => blocks(Format::Q4_0),
-            3 => blocks(Format::Q4_1),
-            6 => blocks(Format::Q5_0),
-            7 => blocks(Format::Q5_1),
-            8 => blocks(Format::Q8_0),
-            12 => blocks(Format::Q4_K),
-            13 => blocks(Format::Q5_K),
-            14 => blocks(Format::Q6_K),
-            24 => other("I8", 1),
-            25 => other("I16", 2),
-            26 => dense(DType::I32),
-            27 => other("I64", 8),
-            28 => other("F64", 8),
-            30 => dense(DType::BF16),
-            39 => blocks(Format::Mxfp4),
-            kind => {
-                let known = [(10..=10, "Q2_K"), (11..=11, "Q3_K"), (16..=23, "an IQ format")]
-                    .into_iter()
-                    .find(|known| known.0.contains(&kind));
-                Err(format!(
-                    "`{name}` has GGML's type {kind} ({}), which is not supported",
-                    known.map_or("unknown", |known| known.1)
-                ))
-            }
-        }?;
-        Ok((name, dtype, shape, bytes, self.u64()?))
+        let width = shape.last().map_or(1, |&width| width as u64);
+        if !width.is_multiple_of(block_values) {
+            return Err(format!(
+                "`{name}`: {dtype} needs rows that are a multiple of {block_values} wide, not {width}"
+            ));
+        }
+        Ok(TensorInfo { name, dtype, shape, offset, bytes: Some(count / block_values * block_bytes) })
     }
 
     fn files(&mut self, file: &Arc<OpenFile>) -> Parsed<Files> {
@@ -156,7 +144,10 @@ impl Parser<'_> {
             .filter(|bytes| bytes.is_power_of_two() && *bytes <= 1 << 30)
             .ok_or("its alignment is not a power of two")?;
         let data = self.position.next_multiple_of(alignment);
-        for (name, dtype, shape, bytes, offset) in infos {
+        let starts = BTreeSet::from_iter(infos.iter().map(|info| info.offset).chain([file.len.saturating_sub(data)]));
+        for TensorInfo { name, dtype, shape, offset, bytes } in infos {
+            let up_to_next = || starts.range(offset..).nth(1).map_or(0, |next| next - offset);
+            let bytes = bytes.unwrap_or_else(up_to_next);
             let range = data.saturating_add(offset)..data.saturating_add(offset).saturating_add(bytes);
             if range.end > file.len {
                 return Err(format!("it is cut short: it has {} bytes, and `{name}` ends at {}", file.len, range.end));
@@ -168,9 +159,18 @@ impl Parser<'_> {
     }
 }
 
-pub fn open(file: &Arc<OpenFile>) -> Result<Files> {
+pub(super) fn open(file: &Arc<OpenFile>) -> Result<Files> {
     let reader = BufReader::with_capacity(1 << 16, file.cursor());
     Parser { reader, position: 0, end: file.len, values_left: MAX_VALUES }
         .files(file)
         .map_err(|cause| file.error(cause))
+}
+
+/// Whether `path` is the start of a GGUF file, and ends before its header does.
+///
+/// Once it does not, a file that is being downloaded can be given its full length and [`open`](super::open)ed, to see
+/// what model it is.
+pub fn lacks_header(path: impl AsRef<Path>) -> bool {
+    let files = OpenFile::open(path.as_ref()).and_then(|file| open(&file));
+    matches!(files, Err(Error::File { cause, .. }) if cause == CUT_SHORT)
 }

@@ -45,14 +45,17 @@ impl Checkpoint {
             .tensors
             .get(name)
             .ok_or_else(|| Error::file(&self.path, format!("there is no tensor `{name}`")))?;
-        Ok(tensor.to_weight(&self.device).map_err(self.fault(name))?.to_dense())
+        Ok(tensor.to_named_weight(&self.device, name).map_err(self.fault(name))?.to_dense())
     }
 
     /// The weight `name`, such as `model.layers.0.mlp.up_proj.weight`, quantized if it is stored so.
     pub fn weight(&self, name: &str) -> Result<Weight> {
+        if let Some(tensor) = self.files.fp8_weight(name)? {
+            return tensor.to_weight(&self.device).map_err(self.fault(name));
+        }
         let weight = self.files.weight(name).and_then(|(format, tensors)| {
             let mut weights: Vec<Weight> =
-                tensors.iter().map(|tensor| tensor.to_weight(&self.device)).collect::<Result<_>>()?;
+                tensors.iter().map(|tensor| tensor.to_named_weight(&self.device, name)).collect::<Result<_>>()?;
             let Some(format) = format else { return Ok(weights.remove(0)) };
             Quantized::from_arrays(format, weights.iter().map(Weight::to_dense).collect()).map(Weight::from)
         });
@@ -61,6 +64,7 @@ impl Checkpoint {
 
     /// All its weights, by name.
     pub fn weights(&self) -> Result<BTreeMap<String, Weight>> {
-        self.files.weight_names().map(|name| Ok((name.to_owned(), self.weight(name)?))).collect()
+        let joined = Self::new(&self.device, self.files.clone().join_fp8_scales()?, &self.path);
+        joined.files.weight_names().map(|name| Ok((name.to_owned(), joined.weight(name)?))).collect()
     }
 }

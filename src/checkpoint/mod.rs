@@ -16,11 +16,14 @@
 mod convert;
 mod file;
 mod folder;
+mod fp8;
+mod ggml_types;
 mod gguf;
 mod journal;
 mod load;
 #[cfg(feature = "npy")]
 mod npy;
+mod numbers;
 mod replace;
 mod safetensors;
 mod save;
@@ -30,6 +33,9 @@ mod text;
 mod weights;
 
 pub use folder::{companion, open};
+#[cfg(feature = "lm")]
+pub(crate) use fp8::describes_fp8;
+pub use gguf::lacks_header;
 pub use load::{Checkpoint, load};
 #[cfg(feature = "npy")]
 pub use npy::{load_npy, save_npy};
@@ -52,4 +58,6 @@ pub struct Files {
     pub metadata: Map<String, Value>,
     /// How modules are quantized, in the form of the `quantization` of MLX's `config.json`. An object, or null.
     pub quantization: Value,
+    /// The rows and columns of a block of FP8 weights that share a scale, from transformers' `config.json`.
+    pub fp8_block: Option<[usize; 2]>,
 }

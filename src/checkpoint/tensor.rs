@@ -16,7 +16,7 @@ pub enum TensorType {
     Dense(DType),
     /// In GGML's blocks.
     Blocks(Format),
-    /// In a safetensors dtype of this name, such as `F64`, which can be copied but not computed on.
+    /// In a type of safetensors or GGML that arrays do not have, by its name there, such as `F64` or `IQ2_S`.
     Other(String),
 }
 
@@ -25,6 +25,8 @@ impl fmt::Display for TensorType {
         match self {
             Self::Dense(dtype) => dtype.fmt(f),
             Self::Blocks(format) => format.fmt(f),
+            // GGML's quantized types keep their capitals, as formats do.
+            Self::Other(name) if name.contains('Q') => f.write_str(name),
             Self::Other(name) => f.write_str(&name.to_lowercase()),
         }
     }
@@ -76,7 +78,7 @@ pub(super) fn elements(shape: &[usize]) -> Option<u64> {
 }
 
 impl Tensor {
-    fn from_runs(
+    pub(super) fn from_runs(
         dtype: TensorType,
         shape: Vec<usize>,
         runs: impl IntoIterator<Item = (Arc<dyn Source>, Range<u64>)>,
@@ -119,6 +121,12 @@ impl Tensor {
         self.file.as_deref()
     }
 
+    /// An error about the values of this tensor, which is called `name`.
+    pub(super) fn fault(&self, name: &str, cause: impl fmt::Display) -> Error {
+        let cause = format!("`{name}` {cause}");
+        self.file().map_or_else(|| Error::Invalid(cause.clone()), |file| Error::file(file, &cause))
+    }
+
     /// Joins tensors of one type and shape along a new first axis, without reading them.
     pub fn stack(tensors: &[Self]) -> Result<Self> {
         let Some(first) = tensors
@@ -150,13 +158,24 @@ impl Tensor {
     }
 
     /// Its values on `device`, where they are uploaded when they are first used.
+    ///
+    /// Integers and floats of a width that arrays do not have become i32, u32 or f32. Evaluation fails if one does not
+    /// fit.
     pub fn to_weight(&self, device: &Device) -> Result<Weight> {
+        self.to_named_weight(device, &format!("{self:?}"))
+    }
+
+    /// Like [`Tensor::to_weight`], with the `name` for the errors that reading it may give.
+    pub(super) fn to_named_weight(&self, device: &Device, name: &str) -> Result<Weight> {
         match &self.dtype {
             TensorType::Dense(dtype) => Ok(device.from_source(self.clone(), &self.shape, *dtype).into()),
             TensorType::Blocks(format) => {
                 Quantized::from_ggml(device, *format, self.clone(), &self.shape).map(Weight::from)
             }
-            TensorType::Other(name) => Err(Error::Invalid(format!("it is {name}, which arrays cannot hold"))),
+            TensorType::Other(other) => match self.in_32_bits(name) {
+                Some(tensor) => tensor.to_weight(device),
+                None => Err(Error::Invalid(format!("it is {other}, which arrays cannot hold"))),
+            },
         }
     }
 }

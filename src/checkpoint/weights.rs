@@ -43,7 +43,11 @@ impl Files {
         }
         self.tensors.extend(names.into_iter().zip(tensors));
         if let Some(format) = format {
-            let mode = if matches!(format, Format::Affine { .. }) { "affine".into() } else { format.to_string() };
+            let mode = match format {
+                Format::Affine { .. } => "affine".into(),
+                Format::Fp8 { .. } => "fp8".into(),
+                _ => format.to_string(),
+            };
             self.quantization[module_of(name)] =
                 json!({ "group_size": format.group_size(), "bits": format.bits(), "mode": mode });
         }
@@ -73,7 +77,6 @@ impl Files {
 
     /// A module's own entry, if it has one, replaces the settings for all.
     fn format_of(&self, module: &str) -> Result<Format> {
-        use Format::*;
         let fault = |cause: String| Error::Invalid(format!("`{module}` is quantized, but {cause}"));
         let settings = Some(&self.quantization[module]).filter(|own| own.is_object()).unwrap_or(&self.quantization);
         let number = |key: &str| {
@@ -83,9 +86,11 @@ impl Files {
                 .ok_or_else(|| fault(format!("config.json has no quantization.{key}")))
         };
         match settings.get("mode").and_then(Value::as_str).unwrap_or("affine") {
-            "affine" => Ok(Affine { bits: number("bits")?, group_size: number("group_size")? }),
-            mode => [Mxfp4, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K]
-                .into_iter()
+            "affine" => Ok(Format::Affine { bits: number("bits")?, group_size: number("group_size")? }),
+            "fp8" => Ok(Format::Fp8 { group_size: number("group_size")? }),
+            mode => Format::GGML
+                .iter()
+                .copied()
                 .find(|format| format.to_string() == mode)
                 .ok_or_else(|| fault(format!("its mode {mode} is not supported"))),
         }

@@ -148,7 +148,8 @@ fn a_gpu_with_fewer_cores_gets_larger_tiles() {
 
 fn products() -> impl Strategy<Value = Graph> {
     let formats = [2, 3, 4, 8].map(|bits| Some(Format::Affine { bits, group_size: 64 }));
-    let formats = select([&formats[..], &[None, None, Some(Format::Mxfp4), Some(Format::Q6_K)]].concat());
+    let formats =
+        select([&formats[..], &[None, None, Some(Format::Mxfp4), Some(Format::Q6_K), Some(Format::Q3_K)]].concat());
     let sizes = (select(vec![1, 1, 2, 7, 40, 700]), 1..16usize, 1..70usize);
     (sizes, formats, select(vec![F32, F16, BF16]), 0..5).prop_map(|((m, n, k), format, dtype, kind)| {
         let routing = (kind == 4).then_some(Routing { sources: m, experts: 3 });

@@ -7,7 +7,7 @@ use crate::graph::{Check, DType, Indexed, Op, Prim, Reduction, Search};
 use crate::ir::{Expr, Kind, Type};
 use crate::plan::Param;
 use crate::program::{Node, Role, Value};
-use crate::quant::{Format, Spec};
+use crate::quant::{Codes, Format, Spec};
 
 /// A constant of `dtype`. The bits of a half type are those of its f32.
 pub fn constant(bits: u32, dtype: DType) -> Expr {
@@ -258,9 +258,11 @@ impl Builder<'_> {
             let last = self.quotient(&(bit + (bits as i64 - 1)), 32) + &first;
             code = code | (self.element(parts[0], &last) << 1usize << (Expr::from(31) - shift));
         }
-        let code = match spec.float_codes {
-            true => Expr::call("e2m1", [code], Type::F32),
-            false => (code & ((1usize << bits) - 1)).convert(Type::F32),
+        let code = match spec.codes {
+            Codes::E2M1 => Expr::call("e2m1", [code], Type::F32),
+            Codes::E4M3 => Expr::call("e4m3", [code], Type::F32),
+            Codes::Levels => Expr::call("level", [code], Type::F32),
+            Codes::Whole => (code & ((1usize << bits) - 1)).convert(Type::F32),
         };
         let group = self.quotient(at, spec.group_size);
         let line = self.scale_and_bias(&spec, parts, &group);

@@ -8,7 +8,7 @@ use crate::graph::{DType, Matmul};
 use crate::ir::{Expr, Function, Type, passes};
 use crate::plan::Param;
 use crate::program::{Aligned, Matrices, Value};
-use crate::quant::{Format, Spec};
+use crate::quant::{Codes, Format, Spec};
 use crate::wgsl::Module;
 use std::ops::Range;
 use std::rc::Rc;
@@ -98,7 +98,7 @@ impl Builder<'_> {
         let (bits, group_words) = match operand.format.map(Format::spec) {
             Some(spec) => {
                 let groups = span(&operand.rows, 1, operand.len / spec.group_size, usize::MAX);
-                (spec.bits, self.group_functions(&module, &spec, parts, groups))
+                (spec.loaded_bits(), self.group_functions(&module, &spec, parts, groups))
             }
             None => {
                 let is_wide = self.in_words(operand, parts[0]).is_some()
@@ -158,7 +158,12 @@ impl Builder<'_> {
             if let Some(aligned) = aligned {
                 let number = &place[0] * b.weight_dim(operand.chunks()) + &place[1];
                 let number = b.code.name(number);
-                chunk = b.chunk_words(operand, aligned, bits, &number);
+                let stored_bits = spec.as_ref().map_or(bits, |spec| spec.bits);
+                chunk = b.chunk_words(operand, aligned, stored_bits, &number);
+                if stored_bits < bits {
+                    let words = [Expr::vector(&chunk), number.clone()];
+                    chunk = b.code.name(Expr::call("three_bits_as_nibbles", words, Type::U32.vector(2))).to_words();
+                }
                 if let Some(spec) = &spec {
                     let group = [number / (spec.group_size / operand.chunk)];
                     let group =
@@ -180,7 +185,7 @@ impl Builder<'_> {
             ("RUNS_ALONG_ROWS", view.map_or(program.runs_along_last_axis(parts[0]), |view| view.step == 1)),
             ("SKIPS_ZEROS", operand.skips_zeros),
         ]);
-        let Some(Spec { float_codes, .. }) = spec else { return self.include(module, &["dense", "dot"]) };
+        let Some(Spec { codes, .. }) = spec else { return self.include(module, &["dense", "dot"]) };
         self.function(module.function("scale_and_bias"), &[], &[Type::U32.array(words)], |_, _, chunk| {
             let group = Expr::array(&chunk[0].to_words()[operand.chunk * bits / 32..][..group_words]);
             Some(Expr::call(module.function("decode_group"), [group], Type::F32.vector(2)))
@@ -189,15 +194,18 @@ impl Builder<'_> {
             parts[1..].iter().all(|&part| !matches!(program.ty(part).dtype, DType::F32 | DType::BF16));
         let wants_halves =
             operand.halves == Halves::Always || operand.halves == Halves::ForDecoding && has_small_scales;
+        let can_be_halves = self.caps.keeps_subnormal_halves() && bits.is_power_of_two() && codes == Codes::Whole;
         let module = module.numbers([("PERIOD", bits >> bits.trailing_zeros())]).flags([
-            ("AS_HALVES", wants_halves && self.caps.keeps_subnormal_halves() && bits.is_power_of_two() && !float_codes),
+            ("AS_HALVES", wants_halves && can_be_halves),
             ("HAS_SMALL_SCALES", has_small_scales),
-            ("FLOAT_CODES", float_codes),
+            ("IS_E2M1", codes == Codes::E2M1),
+            ("IS_E4M3", codes == Codes::E4M3),
+            ("HAS_LEVELS", codes == Codes::Levels),
         ]);
         self.include(module, &["quantized", "dot"])
     }
 
-    /// Loads the words of the chunk that has this `number` in the whole matrix, up to four at a time.
+    /// Loads the words that hold the chunk that has this `number` in the whole matrix, up to four at a time.
     fn chunk_words(
         &mut self,
         operand: &Operand,
@@ -206,8 +214,12 @@ impl Builder<'_> {
         number: &Expr,
     ) -> Vec<Expr> {
         let chunk_bytes = operand.chunk * bits / 8;
-        let load_bytes = 1 << chunk_bytes.trailing_zeros().min(4);
-        let mut first = number * (chunk_bytes / load_bytes) + self.stride((start_byte / load_bytes) as i64);
+        let load_bytes = 1 << chunk_bytes.trailing_zeros().clamp(2, 4);
+        let earlier_loads = match chunk_bytes.is_multiple_of(load_bytes) {
+            true => number * (chunk_bytes / load_bytes),
+            false => number * chunk_bytes / load_bytes,
+        };
+        let mut first = earlier_loads + self.stride((start_byte / load_bytes) as i64);
         let [start, mut end] =
             [operand.rows.start, operand.rows.end].map(|row| start_byte + row * operand.len * bits / 8);
         if let Some(shift) = shift {
@@ -219,7 +231,7 @@ impl Builder<'_> {
         let (buffer, first) =
             (self.access(base, Mode::Read, load_bytes, start as u64..end as u64), self.code.name(first));
         let load = |i: usize| self.code.name(Expr::load(buffer, &first + i, element_type(load_bytes))).to_words();
-        (0..chunk_bytes / load_bytes).flat_map(load).collect()
+        (0..chunk_bytes.div_ceil(load_bytes)).flat_map(load).collect()
     }
 
     /// The bits of each value of chunk `c` of a row, from the function `element`. Past the row's end they are 0.

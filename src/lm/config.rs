@@ -113,9 +113,13 @@ fn check_supported(json: &Value, architecture: Architecture, layers: usize, cont
     check_quantization(json)
 }
 
-/// Refuses weights that another library has quantized. Their tensors mean something else than they seem to.
+/// Refuses weights that another library has quantized, but for FP8. Their tensors mean something else than they seem
+/// to.
 pub fn check_quantization(json: &Value) -> Parsed<()> {
     let settings = &json["quantization_config"];
+    if crate::checkpoint::describes_fp8(settings) {
+        return Ok(());
+    }
     require("quantization method", &settings["quant_method"], &[])?;
     // MLX writes its settings under both names.
     if json["quantization"].is_null() { require("quantization_config", settings, &[json!({})]) } else { Ok(()) }

@@ -79,7 +79,7 @@ impl Model {
             let advice = "there is no such file or folder. A model on Hugging Face needs `hf download` first";
             return Err(Error::file(path, advice));
         }
-        let mut files = checkpoint::open(path)?;
+        let mut files = checkpoint::open(path)?.join_fp8_scales()?;
         let mut config = Config::read(path, &files)?;
         config.tied = config.tied && names::tie(&mut files)?;
         let weights = Checkpoint::new(device, names::arrange(files)?, path).weights()?;

@@ -87,8 +87,8 @@ impl Quantized {
     /// Puts together arrays that are already packed, such as those of an MLX checkpoint. It undoes [`Quantized::arrays`].
     ///
     /// For values of `[..., width]`, the codes come first: u32 `[..., width * bits / 32]`, with the first value in the
-    /// lowest bits. Scales and biases follow, each `[..., width / group_size]`. Affine formats have floats for both, and
-    /// mxfp4 has u8 scales alone.
+    /// lowest bits. Scales and biases follow, each `[..., width / group_size]`. Affine formats have floats for both,
+    /// FP8 has float scales alone, and mxfp4 has u8 scales alone.
     pub fn from_arrays(format: Format, arrays: Vec<Array>) -> Result<Self> {
         format.check(0)?;
         let packed = Self { format, parts: arrays, transposed: false };
@@ -106,7 +106,8 @@ impl Quantized {
 
     /// Reads values of `shape` from blocks in GGML's byte layout, when they are first needed.
     ///
-    /// `blocks` is a `Vec<u8>` or any other [`Source`]. If it is too short, evaluation fails.
+    /// `blocks` is a `Vec<u8>` or any other [`Source`]. If it is too short, evaluation fails. GGML has no FP8, so a
+    /// block of that is laid out like one of Q8_0: an f32 scale, and then a group of codes.
     pub fn from_ggml(
         device: &Device,
         format: Format,
@@ -138,7 +139,7 @@ impl Quantized {
         &self.parts[0]
     }
 
-    /// One scale for each group. For mxfp4 it is an exponent, and for the K formats a small factor.
+    /// One scale for each group. For mxfp4 it is an exponent, and for the K formats and IQ4_XS a small factor.
     pub fn scales(&self) -> &Array {
         &self.parts[1]
     }

@@ -96,10 +96,10 @@ impl VecmatShape {
     pub const THREADS: usize = 256;
 }
 
-/// The number of weights nearest to `wanted` that is whole words, and inside one group of `format`.
+/// The number of weights nearest to `wanted` that is whole words once it is loaded, and inside one group of `format`.
 pub fn chunk_values(format: Option<Format>, wanted: usize) -> usize {
     let Some(spec) = format.map(Format::spec) else { return 8 };
-    wanted.next_power_of_two().clamp(spec.aligned_values().max(8), spec.group_size.min(32))
+    wanted.next_power_of_two().clamp(spec.aligned_values().clamp(8, spec.group_size), spec.group_size.min(32))
 }
 
 /// Whether a kernel may take the biases of `matmul` out of its sums, as `shaders/staging.wgsl` describes. A shorter

@@ -5,7 +5,7 @@ use std::fmt;
 
 /// How quantized values are stored.
 ///
-/// Affine, mxfp4, Q4_0 and Q8_0 weights can be made from floats. The others are read from GGML's blocks.
+/// Affine, mxfp4, Q4_0 and Q8_0 weights can be made from floats. The others are read from checkpoints.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[allow(non_camel_case_types, reason = "these are GGML's names")]
@@ -35,6 +35,29 @@ pub enum Format {
     Q5_K,
     /// 6 bits, with an 8-bit scale for each 16 values, and an f16 unit for those for each 256.
     Q6_K,
+    /// 2 bits, with a 4-bit scale and bias for each 16 values, and an f16 unit for those for each 256.
+    Q2_K,
+    /// 3 bits, with a 6-bit scale for each 16 values, and an f16 unit for those for each 256.
+    Q3_K,
+    /// 4 bits that pick one of 16 unevenly spaced levels, with an f16 scale for each 32 values.
+    IQ4_NL,
+    /// The levels of IQ4_NL, with a 6-bit scale for each 32 values, and an f16 unit for those for each 256.
+    IQ4_XS,
+    /// 8-bit floats (E4M3) times a float scale. The two codes that stand for NaN elsewhere are ±480 here.
+    Fp8 {
+        /// Values that share a scale: 32, 64 or 128.
+        group_size: usize,
+    },
+}
+
+/// What number a code stands for, before its scale and bias.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Codes {
+    Whole,
+    E2M1,
+    E4M3,
+    /// One of the levels of IQ4_NL, plus 127.
+    Levels,
 }
 
 /// The element type of one of a format's arrays.
@@ -66,8 +89,7 @@ pub struct Spec {
     pub parts: Vec<(Stored, usize)>,
     /// WGSL for a group's `vec2f(scale, bias)`, over its element of each part: $a, $b and $c.
     pub decoder: &'static str,
-    /// Whether codes are E2M1 floats, not whole numbers.
-    pub float_codes: bool,
+    pub codes: Codes,
     pub rule: Option<Rule>,
 }
 
@@ -81,9 +103,21 @@ impl Spec {
     pub fn aligned_values(&self) -> usize {
         32 >> self.bits.trailing_zeros()
     }
+
+    /// The bits of a code in a product kernel's registers. A group of Q3_K is a word and a half, so its codes are
+    /// widened as they are loaded.
+    pub fn loaded_bits(&self) -> usize {
+        if self.aligned_values() > self.group_size { 4 } else { self.bits }
+    }
 }
 
 impl Format {
+    /// The formats that GGUF files hold.
+    pub const GGML: &[Self] = {
+        use Format::*;
+        &[Mxfp4, Q4_0, Q8_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, Q2_K, Q3_K, IQ4_NL, IQ4_XS]
+    };
+
     pub(crate) fn spec(self) -> Spec {
         use Stored::{F16, Float, U8, U32};
         const TWO_LEVELS: &str = "unpack2x16float($c) * vec2f(f32($a), -f32($b))";
@@ -102,8 +136,21 @@ impl Format {
             Self::Q6_K => {
                 (6, vec![(U8, 16), (F16, 256)], "$b * f32(bitcast<i32>($a << 24u) >> 24u) * vec2f(1.0, -32.0)", None)
             }
+            Self::Q2_K => {
+                (2, vec![(U8, 16), (U32, 256)], "unpack2x16float($b) * vec2f(f32($a & 15u), -f32($a >> 4u))", None)
+            }
+            Self::Q3_K => (3, vec![(U8, 16), (F16, 256)], "$b * f32(i32($a) - 32i) * vec2f(1.0, -4.0)", None),
+            Self::IQ4_NL => (4, vec![(F16, 32)], "$a * vec2f(1.0, -127.0)", None),
+            Self::IQ4_XS => (4, vec![(U8, 32), (F16, 256)], "$b * f32(i32($a) - 32i) * vec2f(1.0, -127.0)", None),
+            Self::Fp8 { group_size } => (8, vec![(Float, group_size)], "vec2f($a, 0.0)", None),
         };
-        Spec { bits, group_size: parts[0].1, parts, decoder, float_codes: self == Self::Mxfp4, rule }
+        let codes = match self {
+            Self::Mxfp4 => Codes::E2M1,
+            Self::Fp8 { .. } => Codes::E4M3,
+            Self::IQ4_NL | Self::IQ4_XS => Codes::Levels,
+            _ => Codes::Whole,
+        };
+        Spec { bits, group_size: parts[0].1, parts, decoder, codes, rule }
     }
 
     /// Bits in one code.
@@ -116,8 +163,10 @@ impl Format {
         self.spec().group_size
     }
 
-    /// The bytes that GGML takes for `values`, if it has this format.
+    /// The bytes that `values` take in the blocks that [`Quantized::from_ggml`](crate::Quantized::from_ggml) reads, if
+    /// this format has such blocks.
     pub fn ggml_bytes(self, values: u64) -> Option<u64> {
+        self.check(0).ok()?;
         (values / self.spec().block() as u64).checked_mul(super::ggml::layout(self)?.block_bytes as u64)
     }
 
@@ -128,7 +177,7 @@ impl Format {
             Self::Affine { bits, .. } if ![2, 3, 4, 5, 6, 8].contains(&bits) => {
                 format!("cannot quantize to {bits} bits: use 2, 3, 4, 5, 6 or 8")
             }
-            Self::Affine { group_size, .. } if ![32, 64, 128].contains(&group_size) => {
+            Self::Affine { group_size, .. } | Self::Fp8 { group_size } if ![32, 64, 128].contains(&group_size) => {
                 format!("cannot quantize in groups of {group_size}: use 32, 64 or 128")
             }
             _ if !width.is_multiple_of(spec.block()) => {
@@ -152,6 +201,7 @@ impl fmt::Display for Format {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Affine { bits, group_size } => write!(f, "affine{bits}/{group_size}"),
+            Self::Fp8 { group_size } => write!(f, "fp8/{group_size}"),
             Self::Mxfp4 => f.write_str("mxfp4"),
             ggml => write!(f, "{ggml:?}"),
         }

@@ -68,11 +68,32 @@ fn q6_k(block: &[u8], group: usize) -> u64 {
         | fields(block, 128 + 32 * half + offset, 2 * quarter, 2) << 4
 }
 
+/// Each 32 bytes from `at` have 128 codes of 2 bits: the first 32 in their lowest bits, and so on.
+#[inline(always)]
+fn two_bits(block: &[u8], at: usize, group: usize) -> u64 {
+    fields(block, at + group / 16 * 32 + group % 4 * 8, group / 4 % 4 * 2, 2)
+}
+
+/// Eight bytes have the low four bits of each scale, and four more the high two.
+fn q3_k_scales(block: &[u8], into: &mut [u8]) {
+    for (j, scale) in into.iter_mut().enumerate() {
+        *scale = block[96 + j % 8] >> (j / 8 * 4) & 15 | (block[104 + j % 4] >> (j / 4 * 2) & 3) << 4;
+    }
+}
+
+/// Two bytes have the high two bits of each scale, and four more the low four.
+fn iq4_xs_scales(block: &[u8], into: &mut [u8]) {
+    for (j, scale) in into.iter_mut().enumerate() {
+        *scale = block[4 + j / 2] >> (j % 2 * 4) & 15 | (block[2 + j / 4] >> (j % 4 * 2) & 3) << 4;
+    }
+}
+
 pub fn layout(format: Format) -> Option<Layout> {
     let (block_bytes, parts): (usize, &[Extract]) = match format {
         Format::Affine { .. } => return None,
         Format::Mxfp4 => (17, &[|b, to| codes::<4>(to, |g| nibbles(b, 1, g)), copy::<0>]),
-        Format::Q4_0 => (18, &[|b, to| codes::<4>(to, |g| nibbles(b, 2, g)), copy::<0>]),
+        Format::Fp8 { group_size } => (group_size.checked_add(4)?, &[copy::<4>, copy::<0>]),
+        Format::Q4_0 | Format::IQ4_NL => (18, &[|b, to| codes::<4>(to, |g| nibbles(b, 2, g)), copy::<0>]),
         Format::Q4_1 => (20, &[|b, to| codes::<4>(to, |g| nibbles(b, 4, g)), copy::<0>, copy::<2>]),
         Format::Q5_0 => (22, &[|b, to| codes::<5>(to, |g| five_bits(b, 6, g)), copy::<0>]),
         Format::Q5_1 => (24, &[|b, to| codes::<5>(to, |g| five_bits(b, 8, g)), copy::<0>, copy::<2>]),
@@ -96,6 +117,18 @@ pub fn layout(format: Format) -> Option<Layout> {
             ],
         ),
         Format::Q6_K => (210, &[|b, to| codes::<6>(to, |g| q6_k(b, g)), copy::<192>, copy::<208>]),
+        Format::Q2_K => (84, &[|b, to| codes::<2>(to, |g| two_bits(b, 16, g)), copy::<0>, copy::<80>]),
+        Format::Q3_K => (
+            110,
+            &[
+                |b, to| codes::<3>(to, |g| two_bits(b, 32, g) | fields(b, g % 4 * 8, g / 4, 1) << 2),
+                q3_k_scales,
+                copy::<108>,
+            ],
+        ),
+        Format::IQ4_XS => {
+            (136, &[|b, to| codes::<4>(to, |g| nibbles(b, 8 + g / 4 * 16, g % 4)), iq4_xs_scales, copy::<0>])
+        }
     };
     Some(Layout { block_bytes, parts })
 }

@@ -9,4 +9,4 @@ pub(crate) mod ggml;
 
 pub use encode::{Encoded, decode, encode};
 pub use format::Format;
-pub(crate) use format::{Rule, Spec, Stored};
+pub(crate) use format::{Codes, Rule, Spec, Stored};

@@ -97,7 +97,7 @@ fn gguf_files() {
         (after("general.architecture"), &[77], "the unknown type 77"),
         (tensor + 4, &huge, "absurd shape"),
         (tensor + 4, &[33], "a multiple of 32 wide"),
-        (tensor + 20, &[10], "`token_embd.weight` has GGML's type 10 (Q2_K)"),
+        (tensor + 24, &huge, "`token_embd.weight` ends at"),
         (after("blk.1.ffn_up") - 8, b"0", "`blk.0.ffn_up.weight` twice"),
     ];
     for (at, patch, cause) in cases {

@@ -139,7 +139,7 @@ fn a_model_that_another_library_has_quantized_is_only_resharded() {
     let fp8 = json!({ "quantization_config": { "quant_method": "fp8" } });
     let older = json!({ "quantization_config": { "load_in_8bit": true } });
     for (config, cause) in
-        [(&json!({}), "`up.weight` is f8_e4m3"), (&older, "load_in_8bit"), (&fp8, r#"the quantization method "fp8""#)]
+        [(&json!({}), "`up.weight` is f8_e4m3"), (&older, "load_in_8bit"), (&fp8, "`up.weight` is f8_e4m3")]
     {
         std::fs::write(from.join("config.json"), config.to_string()).unwrap();
         for (format, dtype, dequantize) in

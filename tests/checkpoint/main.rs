@@ -6,6 +6,7 @@ mod common;
 mod bad_files;
 #[cfg(feature = "lm")]
 mod converting;
+mod dtypes;
 #[path = "../common/heap.rs"]
 mod heap;
 mod modules;

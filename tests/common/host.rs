@@ -81,6 +81,14 @@ pub fn magnitudes(x: &[f64]) -> Vec<f64> {
     x.iter().map(|x| x.abs()).collect()
 }
 
+const LEVELS: [f64; 16] = [-127., -104., -83., -65., -49., -35., -22., -10., 1., 13., 25., 38., 53., 69., 89., 113.];
+
+fn e4m3(code: u32) -> f64 {
+    let (exponent, fraction) = (f64::from(code / 8 % 16), f64::from(code % 8) / 8.0);
+    let size = if exponent == 0.0 { fraction / 64.0 } else { (1.0 + fraction) * (exponent - 7.0).exp2() };
+    if code < 128 { size } else { -size }
+}
+
 /// The values of a quantized array, and the size of the terms of each: `|scale * code| + |bias|`.
 ///
 /// Formats that can be made are decoded here from their arrays. For those that are only read, `tests/reference` ties
@@ -104,6 +112,10 @@ pub fn unpack(packed: &Quantized) -> (Vec<f64>, Vec<f64>) {
         let (scaled, bias) = if format == Format::Mxfp4 {
             let size = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0][code as usize % 8] * (scales[i / group] - 127.0).exp2();
             (if code < 8 { size } else { -size }, 0.0)
+        } else if matches!(format, Format::Fp8 { .. }) {
+            (scales[i / group] * e4m3(code), 0.0)
+        } else if format == Format::IQ4_NL {
+            (scales[i / group] * LEVELS[code as usize], 0.0)
         } else {
             (scales[i / group] * f64::from(code), biases[i / group])
         };

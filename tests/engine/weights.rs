@@ -19,17 +19,7 @@ pub fn makeable() -> Vec<Format> {
 pub fn formats() -> Vec<Option<Format>> {
     let affine = [(2, 64), (3, 32), (4, 64), (5, 128), (6, 64), (8, 32)]
         .map(|(bits, group_size)| Format::Affine { bits, group_size });
-    let others = [
-        Format::Mxfp4,
-        Format::Q4_0,
-        Format::Q8_0,
-        Format::Q4_1,
-        Format::Q5_0,
-        Format::Q5_1,
-        Format::Q4_K,
-        Format::Q5_K,
-        Format::Q6_K,
-    ];
+    let others = Format::GGML.iter().copied().chain([Format::Fp8 { group_size: 128 }]);
     affine.into_iter().chain(others).map(Some).chain([None]).collect()
 }
 
@@ -48,6 +38,17 @@ pub fn random_weight(rng: &mut Rng, device: &Device, format: Option<Format>, dty
         Some(Format::Q4_K) => (144, 256, &[0, 2]),
         Some(Format::Q5_K) => (176, 256, &[0, 2]),
         Some(Format::Q6_K) => (210, 256, &[208]),
+        Some(Format::Q2_K) => (84, 256, &[80, 82]),
+        Some(Format::Q3_K) => (110, 256, &[108]),
+        Some(Format::IQ4_NL) => (18, 32, &[0]),
+        Some(Format::IQ4_XS) => (136, 256, &[0]),
+        Some(format @ Format::Fp8 { group_size }) => {
+            let (&width, rows) = shape.split_last().unwrap();
+            let words = Vec::from_iter((0..shape.iter().product::<usize>() / 4).map(|_| rng.bits() as u32));
+            let scales = (rng.array(device, &[rows, &[width / group_size]].concat()) / 256).astype(dtype);
+            let codes = device.from_vec(words, [rows, &[width / 4]].concat());
+            return Quantized::from_arrays(format, vec![codes, scales]).unwrap().into();
+        }
         Some(format) => return rng.array(device, shape).astype(dtype).quantize(format).unwrap().into(),
         None => return rng.array(device, shape).astype(dtype).into(),
     };

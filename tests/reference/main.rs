@@ -7,6 +7,7 @@ mod common;
 
 mod experts;
 mod fft;
+mod formats;
 mod gradients;
 mod linalg;
 #[cfg(feature = "lm")]
@@ -15,6 +16,8 @@ mod quantization;
 mod random;
 mod scan;
 mod scipy;
+#[cfg(feature = "lm")]
+mod tokenizers;
 mod torch;
 mod transformer;
 

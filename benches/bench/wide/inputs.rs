@@ -66,6 +66,11 @@ pub enum Values {
     /// Any u32.
     Bits,
     Mask,
+    /// These three are the small arrays of quantized formats: u8 below a limit, f16 like `Between`, and the bits of a
+    /// u32 that a mask keeps.
+    Bytes(u32),
+    Halves(f32, f32),
+    Masked(u32),
 }
 
 #[derive(Clone, serde::Serialize)]
@@ -116,6 +121,9 @@ impl Input {
             }
             Values::Below(limit) => (bits % limit as u32).astype(DType::I32),
             Values::Bits => bits,
+            Values::Bytes(limit) => (bits % limit).astype(DType::U8),
+            Values::Halves(low, high) => between(&self.shape, low, high).on(gpu, number, DType::F16),
+            Values::Masked(mask) => bits & mask,
             Values::Mask => bits.less(1u32 << 31),
         }
     }
@@ -162,10 +170,12 @@ impl<'a> Host<'a> {
     pub fn flat(&self, position: usize) -> f64 {
         self.reads.borrow_mut().push(position);
         let bits = hash(position, self.number);
+        let step = |low: f32, high: f32| f64::from((bits >> 16) as f32 * ((high - low) / 65_536.0) + low);
         let value = match self.input.values {
-            Values::Between(low, high) => {
-                rounded(f64::from((bits >> 16) as f32 * ((high - low) / 65_536.0) + low), self.dtype)
-            }
+            Values::Between(low, high) => rounded(step(low, high), self.dtype),
+            Values::Halves(low, high) => rounded(step(low, high), DType::F16),
+            Values::Bytes(limit) => f64::from(bits % limit),
+            Values::Masked(mask) => f64::from(bits & mask),
             Values::Below(limit) => f64::from(bits % limit as u32),
             Values::Bits => f64::from(bits),
             Values::Mask => f64::from(bits < 1 << 31),

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use lazuli::quant::{Format, encode};
 use lazuli::random::Key;
-use lazuli::{Array, Attention, DType, Device, Error, Kernel, Sparsity, Weight, bf16, f16, scan_n};
+use lazuli::{Array, Attention, DType, Device, Error, Kernel, Quantized, Sparsity, Weight, bf16, f16, scan_n};
 
 type Check = (&'static str, fn(&Device) -> Result<()>);
 
@@ -25,6 +25,7 @@ pub const CHECKS: &[Check] = &[
     ("matvec, mxfp4", |gpu| product(gpu, 1, DType::F32, Some(Format::Mxfp4), 1.0)),
     ("matvec, subnormal scales", |gpu| product(gpu, 1, DType::F32, Some(Format::Q8_0), 1e-3)),
     ("matvec of one half vector", one_vector),
+    ("formats read from files", stored_formats),
     ("paired matvecs of a small batch", small_batch),
     ("matvec after a norm", normed),
     ("tiled product, f32", |gpu| product(gpu, 150, DType::F32, None, 1.0)),
@@ -177,6 +178,19 @@ fn product(gpu: &Device, rows: usize, dtype: DType, format: Option<Format>, gain
 fn one_vector(gpu: &Device) -> Result<()> {
     let formats = [2, 3, 4, 5, 6].map(|bits| Format::Affine { bits, group_size: 64 });
     formats.into_iter().chain([Format::Mxfp4]).try_for_each(|format| product(gpu, 1, DType::BF16, Some(format), 1.0))
+}
+
+/// The products against `dequantize`, which shares little of their code.
+fn stored_formats(gpu: &Device) -> Result<()> {
+    let x = noise(gpu, &[1, 512]).astype(DType::BF16);
+    for format in [Format::Q2_K, Format::Q3_K, Format::IQ4_XS, Format::Fp8 { group_size: 128 }] {
+        // With these bits clear, any scale is finite and below 1.
+        let bytes = (0..format.ggml_bytes(9 * 512).unwrap_or(0)).map(|i| (i * i % 251) as u8 & 0xbb);
+        let weight = Quantized::from_ggml(gpu, format, Vec::from_iter(bytes), [9, 512])?;
+        let (host, w) = (read(&x)?, read(&weight.dequantize())?);
+        compare(&format.to_string(), &x.matmul(weight.t()), w.chunks(512).map(|w| dot(&host, w)), 6e-3)?;
+    }
+    Ok(())
 }
 
 fn small_batch(gpu: &Device) -> Result<()> {

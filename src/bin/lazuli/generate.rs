@@ -79,7 +79,8 @@ impl<'a> Session<'a> {
         let &Writing { temperature, top_k, top_p, min_p, repetition_penalty, seed, .. } = writing;
         let sampling = Sampling { temperature, top_k, top_p, min_p, repetition_penalty, seed, ..Sampling::default() };
         sampling.check().unwrap_or_else(|error| wrong_usage(error));
-        let (device, path) = (Device::new()?, writing.running.source.path()?);
+        let (device, path) =
+            (Device::new()?, writing.running.source.checked_path(|path| Tokenizer::load(path).map(drop))?);
         let (tokenizer, model) = std::thread::scope(|scope| {
             let (tokenizer, model) = (scope.spawn(|| Tokenizer::load(&path)), writing.running.load(&device, &path));
             (tokenizer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), model)

@@ -8,6 +8,7 @@ mod check;
 mod convert;
 mod devices;
 mod generate;
+mod hub;
 mod inspect;
 mod model;
 mod perplexity;

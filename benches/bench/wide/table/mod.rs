@@ -4,6 +4,7 @@
 mod composed;
 mod convolutions;
 mod elementwise;
+mod formats;
 mod fourier;
 mod linalg;
 mod movement;
@@ -21,7 +22,7 @@ const NUMBERS: &[DType] = &[F32, F16, BF16, I32, U32, U8];
 const ALL: &[DType] = &[F32, F16, BF16, I32, U32, U8, Bool];
 
 /// Each family, and its rows.
-pub fn families() -> [(&'static str, Vec<Row>); 17] {
+pub fn families() -> [(&'static str, Vec<Row>); 18] {
     [
         ("elementwise", [elementwise::unary(), elementwise::binary()].concat()),
         ("views and joins", movement::views()),
@@ -31,6 +32,7 @@ pub fn families() -> [(&'static str, Vec<Row>); 17] {
         ("sort and cumsum", reductions::orders()),
         ("products", products::dense()),
         ("quantized and sparse", products::quantized()),
+        ("more formats", formats::formats()),
         ("activations and floats", [composed::activations(), composed::floats()].concat()),
         ("patterns", composed::patterns()),
         ("searches", composed::searches()),
