@@ -55,26 +55,61 @@ fn shard_ranges(sizes: impl IntoIterator<Item = u64>, limit: u64) -> Vec<Range<u
 /// and one that is a symbolic link stays one: its target is replaced. Saves to one folder take turns.
 pub fn save(folder: impl AsRef<Path>, files: &Files, options: &SaveOptions) -> Result<()> {
     let folder = folder.as_ref();
-    if let Some(name) = options.files.keys().find(|name| !is_plain_name(name)) {
-        return Err(Error::Invalid(format!("`{name}` is not the name of a file in the checkpoint's folder")));
-    } else if let Some(name) = options.files.keys().find(|name| is_shard(name) || [INDEX, JOURNAL].contains(&&***name))
-    {
+    if let Some(name) = options.files.keys().find(|name| is_shard(name) || *name == INDEX) {
         return Err(Error::Invalid(format!("`{name}` is the name of one of the checkpoint's own files")));
     }
-    let tensors: Vec<(&String, &Tensor)> = files.tensors.iter().collect();
-    let shards = shard_ranges(tensors.iter().map(|(_, tensor)| tensor.bytes()), options.max_shard_bytes);
-    let (metadata, total) = (header_metadata(files), tensors.iter().map(|(_, tensor)| tensor.bytes()).sum());
-    let headers: Vec<_> =
-        shards.iter().map(|shard| safetensors::header(&tensors[shard.clone()], &metadata)).collect::<Result<_>>()?;
+    let shards = shard_ranges(files.tensors.values().map(Tensor::bytes), options.max_shard_bytes);
+    let count = shards.len();
+    let shards = Vec::from_iter((1..).map(|number| shard_name(number, count)).zip(shards));
+    let names = Vec::from_iter(files.tensors.keys());
+    let weight_map = shards.iter().flat_map(|(file, shard)| names[shard.clone()].iter().map(move |name| (name, file)));
+    let sizes = json!({ "total_size": total_bytes(files), "total_parameters": parameters(files) });
+    let mut index = json!({ "metadata": sizes, "weight_map": BTreeMap::from_iter(weight_map) });
+    index.sort_all_objects();
+    write(folder, files, &shards, Some(format!("{index:#}\n").into_bytes()), options)
+}
 
-    let names = options.files.keys().cloned().chain([INDEX.to_owned()]);
-    let names = names.chain((1..=shards.len()).map(|number| shard_name(number, shards.len())));
-    let replacement = Replacement::begin(folder, names.collect(), is_shard)?;
-    let (mut done, mut piece, mut weight_map) = (0, Vec::new(), BTreeMap::new());
-    for ((shard, (header, offsets)), number) in shards.iter().zip(headers).zip(1..) {
-        let name = shard_name(number, shards.len());
-        let failed = |error| Error::file(&folder.join(&name), error);
-        let mut file = replacement.create(&name, is_shard).map_err(failed)?;
+/// Saves `files` as the one safetensors file `path`, whatever its size, with [`SaveOptions::files`] beside it.
+///
+/// As with [`save`], a failure leaves the old files or the new ones, whole.
+pub fn save_file(path: impl AsRef<Path>, files: &Files, options: &SaveOptions) -> Result<()> {
+    let path = path.as_ref();
+    let name = path.file_name().and_then(|name| name.to_str()).filter(|name| *name != JOURNAL);
+    let name = name.filter(|name| !options.files.contains_key(*name));
+    let name = name.ok_or_else(|| Error::file(path, "it is not a name that the file can have"))?;
+    write(path.parent().unwrap_or(path), files, &[(name.into(), 0..files.tensors.len())], None, options)
+}
+
+fn total_bytes(files: &Files) -> u64 {
+    files.tensors.values().map(Tensor::bytes).sum()
+}
+
+/// Writes the named `shards` of `files`. With an `index`, they replace all the shards that `folder` has.
+fn write(
+    folder: &Path,
+    files: &Files,
+    shards: &[(String, Range<usize>)],
+    index: Option<Vec<u8>>,
+    options: &SaveOptions,
+) -> Result<()> {
+    if let Some(name) = options.files.keys().find(|name| !is_plain_name(name)) {
+        return Err(Error::Invalid(format!("`{name}` is not the name of a file in the checkpoint's folder")));
+    } else if options.files.contains_key(JOURNAL) {
+        return Err(Error::Invalid(format!("`{JOURNAL}` is the name of one of the checkpoint's own files")));
+    }
+    let tensors: Vec<(&String, &Tensor)> = files.tensors.iter().collect();
+    let (metadata, total) = (header_metadata(files), total_bytes(files));
+    let headers: Vec<_> =
+        shards.iter().map(|(_, shard)| safetensors::header(&tensors[shard.clone()], &metadata)).collect::<Result<_>>()?;
+    let others = options.files.iter().map(|(name, bytes)| (name.as_str(), bytes)).chain(index.iter().map(|it| (INDEX, it)));
+    let is_replaced = |name: &str| index.is_some() && is_shard(name);
+
+    let names = others.clone().map(|(name, _)| name.to_owned()).chain(shards.iter().map(|(name, _)| name.clone()));
+    let replacement = Replacement::begin(folder, names.collect(), is_replaced)?;
+    let (mut done, mut piece) = (0, Vec::new());
+    for ((name, shard), (header, offsets)) in shards.iter().zip(headers) {
+        let failed = |error| Error::file(&folder.join(name), error);
+        let mut file = replacement.create(name, is_replaced).map_err(failed)?;
         file.write_all_at(0, &header).map_err(failed)?;
         for (&(tensor_name, tensor), offset) in tensors[shard.clone()].iter().zip(offsets) {
             for start in (0..tensor.bytes()).step_by(PIECE_BYTES as usize) {
@@ -87,15 +122,10 @@ pub fn save(folder: impl AsRef<Path>, files: &Files, options: &SaveOptions) -> R
                 file.write_all_at(offset + start, &piece).map_err(failed)?;
                 done += piece.len() as u64;
             }
-            weight_map.insert(tensor_name, name.clone());
         }
         file.sync_all().map_err(failed)?;
     }
-
-    let index =
-        json!({ "metadata": { "total_size": total, "total_parameters": parameters(files) }, "weight_map": weight_map });
-    let index = format!("{index:#}\n").into_bytes();
-    for (name, bytes) in options.files.iter().map(|(name, bytes)| (name.as_str(), bytes)).chain([(INDEX, &index)]) {
+    for (name, bytes) in others {
         (options.progress)(done, total)?;
         let written = replacement
             .create(name, |_| false)

@@ -99,7 +99,7 @@ impl Model {
             let advice = "there is no such file or folder. A model on Hugging Face needs `hf download` first";
             return Err(Error::file(path, advice));
         }
-        let files = checkpoint::open(path)?;
+        let files = checkpoint::open(path)?.join_fp8_scales()?;
         let mut config = Config::read(device, path, Some(&files), options.families)?;
         config.has_adapter = options.adapter.is_some();
         let mut network = build(&config)?;

@@ -139,8 +139,8 @@ impl Model {
     pub fn negative_log_likelihoods(&self, tokens: &[u32]) -> Result<Vec<f32>> {
         let (mut session, mut all) = (self.cache(), Vec::new());
         session.extend(tokens, tokens.len())?;
-        for next in tokens[1..].chunks(PIECE_TOKENS) {
-            all.extend(session.read(next.len(), |hidden| {
+        for (start, next) in (0..).step_by(PIECE_TOKENS).zip(tokens[1..].chunks(PIECE_TOKENS)) {
+            all.extend(session.read(start..start + next.len(), |hidden| {
                 loss::cross_entropy(&self.head(&hidden), &self.device().array(next, [next.len()])).to_vec::<f32>()
             })?);
         }

@@ -3,7 +3,8 @@
 use super::Model;
 use super::model::PIECE_TOKENS;
 use super::state::{Pool, SequenceId};
-use crate::{Array, Result};
+use crate::{Array, Pending, Result};
+use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 /// The tokens of a sequence, and what the model remembers of them. It owns a handle to its model, and is `Send`.
@@ -93,19 +94,18 @@ impl Session {
         let before = self.len();
         self.extend(tokens, last)?;
         let mut read = || {
-            let mut fence = None;
-            loop {
-                let unread = self.unread();
-                progress(self.len() - unread, self.len())?;
-                if unread <= PIECE_TOKENS.max(last) {
-                    let hidden = self.read(unread, |hidden| Ok(hidden.slice(0, hidden.dim(0) - last..)))?;
-                    return progress(self.len(), self.len()).map(|()| self.model.head(&hidden));
-                }
-                self.read(PIECE_TOKENS.min(unread - last), |_| Ok(()))?;
+            let (mut done, mut fence) = (self.len() - self.unread(), None);
+            while self.len() - done > PIECE_TOKENS.max(last) {
+                progress(done, self.len())?;
+                let end = (done + PIECE_TOKENS).min(self.len() - last);
+                self.read(std::mem::replace(&mut done, end)..end, |_| Ok(()))?;
                 // One piece stays queued, so the GPU does not wait, and progress is at most that far ahead of it.
                 let next = self.pool().fence()?;
-                std::mem::replace(&mut fence, next).map(crate::Pending::wait).transpose()?;
+                std::mem::replace(&mut fence, next).map(Pending::wait).transpose()?;
             }
+            progress(done, self.len())?;
+            let hidden = self.read(done..self.len(), |hidden| Ok(hidden.slice(0, hidden.dim(0) - last..)))?;
+            progress(self.len(), self.len()).map(|()| self.model.head(&hidden))
         };
         read().inspect_err(|_| self.roll_back(before))
     }
@@ -134,12 +134,24 @@ impl Session {
         self.len().saturating_sub(self.pool().computed(self.id))
     }
 
-    /// Computes the state for the next `count` tokens that have none. `finish` gets their hidden states, lazily, and
+    /// Computes the state for a `piece` of its tokens, which have none. `finish` gets their hidden states, lazily, and
     /// what it evaluates is submitted together with them.
-    pub(super) fn read<T>(&self, count: usize, finish: impl FnOnce(Array) -> Result<T>) -> Result<T> {
+    pub(super) fn read<T>(&self, piece: Range<usize>, finish: impl FnOnce(Array) -> Result<T>) -> Result<T> {
         let mut pool = self.pool();
-        let tokens = self.model.device().array(&self.tokens[pool.computed(self.id)..][..count], [1, count]);
-        pool.step(&[self.id], [1, count], |addresses, state| finish(self.model.step(tokens, addresses, state).squeeze(0)))
+        // Another thread may have evicted the state of the tokens before.
+        for start in (pool.computed(self.id)..piece.start).step_by(PIECE_TOKENS) {
+            self.step(&mut pool, start..piece.start.min(start + PIECE_TOKENS), |_| Ok(()))?;
+        }
+        self.step(&mut pool, piece, finish)
+    }
+
+    fn step<T>(&self, pool: &mut Pool, piece: Range<usize>, finish: impl FnOnce(Array) -> Result<T>) -> Result<T> {
+        let shape = [1, piece.len()];
+        let tokens = self.model.device().array(&self.tokens[piece], shape);
+        pool.step(&[self.id], shape, |addresses, state| {
+            let hidden = self.model.step(tokens, addresses, state).squeeze(0);
+            finish(hidden)
+        })
     }
 
     /// Takes back the tokens after the first `len`, and the memory that they took.

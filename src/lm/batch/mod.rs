@@ -114,7 +114,7 @@ impl<S: BorrowMut<Session>> Batch<S> {
             // If this fails, it is tried again with the tokens known, where failures are dealt with.
             let next = self.decode(&choice.requests, choice.tokens.expand_dims(1));
             self.deliver(choice);
-            next.into_iter().for_each(|next| self.await_choice(next));
+            next.into_iter().flatten().for_each(|next| self.await_choice(next));
         } else {
             std::mem::take(&mut self.choices).into_iter().for_each(|choice| self.deliver(choice));
         }
@@ -196,7 +196,7 @@ impl<S: BorrowMut<Session>> Batch<S> {
 
         let (entry, count) = (self.entry(id).expect("it is in the batch"), unread.min(PIECE_TOKENS));
         let (session, chooses) = (entry.session(), count == unread && entry.left > 0);
-        let choice = session.read(count, |hidden| {
+        let choice = session.read(total - unread..total - unread + count, |hidden| {
             let logits = chooses.then(move || session.model().head(&hidden.slice(0, count - 1..)));
             logits.map(|logits| Choice::new(&[entry], logits, None)).transpose()
         })?;
@@ -230,30 +230,39 @@ impl<S: BorrowMut<Session>> Batch<S> {
     }
 
     /// Feeds `tokens`, `[batch, 1]`, to the sequences of these `requests`, and submits the choice of the next.
-    fn decode(&self, requests: &[RequestId], tokens: Array) -> Result<Choice> {
+    ///
+    /// It does nothing if another thread has just evicted one of them.
+    fn decode(&self, requests: &[RequestId], tokens: Array) -> Result<Option<Choice>> {
         let entries = Vec::from_iter(requests.iter().filter_map(|&id| self.entry(id)));
         let (ids, session) = (Vec::from_iter(entries.iter().map(|entry| entry.session().id)), entries[0].session());
-        session.pool().step(&ids, [tokens.dim(0), 1], |addresses, state| {
+        let mut pool = session.pool();
+        if entries.iter().any(|entry| pool.computed(entry.session().id) != entry.session().len()) {
+            return Ok(None);
+        }
+        pool.step(&ids, [tokens.dim(0), 1], |addresses, state| {
             let logits = session.model().head(&session.model().step(tokens.clone(), addresses, state).squeeze(1));
             // The network's plan is large. Apart from the choice, it stays the same whatever the requests ask for.
             if entries.len() > 1 {
                 logits.eval_async()?;
             }
-            Choice::new(&entries, logits, Some(&tokens))
+            Choice::new(&entries, logits, Some(&tokens)).map(Some)
         })
     }
 
-    /// Decodes the requests whose newest token is known.
+    /// The requests whose newest token is known and can be fed. Any that has lost its state starts over.
+    fn ready(&mut self) -> Vec<RequestId> {
+        let stale = self.entries.iter_mut().filter(|entry| entry.phase == Phase::Ready && !entry.can_decode());
+        stale.for_each(Entry::start_over);
+        self.in_phase(|phase| phase == Phase::Ready)
+    }
+
     fn decode_ready(&mut self) {
-        for entry in self.entries.iter_mut().filter(|entry| entry.phase == Phase::Ready && !entry.can_decode()) {
-            entry.start_over();
-        }
-        while let ready @ [.., newest] = &self.in_phase(|phase| phase == Phase::Ready)[..] {
+        while let ready @ [.., newest] = &self.ready()[..] {
             let mut tokens = Vec::from_iter(ready.iter().filter_map(|&id| self.entry(id)?.newest));
             tokens.resize(padded(ready.len()), 0);
             let device = self.entries[0].session().model().device();
             match self.decode(ready, device.array(&tokens, [tokens.len(), 1])) {
-                Ok(choice) => self.await_choice(choice),
+                Ok(choice) => choice.into_iter().for_each(|choice| self.await_choice(choice)),
                 Err(Error::OutOfMemory { .. }) if self.evict_idle(ready) => self.is_full = true,
                 Err(Error::OutOfMemory { .. }) if ready.len() > 1 => {
                     self.entry_mut(*newest).start_over();
