@@ -89,4 +89,5 @@ pub use wgpu;
 #[doc = include_str!("../docs/checkpoints.md")]
 #[doc = include_str!("../docs/architecture.md")]
 #[cfg_attr(feature = "lm", doc = include_str!("../docs/models.md"))]
+#[cfg_attr(feature = "lm", doc = include_str!("../docs/text-embeddings.md"))]
 struct Manual;

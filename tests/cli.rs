@@ -1,6 +1,9 @@
 //! The command, as a user runs it. The ignored tests download real models: `cargo xtask test-models` runs them.
 #![cfg(feature = "cli")]
 
+#[path = "cli/embed.rs"]
+mod embed;
+
 use serde_json::Value;
 use std::io::Write;
 use std::net::{SocketAddr, TcpListener};

@@ -14,20 +14,25 @@
 mod cache;
 mod config;
 mod convert;
+mod embedder;
 mod generate;
 mod gguf;
+mod kind;
 mod model;
 mod names;
 mod network;
+pub(crate) mod pretrained;
 mod rope;
 mod sampling;
-mod settings;
+pub(crate) mod settings;
 mod template;
 mod tokenizer;
 
 pub use cache::Cache;
 pub use convert::{ConvertOptions, convert};
+pub use embedder::Embedder;
 pub use generate::Generation;
+pub use kind::ModelKind;
 pub use model::{LoadOptions, Model};
 pub use sampling::Sampling;
 pub use template::ChatTemplate;

@@ -48,7 +48,7 @@ fn bytes(weight: &Weight) -> u64 {
 }
 
 /// Puts `weights` on the GPU, unless they cannot fit.
-fn upload(device: &Device, weights: &BTreeMap<String, Weight>, progress: &dyn Fn(u64, u64)) -> Result<()> {
+pub(super) fn upload(device: &Device, weights: &BTreeMap<String, Weight>, progress: &dyn Fn(u64, u64)) -> Result<()> {
     let total = weights.values().map(bytes).sum();
     device
         .reserve(weights.values().flat_map(Weight::arrays))

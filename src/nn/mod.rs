@@ -29,6 +29,7 @@ mod feed_forward;
 mod linear;
 pub mod loss;
 mod module;
+mod multi_head;
 mod norm;
 mod optimizers;
 
@@ -39,5 +40,6 @@ pub use experts::{SwitchGlu, SwitchLinear, top_k_router};
 pub use feed_forward::{SparseFeedForward, SwiGlu};
 pub use linear::{Embedding, Linear};
 pub use module::{Module, Parameter, Parameters};
+pub use multi_head::MultiHeadAttention;
 pub use norm::{LayerNorm, RmsNorm};
 pub use optimizers::{AdamW, Optimizer, OptimizerState, Sgd};

@@ -5,6 +5,7 @@
 mod common;
 
 mod configs;
+mod embeddings;
 mod generation;
 mod gguf;
 mod templates;
@@ -25,10 +26,16 @@ fn data(name: &str) -> PathBuf {
 /// A copy of one of the reference models, to change.
 fn copy_of(name: &str) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
-    for file in data(name).read_dir().unwrap().map(Result::unwrap) {
-        std::fs::write(folder.path().join(file.file_name()), std::fs::read(file.path()).unwrap()).unwrap();
-    }
+    copy(&data(name), folder.path());
     folder
+}
+
+fn copy(from: &Path, to: &Path) {
+    if from.is_file() {
+        return std::fs::write(to, std::fs::read(from).unwrap()).unwrap();
+    }
+    std::fs::create_dir_all(to).unwrap();
+    from.read_dir().unwrap().map(Result::unwrap).for_each(|file| copy(&file.path(), &to.join(file.file_name())));
 }
 
 /// Sets the keys of `changes` in the JSON `file` of `folder`, and takes out those that are `removed`.

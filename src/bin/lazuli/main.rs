@@ -7,6 +7,7 @@ mod bench;
 mod check;
 mod convert;
 mod devices;
+mod embed;
 mod generate;
 mod inspect;
 mod model;
@@ -47,6 +48,8 @@ enum Command {
     Perplexity(perplexity::Arguments),
     /// Measure how fast a model reads and writes tokens
     Bench(bench::Arguments),
+    /// Turn each line of a text into a vector
+    Embed(embed::Arguments),
     /// Quantize, cast or reshard a model, without a GPU
     Convert(convert::Arguments),
     /// List a checkpoint's tensors
@@ -65,6 +68,7 @@ fn main() -> ExitCode {
         Command::Chat(arguments) => generate::chat(&arguments, json),
         Command::Perplexity(arguments) => perplexity::run(&arguments, json),
         Command::Bench(arguments) => bench::run(&arguments, json),
+        Command::Embed(arguments) => embed::run(&arguments, json),
         Command::Convert(arguments) => convert::run(&arguments),
         Command::Inspect(source) => inspect::run(&source, json),
         Command::RenderTemplate => template::serve(),

@@ -44,7 +44,7 @@ pub struct Running {
     pub source: Source,
     #[command(flatten)]
     quantization: Quantization,
-    /// The dtype of activations and of the cache [default: a half type]
+    /// The dtype of activations and of the cache [default: a half type for a language model, else that of the weights]
     #[arg(long)]
     precision: Option<Precision>,
 }
@@ -59,16 +59,17 @@ impl Quantization {
 
 impl Running {
     pub fn load(&self, device: &Device, path: &Path) -> lazuli::Result<Model> {
+        self.load_with(|options| Model::load(device, path, options))
+    }
+
+    /// Loads a model of any kind, with the options that the arguments give and a progress bar.
+    pub fn load_with<M>(&self, load: impl FnOnce(&LoadOptions) -> lazuli::Result<M>) -> lazuli::Result<M> {
         let bar = byte_bar("loading");
-        Model::load(
-            device,
-            path,
-            &LoadOptions {
-                format: self.quantization.format(),
-                dtype: self.precision.map(DType::from),
-                progress: &|done, total| show(&bar, done, total),
-            },
-        )
+        load(&LoadOptions {
+            format: self.quantization.format(),
+            dtype: self.precision.map(DType::from),
+            progress: &|done, total| show(&bar, done, total),
+        })
     }
 }
 

@@ -11,7 +11,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::Duration;
 
-const WANTED: [&str; 7] = [
+const WANTED: [&str; 9] = [
+    "modules.json",
+    "*_Dense/model.safetensors",
     "model*.safetensors",
     "model*.json",
     "*config.json",

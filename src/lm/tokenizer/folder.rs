@@ -1,5 +1,6 @@
 //! The tokenizer of a Hugging Face folder, read as transformers reads its several files.
 
+use super::encoder::apply_class_settings;
 use super::{Parts, added_token};
 use crate::checkpoint::{companion, read_json, read_text};
 use crate::lm::ChatTemplate;
@@ -37,10 +38,15 @@ fn settings(folder: &Path) -> Result<Value> {
             settings.insert(key, token);
         }
     }
-    if !settings.contains_key("tokenizer_class")
-        && optional::<Value>(folder, "config.json")?["model_type"].as_str().is_some_and(|name| name.starts_with("qwen"))
-    {
-        settings.insert("tokenizer_class".into(), "Qwen2Tokenizer".into());
+    if !settings.contains_key("tokenizer_class") {
+        let config: Value = optional(folder, "config.json")?;
+        let class = match config["model_type"].as_str().unwrap_or_default() {
+            name if name.starts_with("qwen") => Some("Qwen2Tokenizer"),
+            "bert" => Some(config["tokenizer_class"].as_str().unwrap_or("BertTokenizer")),
+            "xlm-roberta" => Some(config["tokenizer_class"].as_str().unwrap_or("XLMRobertaTokenizer")),
+            _ => None,
+        };
+        settings.extend(class.map(|class| ("tokenizer_class".into(), class.into())));
     }
     for &(key, text) in class_defaults(settings.get("tokenizer_class").and_then(Value::as_str).unwrap_or_default()) {
         settings.entry(key).or_insert(text.into());
@@ -134,6 +140,7 @@ fn tokenizer_json(folder: &Path, settings: &Value) -> Result<Value> {
     if is_gpt2 && json["pre_tokenizer"]["type"] == "ByteLevel" && settings["add_prefix_space"].is_boolean() {
         json["pre_tokenizer"]["add_prefix_space"] = settings["add_prefix_space"].clone();
     }
+    apply_class_settings(&mut json, settings);
     Ok(json)
 }
 

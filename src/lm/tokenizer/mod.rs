@@ -1,5 +1,6 @@
 //! Text to tokens and back.
 
+mod encoder;
 pub(super) mod folder;
 pub(super) mod gguf;
 
