@@ -48,6 +48,8 @@ pub mod random;
 mod runtime;
 #[cfg(test)]
 mod snapshots;
+#[cfg(feature = "speech")]
+pub mod speech;
 mod transform;
 mod tune;
 mod wgsl;

@@ -3,6 +3,8 @@
 
 #[path = "cli/embed.rs"]
 mod embed;
+#[path = "cli/transcribe.rs"]
+mod transcribe;
 
 use serde_json::Value;
 use std::io::Write;

@@ -119,3 +119,31 @@ fn building_and_planning_a_million_nodes_take_linear_memory() {
     println!("bytes for each node: {small} of 125,000, and {large} of 1,000,000");
     assert!(large <= small * 5 / 4);
 }
+
+#[test]
+#[cfg(feature = "speech")]
+#[ignore = "`cargo xtask soak` runs it"]
+fn two_hundred_rounds_of_loading_and_transcribing_leave_nothing_behind() {
+    use lazuli::speech::{Audio, TranscribeOptions, Whisper};
+    let gpu = fresh();
+    let round = || {
+        let whisper = Whisper::load(&gpu, format!("{DATA}/speech/whisper"), &LoadOptions::default()).unwrap();
+        let audio = Audio::open(format!("{DATA}/speech/french.flac")).unwrap();
+        assert!(!whisper.transcribe(&audio, &TranscribeOptions::default()).unwrap().text.is_empty());
+        drop((whisper, audio));
+        gpu.trim().unwrap();
+        let memory = gpu.memory();
+        assert_eq!((memory.nodes, memory.live_bytes, memory.pooled_bytes), (0, 0, 0));
+        [heap::live(), memory.wgpu_buffers, memory.plans, memory.pipelines]
+    };
+    // The most of each in fifty rounds, and the resident bytes after them.
+    let quarters = [(); 4].map(|()| {
+        let most = (0..50).map(|_| round()).reduce(|a, b| std::array::from_fn(|i| a[i].max(b[i])));
+        (most.unwrap(), resident_bytes())
+    });
+    println!("heap, buffers, plans and pipelines; resident bytes: {quarters:?}");
+    let [_, ([heap, counts @ ..], resident), _, ([last_heap, last_counts @ ..], last_resident)] = quarters;
+    assert_eq!(last_counts, counts);
+    assert!(last_heap <= heap + 10_000, "the heap grows by over 100 bytes a round");
+    assert!(last_resident <= resident + resident / 20, "the process grows");
+}

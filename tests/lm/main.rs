@@ -4,10 +4,14 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+#[cfg(feature = "speech")]
+mod audio;
 mod configs;
 mod embeddings;
 mod generation;
 mod gguf;
+#[cfg(feature = "speech")]
+mod speech;
 mod templates;
 mod tokenizers;
 

@@ -88,8 +88,9 @@ def xlm_roberta(folder: Path) -> None:
 def expected(name: str, texts: list[str]) -> dict[str, Any]:
     model = SentenceTransformer(name, device="cpu")
     prompt = model.prompts.get(model.default_prompt_name) or ""
+    packages = (sentence_transformers, transformers, tokenizers)
     return {
-        "producer": ", ".join(f"{p.__name__} {p.__version__}" for p in (sentence_transformers, transformers, tokenizers)),
+        "producer": ", ".join(f"{package.__name__} {package.__version__}" for package in packages),
         "texts": texts,
         "ids": [model.preprocess([text], prompt=prompt)["input_ids"][0].tolist() for text in texts],
         "embeddings": [[round(float(value), 7) for value in vector] for vector in model.encode(texts)],

@@ -15,6 +15,7 @@ mod perplexity;
 mod progress;
 mod source;
 mod template;
+mod transcribe;
 
 use clap::{Parser, Subcommand};
 use std::process::ExitCode;
@@ -50,6 +51,8 @@ enum Command {
     Bench(bench::Arguments),
     /// Turn each line of a text into a vector
     Embed(embed::Arguments),
+    /// Write down what is said in a recording
+    Transcribe(transcribe::Arguments),
     /// Quantize, cast or reshard a model, without a GPU
     Convert(convert::Arguments),
     /// List a checkpoint's tensors
@@ -69,6 +72,7 @@ fn main() -> ExitCode {
         Command::Perplexity(arguments) => perplexity::run(&arguments, json),
         Command::Bench(arguments) => bench::run(&arguments, json),
         Command::Embed(arguments) => embed::run(&arguments, json),
+        Command::Transcribe(arguments) => transcribe::run(&arguments, json),
         Command::Convert(arguments) => convert::run(&arguments),
         Command::Inspect(source) => inspect::run(&source, json),
         Command::RenderTemplate => template::serve(),
