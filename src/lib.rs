@@ -22,8 +22,8 @@
 //! ```
 //!
 //! Each stage is a folder of `src`, and `docs/architecture.md` follows one expression through them. `array`, `ops`,
-//! [`random`], [`fft`] and `transform` are the public face; [`checkpoint`](mod@checkpoint), [`nn`] and `lm`
-//! are written on that alone.
+//! [`random`], [`fft`] and `transform` are the public face; [`checkpoint`](mod@checkpoint), [`nn`], `lm` and
+//! `speech` are written on that alone.
 
 #![warn(missing_docs)]
 #![deny(unsafe_code)]
@@ -92,4 +92,5 @@ pub use wgpu;
 #[doc = include_str!("../docs/architecture.md")]
 #[cfg_attr(feature = "lm", doc = include_str!("../docs/models.md"))]
 #[cfg_attr(feature = "lm", doc = include_str!("../docs/text-embeddings.md"))]
+#[cfg_attr(feature = "speech", doc = include_str!("../docs/speech.md"))]
 struct Manual;

@@ -3,6 +3,7 @@
 use super::resample::Converter;
 use crate::{Error, Result};
 use std::io::{Cursor, ErrorKind};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use symphonia::core::codecs::audio::AudioDecoder;
 use symphonia::core::codecs::audio::well_known::CODEC_ID_OPUS;
@@ -85,7 +86,12 @@ fn track(file: &dyn FormatReader) -> Result<(u32, Box<dyn AudioDecoder>), String
     Ok((track.id, decoder.map_err(|error| format!("its sound cannot be decoded ({error}). {ADVICE}"))?))
 }
 
+/// Some damaged headers make symphonia panic. Nothing that it has touched is used afterwards.
 fn decode(source: Box<dyn MediaSource + '_>) -> Result<Vec<f32>, String> {
+    catch_unwind(AssertUnwindSafe(|| decode_packets(source))).unwrap_or_else(|_| Err("it is damaged".into()))
+}
+
+fn decode_packets(source: Box<dyn MediaSource + '_>) -> Result<Vec<f32>, String> {
     let stream = MediaSourceStream::new(source, Default::default());
     let mut file = symphonia::default::get_probe()
         .probe(&Default::default(), stream, Default::default(), Default::default())

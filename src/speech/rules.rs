@@ -68,18 +68,23 @@ impl Rules {
         let (is_timestamp, latest) = (last.greater_equal(self.first_timestamp), latest.maximum(last));
         let (opens, closes) = (&is_timestamp & &after_timestamp, &is_timestamp & !after_timestamp);
 
-        let ids = logits.device().arange(logits.size());
-        // The token just before the timestamps turns them off.
-        let is_other = ids.less(self.first_timestamp - 1) & !(&closes & ids.less(self.end));
-        let is_time = ids.greater_equal(&latest + (!closes).astype(DType::I32)) & !opens;
-        let (others, times) = (is_other.select(&scores, FORBIDDEN), is_time.select(&scores, FORBIDDEN));
-        let prefers_time = times.logsumexp(..).greater(others.max(..));
-        let token = likeliest(&(is_time | is_other & !prefers_time).select(scores, FORBIDDEN));
+        let (ids, boundary) = (logits.device().arange(logits.size()), self.first_timestamp as usize);
+        let is_too_early = ids.less(&latest + (!&closes).astype(DType::I32));
+        let times = (is_too_early | opens).select(FORBIDDEN, &scores).slice(0, boundary..);
+        // The token just before the timestamps turns them off, and is never chosen.
+        let others = (closes & ids.less(self.end)).select(FORBIDDEN, scores).slice(0, ..boundary - 1);
+        let (all_times, best_other) = (times.logsumexp(..), others.max(..));
+        let token = all_times.greater(&best_other).select(times.argmax(..) + self.first_timestamp, others.argmax(..));
+        let token = if_finite(&all_times.maximum(best_other), token);
         (token, Some(History { after_timestamp: is_timestamp, latest }))
     }
 }
 
 /// The position of the greatest of `scores`, or [`NOT_FINITE`].
 pub fn likeliest(scores: &Array) -> Array {
-    scores.max(..).abs().less(f32::INFINITY).select(scores.argmax(..), NOT_FINITE)
+    if_finite(&scores.max(..), scores.argmax(..))
+}
+
+fn if_finite(score: &Array, token: Array) -> Array {
+    score.abs().less(f32::INFINITY).select(token, NOT_FINITE)
 }

@@ -100,4 +100,9 @@ fn no_damaged_header_causes_a_panic() {
         }
     }
     assert!(refused > 0);
+
+    // In a build with overflow checks, this one makes symphonia panic.
+    let mut many_channels = bytes("s16.aiff");
+    many_channels[20..22].fill(0xff);
+    assert_refused(Audio::decode(&many_channels), "cannot be used");
 }

@@ -78,9 +78,8 @@ fn a_token_takes_few_dispatches_and_a_second_recording_creates_nothing() {
         assert_eq!(gpu.memory().plans, plans);
         work.dispatches
     });
-    let for_each_token = (dispatches[1] - dispatches[0]) / 10;
-    println!("{for_each_token} dispatches for each token");
-    assert!(for_each_token <= 2 * 12 + 5);
+    // Each of the two layers has six products, three norms and two attentions, one of which is merged from parts.
+    assert!(dispatches[1] - dispatches[0] <= 10 * (2 * 12 + 6), "{dispatches:?}");
 }
 
 #[test]

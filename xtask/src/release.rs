@@ -17,7 +17,7 @@ pub fn cross(sh: &Shell) -> Result<()> {
     let packages = Vec::from_iter(["--no-deps", &compiler].into_iter().chain(libraries.iter().map(String::as_str)));
     let (rust, targets) = (conda(sh, "rust", &packages)?, TARGETS.map(|target| format!("--target={target}")));
     let check =
-        cmd!(sh, "{rust}/bin/cargo check --locked --features lm,ndarray --target-dir target/cross {targets...}");
+        cmd!(sh, "{rust}/bin/cargo check --locked --features speech,ndarray --target-dir target/cross {targets...}");
     Ok(check.env("PATH", path_with(&rust)?).env("RUSTFLAGS", "-D warnings").run()?)
 }
 
