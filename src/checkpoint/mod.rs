@@ -35,7 +35,7 @@ pub use load::{Checkpoint, load};
 pub use npy::{load_npy, save_npy};
 pub use save::{SaveOptions, save};
 pub use tensor::{Tensor, TensorType};
-pub use text::{read_json, read_text, read_text_from};
+pub use text::{read_json, read_text};
 
 use indexmap::IndexMap;
 use serde_json::{Map, Value};

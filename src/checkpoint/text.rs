@@ -9,12 +9,7 @@ const MAX_TEXT_BYTES: u64 = 100_000_000;
 
 /// Reads a text file of at most 100 MB: UTF-8, or UTF-16 with a byte order mark. Errors name the file.
 pub fn read_text(path: &Path) -> Result<String> {
-    read_text_from(std::fs::File::open(path).map_err(|error| Error::file(path, error))?, path)
-}
-
-/// As [`read_text`], from a `file` that is open, such as standard input. Errors call it `path`.
-pub fn read_text_from(file: impl Read, path: &Path) -> Result<String> {
-    let mut text = String::new();
+    let (file, mut text) = (std::fs::File::open(path).map_err(|error| Error::file(path, error))?, String::new());
     let decoded = encoding_rs_io::DecodeReaderBytesBuilder::new().strip_bom(true).utf8_passthru(true).build(file);
     match decoded.take(MAX_TEXT_BYTES + 1).read_to_string(&mut text) {
         Ok(bytes) if bytes as u64 > MAX_TEXT_BYTES => {

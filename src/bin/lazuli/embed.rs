@@ -2,11 +2,13 @@
 
 use crate::model::Running;
 use crate::progress::{count_bar, tell};
+use anyhow::Context;
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use lazuli::Device;
-use lazuli::checkpoint::{read_text, read_text_from};
+use lazuli::checkpoint::read_text;
 use lazuli::lm::Embedder;
-use std::io::{BufWriter, Write, stdin, stdout};
-use std::path::{Path, PathBuf};
+use std::io::{BufWriter, Write, read_to_string, stdin, stdout};
+use std::path::PathBuf;
 
 /// Lines are sorted into batches this many at a time, between which progress is shown.
 const LINES_AT_ONCE: usize = 4096;
@@ -29,7 +31,8 @@ struct Report {
 pub fn run(arguments: &Arguments, json: bool) -> anyhow::Result<()> {
     let text = match arguments.file.as_deref().filter(|&file| file != "-") {
         Some(file) => read_text(file)?,
-        None => read_text_from(stdin(), Path::new("standard input"))?,
+        None => read_to_string(DecodeReaderBytesBuilder::new().strip_bom(true).utf8_passthru(true).build(stdin()))
+            .context("standard input")?,
     };
     let text = text.replace("\r\n", "\n");
     let lines = Vec::from_iter(text.split_terminator(['\n', '\r']));
