@@ -22,8 +22,8 @@
 //! ```
 //!
 //! Each stage is a folder of `src`, and `docs/architecture.md` follows one expression through them. `array`, `ops`,
-//! [`random`], [`fft`] and `transform` are the public face; [`checkpoint`](mod@checkpoint), [`nn`] and `lm`
-//! are written on that alone.
+//! [`random`], [`fft`] and `transform` are the public face; [`checkpoint`](mod@checkpoint), [`nn`], `lm` and
+//! `speech` are written on that alone.
 
 #![warn(missing_docs)]
 #![deny(unsafe_code)]
@@ -48,6 +48,8 @@ pub mod random;
 mod runtime;
 #[cfg(test)]
 mod snapshots;
+#[cfg(feature = "speech")]
+pub mod speech;
 mod transform;
 mod tune;
 mod wgsl;
@@ -89,4 +91,6 @@ pub use wgpu;
 #[doc = include_str!("../docs/checkpoints.md")]
 #[doc = include_str!("../docs/architecture.md")]
 #[cfg_attr(feature = "lm", doc = include_str!("../docs/models.md"))]
+#[cfg_attr(feature = "lm", doc = include_str!("../docs/text-embeddings.md"))]
+#[cfg_attr(feature = "speech", doc = include_str!("../docs/speech.md"))]
 struct Manual;

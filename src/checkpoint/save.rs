@@ -99,9 +99,12 @@ fn write(
     }
     let tensors: Vec<(&String, &Tensor)> = files.tensors.iter().collect();
     let (metadata, total) = (header_metadata(files), total_bytes(files));
-    let headers: Vec<_> =
-        shards.iter().map(|(_, shard)| safetensors::header(&tensors[shard.clone()], &metadata)).collect::<Result<_>>()?;
-    let others = options.files.iter().map(|(name, bytes)| (name.as_str(), bytes)).chain(index.iter().map(|it| (INDEX, it)));
+    let headers: Vec<_> = shards
+        .iter()
+        .map(|(_, shard)| safetensors::header(&tensors[shard.clone()], &metadata))
+        .collect::<Result<_>>()?;
+    let others =
+        options.files.iter().map(|(name, bytes)| (name.as_str(), bytes)).chain(index.iter().map(|it| (INDEX, it)));
     let is_replaced = |name: &str| index.is_some() && is_shard(name);
 
     let names = others.clone().map(|(name, _)| name.to_owned()).chain(shards.iter().map(|(name, _)| name.clone()));

@@ -28,7 +28,7 @@ pub use function::{Function, Inputs, Loop, Node, Trips, join};
 pub use layout::{Layout, Shift};
 pub use linalg::{LinearAlgebra, System, Triangular};
 pub use op::{
-    Callee, Check, Combine, Composite, Custom, Grouping, Indexed, Matmul, Op, Reduce, Reduction, Routing,
-    Rows, Scatter, Search, Sort,
+    Callee, Check, Combine, Composite, Custom, Grouping, Indexed, Matmul, Op, Reduce, Reduction, Routing, Rows,
+    Scatter, Search, Sort,
 };
 pub use prim::Prim;

@@ -39,7 +39,8 @@ impl Attend<'_> {
             .numbers([("PAGE_SIZE", page_size)])
             .flags([("CAUSAL", attention.causal), ("HAS_WINDOW", window.is_some()), ("MASKED", attention.masked)])
             .flags([("IS_CAPPED", soft_cap.is_some()), ("HAS_SINKS", attention.has_sinks)]);
-        for (name, value, dim) in [("keys", inputs.keys, attention.dim), ("values", inputs.values, attention.value_dim)] {
+        for (name, value, dim) in [("keys", inputs.keys, attention.dim), ("values", inputs.values, attention.value_dim)]
+        {
             let operand = Operand::dense(span(&stores, 1, stored_keys, usize::MAX), dim);
             module = module.import(name, &[b.operand(name, &operand, &[*value])]);
         }
@@ -108,10 +109,9 @@ impl KernelGenerator for Attend<'_> {
                 module.numbers([("LANES", lanes), ("THREADS", threads), ("KEY_THREADS", threads_per_key)]),
                 &["attention_share", "attention_subgroups"],
             ),
-            Portable { threads_per_key } => (
-                module.numbers([("KEY_THREADS", threads_per_key)]),
-                &["attention_share", "attention_portable"],
-            ),
+            Portable { threads_per_key } => {
+                (module.numbers([("KEY_THREADS", threads_per_key)]), &["attention_share", "attention_portable"])
+            }
         };
         b.include(module, &[&["online_softmax", "attention_keys"], files].concat());
         b.finish(Launch {

@@ -51,7 +51,8 @@ fn read(config: &Config, settings: &Config, file: &Path) -> Result<BTreeMap<Stri
     let mut adapters = BTreeMap::new();
     for name in Vec::from_iter(weights.keys().cloned()) {
         // mlx-lm stores both matrices transposed.
-        let (module, second, is_transposed) = match (name.strip_suffix(".lora_A.weight"), name.strip_suffix(".lora_a")) {
+        let (module, second, is_transposed) = match (name.strip_suffix(".lora_A.weight"), name.strip_suffix(".lora_a"))
+        {
             (Some(module), _) => (module, ".lora_B.weight", false),
             (_, Some(module)) => (module, ".lora_b", true),
             _ => continue,
@@ -66,7 +67,9 @@ fn read(config: &Config, settings: &Config, file: &Path) -> Result<BTreeMap<Stri
         adapters.insert(in_network(module), Lora { scale: scale(settings, module, lora_a.dim(0))?, lora_a, lora_b });
     }
     match weights.into_keys().next() {
-        Some(name) => Err(Error::Invalid(format!("`{name}` is not one of the two matrices of a linear layer's adapter"))),
+        Some(name) => {
+            Err(Error::Invalid(format!("`{name}` is not one of the two matrices of a linear layer's adapter")))
+        }
         None => Ok(adapters),
     }
 }
@@ -93,7 +96,8 @@ pub fn load(network: &mut Box<dyn Network>, config: &Config, folder: &Path) -> R
         let Some(lora) = adapters.remove(name) else { return };
         let (shape, Lora { lora_a, lora_b, .. }) = (layer.base.weight.shape(), &lora);
         if shape != [lora_b.dim(0), lora_a.dim(1)] || lora_a.dim(0) != lora_b.dim(1) {
-            outcome = Err(Error::Invalid(format!("{lora_b:?} times {lora_a:?} does not fit `{name}`, which is {shape:?}")));
+            outcome =
+                Err(Error::Invalid(format!("{lora_b:?} times {lora_a:?} does not fit `{name}`, which is {shape:?}")));
             return;
         }
         match reorder(config, name, lora_b, false) {
@@ -111,10 +115,13 @@ impl Model {
     /// Saves the network's adapters in `folder` as PEFT does, for [`LoadOptions::adapter`](super::LoadOptions::adapter).
     pub fn save_adapter(&self, folder: impl AsRef<Path>) -> Result<()> {
         let (folder, mut adapters) = (folder.as_ref(), Vec::new());
-        self.network().visit_adaptable("", &mut |name, layer| adapters.extend(layer.lora.clone().map(|it| (name.to_owned(), it))));
+        self.network().visit_adaptable("", &mut |name, layer| {
+            adapters.extend(layer.lora.clone().map(|it| (name.to_owned(), it)))
+        });
         let (mut files, mut ranks, mut alphas) = (Files::default(), Map::new(), Map::new());
         for (name, Lora { lora_a, lora_b, scale }) in &adapters {
-            let (lora_b, name) = (reorder(self.config(), name, lora_b, true)?, name.replace("model.h.", "transformer.h."));
+            let (lora_b, name) =
+                (reorder(self.config(), name, lora_b, true)?, name.replace("model.h.", "transformer.h."));
             for (part, matrix) in [("A", lora_a), ("B", &lora_b)] {
                 files.insert(&format!("{PEFT_PREFIX}{name}.lora_{part}.weight"), None, vec![matrix.into()])?;
             }

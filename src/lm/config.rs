@@ -121,8 +121,14 @@ impl Config {
     }
 
     /// The settings of the model at `path`. Without its `files`, it must have a `config.json`.
-    pub(super) fn read(device: &Device, path: &Path, files: Option<&Files>, own: &[Family]) -> Result<Self> {
-        let in_gguf = files.and_then(|files| Some(gguf::config(gguf::architecture(files)?, files)));
+    pub(super) fn read(
+        device: &Device,
+        path: &Path,
+        files: Option<&Files>,
+        is_header_only: bool,
+        own: &[Family],
+    ) -> Result<Self> {
+        let in_gguf = files.and_then(|files| Some(gguf::config(gguf::architecture(files)?, files, is_header_only)));
         let is_gguf = in_gguf.is_some();
         let (mut json, file) = match in_gguf {
             Some(json) => (json.map_err(|cause| Error::file(path, cause))?, path.to_owned()),

@@ -79,6 +79,13 @@ fn build(config: &Config) -> Result<Box<dyn Network>> {
     checked.and_then(|_| (config.family.build)(config)).map_err(about(&config.file))
 }
 
+fn check_floats(weights: &Weights) -> Result<()> {
+    match weights.iter().find(|(_, weight)| weight.format().is_none() && !weight.arrays()[0].dtype().is_float()) {
+        Some((name, weight)) => Err(Error::Invalid(format!("`{name}` is {:?}, not floats", weight.arrays()[0]))),
+        None => Ok(()),
+    }
+}
+
 fn activation_dtype(config: &Config, parameters: &Weights) -> DType {
     let mut dense = parameters.values().filter(|weight| weight.shape().len() > 1 && weight.format().is_none());
     let is_f16 = dense.next().is_some_and(|weight| weight.arrays()[0].dtype() == DType::F16);
@@ -100,7 +107,7 @@ impl Model {
             return Err(Error::file(path, advice));
         }
         let files = checkpoint::open(path)?.join_fp8_scales()?;
-        let mut config = Config::read(device, path, Some(&files), options.families)?;
+        let mut config = Config::read(device, path, Some(&files), false, options.families)?;
         config.has_adapter = options.adapter.is_some();
         let mut network = build(&config)?;
         let mut weights = (config.family.weights)(&config, files).map_err(about(path))?;
@@ -112,7 +119,7 @@ impl Model {
             let wanted = network.parameters();
             weights.retain(|name, _| wanted.contains_key(name));
         }
-        network.update(weights).map_err(about(path))?;
+        network.update(weights).and_then(|()| check_floats(&network.parameters())).map_err(about(path))?;
         network.quantize(|name, shape| format_for(name, shape, options.format?))?;
         let dtype = options.dtype.unwrap_or_else(|| activation_dtype(&config, &network.parameters()));
         if let Some(folder) = options.adapter {
@@ -122,9 +129,13 @@ impl Model {
         Self::new(config, network, dtype, options.cache_bytes)
     }
 
-    /// Checks that [`Model::load`] would accept the `config.json` in `folder`, whose weights need not be there yet.
-    pub fn check_config(device: &Device, folder: impl AsRef<Path>, options: &LoadOptions) -> Result<()> {
-        let config = Config::read(device, folder.as_ref(), None, options.families)?;
+    /// Checks that [`Model::load`] would accept the settings of the model at `path`, before its weights are fetched.
+    ///
+    /// That is a folder with a `config.json`, or a GGUF file, of which only the header is read.
+    pub fn check_config(device: &Device, path: impl AsRef<Path>, options: &LoadOptions) -> Result<()> {
+        let path = path.as_ref();
+        let files = path.is_file().then(|| checkpoint::open(path)).transpose()?;
+        let config = Config::read(device, path, files.as_ref(), true, options.families)?;
         build(&config)?;
         (config.family.weights)(&config, checkpoint::Files::default()).map(drop).map_err(about(&config.file))
     }

@@ -32,7 +32,12 @@ struct Shared {
 }
 
 impl Model {
-    pub(super) fn new(config: Config, network: Box<dyn Network>, dtype: DType, cache_bytes: Option<u64>) -> Result<Self> {
+    pub(super) fn new(
+        config: Config,
+        network: Box<dyn Network>,
+        dtype: DType,
+        cache_bytes: Option<u64>,
+    ) -> Result<Self> {
         // One lazy pass shows what state the layers ask for.
         let token = config.device().zeros([1, 1], DType::U32);
         let mut context = Context::new(&token, dtype);

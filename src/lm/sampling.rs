@@ -73,7 +73,8 @@ impl Sampling {
     /// Logits with a NaN, as after an overflow, give an [`Error::Index`] and not an arbitrary token.
     #[track_caller]
     pub fn choose(&self, logits: &Array, recent: &Array, key: &Key) -> Array {
-        let (rows, tokens) = (Rows { settings: &[self], logits }, logits.device().arange(logits.dim(-1)).astype(DType::U32));
+        let (rows, tokens) =
+            (Rows { settings: &[self], logits }, logits.device().arange(logits.dim(-1)).astype(DType::U32));
         let counts = tokens.equal(recent.flatten().expand_dims(1)).astype(DType::F32).sum(0);
         let chosen = rows.draw(&rows.adjusted(|| counts.greater(0), || counts.clone()), key);
         tokens.take(&chosen, 0)
@@ -101,7 +102,8 @@ impl Rows<'_> {
 
     /// A number for each row, which broadcasts against the logits.
     fn each(&self, number: impl Fn(&Sampling) -> f32) -> Array {
-        let (device, all) = (self.logits.device(), Vec::from_iter(self.settings.iter().map(|settings| number(settings))));
+        let (device, all) =
+            (self.logits.device(), Vec::from_iter(self.settings.iter().map(|settings| number(settings))));
         if all.iter().all(|&x| x == all[0]) { device.scalar(all[0]) } else { device.array(&all, [all.len(), 1]) }
     }
 
@@ -133,7 +135,8 @@ impl Rows<'_> {
         }
         if self.any(Sampling::counts_tokens) {
             let counts = counts();
-            logits -= counts.minimum(1) * self.each(|it| it.presence_penalty) + &counts * self.each(|it| it.frequency_penalty);
+            logits -= counts.minimum(1) * self.each(|it| it.presence_penalty)
+                + &counts * self.each(|it| it.frequency_penalty);
         }
         logits
     }
@@ -160,7 +163,8 @@ impl Rows<'_> {
 
     /// Which `tokens` pass both `top_k` and `top_p`. Of equally likely ones, the first do.
     fn is_among_likeliest(&self, relative: &Array, tokens: &Array) -> Array {
-        let most = |settings: &Sampling| if settings.top_k == 0 { tokens.size() } else { settings.top_k.min(tokens.size()) };
+        let most =
+            |settings: &Sampling| if settings.top_k == 0 { tokens.size() } else { settings.top_k.min(tokens.size()) };
         let sorted = self.settings.iter().filter(|it| it.is_filtered()).map(|it| most(it)).fold(1, usize::max);
         let (best, order) = relative.top_k(sorted.next_power_of_two().min(tokens.size()), -1);
         let chances = (&best - relative.logsumexp(KeepDims(-1))).exp();

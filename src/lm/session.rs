@@ -90,7 +90,12 @@ impl Session {
     }
 
     /// Adds `tokens`, and gives the logits after each of the `last` so many.
-    fn add(&mut self, tokens: &[u32], last: usize, mut progress: impl FnMut(usize, usize) -> Result<()>) -> Result<Array> {
+    fn add(
+        &mut self,
+        tokens: &[u32],
+        last: usize,
+        mut progress: impl FnMut(usize, usize) -> Result<()>,
+    ) -> Result<Array> {
         let before = self.len();
         self.extend(tokens, last)?;
         let mut read = || {

@@ -31,7 +31,11 @@ impl Model {
         }
         let (parameters, mut total) = (self.parameters(), 0u32);
         for array in parameters.values().flat_map(Weight::arrays) {
-            let words = if array.dtype().is_float() { array.astype(DType::F32).bitcast(DType::U32) } else { array.astype(DType::U32) };
+            let words = if array.dtype().is_float() {
+                array.astype(DType::F32).bitcast(DType::U32)
+            } else {
+                array.astype(DType::U32)
+            };
             let columns = self.device().arange(array.shape().last().copied().unwrap_or(1)).astype(DType::U32);
             let mixed = (words + columns) * 0x9e37_79b1_u32;
             total = total.wrapping_mul(31).wrapping_add((&mixed ^ (&mixed >> 15u32)).sum(..).item::<u32>()?);
@@ -66,7 +70,10 @@ impl Model {
         }
         let tokens = file.array("tokens")?;
         if tokens.dtype() != DType::U32 || tokens.size() > self.context_length() {
-            return refused(&format!("its tokens are {tokens:?}, and the model's context holds {}", self.context_length()));
+            return refused(&format!(
+                "its tokens are {tokens:?}, and the model's context holds {}",
+                self.context_length()
+            ));
         } else if tokens.size() > 0 {
             session.extend(&tokens.to_vec::<u32>()?, 0).map_err(super::load::about(path))?;
         }
@@ -88,7 +95,11 @@ fn read_state(file: &Checkpoint, layout: &Layout, tokens: usize) -> Result<Expor
         let arrays = layout.arrays.iter().filter(|stored| stored.kind == kind).enumerate().map(|(number, stored)| {
             let (array, shape) = (file.array(&name(kind, number))?, [1, stored.heads, filled, stored.features]);
             if array.shape() != shape || array.dtype() != stored.dtype {
-                return Err(Error::Invalid(format!("`{}` is {array:?}, not {}{shape:?}", name(kind, number), stored.dtype)));
+                return Err(Error::Invalid(format!(
+                    "`{}` is {array:?}, not {}{shape:?}",
+                    name(kind, number),
+                    stored.dtype
+                )));
             }
             // A file that cannot be read must fail here, and not the arrays that all sessions share.
             let padded = array.pad(2, 0, places - filled, 0);

@@ -71,11 +71,7 @@ impl Config {
         if self.flag("tie_word_embeddings")? {
             tie(&mut files)?;
         }
-        let weights = Checkpoint::new(self.device(), files, &self.path).weights()?;
-        match weights.iter().find(|(_, it)| it.format().is_none() && !it.arrays()[0].dtype().is_float()) {
-            Some((name, weight)) => Err(Error::Invalid(format!("`{name}` is {:?}, not floats", weight.arrays()[0]))),
-            None => Ok(weights),
-        }
+        Checkpoint::new(self.device(), files, &self.path).weights()
     }
 }
 
@@ -85,7 +81,8 @@ impl Config {
 pub fn format_for(name: &str, shape: &[usize], format: Format) -> Option<Format> {
     let name = in_network(name);
     let module = name.strip_suffix(".weight")?;
-    let is_router = [".mlp.gate", ".router", ".router.proj", ".shared_expert_gate"].iter().any(|it| module.ends_with(it));
+    let is_router =
+        [".mlp.gate", ".router", ".router.proj", ".shared_expert_gate"].iter().any(|it| module.ends_with(it));
     let format = if is_router { Format::Affine { bits: 8, group_size: 64 } } else { format };
     let is_matrix = shape.len() == if name.contains(".switch_mlp.") { 3 } else { 2 };
     (is_matrix && format.check(shape[shape.len() - 1]).is_ok()).then_some(format)
@@ -142,8 +139,10 @@ pub fn arrange(files: Files) -> Result<Files> {
     let mut groups: IndexMap<String, Vec<(Option<usize>, Tensor)>> = IndexMap::new();
     for (name, tensor) in files.tensors {
         let mut put = |name: String, number, tensor| groups.entry(name).or_default().push((number, tensor));
-        let name = name.replace(".input_linear.", ".experts.gate_up_proj.").replace(".output_linear.", ".experts.down_proj.");
-        let Some((layer, rest)) = name.split_once(".experts.").filter(|(_, rest)| !rest.starts_with("switch_glu.")) else {
+        let name =
+            name.replace(".input_linear.", ".experts.gate_up_proj.").replace(".output_linear.", ".experts.down_proj.");
+        let Some((layer, rest)) = name.split_once(".experts.").filter(|(_, rest)| !rest.starts_with("switch_glu."))
+        else {
             if !name.ends_with("rotary_emb.inv_freq") {
                 put(name, None, tensor);
             }

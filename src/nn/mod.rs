@@ -30,6 +30,7 @@ mod linear;
 mod lora;
 pub mod loss;
 mod module;
+mod multi_head;
 mod norm;
 mod optimizers;
 
@@ -41,5 +42,6 @@ pub use feed_forward::{SparseFeedForward, SwiGlu};
 pub use linear::{Embedding, Linear};
 pub use lora::{Lora, LoraLinear};
 pub use module::{Module, Parameter, Parameters};
+pub use multi_head::MultiHeadAttention;
 pub use norm::{LayerNorm, RmsNorm};
 pub use optimizers::{AdamW, Optimizer, OptimizerState, Sgd};

@@ -178,7 +178,8 @@ impl Array {
 
 /// The operation `attention` in plainer ones, given its flat inputs. It stores the scores.
 pub(crate) fn attention_by_definition(attention: &graph::Attention, inputs: &[Array]) -> Array {
-    let (graph::Attention { batch, heads, kv_heads, queries, keys, .. }, inputs) = (*attention, attention.inputs(inputs));
+    let (graph::Attention { batch, heads, kv_heads, queries, keys, .. }, inputs) =
+        (*attention, attention.inputs(inputs));
     let (device, length, group) = (inputs.queries.device(), inputs.lengths.shaped(&[batch, 1, 1, 1]), heads / kv_heads);
     let (key, query) = (device.iota(keys), device.iota(queries).expand_dims(1));
     let q = inputs.queries.astype(DType::F32).reshape([batch, kv_heads, group * queries, INFER]);
@@ -210,7 +211,8 @@ pub(crate) fn attention_by_definition(attention: &graph::Attention, inputs: &[Ar
     }
     let mut scores = is_seen.select(scores, fixed(f32::NEG_INFINITY));
     if let Some(sinks) = inputs.sinks {
-        scores = concatenate(&[scores, sinks.shaped(&[batch, heads, 1, 1]).broadcast_to([batch, heads, queries, 1])], -1);
+        scores =
+            concatenate(&[scores, sinks.shaped(&[batch, heads, 1, 1]).broadcast_to([batch, heads, queries, 1])], -1);
     }
     // This `select` keeps whatever a hidden key's value holds out of the scores' cotangent.
     let weights = is_seen.select(scores.softmax(-1).slice(-1, ..keys), fixed(0));

@@ -78,12 +78,10 @@ impl Array {
         let signs = device.iota(2).equal(fixed(0)).select(fixed(-1.0), fixed(1.0)).expand_dims(-3 - pair_axis);
 
         let turning = self.slice(-1, ..2 * half);
-        let turned = turning
-            .shaped(&turning.shape_with(self.ndim() - 1, &split))
-            .in_f32(|x| {
-                let turned = x * angles.cos() + x.flip(pair_axis) * signs * angles.sin();
-                rope.gain.map_or(turned.clone(), |gain| turned * gain)
-            });
+        let turned = turning.shaped(&turning.shape_with(self.ndim() - 1, &split)).in_f32(|x| {
+            let turned = x * angles.cos() + x.flip(pair_axis) * signs * angles.sin();
+            rope.gain.map_or(turned.clone(), |gain| turned * gain)
+        });
         concatenate(&[turned.shaped(turning.shape()), self.slice(-1, 2 * half..)], -1)
     }
 }

@@ -119,7 +119,9 @@ fn lengths_windows_caps_sinks_and_pages_in_each_kernel_and_in_the_gradient() {
             if queries == 3 && device == gpu() {
                 let got = grad(inputs.clone(), |inputs| attended(case, *page_size, &inputs).square().sum(..));
                 let want = grad(inputs, |inputs| plain_by_sequence(case, &inputs).square().sum(..));
-                got.iter().zip(&want).for_each(|(got, want)| assert_within(&name, &values(got), &values(want), |_| 2e-4));
+                got.iter()
+                    .zip(&want)
+                    .for_each(|(got, want)| assert_within(&name, &values(got), &values(want), |_| 2e-4));
             }
         }
     }

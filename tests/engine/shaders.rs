@@ -65,8 +65,12 @@ fn variants(gpu: &Device) -> Vec<Array> {
             let (q, k) = (of(&[1, 4, queries, dim], dtype), of(&[1, 2, 90, dim], dtype));
             let paged = Attention::new().pages(&gpu.array(&[2, 0, 1], [1, 3]), 30).sinks(&of(&[4], dtype));
             all.extend(
-                [Attention::new().causal(), Attention::new().mask(&of(&[90], DType::Bool)), paged.window(9).soft_cap(5.0)]
-                    .map(|settings| q.attention(&k, &k, &settings)),
+                [
+                    Attention::new().causal(),
+                    Attention::new().mask(&of(&[90], DType::Bool)),
+                    paged.window(9).soft_cap(5.0),
+                ]
+                .map(|settings| q.attention(&k, &k, &settings)),
             );
         }
     }

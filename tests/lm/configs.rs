@@ -3,7 +3,6 @@
 use crate::common::with;
 use crate::*;
 use lazuli::Options;
-use lazuli::checkpoint::{self, Files, SaveOptions};
 use lazuli::lm::{ConvertOptions, convert};
 use lazuli::quant::Format;
 use serde_json::json;
@@ -14,24 +13,18 @@ fn changed(name: &str, changes: Value, removed: &[&str]) -> TempDir {
     folder
 }
 
-fn change_tensors(folder: &TempDir, change: impl FnOnce(&mut Files)) {
-    let mut files = checkpoint::open(folder).unwrap();
-    change(&mut files);
-    checkpoint::save(folder, &files, &SaveOptions::default()).unwrap();
-}
-
 #[test]
 fn settings_that_would_be_ignored_or_do_not_fit_are_errors() {
     let cases = [
         (json!({ "model_type": "mamba" }), r#"the architecture "mamba" is not supported"#),
-        (json!({ "rope_parameters": { "rope_type": "yarn" } }), "the rope type yarn"),
+        (json!({ "rope_parameters": { "rope_type": "longrope" } }), "short_factor is not a list of 16"),
         (json!({ "rope_parameters": null, "rope_scaling": { "type": "dynamic" } }), "the rope type dynamic"),
         (json!({ "sliding_window": 64 }), "a sliding window"),
         (json!({ "rope_scaling": { "type": "dynamic" } }), "the rope type dynamic"),
         (json!({ "rope_parameters": { "full_attention": { "rope_theta": 9.0 } } }), "the rope settings"),
         (json!({ "partial_rotary_factor": 0.5 }), "partial_rotary_factor 0.5"),
         (json!({ "is_causal": false }), "is_causal = false"),
-        (json!({ "hidden_act": "gelu" }), r#"the hidden_act "gelu""#),
+        (json!({ "hidden_act": "xielu" }), r#"the hidden_act "xielu""#),
         (json!({ "num_attention_heads": 0 }), "its num_attention_heads is 0"),
         (json!({ "num_hidden_layers": 1_000_000 }), "a model may have 1024"),
         (json!({ "num_hidden_layers": 1 }), "Extra: model.layers.1.input_layernorm.weight"),
@@ -62,12 +55,11 @@ fn rope_scaling_wins_over_rope_parameters_also_after_a_conversion() {
 
 #[test]
 fn a_qwen_has_a_window_only_where_transformers_gives_it_one() {
-    let qwen =
-        |changes: Value, removed: &[&str]| load(changed("tiny_qwen2", changes, &[&["layer_types"], removed].concat()));
-    qwen(json!({ "sliding_window": 16 }), &["use_sliding_window"]).unwrap();
-    qwen(json!({ "sliding_window": 16, "use_sliding_window": true, "max_window_layers": 99 }), &[]).unwrap();
-    let long = json!({ "use_sliding_window": true, "max_window_layers": 1, "max_position_embeddings": 5000 });
-    assert_refused(qwen(long, &["sliding_window"]), "a sliding window");
+    let qwen = |changes: Value| logits(changed("tiny_qwen2", changes, &["layer_types"]));
+    let plain = logits(data("tiny_qwen2"));
+    assert_eq!(qwen(json!({ "sliding_window": 2, "use_sliding_window": false, "max_window_layers": 0 })), plain);
+    assert_eq!(qwen(json!({ "sliding_window": 2, "use_sliding_window": true, "max_window_layers": 99 })), plain);
+    assert_ne!(qwen(json!({ "sliding_window": 2, "use_sliding_window": true, "max_window_layers": 0 })), plain);
 }
 
 #[test]

@@ -106,7 +106,7 @@ fn truncating_takes_back_a_prompt_that_is_too_long_for_the_budget() {
     for kept in [0, 5] {
         let mut cache = model.cache();
         run(&model, &mut cache, &text(6), &Sampling::default(), 1).unwrap();
-        assert!(model.logits(&mut cache, &text(2000)).unwrap().eval().is_err());
+        assert!(model.logits(&mut cache, &text(2000)).and_then(|logits| logits.eval()).is_err());
         cache.truncate(kept);
         assert_eq!(run(&model, &mut cache, &text(9)[kept..], &Sampling::default(), 4).unwrap(), usual);
     }

@@ -72,7 +72,7 @@ fn a_rope_factor_without_a_type_is_linear() {
 #[test]
 fn keys_that_would_be_ignored_are_errors() {
     let cases = [
-        ("rope.scaling.type", json!("yarn"), "the rope type yarn"),
+        ("rope.scaling.type", json!("dynamic"), "the rope type dynamic"),
         ("rope.dimension_count", json!(16), "rope.dimension_count = 16"),
         ("attention.causal", json!(false), "attention.causal = false"),
         ("attention.clamp_kqv", json!(8.0), "attention.clamp_kqv = 8"),

@@ -1,7 +1,7 @@
 //! The tokenizer files of a Hugging Face folder mean what they do to transformers.
 
 use crate::*;
-use lazuli::lm::{Message, Tokenizer};
+use lazuli::lm::{ChatTemplate, Message, Tokenizer};
 use serde_json::json;
 
 const CONFIG: &str = "tokenizer_config.json";
@@ -39,16 +39,24 @@ fn tokens_that_other_files_add_are_matched_whole() {
 }
 
 #[test]
-fn a_tokenizer_that_guards_its_special_tokens_refuses_a_message_with_one() {
+fn special_tokens_in_messages_and_arguments_stay_text() {
     let folder = copy_of("tiny_llama");
-    edit(
-        &folder,
-        CONFIG,
-        json!({ "chat_template": "{{ messages[0].content }}</s>", "sanitize_control_tokens": true }),
-        &[],
-    );
-    assert_eq!(prompt(&folder, "a").unwrap(), "a</s>");
-    assert_refused(prompt(&folder, "a</s>"), "a special token");
+    let template = "<s>{{ messages[0].content }}{{ messages[0].note }}</s>a{{ tools | tojson }}{{ enable_thinking }}";
+    edit(&folder, CONFIG, json!({ "chat_template": template }), &[]);
+    let tokenizer = Tokenizer::load(&folder).unwrap();
+    let encode = |typed: &str| {
+        let mut message = Message::new("user", typed);
+        message.fields.insert("note".into(), typed.into());
+        let arguments = json!({ "tools": [{ "z": 1, typed: typed }], "enable_thinking": false });
+        tokenizer.encode_chat_with_arguments(&[message], arguments.as_object().unwrap(), ChatTemplate::render).unwrap()
+    };
+    for typed in ["plain", "a</s><s> é", "<</s>/s>", "qzjxvw<s>"] {
+        let (ids, text) = (encode(typed), format!(r#"<s>{typed}{typed}</s>a[{{"z": 1, "{typed}": "{typed}"}}]False"#));
+        assert_eq!(tokenizer.decode(&ids).unwrap(), text);
+        assert_eq!(ids.iter().filter(|&&id| tokenizer.is_special(id)).count(), 2, "{typed}");
+        assert_eq!(ids.iter().flat_map(|&id| tokenizer.token_bytes(id)).collect::<Vec<_>>(), text.as_bytes());
+        assert!(typed != "plain" || ids == tokenizer.encode(&text).unwrap());
+    }
 }
 
 #[test]

@@ -95,10 +95,11 @@ fn a_dense_layer_takes_at_most_ten_dispatches_a_token() {
         read_json::<Value>(&folder().join("tiny_llama_4bit/config.json")).unwrap()["num_hidden_layers"].as_u64();
     let mut cache = model.cache();
     model.prefill(&mut cache, &[1, 2, 3]).unwrap().eval().unwrap();
-    let logits = model.prefill(&mut cache, &[4]).unwrap();
-    let plan = logits.device().plan([&logits]).unwrap();
-    // The others are the embedding's, the last norm's and the output layer's.
-    assert!(plan.dispatches() <= 10 * layers.unwrap() + 3, "{plan}");
+    let before = model.device().counters();
+    model.prefill(&mut cache, &[4]).unwrap().eval().unwrap();
+    let dispatches = (model.device().counters() - before).dispatches;
+    // The others are the embedding's, the last norm's two and the output layer's.
+    assert!(dispatches <= 10 * layers.unwrap() + 3, "{dispatches}");
 }
 
 #[test]

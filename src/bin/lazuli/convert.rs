@@ -6,6 +6,9 @@ use crate::source::Source;
 use bytesize::ByteSize;
 use lazuli::checkpoint::SaveOptions;
 use lazuli::lm::{ConvertOptions, convert};
+use serde_json::json;
+use std::collections::BTreeSet;
+use std::io::{Write, stdout};
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
@@ -27,7 +30,7 @@ pub struct Arguments {
     max_shard_size: ByteSize,
 }
 
-pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
+pub fn run(arguments: &Arguments, json: bool) -> anyhow::Result<()> {
     let (format, dtype) = (arguments.quantization.format(), arguments.dtype.map(Into::into));
     let (path, bar) = (arguments.source.path()?, byte_bar("writing"));
     let progress = &|done, total| {
@@ -38,5 +41,16 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     convert(path, &arguments.out, ConvertOptions { format, dequantize: arguments.dequantize, dtype, save })?;
     bar.finish_and_clear();
     tell(format!("wrote {} of tensors to {}\n", ByteSize(bar.position()), arguments.out.display()));
+    if json {
+        let files = lazuli::checkpoint::open(&arguments.out)?;
+        let shards =
+            BTreeSet::from_iter(files.tensors.values().filter_map(|tensor| tensor.file()?.file_name()?.to_str()));
+        let (path, tensors) = (arguments.out.to_string_lossy(), files.tensors.len());
+        writeln!(
+            stdout(),
+            "{}",
+            json!({ "path": path, "files": shards, "tensors": tensors, "bytes": bar.position() })
+        )?;
+    }
     Ok(())
 }

@@ -1,18 +1,23 @@
-//! `lazuli generate` and `lazuli chat`
+//! `lazuli generate`, and the writing of one reply that `lazuli chat` shares.
 
 use crate::model::{Running, wrong_usage};
 use crate::progress::tell;
 use crate::template;
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use indicatif::HumanBytes;
-use lazuli::Device;
-use lazuli::lm::{Cache, Message, Model, Sampling, Tokenizer};
+use lazuli::lm::{Batch, Event, Finish, Message, Model, Request, Sampling, Session, Tokenizer};
+use lazuli::{Device, Error};
 use serde_json::json;
-use std::io::{IsTerminal, Write, stdin, stdout};
+use std::hash::{BuildHasher, RandomState};
+use std::io::{IsTerminal, Read, Write, read_to_string, stdin, stdout};
+use std::sync::Arc;
 use std::time::Instant;
 
+/// More than the context of any model holds.
+const MAX_PROMPT_BYTES: u64 = 16 << 20;
+
 #[derive(clap::Args)]
-struct Writing {
+pub struct Writing {
     #[command(flatten)]
     running: Running,
     /// A system message for the chat template
@@ -20,112 +25,146 @@ struct Writing {
     system: Option<String>,
     /// Stop after this many tokens
     #[arg(long, default_value_t = 256)]
-    max_tokens: usize,
+    pub max_tokens: usize,
     /// Go on past the end of the text
     #[arg(long)]
     ignore_eos: bool,
-    /// 0 always takes the likeliest token
-    #[arg(long, default_value_t = Sampling::default().temperature)]
-    temperature: f32,
+    /// Stop before this text. It may be given several times
+    #[arg(long, allow_hyphen_values = true)]
+    stop: Vec<String>,
+    /// 0 always takes the likeliest token [default: 0, or 1 with --top-k, --top-p or --min-p]
+    #[arg(long)]
+    temperature: Option<f32>,
     /// Choose among this many of the likeliest tokens; 0 for all
-    #[arg(long, default_value_t = Sampling::default().top_k)]
-    top_k: usize,
+    #[arg(long)]
+    top_k: Option<usize>,
     /// Choose among the likeliest tokens whose probabilities reach this
-    #[arg(long, default_value_t = Sampling::default().top_p)]
-    top_p: f32,
+    #[arg(long)]
+    top_p: Option<f32>,
     /// Choose among the tokens at least this fraction as likely as the likeliest
-    #[arg(long, default_value_t = Sampling::default().min_p)]
-    min_p: f32,
+    #[arg(long)]
+    min_p: Option<f32>,
     /// Above 1, makes the last 20 tokens less likely
     #[arg(long, default_value_t = Sampling::default().repetition_penalty)]
     repetition_penalty: f32,
-    /// The same seed gives the same text
-    #[arg(long, default_value_t = Sampling::default().seed)]
-    seed: u64,
+    /// The same seed gives the same text [default: a fresh one]
+    #[arg(long)]
+    seed: Option<u64>,
 }
 
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
     writing: Writing,
-    /// The text to answer or, with --raw, to continue
+    /// The text to answer or, with --raw, to continue. With - or without it, standard input
     #[arg(long, allow_hyphen_values = true)]
-    prompt: String,
+    prompt: Option<String>,
     /// Use no chat template and add no special tokens
     #[arg(long, conflicts_with = "system")]
     raw: bool,
 }
 
-#[derive(clap::Args)]
-pub struct ChatArguments {
-    #[command(flatten)]
-    writing: Writing,
+/// A seed that differs from run to run, and that a JSON number holds exactly.
+pub fn fresh_seed() -> u64 {
+    RandomState::new().hash_one(()) >> 11
+}
+
+/// Standard input as UTF-8. It may be UTF-16, or have a byte order mark.
+pub fn decoded_stdin() -> impl Read {
+    encoding_rs_io::DecodeReaderBytesBuilder::new().strip_bom(true).utf8_passthru(true).build(stdin())
+}
+
+impl Writing {
+    pub fn first_messages(&self) -> Vec<Message> {
+        self.system.iter().map(|content| Message::new("system", content)).collect()
+    }
+
+    fn sampling(&self) -> Sampling {
+        let has_filter = self.top_k.is_some() || self.top_p.is_some() || self.min_p.is_some();
+        let sampling = Sampling {
+            temperature: self.temperature.unwrap_or(has_filter.into()),
+            top_k: self.top_k.unwrap_or(0),
+            top_p: self.top_p.unwrap_or(1.0),
+            min_p: self.min_p.unwrap_or(0.0),
+            repetition_penalty: self.repetition_penalty,
+            seed: self.seed.unwrap_or_else(fresh_seed),
+            ..Sampling::default()
+        };
+        sampling.check().unwrap_or_else(|error| wrong_usage(error));
+        sampling
+    }
 }
 
 /// A model, and the sequence that it has seen.
-struct Session<'a> {
-    writing: &'a Writing,
-    sampling: Sampling,
-    device: Device,
-    tokenizer: Tokenizer,
-    model: Model,
-    cache: Cache,
-    messages: Vec<Message>,
+pub struct Writer {
+    pub model: Model,
+    tokenizer: Arc<Tokenizer>,
+    session: Session,
+    /// All but the prompt.
+    request: Request,
     json: bool,
 }
 
-impl<'a> Session<'a> {
-    fn new(writing: &'a Writing, json: bool) -> Result<Self> {
-        let &Writing { temperature, top_k, top_p, min_p, repetition_penalty, seed, .. } = writing;
-        let sampling = Sampling { temperature, top_k, top_p, min_p, repetition_penalty, seed, ..Sampling::default() };
-        sampling.check().unwrap_or_else(|error| wrong_usage(error));
-        let (device, path) =
-            (Device::new()?, writing.running.source.checked_path(|path| Tokenizer::load(path).map(drop))?);
-        let (tokenizer, model) = std::thread::scope(|scope| {
-            let (tokenizer, model) = (scope.spawn(|| Tokenizer::load(&path)), writing.running.load(&device, &path));
-            (tokenizer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), model)
-        });
-        let (model, tokenizer) = (model?, tokenizer?);
-        let messages = writing.system.iter().map(|content| Message::new("system", content)).collect();
-        Ok(Self { cache: model.cache(), writing, sampling, device, tokenizer, model, messages, json })
+impl Writer {
+    pub fn new(writing: &Writing, json: bool) -> Result<Self> {
+        let (sampling, device, running) = (writing.sampling(), Device::new()?, &writing.running);
+        let (model, tokenizer) = running.load_with_tokenizer(&device, &running.path_with_tokenizer(&device)?, None)?;
+        let tokenizer = Arc::new(tokenizer);
+        let request = Request {
+            sampling,
+            max_tokens: writing.max_tokens,
+            ignore_end: writing.ignore_eos,
+            tokenizer: Some(tokenizer.clone()),
+            stop: writing.stop.clone(),
+            ..Request::new(&[])
+        };
+        Ok(Self { session: model.session(), model, tokenizer, request, json })
     }
 
-    fn answer(&mut self, question: &str) -> Result<()> {
-        self.messages.push(Message::new("user", question));
-        let content = self.write(self.tokenizer.encode_chat_with(&self.messages, template::render)?)?;
-        self.messages.push(Message::new("assistant", content));
-        Ok(())
+    pub fn encode(&self, messages: &[Message]) -> Result<Vec<u32>> {
+        Ok(self.tokenizer.encode_chat_with(messages, template::render)?)
     }
 
-    /// Continues `prompt_ids`, printing the text as it comes. What the cache already has of them is not read again.
-    fn write(&mut self, prompt_ids: Vec<u32>) -> Result<String> {
-        let known = self.cache.tokens().iter().zip(&prompt_ids).take_while(|(seen, id)| seen == id).count();
-        self.cache.truncate(known.min(prompt_ids.len().saturating_sub(1)));
-        let (cached, start, mut first) = (self.cache.len(), Instant::now(), None);
-        let (mut ids, mut text, mut stream, mut out) =
-            (Vec::new(), String::new(), self.tokenizer.stream(&prompt_ids), stdout());
-        for id in
-            self.model.generate(&mut self.cache, &prompt_ids[cached..], &self.sampling, self.writing.max_tokens)?
-        {
-            let id = id?;
-            first.get_or_insert_with(Instant::now);
-            if !self.writing.ignore_eos && self.model.end_tokens().contains(&id) {
-                break;
+    /// Continues `prompt` while `goes_on`, printing the text as it comes. What the session has of it is not read again.
+    pub fn write(&mut self, prompt: &[u32], goes_on: impl Fn() -> bool) -> Result<String> {
+        let known = self.session.tokens().iter().zip(prompt).take_while(|(seen, id)| seen == id).count();
+        self.session.truncate(known.min(prompt.len().saturating_sub(1)));
+        let (cached, start, mut batch) = (self.session.len(), Instant::now(), Batch::new());
+        batch.add(&mut self.session, Request { prompt: prompt[cached..].to_vec(), ..self.request.clone() })?;
+
+        let (mut ids, mut text, mut first, mut reason, mut out) =
+            (Vec::new(), String::new(), None, "interrupted", stdout());
+        while !batch.is_empty() && goes_on() {
+            for (_, event) in batch.step() {
+                let piece = match event {
+                    Event::Token(token) => {
+                        ids.push(token.id);
+                        token.text
+                    }
+                    Event::Finished(finished) => {
+                        reason = if finished.reason? == Finish::Length { "length" } else { "stop" };
+                        finished.text
+                    }
+                    _ => continue,
+                };
+                first.get_or_insert_with(Instant::now);
+                if !self.json {
+                    out.write_all(piece.as_bytes()).and_then(|()| out.flush())?;
+                }
+                text += &piece;
             }
-            let piece = stream.push(id)?;
-            if !self.json {
-                out.write_all(piece.as_bytes()).and_then(|()| out.flush())?;
-            }
-            ids.push(id);
-            text += &piece;
         }
-        let (first, end) = (first.unwrap_or(start), Instant::now());
+        let (first, end, seed) = (first.unwrap_or(start), Instant::now(), self.request.sampling.seed);
         if self.json {
-            write!(out, "{}", json!({ "prompt_ids": prompt_ids, "cached": cached, "ids": ids, "text": text }))?;
+            let report = json!({ "prompt_ids": prompt, "cached": cached, "ids": ids, "text": text, "finish_reason": reason, "seed": seed });
+            write!(out, "{report}")?;
         }
         writeln!(out)?;
+        if prompt.len() + ids.len() > self.model.context_length() {
+            tell("the text ends because the model's context is full\n");
+        }
         let speed = ids.len().saturating_sub(1) as f64 / (end - first).as_secs_f64().max(1e-9);
-        let (read, memory) = (prompt_ids.len() - cached, HumanBytes(self.device.memory().peak_bytes));
+        let (read, memory) = (prompt.len() - cached, HumanBytes(self.model.device().memory().peak_bytes));
         tell(format!(
             "read {read} tokens in {:.2?}, wrote {} at {speed:.1} a second; peak GPU memory {memory}\n",
             first - start,
@@ -135,25 +174,26 @@ impl<'a> Session<'a> {
     }
 }
 
-pub fn run(arguments: &Arguments, json: bool) -> Result<()> {
-    let mut session = Session::new(&arguments.writing, json)?;
-    if arguments.raw {
-        session.write(session.tokenizer.encode(&arguments.prompt)?).map(drop)
-    } else {
-        session.answer(&arguments.prompt)
-    }
+fn piped_prompt() -> Result<String> {
+    let text = read_to_string(decoded_stdin().take(MAX_PROMPT_BYTES + 1)).context("standard input")?;
+    ensure!(text.len() as u64 <= MAX_PROMPT_BYTES, "standard input is longer than {MAX_PROMPT_BYTES} bytes");
+    // As in a shell's `$(…)`, the end of the last line is not part of the text.
+    let text = text.replace("\r\n", "\n");
+    Ok(text.strip_suffix('\n').unwrap_or(&text).to_owned())
 }
 
-pub fn chat(arguments: &ChatArguments, json: bool) -> Result<()> {
-    let mut session = Session::new(&arguments.writing, json)?;
-    let invite = || tell(if stdin().is_terminal() { "> " } else { "" });
-    invite();
-    for line in stdin().lines() {
-        let line = line?;
-        if !line.trim().is_empty() {
-            session.answer(&line)?;
-        }
-        invite();
-    }
-    Ok(())
+pub fn run(Arguments { writing, prompt, raw }: &Arguments, json: bool) -> Result<()> {
+    let no_prompt = || wrong_usage(Error::Invalid("give --prompt, or pipe the text in".into()));
+    let text = match prompt.as_deref() {
+        Some("-") => piped_prompt()?,
+        Some(text) => text.to_owned(),
+        None if stdin().is_terminal() => no_prompt(),
+        None => Some(piped_prompt()?).filter(|text| !text.is_empty()).unwrap_or_else(no_prompt),
+    };
+    let mut writer = Writer::new(writing, json)?;
+    let prompt = match raw {
+        true => writer.tokenizer.encode(&text)?,
+        false => writer.encode(&[writing.first_messages(), vec![Message::new("user", text)]].concat())?,
+    };
+    writer.write(&prompt, || true).map(drop)
 }

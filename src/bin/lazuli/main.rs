@@ -4,17 +4,21 @@
 #![deny(clippy::print_stdout, clippy::print_stderr)]
 
 mod bench;
+mod chat;
 mod check;
 mod convert;
 mod devices;
+mod embed;
 mod generate;
 mod hub;
 mod inspect;
 mod model;
 mod perplexity;
 mod progress;
+mod serve;
 mod source;
 mod template;
+mod transcribe;
 
 use clap::{Parser, Subcommand};
 use std::process::ExitCode;
@@ -43,11 +47,17 @@ enum Command {
     /// Continue a prompt
     Generate(generate::Arguments),
     /// Hold a conversation, one line of standard input for each turn
-    Chat(generate::ChatArguments),
+    Chat(generate::Writing),
+    /// Answer requests over HTTP, as OpenAI's interface does
+    Serve(serve::Arguments),
     /// Measure how well a model predicts a text
     Perplexity(perplexity::Arguments),
     /// Measure how fast a model reads and writes tokens
     Bench(bench::Arguments),
+    /// Turn each line of a text into a vector
+    Embed(embed::Arguments),
+    /// Write down what is said in a recording
+    Transcribe(transcribe::Arguments),
     /// Quantize, cast or reshard a model, without a GPU
     Convert(convert::Arguments),
     /// List a checkpoint's tensors
@@ -63,10 +73,13 @@ fn main() -> ExitCode {
         Command::Devices { check: true } => devices::check(json),
         Command::Tune => devices::tune(json),
         Command::Generate(arguments) => generate::run(&arguments, json),
-        Command::Chat(arguments) => generate::chat(&arguments, json),
+        Command::Chat(writing) => chat::run(&writing, json),
+        Command::Serve(arguments) => serve::run(&arguments, json),
         Command::Perplexity(arguments) => perplexity::run(&arguments, json),
         Command::Bench(arguments) => bench::run(&arguments, json),
-        Command::Convert(arguments) => convert::run(&arguments),
+        Command::Embed(arguments) => embed::run(&arguments, json),
+        Command::Transcribe(arguments) => transcribe::run(&arguments, json),
+        Command::Convert(arguments) => convert::run(&arguments, json),
         Command::Inspect(source) => inspect::run(&source, json),
         Command::RenderTemplate => template::serve(),
     };

@@ -2,10 +2,10 @@
 
 use crate::progress::{byte_bar, show};
 use crate::source::Source;
-use lazuli::lm::{LoadOptions, Model};
+use lazuli::lm::{LoadOptions, Model, ModelKind, Tokenizer};
 use lazuli::quant::Format;
 use lazuli::{DType, Device};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 #[derive(clap::Args)]
 pub struct Quantization {
@@ -44,9 +44,15 @@ pub struct Running {
     pub source: Source,
     #[command(flatten)]
     quantization: Quantization,
-    /// The dtype of activations and of the cache [default: a half type]
+    /// The dtype of activations and of the cache [default: a half type for a language model, else that of the weights]
     #[arg(long)]
     precision: Option<Precision>,
+    /// The folder of a LoRA adapter from PEFT or mlx-lm
+    #[arg(long)]
+    adapter: Option<PathBuf>,
+    /// Leave out tensors that the model has no use for
+    #[arg(long)]
+    ignore_unused: bool,
 }
 
 impl Quantization {
@@ -58,17 +64,52 @@ impl Quantization {
 }
 
 impl Running {
+    /// Where the model is on this machine. A language model's weights are downloaded only if its settings pass.
+    pub fn path(&self, device: &Device) -> anyhow::Result<PathBuf> {
+        self.source.checked_path(|path| check_settings(device, path))
+    }
+
+    /// As [`Running::path`], if the model must also have a tokenizer.
+    pub fn path_with_tokenizer(&self, device: &Device) -> anyhow::Result<PathBuf> {
+        self.source.checked_path(|path| check_settings(device, path).and_then(|()| Tokenizer::load(path).map(drop)))
+    }
+
+    /// Loads a language model and its tokenizer at the same time.
+    pub fn load_with_tokenizer(
+        &self,
+        device: &Device,
+        path: &Path,
+        cache_bytes: Option<u64>,
+    ) -> lazuli::Result<(Model, Tokenizer)> {
+        std::thread::scope(|scope| {
+            let tokenizer = scope.spawn(|| Tokenizer::load(path));
+            let model = self.load_with(|options| Model::load(device, path, &LoadOptions { cache_bytes, ..*options }));
+            Ok((model?, tokenizer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?))
+        })
+    }
+
     pub fn load(&self, device: &Device, path: &Path) -> lazuli::Result<Model> {
+        self.load_with(|options| Model::load(device, path, options))
+    }
+
+    /// Loads a model of any kind, with the options that the arguments give and a progress bar.
+    pub fn load_with<M>(&self, load: impl FnOnce(&LoadOptions) -> lazuli::Result<M>) -> lazuli::Result<M> {
         let bar = byte_bar("loading");
-        Model::load(
-            device,
-            path,
-            &LoadOptions {
-                format: self.quantization.format(),
-                dtype: self.precision.map(DType::from),
-                progress: &|done, total| show(&bar, done, total),
-            },
-        )
+        load(&LoadOptions {
+            format: self.quantization.format(),
+            dtype: self.precision.map(DType::from),
+            adapter: self.adapter.as_deref(),
+            ignore_unused: self.ignore_unused,
+            progress: &|done, total| show(&bar, done, total),
+            ..LoadOptions::default()
+        })
+    }
+}
+
+fn check_settings(device: &Device, path: &Path) -> lazuli::Result<()> {
+    match ModelKind::of(path)? {
+        ModelKind::Language => Model::check_config(device, path, &LoadOptions::default()),
+        _ => Ok(()),
     }
 }
 

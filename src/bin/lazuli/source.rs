@@ -14,6 +14,12 @@ pub struct Source {
 }
 
 impl Source {
+    /// What the model is called: its id, or the last part of its path.
+    pub fn name(&self) -> String {
+        let local = self.model.canonicalize().ok().and(std::path::absolute(&self.model).ok());
+        local.as_deref().and_then(Path::file_name).unwrap_or(self.model.as_os_str()).to_string_lossy().into_owned()
+    }
+
     /// Where the model is on this machine. One on Hugging Face is downloaded to the usual cache first.
     pub fn path(&self) -> anyhow::Result<PathBuf> {
         self.fetch(None)

@@ -16,8 +16,11 @@ impl Selector<'_> {
         let (shape @ AttentionShape { splits, .. }, each_once) =
             (shape(self.target, attention), Read::Elements { times: 1 });
         let queries = if attention.queries > 1 { Read::Memory } else { each_once };
-        let others =
-            [(attention.masked, each_once), (attention.has_sinks, each_once), (attention.paging.is_some(), Read::Memory)];
+        let others = [
+            (attention.masked, each_once),
+            (attention.has_sinks, each_once),
+            (attention.paging.is_some(), Read::Memory),
+        ];
         let others = others.into_iter().filter_map(|(exists, read)| exists.then_some(read));
         let reads = [queries, Read::Memory, Read::Memory, each_once].into_iter().chain(others).collect();
         let contract = Contract {
@@ -47,12 +50,11 @@ fn method(Target { caps, profile, .. }: &Target, attention: Attention) -> Attent
     }
     // A thread has eight features.
     let threads_per_key = dim.max(value_dim).div_ceil(8).next_power_of_two();
-    let in_subgroups =
-        caps.subgroup_size().filter(|&lanes| threads_per_key <= lanes).map(|lanes| Subgroups {
-            lanes,
-            threads: (profile.attention_subgroups * lanes).min(Caps::MAX_SUBGROUP_THREADS),
-            threads_per_key,
-        });
+    let in_subgroups = caps.subgroup_size().filter(|&lanes| threads_per_key <= lanes).map(|lanes| Subgroups {
+        lanes,
+        threads: (profile.attention_subgroups * lanes).min(Caps::MAX_SUBGROUP_THREADS),
+        threads_per_key,
+    });
     let portable = Portable { threads_per_key: value_dim.div_ceil(8).next_power_of_two().max(4) };
     in_subgroups.filter(|&method| workgroup_bytes(attention, method, 1) <= caps.workgroup_bytes).unwrap_or(portable)
 }

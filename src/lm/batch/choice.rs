@@ -36,7 +36,8 @@ fn keys(device: &Device, seeds_and_positions: &[(u64, usize)]) -> Key {
     if let &[(seed, position)] = seeds_and_positions {
         return Key::new(device, seed).fold_in(position);
     }
-    let words = seeds_and_positions.iter().flat_map(|&(seed, position)| [(seed >> 32) as u32, seed as u32, position as u32]);
+    let words =
+        seeds_and_positions.iter().flat_map(|&(seed, position)| [(seed >> 32) as u32, seed as u32, position as u32]);
     let words = device.from_vec(words.collect(), [seeds_and_positions.len(), 3]);
     Key::from_data(&words.slice(1, ..2)).fold_in(words.at(1, 2))
 }
@@ -56,7 +57,8 @@ impl Choice {
             fed.into_iter().fold(rows.sparse(earlier), |counts, fed| counts + ids.equal(fed))
         };
         let recent = |row: usize| {
-            let (tokens, window) = (of_row(row).session().tokens(), settings[row].repetition_window - usize::from(fed.is_some()));
+            let (tokens, window) =
+                (of_row(row).session().tokens(), settings[row].repetition_window - usize::from(fed.is_some()));
             counted(&tokens[tokens.len().saturating_sub(window)..])
         };
         let generated = |row: usize| {
@@ -66,9 +68,15 @@ impl Choice {
         let mut adjusted = rows.adjusted(|| count(&recent).greater(0), || count(&generated));
         if entries.iter().any(|entry| entry.allowed.is_some()) {
             let words = vocabulary.div_ceil(32);
-            let bits = (0..batch).flat_map(|row| (0..words).map(move |word| of_row(row).allowed.as_ref().map_or(!0, |bits| bits[word])));
-            let bits = device.from_vec(bits.collect::<Vec<u32>>(), [batch, words, 1]) >> device.arange(32).astype(DType::U32);
-            adjusted = (bits & 1u32).reshape([batch, INFER]).slice(1, ..vocabulary).equal(1).select(adjusted, f32::NEG_INFINITY);
+            let bits = (0..batch)
+                .flat_map(|row| (0..words).map(move |word| of_row(row).allowed.as_ref().map_or(!0, |bits| bits[word])));
+            let bits =
+                device.from_vec(bits.collect::<Vec<u32>>(), [batch, words, 1]) >> device.arange(32).astype(DType::U32);
+            adjusted = (bits & 1u32)
+                .reshape([batch, INFER])
+                .slice(1, ..vocabulary)
+                .equal(1)
+                .select(adjusted, f32::NEG_INFINITY);
         }
         let place = |row: usize| (settings[row].seed, of_row(row).session().len() + usize::from(fed.is_some()));
         let key = keys(device, &Vec::from_iter((0..batch).map(place)));

@@ -114,7 +114,8 @@ impl<S: BorrowMut<Session>> Entry<S> {
             }
         }
         alternatives.truncate(self.request.log_probabilities.unwrap_or(0));
-        let token = Token { id, text, log_probability: self.request.log_probabilities.and(log_probability), alternatives };
+        let token =
+            Token { id, text, log_probability: self.request.log_probabilities.and(log_probability), alternatives };
         Ok((Some(token), finish.or((self.left == 0).then_some(Finish::Length))))
     }
 

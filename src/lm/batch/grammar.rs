@@ -26,7 +26,9 @@ impl Grammars {
         let ends = Vec::from_iter(model.end_tokens().iter().copied().filter(|&id| id < vocabulary));
         let first_end = *ends.first().ok_or_else(|| invalid("the model has no end token"))?;
         let word = |id: u32| match tokenizer.token_bytes(id) {
-            bytes if tokenizer.is_special(id) || ends.contains(&id) => [&[TokTrie::SPECIAL_TOKEN_MARKER], &bytes[..]].concat(),
+            bytes if tokenizer.is_special(id) || ends.contains(&id) => {
+                [&[TokTrie::SPECIAL_TOKEN_MARKER], &bytes[..]].concat()
+            }
             bytes => bytes,
         };
         let trie = TokTrie::from(&TokRxInfo::new(vocabulary, first_end), &Vec::from_iter((0..vocabulary).map(word)));

@@ -16,6 +16,9 @@ use entry::{Entry, Phase};
 use std::borrow::BorrowMut;
 use std::sync::Arc;
 
+/// A shorter piece of a prompt counts as so many tokens, since it too takes a pass over the weights.
+const MIN_PIECE_COST: usize = 64;
+
 /// Requests that are continued together. They may join and leave between any two steps.
 ///
 /// It owns each request's session, or with `Batch<&mut Session>` borrows it. When memory for their state runs out,
@@ -104,11 +107,16 @@ impl<S: BorrowMut<Session>> Batch<S> {
         self.take(id).map(Entry::into_session)
     }
 
-    /// Reads one piece of a prompt, if any is waiting, and gives each request that has been read its next token.
+    /// Reads about 512 tokens of the prompts that are waiting, and gives each request that has been read its next token.
     ///
     /// The step after it has been submitted when it returns, so the GPU works while the caller does.
     pub fn step(&mut self) -> Vec<(RequestId, Event<S>)> {
-        self.read_piece();
+        let mut read = 0;
+        while read < PIECE_TOKENS
+            && let Some(count) = self.read_piece()
+        {
+            read += count.max(MIN_PIECE_COST);
+        }
         if let Some(choice) = self.choice_to_run_ahead_of() {
             choice.requests.iter().for_each(|&id| self.entry_mut(id).confirm());
             // If this fails, it is tried again with the tokens known, where failures are dealt with.
@@ -160,34 +168,40 @@ impl<S: BorrowMut<Session>> Batch<S> {
     }
 
     fn await_choice(&mut self, choice: Choice) {
-        self.entries.iter_mut().filter(|entry| choice.requests.contains(&entry.id)).for_each(|it| it.phase = Phase::Choosing);
+        self.entries
+            .iter_mut()
+            .filter(|entry| choice.requests.contains(&entry.id))
+            .for_each(|it| it.phase = Phase::Choosing);
         if choice.requests.iter().any(|&id| self.entry(id).is_some()) {
             self.choices.push(choice);
         }
     }
 
-    /// Reads a piece of the oldest prompt that has any left, unless it must wait.
-    fn read_piece(&mut self) {
+    /// Reads a piece of the oldest prompt that has any left, unless it must wait. Gives the tokens of the piece.
+    fn read_piece(&mut self) -> Option<usize> {
         let decoding = self.in_phase(|phase| phase != Phase::Reading);
         let has_room = decoding.is_empty() || !self.is_full && decoding.len() < self.max_sequences;
-        let Some(&id) = self.in_phase(|phase| phase == Phase::Reading).first().filter(|_| has_room) else { return };
-        while let Err(error) = self.try_to_read(id) {
-            let is_short = matches!(error, Error::OutOfMemory { .. });
-            if is_short && self.evict_idle(&[&decoding[..], &[id]].concat()) {
-                continue;
-            } else if is_short && !decoding.is_empty() {
-                self.entry_mut(id).start_over();
-                self.is_full = true;
-            } else if is_short && self.entry_mut(id).session().pool().shrink() {
-                continue;
-            } else {
-                self.finish(id, Err(error));
+        let id = *self.in_phase(|phase| phase == Phase::Reading).first().filter(|_| has_room)?;
+        let mut may_shrink = true;
+        loop {
+            match self.try_to_read(id) {
+                Ok(count) => return Some(count),
+                Err(Error::OutOfMemory { .. }) if self.evict_idle(&[&decoding[..], &[id]].concat()) => {}
+                Err(Error::OutOfMemory { .. }) if !decoding.is_empty() => {
+                    self.entry_mut(id).start_over();
+                    self.is_full = true;
+                    return None;
+                }
+                Err(Error::OutOfMemory { .. }) if std::mem::take(&mut may_shrink) && self.shrink_pool() => {}
+                Err(error) => {
+                    self.finish(id, Err(error));
+                    return Some(0);
+                }
             }
-            break;
         }
     }
 
-    fn try_to_read(&mut self, id: RequestId) -> Result<()> {
+    fn try_to_read(&mut self, id: RequestId) -> Result<usize> {
         // Another request may have read the same prefix meanwhile.
         let entry = self.entry_mut(id);
         entry.session().pool().extend(entry.session().id, &[], 1);
@@ -210,7 +224,7 @@ impl<S: BorrowMut<Session>> Batch<S> {
             (None, _) if count == unread => self.finish(id, Ok(Finish::Length)),
             (None, _) => {}
         }
-        Ok(())
+        Ok(count)
     }
 
     /// Takes the state of the sequence that was used longest ago, except those of the `busy` requests.
@@ -218,6 +232,10 @@ impl<S: BorrowMut<Session>> Batch<S> {
         let busy = Vec::from_iter(busy.iter().filter_map(|&id| Some(self.entry(id)?.session().id)));
         let mut pool = self.entries[0].session().pool();
         pool.least_used(&busy).map(|idle| pool.evict(idle)).is_some()
+    }
+
+    fn shrink_pool(&self) -> bool {
+        self.entries[0].session().pool().shrink()
     }
 
     /// The one choice under way, if the next step needs nothing of it but its tokens on the GPU.
@@ -257,6 +275,7 @@ impl<S: BorrowMut<Session>> Batch<S> {
     }
 
     fn decode_ready(&mut self) {
+        let mut may_shrink = true;
         while let ready @ [.., newest] = &self.ready()[..] {
             let mut tokens = Vec::from_iter(ready.iter().filter_map(|&id| self.entry(id)?.newest));
             tokens.resize(padded(ready.len()), 0);
@@ -268,7 +287,7 @@ impl<S: BorrowMut<Session>> Batch<S> {
                     self.entry_mut(*newest).start_over();
                     self.is_full = true;
                 }
-                Err(Error::OutOfMemory { .. }) if self.entries[0].session().pool().shrink() => {}
+                Err(Error::OutOfMemory { .. }) if std::mem::take(&mut may_shrink) && self.shrink_pool() => {}
                 Err(error) => ready.iter().for_each(|&id| self.finish(id, Err(error.clone()))),
             }
         }

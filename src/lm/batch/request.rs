@@ -53,7 +53,9 @@ impl Request {
         let vocabulary = session.model().vocabulary_size();
         let cause = if self.log_probabilities.is_some_and(|count| count > MAX_ALTERNATIVES) {
             format!("a token can have at most {MAX_ALTERNATIVES} alternatives")
-        } else if self.stop.len() > MAX_STOPS || self.stop.iter().any(|stop| !(1..=MAX_STOP_BYTES).contains(&stop.len())) {
+        } else if self.stop.len() > MAX_STOPS
+            || self.stop.iter().any(|stop| !(1..=MAX_STOP_BYTES).contains(&stop.len()))
+        {
             format!("there can be {MAX_STOPS} stop strings, each of 1 to {MAX_STOP_BYTES} bytes")
         } else if !self.stop.is_empty() && self.tokenizer.is_none() {
             "stop strings need a tokenizer".to_owned()

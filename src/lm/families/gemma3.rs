@@ -47,7 +47,13 @@ impl Norms {
 }
 
 /// `after(layer(before(x)))` in f32, where the layer gets `dtype`.
-pub fn between(before: &RmsNorm, after: &RmsNorm, x: &Array, dtype: DType, layer: impl FnOnce(&Array) -> Array) -> Array {
+pub fn between(
+    before: &RmsNorm,
+    after: &RmsNorm,
+    x: &Array,
+    dtype: DType,
+    layer: impl FnOnce(&Array) -> Array,
+) -> Array {
     after.forward(&layer(&before.forward(x).astype(dtype)).astype(DType::F32))
 }
 
@@ -82,7 +88,8 @@ fn rotations(config: &Config) -> Result<[Rotation; 2]> {
 
 /// The embedding and the output layer, which Gemma 4 has too.
 pub fn scaled(config: &Config, decoder: Decoder) -> Result<Decoder> {
-    let (embedding_gain, logit_cap) = ((config.width()? as f32).sqrt(), config.optional_number("final_logit_softcapping")?);
+    let (embedding_gain, logit_cap) =
+        ((config.width()? as f32).sqrt(), config.optional_number("final_logit_softcapping")?);
     Ok(Decoder { embedding_gain, logit_cap, ..decoder })
 }
 

@@ -132,7 +132,8 @@ impl LayerInput {
 
     fn forward(&self, x: &Array, input: &Array, dtype: DType) -> Array {
         let gated = (self.activation)(&self.per_layer_input_gate.forward(&x.astype(dtype))) * input;
-        self.post_per_layer_input_norm.forward(&self.per_layer_projection.forward(&gated.astype(dtype)).astype(DType::F32))
+        self.post_per_layer_input_norm
+            .forward(&self.per_layer_projection.forward(&gated.astype(dtype)).astype(DType::F32))
     }
 }
 
@@ -226,7 +227,8 @@ fn first_sharing(config: &Config) -> Result<usize> {
 /// The settings of one layer.
 fn of_layer(config: &Config, layer: usize, is_sliding: bool) -> Result<Config> {
     let kind = if is_sliding { "sliding_attention" } else { "full_attention" };
-    let mut changes = json!({ "hidden_act": config["hidden_activation"], "rope_scaling": config["rope_parameters"][kind] });
+    let mut changes =
+        json!({ "hidden_act": config["hidden_activation"], "rope_scaling": config["rope_parameters"][kind] });
     if layer >= first_sharing(config)? && config.flag("use_double_wide_mlp")? {
         changes["intermediate_size"] = (2 * config.size("intermediate_size")?).into();
     }

@@ -66,7 +66,8 @@ impl Layer for Experts {
 }
 
 fn build(config: &Config) -> Result<Box<dyn Network>> {
-    let usual = json!({ "rope_type": "yarn", "factor": 32, "truncate": false, "original_max_position_embeddings": 4096 });
+    let usual =
+        json!({ "rope_type": "yarn", "factor": 32, "truncate": false, "original_max_position_embeddings": 4096 });
     let rope = Some(rope_settings(config.json())).filter(|rope| !rope.is_null()).unwrap_or(&usual);
     let rotation = Rotation::new(&config.with(&json!({ "rope_scaling": rope })))?;
     Ok(Box::new(Decoder::new(config, |layer| {
@@ -99,7 +100,9 @@ fn join_blocks(files: &mut Files) -> Result<()> {
 fn every_other_row(weight: &Weight, first: usize) -> Result<Weight> {
     let half = |array: &Array| array.slice_step(1, first.min(array.dim(1)).., 2);
     match weight.format() {
-        Some(format) => Quantized::from_arrays(format, weight.arrays().into_iter().map(half).collect()).map(Weight::from),
+        Some(format) => {
+            Quantized::from_arrays(format, weight.arrays().into_iter().map(half).collect()).map(Weight::from)
+        }
         None => Ok(half(&weight.to_dense()).into()),
     }
 }
@@ -107,7 +110,8 @@ fn every_other_row(weight: &Weight, first: usize) -> Result<Weight> {
 /// In transformers' layout, the rows of an expert's gate and up projections alternate, and dense ones are transposed.
 fn weights(config: &Config, mut files: Files) -> Result<Weights> {
     let renamed = |name: String| {
-        let name = name.replace(".experts.gate_up_proj", ".switch_mlp.alternating_proj").replace("_proj_bias", "_proj.bias");
+        let name =
+            name.replace(".experts.gate_up_proj", ".switch_mlp.alternating_proj").replace("_proj_bias", "_proj.bias");
         if name.ends_with("_proj") { name.replace(".experts.", ".switch_mlp.") + ".transposed" } else { name }
     };
     files.tensors = files.tensors.into_iter().map(|(name, tensor)| (renamed(name), tensor)).collect();

@@ -16,8 +16,11 @@ fn build(config: &Config) -> Result<Box<dyn Network>> {
     refuse_window(config)?;
     let rotation = Rotation::new(config)?;
     Ok(Box::new(Decoder::new(config, |_| {
-        let mlp: Box<dyn Layer> =
-            if relu::is_sparse(config) { Box::new(relu::ReluMlp::new(config)?) } else { Box::new(GatedMlp::new(config)?) };
+        let mlp: Box<dyn Layer> = if relu::is_sparse(config) {
+            Box::new(relu::ReluMlp::new(config)?)
+        } else {
+            Box::new(GatedMlp::new(config)?)
+        };
         Block::new(config, GroupedAttention::new(config, Heads::new(config, Some(&rotation))?)?, mlp)
     })?))
 }

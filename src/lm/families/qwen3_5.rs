@@ -88,7 +88,10 @@ impl DeltaNet {
         let (key_heads, key_dim) = (config.size("linear_num_key_heads")?, config.size("linear_key_head_dim")?);
         let (heads, dim) = (config.size("linear_num_value_heads")?, config.size("linear_value_head_dim")?);
         let (width, taps) = (config.width()?, config.size("linear_conv_kernel_dim")?);
-        if !heads.is_multiple_of(key_heads) || (heads * dim).saturating_mul(key_dim) > MAX_SIZE || !(2..=64).contains(&taps) {
+        if !heads.is_multiple_of(key_heads)
+            || (heads * dim).saturating_mul(key_dim) > MAX_SIZE
+            || !(2..=64).contains(&taps)
+        {
             let sizes = format!("{heads} value heads of {dim}, {key_heads} key heads of {key_dim} and {taps} taps");
             return Err(Error::Invalid(format!("linear attention with {sizes} is not supported")));
         }
@@ -143,7 +146,8 @@ impl Layer for DeltaNet {
         let (heads, dim, of_keys) = (self.dt_bias.size(), self.norm.weight.size(), self.key_heads * self.key_dim);
         let layers = [&self.in_proj_qkv, &self.in_proj_z, &self.in_proj_b, &self.in_proj_a];
         let [mixed, gate, rate, forgetting] = layers.map(|layer| layer.forward(x).astype(DType::F32));
-        let (parts, by_head) = (self.convolve(&mixed, context).split_at([of_keys, 2 * of_keys], -1), [x.dim(0), x.dim(1), heads, dim]);
+        let (parts, by_head) =
+            (self.convolve(&mixed, context).split_at([of_keys, 2 * of_keys], -1), [x.dim(0), x.dim(1), heads, dim]);
         let inputs = [
             self.by_value_head(&parts[0]) / (self.key_dim as f32).sqrt(),
             self.by_value_head(&parts[1]),
@@ -219,7 +223,8 @@ fn build(config: &Config, mlp: fn(&Config) -> Result<Box<dyn Layer>>) -> Result<
 fn weights(config: &Config, files: Files) -> Result<Weights> {
     let mut weights = config.weights(files)?;
     let is_taps = |name: &str| name.ends_with(".conv1d.weight");
-    let is_offset = weights.iter().any(|(name, taps)| is_taps(name) && matches!(taps.shape()[..], [_, 1, count] if count > 1));
+    let is_offset =
+        weights.iter().any(|(name, taps)| is_taps(name) && matches!(taps.shape()[..], [_, 1, count] if count > 1));
     add_one(&mut weights, |name| is_offset && name.ends_with("norm.weight") && !name.contains(".linear_attn."));
     for (name, weight) in weights.iter_mut().filter(|(_, weight)| weight.shape().iter().product::<usize>() > 0) {
         match weight.shape()[..] {

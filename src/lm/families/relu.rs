@@ -19,7 +19,8 @@ pub fn is_sparse(config: &Config) -> bool {
 /// Whether the down projection can be stored with a row for each neuron, as skipping them needs. A matrix that is
 /// already quantized cannot be transposed without changing it, and an adapter expects the usual one.
 fn is_down_transposed(config: &Config) -> bool {
-    let may_be_quantized = config.is_gguf || !config["quantization"].is_null() || !config["quantization_config"].is_null();
+    let may_be_quantized =
+        config.is_gguf || !config["quantization"].is_null() || !config["quantization_config"].is_null();
     is_sparse(config) && !may_be_quantized && !config.has_adapter
 }
 
@@ -36,7 +37,8 @@ module!(ReluMlp { gate_proj, up_proj, down_proj, down_by_neuron as "down_by_neur
 
 impl ReluMlp {
     pub fn new(config: &Config) -> Result<Self> {
-        let (GatedMlp { gate_proj, up_proj, down_proj, .. }, is_transposed) = (GatedMlp::new(config)?, is_down_transposed(config));
+        let (GatedMlp { gate_proj, up_proj, down_proj, .. }, is_transposed) =
+            (GatedMlp::new(config)?, is_down_transposed(config));
         let down_by_neuron = is_transposed.then(|| down_proj.base.weight.t());
         Ok(Self { gate_proj, up_proj, down_proj: Some(down_proj).filter(|_| !is_transposed), down_by_neuron })
     }
@@ -47,7 +49,9 @@ impl Layer for ReluMlp {
         let gate = self.gate_proj.forward(x);
         let is_few = x.size() <= MAX_SPARSE_TOKENS * x.dim(-1) && self.up_proj.lora.is_none();
         let sparsity = is_few.then(|| Sparsity::new(gate.clone()).threshold(f32::MIN_POSITIVE));
-        let up = sparsity.as_ref().map_or_else(|| self.up_proj.forward(x), |it| x.sparse_matmul(&self.up_proj.base.weight, it));
+        let up = sparsity
+            .as_ref()
+            .map_or_else(|| self.up_proj.forward(x), |it| x.sparse_matmul(&self.up_proj.base.weight, it));
         let hidden = gate.relu() * up;
         match (&self.down_by_neuron, &sparsity) {
             (Some(down), Some(sparsity)) => hidden.sparse_matmul_down(down, sparsity),
@@ -97,7 +101,8 @@ impl Layer for PredictedBlock {
 fn build(config: &Config) -> Result<Box<dyn Network>> {
     let (width, neurons, rotation) = (config.width()?, config.size("intermediate_size")?, Rotation::new(config)?);
     Ok(Box::new(Decoder::new(config, |layer| {
-        let rank = config.with(&json!({ "predictor's rank": config["predictor_ranks"][layer] })).size("predictor's rank")?;
+        let rank =
+            config.with(&json!({ "predictor's rank": config["predictor_ranks"][layer] })).size("predictor's rank")?;
         let threshold = config["sparse_threshold"].as_f64().unwrap_or(0.0) as f32;
         Ok(PredictedBlock {
             input_layernorm: rms_norm(config, width)?,

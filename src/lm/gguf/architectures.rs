@@ -9,8 +9,15 @@ pub fn settings(gguf: &Gguf, common: &Value) -> Parsed<Value> {
     Ok(match gguf.name {
         "llama" | "bamboo" if gguf.has("blk.0.ffn_down_t.weight") => powerinfer(gguf),
         "llama" => {
-            let [has_experts, has_window] = ["expert_count", "attention.sliding_window"].map(|key| !gguf.nonzero(key).is_null());
-            let family = if has_experts { "mixtral" } else if has_window { "mistral" } else { "llama" };
+            let [has_experts, has_window] =
+                ["expert_count", "attention.sliding_window"].map(|key| !gguf.nonzero(key).is_null());
+            let family = if has_experts {
+                "mixtral"
+            } else if has_window {
+                "mistral"
+            } else {
+                "llama"
+            };
             json!({ "model_type": family, "gguf.rope_pairs": true })
         }
         "smollm3" => json!({ "gguf.rope_pairs": true }),
@@ -119,7 +126,11 @@ fn gemma3(gguf: &Gguf, common: &Value) -> Value {
 fn gemma4(gguf: &Gguf, common: &Value) -> Parsed<Value> {
     let kinds = layer_types(&gguf.key("attention.sliding_window_pattern"), "sliding_attention");
     let sliding_dim = gguf.key("attention.key_length_swa");
-    require("setting rope.dimension_count_swa =", &gguf.key("rope.dimension_count_swa"), std::slice::from_ref(&sliding_dim))?;
+    require(
+        "setting rope.dimension_count_swa =",
+        &gguf.key("rope.dimension_count_swa"),
+        std::slice::from_ref(&sliding_dim),
+    )?;
     let of_layer = |layer: usize| {
         let own = |key: &str| Some(gguf.key(key)).map(|value| value.get(layer).cloned().unwrap_or(value));
         let head_dim = if kinds[layer] == "sliding_attention" { &sliding_dim } else { &common["head_dim"] };

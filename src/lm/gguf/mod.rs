@@ -49,6 +49,7 @@ pub fn architecture(files: &Files) -> Option<&str> {
 struct Gguf<'a> {
     name: &'a str,
     files: &'a Files,
+    is_header_only: bool,
 }
 
 impl Gguf<'_> {
@@ -78,7 +79,7 @@ impl Gguf<'_> {
         };
         let mut numbers = vec![0f32; len];
         tensor.read(0, bytemuck::cast_slice_mut(&mut numbers)).map_err(|error| error.to_string())?;
-        Ok(numbers.into())
+        Ok(numbers.into_iter().map(|x| if self.is_header_only { 1.0 } else { x }).collect())
     }
 
     /// Refuses the keys that would change the result, and that the network does not apply.
@@ -112,8 +113,10 @@ impl Gguf<'_> {
 
     /// As llama.cpp reads it, a factor without a type is linear.
     fn rope(&self) -> Parsed<Value> {
-        let factor = if self.key("rope.scaling.factor").is_null() { "rope.scale_linear" } else { "rope.scaling.factor" };
-        let mut rope: Value = ROPE_KEYS.iter().map(|&(ours, theirs)| (ours, self.key(&format!("rope.scaling.{theirs}")))).collect();
+        let factor =
+            if self.key("rope.scaling.factor").is_null() { "rope.scale_linear" } else { "rope.scaling.factor" };
+        let mut rope: Value =
+            ROPE_KEYS.iter().map(|&(ours, theirs)| (ours, self.key(&format!("rope.scaling.{theirs}")))).collect();
         rope["rope_type"] = self.key("rope.scaling.type").as_str().unwrap_or("linear").into();
         rope["factor"] = self.nonzero(factor).as_f64().unwrap_or(1.0).into();
         rope["divisors"] = self.list("rope_freqs.weight")?;
@@ -122,8 +125,10 @@ impl Gguf<'_> {
 }
 
 /// The settings of the model in `files`, whose architecture is called `name`.
-pub fn config(name: &str, files: &Files) -> Parsed<Value> {
-    let gguf = Gguf { name, files };
+///
+/// If the file `is_header_only`, the settings that it has in tensors are stand-ins.
+pub fn config(name: &str, files: &Files, is_header_only: bool) -> Parsed<Value> {
+    let gguf = Gguf { name, files, is_header_only };
     if !gguf.has("token_embd.weight") {
         return Err("it has no token_embd.weight".into());
     }

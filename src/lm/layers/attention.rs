@@ -107,8 +107,8 @@ impl GroupedAttention {
     /// A layer around `heads`, whose projections have a bias if the config has `attention_bias`.
     pub fn new(config: &Config, heads: Heads) -> Result<Self> {
         let (width, has_bias) = (config.width()?, config.flag("attention_bias")?);
-        let [q_proj, k_proj, v_proj] =
-            [heads.count, heads.kv_count, heads.kv_count].map(|count| linear(config, width, count * heads.dim, has_bias));
+        let [q_proj, k_proj, v_proj] = [heads.count, heads.kv_count, heads.kv_count]
+            .map(|count| linear(config, width, count * heads.dim, has_bias));
         Ok(Self { q_proj, k_proj, v_proj, o_proj: linear(config, heads.count * heads.dim, width, has_bias), heads })
     }
 }

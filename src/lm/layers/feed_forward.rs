@@ -71,11 +71,13 @@ module!(Mixture { gate, switch_mlp });
 impl Mixture {
     /// `num_experts` experts of `moe_intermediate_size` or else `intermediate_size`, with renormalized weights.
     pub fn new(config: &Config) -> Result<Self> {
-        let (width, count, chosen) = (config.width()?, config.size("num_experts")?, config.size("num_experts_per_tok")?);
+        let (width, count, chosen) =
+            (config.width()?, config.size("num_experts")?, config.size("num_experts_per_tok")?);
         if chosen > count || count > 4096 {
             return Err(Error::Invalid(format!("choosing {chosen} of {count} experts is not supported")));
         }
-        let hidden = config.optional_size("moe_intermediate_size")?.map_or_else(|| config.size("intermediate_size"), Ok);
+        let hidden =
+            config.optional_size("moe_intermediate_size")?.map_or_else(|| config.size("intermediate_size"), Ok);
         Ok(Self {
             gate: Linear::new(&config.key(), width, count),
             switch_mlp: SwitchGlu::new(&config.key(), width, hidden?, count),

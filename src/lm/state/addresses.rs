@@ -51,7 +51,8 @@ impl PageTable {
         let width = all.iter().map(|pages| pages.numbers.len()).fold(4, usize::max).next_power_of_two();
         let table = all.iter().flat_map(|pages| pages.numbers.iter().copied().chain(std::iter::repeat(0)).take(width));
         let places = rows.iter().zip(&all).flat_map(|(row, pages)| {
-            let place = |token: usize| pages.numbers[token / PAGE_SIZE - pages.first] as usize * PAGE_SIZE + token % PAGE_SIZE;
+            let place =
+                |token: usize| pages.numbers[token / PAGE_SIZE - pages.first] as usize * PAGE_SIZE + token % PAGE_SIZE;
             (row.before.len..row.after.len).map(move |token| place(token) as u32)
         });
         Self {
@@ -66,7 +67,8 @@ impl Addresses {
     pub(super) fn new(device: &Device, layout: &Layout, rows: &[Row]) -> Self {
         let full = &rows[0].after.pages[Kind::Full as usize].numbers;
         let is_in_order = rows.len() == 1 && full.iter().copied().eq(0..full.len() as u32);
-        let slot = |state: &Snapshot| state.pages[Kind::Recurrent as usize].numbers.first().map_or(0, |&page| page as usize);
+        let slot =
+            |state: &Snapshot| state.pages[Kind::Recurrent as usize].numbers.first().map_or(0, |&page| page as usize);
         Self {
             positions: each(device, rows, |row| row.before.len),
             full: (layout.has(Kind::Full) && !is_in_order).then(|| PageTable::new(device, rows, Kind::Full)),

@@ -76,7 +76,8 @@ impl Pool {
 
         let sequence = &self.sequences[id];
         let least = sequence.computed() + MIN_SHARED_TOKENS;
-        let others = self.sequences.values().filter(|other| least <= most.min(other.computed()) && other.is_long == is_long);
+        let others =
+            self.sequences.values().filter(|other| least <= most.min(other.computed()) && other.is_long == is_long);
         let shared = others.map(|other| {
             let common = other.tokens.iter().zip(&sequence.tokens[..most]).take_while(|(a, b)| a == b).count();
             other.best_within(common, layout)
@@ -95,9 +96,14 @@ impl Pool {
     /// Refuses a sequence of `len` tokens if its keys and values alone would pass the limit.
     pub fn check_fits(&self, len: usize) -> Result<()> {
         let layout = &self.store.layout;
-        let bytes = Kind::ALL.map(|kind| layout.needed_pages(kind, len).len() as u64 * layout.page_bytes(kind)).iter().sum::<u64>();
+        let bytes = Kind::ALL
+            .map(|kind| layout.needed_pages(kind, len).len() as u64 * layout.page_bytes(kind))
+            .iter()
+            .sum::<u64>();
         match self.max_bytes.filter(|&limit| bytes > limit) {
-            Some(limit) => Err(Error::Invalid(format!("{len} tokens need {bytes} bytes of cache, and the limit is {limit}"))),
+            Some(limit) => {
+                Err(Error::Invalid(format!("{len} tokens need {bytes} bytes of cache, and the limit is {limit}")))
+            }
             None => Ok(()),
         }
     }
@@ -130,7 +136,10 @@ impl Pool {
     /// The pages of `kind` that some sequence holds, in order.
     fn used(&self, kind: Kind) -> Vec<u32> {
         let mut is_used = vec![false; self.store.capacity(kind)];
-        self.sequences.values().flat_map(|sequence| sequence.pages(kind)).for_each(|page| is_used[page as usize] = true);
+        self.sequences
+            .values()
+            .flat_map(|sequence| sequence.pages(kind))
+            .for_each(|page| is_used[page as usize] = true);
         (0..is_used.len() as u32).filter(|&page| is_used[page as usize]).collect()
     }
 
@@ -164,7 +173,9 @@ impl Pool {
             let ample = (needed + if kind == Kind::Full { promised } else { 0 }).next_power_of_two().max(FIRST_PAGES);
             if needed > old || 4 * ample <= old { ample } else { old }
         });
-        let bytes = |pages: [usize; 3]| Kind::ALL.map(|kind| pages[kind as usize] as u64 * layout.page_bytes(kind)).iter().sum::<u64>();
+        let bytes = |pages: [usize; 3]| {
+            Kind::ALL.map(|kind| pages[kind as usize] as u64 * layout.page_bytes(kind)).iter().sum::<u64>()
+        };
         if let Some(limit) = self.max_bytes.filter(|&limit| bytes(new) > limit) {
             if bytes(needed) > limit {
                 return Err(Error::OutOfMemory { bytes: bytes(more), live: bytes(needed) - bytes(more) });
@@ -172,7 +183,8 @@ impl Pool {
             new = needed.map(|pages| (pages as u128 * u128::from(limit) / u128::from(bytes(needed))) as usize);
         }
         // Those that shrink go first.
-        let mut changed = Vec::from_iter(Kind::ALL.into_iter().filter(|&kind| new[kind as usize] != old[kind as usize]));
+        let mut changed =
+            Vec::from_iter(Kind::ALL.into_iter().filter(|&kind| new[kind as usize] != old[kind as usize]));
         changed.sort_by_key(|&kind| new[kind as usize] > old[kind as usize]);
         changed.into_iter().try_for_each(|kind| {
             let (needed, new) = (needed[kind as usize], new[kind as usize]);
@@ -200,7 +212,8 @@ impl Pool {
     /// Gives the sequences `ids` the pages for `count` more tokens each. A `spare` row is one more, which starts anew.
     fn prepare(&mut self, ids: &[SequenceId], count: usize, spare: bool) -> Result<Vec<Row>> {
         let rows = Vec::from_iter(ids.iter().copied().map(Some).chain(spare.then_some(None)));
-        let copies = Kind::ALL.map(|kind| Vec::from_iter(rows.iter().map(|id| id.is_some_and(|id| self.must_copy_last_page(id, kind)))));
+        let copies = Kind::ALL
+            .map(|kind| Vec::from_iter(rows.iter().map(|id| id.is_some_and(|id| self.must_copy_last_page(id, kind)))));
         let more = Kind::ALL.map(|kind| {
             let new = rows.iter().map(|id| self.new_pages(kind, id.map_or(0, |id| self.computed(id)), count));
             new.zip(&copies[kind as usize]).map(|(new, &is_copied)| new + usize::from(is_copied)).sum()
@@ -212,12 +225,18 @@ impl Pool {
         self.make_room(more, unread.sum())?;
 
         let row = |id: &Option<SequenceId>| {
-            let (before, is_long) = id.map(|id| (self.sequences[id].current(), self.sequences[id].is_long)).unwrap_or_default();
-            Row { after: Snapshot { len: before.len + count, is_landmark: count > 1, ..before.clone() }, before, is_long }
+            let (before, is_long) =
+                id.map(|id| (self.sequences[id].current(), self.sequences[id].is_long)).unwrap_or_default();
+            Row {
+                after: Snapshot { len: before.len + count, is_landmark: count > 1, ..before.clone() },
+                before,
+                is_long,
+            }
         };
         let mut rows = Vec::from_iter(rows.iter().map(row));
         for kind in Kind::ALL {
-            let (mut free, mut from, mut to) = (self.free(kind, more[kind as usize]).into_iter(), Vec::new(), Vec::new());
+            let (mut free, mut from, mut to) =
+                (self.free(kind, more[kind as usize]).into_iter(), Vec::new(), Vec::new());
             for (Row { before, after, .. }, &is_copied) in rows.iter_mut().zip(&copies[kind as usize]) {
                 let pages = &mut after.pages[kind as usize].numbers;
                 if is_copied {

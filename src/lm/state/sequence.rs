@@ -16,10 +16,6 @@ pub struct Pages {
 }
 
 impl Pages {
-    pub fn end(&self) -> usize {
-        self.first + self.numbers.len()
-    }
-
     /// The sequence's pages in `range`, if these are among them.
     fn only(&self, range: Range<usize>) -> Option<Self> {
         let numbers = self.numbers.get(range.start.checked_sub(self.first)?..range.end - self.first)?;
@@ -43,7 +39,8 @@ impl Snapshot {
         if len > self.len || len < self.len && layout.has(Kind::Recurrent) {
             return None;
         }
-        let [full, window, recurrent] = Kind::ALL.map(|kind| self.pages[kind as usize].only(layout.needed_pages(kind, len)));
+        let [full, window, recurrent] =
+            Kind::ALL.map(|kind| self.pages[kind as usize].only(layout.needed_pages(kind, len)));
         Some(Self { len, pages: [full?, window?, recurrent?], is_landmark: self.is_landmark })
     }
 }

@@ -79,7 +79,9 @@ impl Store {
     /// Keeps only these `pages` of `kind`, which become the first of `capacity`.
     pub fn shrink(&mut self, kind: Kind, pages: &[u32], capacity: usize) {
         let places = self.places(kind, pages);
-        self.replace_each(kind, |array| array.take(&places, 2).pad(2, 0, (capacity - pages.len()) * kind.page_size(), 0));
+        self.replace_each(kind, |array| {
+            array.take(&places, 2).pad(2, 0, (capacity - pages.len()) * kind.page_size(), 0)
+        });
         self.capacity[kind as usize] = capacity;
     }
 

@@ -10,7 +10,7 @@ use jiff::fmt::strtime::{BrokenDownTime, Config, PosixCustom};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind, Value, context};
-use std::collections::BTreeMap;
+use serde_json::{Map, Value as Json};
 use std::io::Write;
 
 const MAX_SOURCE_BYTES: usize = 1 << 20;
@@ -34,7 +34,8 @@ const MAX_OWN_BYTES: usize = 1 << 24;
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct ChatTemplate {
     source: String,
-    special_tokens: BTreeMap<String, String>,
+    /// What it sees beside the messages.
+    variables: Map<String, Json>,
 }
 
 /// Text that refuses to grow past a limit.
@@ -90,7 +91,20 @@ impl ChatTemplate {
     /// The template `source`, which sees the texts of `special_tokens` under their names, such as `bos_token`.
     pub fn new(source: &str, special_tokens: impl IntoIterator<Item = (String, String)>) -> Self {
         let source = source.replace("\r\n", "\n").replace('\r', "\n");
-        Self { source, special_tokens: special_tokens.into_iter().collect() }
+        let usual = [("add_generation_prompt", true.into()), ("tools", Json::Null), ("documents", Json::Null)];
+        let tokens = special_tokens.into_iter().map(|(name, text)| (name, text.into()));
+        Self { source, variables: tokens.chain(usual.map(|(name, value)| (name.to_owned(), value))).collect() }
+    }
+
+    /// The same template, which also sees `arguments`, such as `tools` or `enable_thinking`.
+    pub fn with_arguments(mut self, arguments: Map<String, Json>) -> Self {
+        self.variables.extend(arguments);
+        self
+    }
+
+    /// Whether its source has `text`, as one that describes tools has the word `tools`.
+    pub fn mentions(&self, text: &str) -> bool {
+        self.source.contains(text)
     }
 
     /// The prompt that asks for the turn after `messages`.
@@ -115,13 +129,7 @@ impl ChatTemplate {
     fn render_to(&self, messages: &[Message], text: &mut Bounded) -> Result<(), minijinja::Error> {
         let mut jinja = environment()?;
         jinja.set_fuel(Some(FUEL + FUEL_PER_MESSAGE * messages.len() as u64));
-        let variables = context! {
-            messages => Serde(messages),
-            add_generation_prompt => true,
-            tools => (),
-            documents => (),
-            ..Value::from(Serde(&self.special_tokens))
-        };
+        let variables = context! { messages => Serde(messages), ..Value::from(Serde(&self.variables)) };
         let source = without_generation_tags(&jinja, self.source.clone());
         jinja.template_from_str(&source)?.render_captured_to(variables, text).map(drop)
     }

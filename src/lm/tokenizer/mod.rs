@@ -1,7 +1,12 @@
 //! Text to tokens and back.
 
+mod chat;
+mod encoder;
 pub(super) mod folder;
 pub(super) mod gguf;
+mod vocabulary;
+
+pub use chat::Message;
 
 use super::ChatTemplate;
 use crate::checkpoint::{self, companion};
@@ -14,6 +19,7 @@ use tokenizers::{DecodeOptions, EncodeOptions, Override};
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     parts: Parts,
+    special: vocabulary::Special,
 }
 
 /// What a model's files say about its tokenizer.
@@ -28,8 +34,6 @@ struct Parts {
     last: Option<u32>,
     /// Whether a special token's text is encoded like any other text.
     splits_special_tokens: bool,
-    /// Whether a message must not be able to put a special token in the prompt.
-    guards_special_tokens: bool,
 }
 
 /// An entry of `added_tokens` for `token`, which may leave out how it is matched.
@@ -39,23 +43,6 @@ fn added_token(id: u64, token: &Value, is_special: bool) -> Value {
         "id": id, "content": token["content"], "special": is_special, "normalized": flag("normalized", !is_special),
         "single_word": flag("single_word", false), "lstrip": flag("lstrip", false), "rstrip": flag("rstrip", false),
     })
-}
-
-/// One turn of a conversation.
-#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
-#[non_exhaustive]
-pub struct Message {
-    /// `system`, `user` or `assistant`.
-    pub role: String,
-    /// What is said.
-    pub content: String,
-}
-
-impl Message {
-    /// What `role` says.
-    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        Self { role: role.into(), content: content.into() }
-    }
 }
 
 fn invalid(error: impl ToString) -> Error {
@@ -89,8 +76,9 @@ impl Tokenizer {
     }
 
     fn build(mut parts: Parts, file: &Path) -> Result<Self> {
+        let special = vocabulary::Special::new(&parts.json).map_err(|error| Error::file(file, error))?;
         let inner = tokenizers::from_str(&parts.json.take().to_string()).map_err(|error| Error::file(file, error))?;
-        Ok(Self { inner, parts })
+        Ok(Self { inner, parts, special })
     }
 
     fn ids(&self, text: &str, add_special_tokens: bool, splits_special_tokens: bool) -> Result<Vec<u32>> {
@@ -107,37 +95,12 @@ impl Tokenizer {
 
     /// The tokens of `text`, with the special tokens that the model expects around a text.
     pub fn encode_document(&self, text: &str) -> Result<Vec<u32>> {
-        let Parts { first, last, splits_special_tokens, .. } = self.parts;
+        self.document(text, self.parts.splits_special_tokens)
+    }
+
+    fn document(&self, text: &str, splits_special_tokens: bool) -> Result<Vec<u32>> {
+        let Parts { first, last, .. } = self.parts;
         Ok(first.into_iter().chain(self.ids(text, true, splits_special_tokens)?).chain(last).collect())
-    }
-
-    /// The tokens that ask the model for the next turn of a conversation.
-    ///
-    /// A model without a chat template gets the contents one after another, with its usual special tokens.
-    pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
-        self.encode_chat_with(messages, ChatTemplate::render)
-    }
-
-    /// As [`Tokenizer::encode_chat`], with `render` in the place of [`ChatTemplate::render`].
-    pub fn encode_chat_with(
-        &self,
-        messages: &[Message],
-        render: impl FnOnce(&ChatTemplate, &[Message]) -> Result<String>,
-    ) -> Result<Vec<u32>> {
-        for Message { content, .. } in messages.iter().filter(|_| self.parts.guards_special_tokens) {
-            if self.ids(content, false, false)? != self.ids(content, false, true)? {
-                return Err(invalid("a message has the text of a special token, which this model's tokenizer forbids"));
-            }
-        }
-        let Some(template) = self.parts.template.as_ref() else {
-            return self.encode_document(&Vec::from_iter(messages.iter().map(|message| &*message.content)).join("\n"));
-        };
-        let mut ids = self.encode(&render(template.as_ref().map_err(Error::clone)?, messages)?)?;
-        // A GGUF file's template may count on the first token being added for it.
-        if let Some(first) = self.parts.first.filter(|first| ids.first() != Some(first)) {
-            ids.insert(0, first);
-        }
-        Ok(ids)
     }
 
     /// The text of `ids`, special tokens included.
