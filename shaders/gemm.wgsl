@@ -6,6 +6,8 @@
 //
 // With matrix units, the operands are f16 and each of ACROSS x DOWN subgroups takes a block of fragments, whose side is
 // FRAGMENT. Without them, that is 0, the operands are f32, and each of 16 x 16 threads has a block in its registers.
+// There are threads enough for the largest subgroups that the driver may choose. If it chooses smaller ones, it
+// HAS_SPARE_SUBGROUPS, and several share a block: each takes every `sharers`th column of its fragments.
 //
 // A tile nearly always takes one pass over its operands. It takes more if that pass finds values that do not fit in
 // f16, as `gemm_scaling.wgsl` describes, or if the left operand is a cotangent and the right one is not finite. Then
@@ -69,8 +71,17 @@ fn matrix_of(band: u32) -> u32 {
 fn main(
     @builtin(workgroup_id) group: vec3u,
     @builtin(local_invocation_index) thread: u32,
-    @if(FRAGMENT > 0u) { @builtin(subgroup_id) subgroup: u32, }
+    @if(FRAGMENT > 0u) { @builtin(subgroup_id) own_subgroup: u32, @builtin(num_subgroups) subgroups: u32, }
 ) {
+    @if(FRAGMENT > 0u && HAS_SPARE_SUBGROUPS) {
+        let sharers = min(subgroups / (ACROSS * DOWN), BLOCK_COLUMNS);
+        let sharer = own_subgroup / (ACROSS * DOWN);
+        let subgroup = own_subgroup % (ACROSS * DOWN);
+    } @else @if(FRAGMENT > 0u) {
+        let sharers = 1u;
+        let sharer = 0u;
+        let subgroup = own_subgroup;
+    }
     let band = (size::first + group.x) / size::strips;
     let first_column = (size::first + group.x) % size::strips * COLUMNS;
     let first_row = output_row(band, 0u);
@@ -123,7 +134,7 @@ fn main(
                 @if(left::IS_WATCHED) if is_scaled { left::stage_band(left_slots, step); }
 
                 @if(FRAGMENT > 0u)
-                if !HAS_SPARE_SUBGROUPS || subgroup < ACROSS * DOWN {
+                if sharer < sharers {
                     const ELEMENTS = left::QUAD_ELEMENTS;
                     let first_left = subgroup / ACROSS * (BLOCK_ROWS * FRAGMENT * PITCH);
                     let first_right = ROWS * PITCH + subgroup % ACROSS * (BLOCK_COLUMNS * FRAGMENT * PITCH);
@@ -134,10 +145,12 @@ fn main(
                             a[i] = coopLoadT<Left>(&staged[at], PITCH * ELEMENTS);
                         }
                         @unroll for (var j = 0u; j < BLOCK_COLUMNS; j++) {
-                            let at = (first_right + (j * FRAGMENT * PITCH + k)) * ELEMENTS;
-                            let b = coopLoad<Right>(&staged[at], PITCH * ELEMENTS);
-                            @unroll for (var i = 0u; i < BLOCK_ROWS; i++) {
-                                sums[i][j] = coopMultiplyAdd(a[i], b, sums[i][j]);
+                            if j * sharers < BLOCK_COLUMNS {
+                                let at = (first_right + ((j * sharers + sharer) * FRAGMENT * PITCH + k)) * ELEMENTS;
+                                let b = coopLoad<Right>(&staged[at], PITCH * ELEMENTS);
+                                @unroll for (var i = 0u; i < BLOCK_ROWS; i++) {
+                                    sums[i][j] = coopMultiplyAdd(a[i], b, sums[i][j]);
+                                }
                             }
                         }
                     }
@@ -180,9 +193,9 @@ fn main(
         @if(FRAGMENT > 0u) {
             var own_cell = 0u;
             for (var cell = 0u; cell < BLOCK && (is_last || is_scaled); cell++) {
-                if subgroup < ACROSS * DOWN {
+                if subgroup < ACROSS * DOWN && cell % sharers == sharer {
                     let at = subgroup * FRAGMENT * FRAGMENT;
-                    switch cell {
+                    switch cell - cell % BLOCK_COLUMNS + cell % BLOCK_COLUMNS / sharers {
                         @unroll for (var i = 0u; i < BLOCK; i++) {
                             case i { coopStoreT(sums[i / BLOCK_COLUMNS][i % BLOCK_COLUMNS], &finished[at], FRAGMENT); }
                         }

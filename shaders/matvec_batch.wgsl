@@ -7,8 +7,8 @@
 // A set of MEMBERS threads has COLUMNS columns of each matrix. At each step a thread unpacks one chunk of each column,
 // and uses it for all the rows.
 //
-// The host guarantees that subgroups have exactly LANES threads, at least 8, and that a row is a whole number of
-// chunks.
+// A subgroup here is a cluster of `lanes.wgsl`. The host guarantees that LANES is at least 8, and that a row is a whole
+// number of chunks.
 
 const NONE = 0xffffffffu;
 const SETS = THREADS / MEMBERS;
@@ -37,13 +37,13 @@ fn band_at(band: u32, slot: u32) -> Band {
         let base = 0u;
         let listed = select(NONE, band * 8u + slot, band * 8u + slot < size::rows);
     }
-    let count = countOneBits(subgroupBallot(listed != NONE).x & 0xffu);
+    let count = countOneBits(lanes::ballot(listed != NONE).x & 0xffu);
     if count == 0u { return Band(); }
     // The rows after the first go into blocks of 1, 2 and 4 slots, each full or unused, so that few branches part them.
     let block = 1u << firstLeadingBit(slot | 1u);
-    let taken = subgroupShuffle(listed, ((count - 1u) & (block - 1u)) + slot + 1u - block);
+    let taken = lanes::shuffle(listed, ((count - 1u) & (block - 1u)) + slot + 1u - block);
     let row = select(NONE, taken, (slot == 0u) | (((count - 1u) & block) != 0u));
-    return Band(count, base, row, fused::source(select(row, subgroupShuffle(listed, 0u), row == NONE)));
+    return Band(count, base, row, fused::source(select(row, lanes::shuffle(listed, 0u), row == NONE)));
 }
 
 // What one thread takes of the weights.
@@ -138,7 +138,7 @@ fn store_totals(sums: Sums, share: Share, slot_row: u32) {
     }
     var rows: array<u32, OWN_ROWS>;
     @unroll for (var i = 0u; i < OWN_ROWS; i++) {
-        rows[i] = subgroupShuffle(slot_row, share.member * OWN_ROWS + i);
+        rows[i] = lanes::shuffle(slot_row, share.member * OWN_ROWS + i);
     }
     @unroll for (var i = 0u; i < COLUMNS * OWN_ROWS; i++) {
         const ROW = i % OWN_ROWS;
@@ -154,9 +154,13 @@ fn store_totals(sums: Sums, share: Share, slot_row: u32) {
 @compute @workgroup_size(THREADS)
 fn main(
     @builtin(workgroup_id) group: vec3u,
-    @builtin(subgroup_id) subgroup: u32,
-    @builtin(subgroup_invocation_id) lane: u32,
+    @builtin(subgroup_id) real_subgroup: u32,
+    @builtin(subgroup_invocation_id) real_lane: u32,
+    @builtin(subgroup_size) real_size: u32,
 ) {
+    let place = lanes::enter(real_subgroup, real_lane, real_size);
+    let subgroup = place.x;
+    let lane = place.y;
     let thread = subgroup * LANES + lane;
     let unit = size::first + group.x;
     let band = band_at(unit / size::strips, lane % 8u);
@@ -166,7 +170,7 @@ fn main(
     let share = Share(band.base, unit % size::strips * COLUMNS * SETS + own_set, thread / SPACING % MEMBERS);
     var sources: array<u32, ROUNDS>;
     @unroll for (var i = 0u; i < ROUNDS; i++) {
-        sources[i] = subgroupShuffle(band.source, min((i * THREADS + thread) / SLAB_PIECES, 7u));
+        sources[i] = lanes::shuffle(band.source, min((i * THREADS + thread) / SLAB_PIECES, 7u));
     }
     var next = fetch_step(share, 0u);
     if thread == 0u { atomicStore(&slots_with_outliers, 0u); }
@@ -201,8 +205,8 @@ fn main(
 
     for (var slots = atomicLoad(&slots_with_outliers); slots != 0u; slots &= slots - 1u) {
         let slot = firstTrailingBit(slots);
-        let source = subgroupShuffle(band.source, slot);
-        if subgroupShuffle(band.row, slot) != NONE { redo_in_floats(&sums, share, slot, source); }
+        let source = lanes::shuffle(band.source, slot);
+        if lanes::shuffle(band.row, slot) != NONE { redo_in_floats(&sums, share, slot, source); }
     }
     store_totals(sums, share, band.row);
 }

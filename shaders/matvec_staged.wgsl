@@ -4,8 +4,8 @@
 // is the result of a norm, every workgroup works that out for itself, which saves a dispatch. Then each subgroup works
 // through its share of whole rows, ROWS at a time, with UNROLL chunks of each in flight in a lane.
 //
-// The host guarantees that subgroups have exactly LANES threads, that a share is at most that or 32, and that a row is
-// a whole number of chunks. Segments, pairs, masks and routing are as in `matvec.wgsl`.
+// A subgroup here is a cluster of `lanes.wgsl`. The host guarantees that a share is at most LANES or 32, and that a row
+// is a whole number of chunks. Segments, pairs, masks and routing are as in `matvec.wgsl`.
 
 const SUBGROUPS = THREADS / LANES;
 // The chunks of a row that one lane takes, and the trips of the main loop that it takes them in.
@@ -35,7 +35,7 @@ struct Share {
     // Deals the kept rows out evenly, since a workgroup takes as long as its busiest subgroup. Gives this one's count.
     fn deal_rows(vector: u32, first_row: u32, subgroup: u32, lane: u32) -> u32 {
         let is_kept = fused::keeps(vector, min(first_row + min(lane, size::share - 1u), size::rows - 1u));
-        let kept_bits = subgroupBallot(is_kept).x & (0xffffffffu >> (32u - size::share));
+        let kept_bits = lanes::ballot(is_kept).x & (0xffffffffu >> (32u - size::share));
         if lane == 0u { kept_counts[subgroup] = countOneBits(kept_bits); }
         workgroupBarrier();
         var all_kept = 0u;
@@ -120,7 +120,7 @@ fn multiply(share: Share, lane: u32, first_chunks: InFlight) -> Results {
         if ends_rows {
             @unroll for (var line = 0u; line < LINES; line++) {
                 const M = line % MATRICES;
-                results[M] = select(results[M], subgroupAdd(sums[line]), lane == place + line / MATRICES);
+                results[M] = select(results[M], lanes::sum(sums[line]), lane == place + line / MATRICES);
                 sums[line] = 0.0;
             }
         }
@@ -141,7 +141,7 @@ fn multiply(share: Share, lane: u32, first_chunks: InFlight) -> Results {
             let c = trip % STEPS * LANES + lane;
             @unroll for (var m = 0u; m < MATRICES; m++) {
                 let term = dots[m]::in_floats(weight_row(share, place), min(c, CHUNKS - 1u), source);
-                results[m] += select(0.0, subgroupAdd(select(0.0, term, c < CHUNKS)), lane == place);
+                results[m] += select(0.0, lanes::sum(select(0.0, term, c < CHUNKS)), lane == place);
             }
         }
         return results;

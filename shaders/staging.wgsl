@@ -108,11 +108,11 @@ fn has_outliers(units: Units) -> bool {
     @unroll for (var i = 0u; i < LANE_UNITS; i++) {
         own = max(own, units[i]);
     }
-    let largest = subgroupMax(own);
+    let largest = lanes::largest(own);
     let least_large = max(largest, (OUTLIER_GAP + 1u) << 23u) - (OUTLIER_GAP << 23u);
     var large = vec4u();
     @unroll for (var i = 0u; i < LANE_UNITS; i++) {
-        large += countOneBits(subgroupBallot(units[i] >= least_large));
+        large += countOneBits(lanes::ballot(units[i] >= least_large));
     }
     let count = dot(large, vec4u(vec4u(0u, 32u, 64u, 96u) < vec4u(LANES)));
     return count <= 8u || largest > (203u << 23u) || (largest < (33u << 23u) && largest > LEAST_NORMAL_BITS);

@@ -32,6 +32,9 @@ mod array;
 pub mod checkpoint;
 mod compile;
 mod error;
+#[cfg(test)]
+#[path = "../tests/fast_math/mod.rs"]
+mod fast_math;
 pub mod fft;
 mod graph;
 mod ir;

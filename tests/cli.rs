@@ -49,7 +49,9 @@ fn devices_lists_adapters_or_says_what_to_install() {
 
 #[test]
 fn the_self_check_passes_and_names_the_adapter() {
-    let report = json(&["devices", "--check"]);
+    let report = json(&["devices", "--check", "--bench"]);
+    let timings = report["timings"].as_array().unwrap();
+    assert!(timings.len() > 10 && timings.iter().all(|timing| timing["value"].as_f64() > Some(0.0)), "{report}");
     let checks = report["checks"].as_array().unwrap();
     assert!(checks.len() > 15 && checks.iter().all(|check| check["error"].is_null()), "{report}");
     assert_eq!(report["adapter"]["name"], json(&["devices"])[0]["name"]);

@@ -19,16 +19,21 @@ jobs:
         with:
           components: clippy, rustfmt
       - run: .ci/run
-      - run: cargo xtask cross
       - run: cargo xtask package
 
+  # An Apple silicon runner. It is a virtual machine, whose GPU has fewer features than a Mac's.
   macos:
-    runs-on: macos-latest
+    runs-on: macos-15
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - uses: dtolnay/rust-toolchain@stable
-      - run: cargo run --all-features -- devices --check
+        with:
+          components: clippy
+      - run: cargo clippy --locked --all-targets --all-features -- -D warnings
+      - run: cargo run --all-features -- devices --check --bench
+      # Whatever the report says, the suite tells more.
       - run: cargo xtask test
+        if: ${{ !cancelled() }}
       - run: cargo xtask test-models
       - run: cargo xtask fuzz 20

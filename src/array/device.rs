@@ -2,8 +2,8 @@
 
 use super::evaluate::{Data, Engine};
 use crate::graph::Arena;
-use crate::plan::{Caps, Target};
-use crate::runtime::{self, Connection, Gpu, Runner, TuningFile, lock};
+use crate::plan::{Caps, Target, TuningProfile};
+use crate::runtime::{self, Connection, Gpu, Runner, System, TuningFile, lock};
 use crate::{Adapter, Array, Counters, Error, Fault, Memory, Options, Profile, Result};
 use std::fmt;
 use std::ops::{Deref, DerefMut};
@@ -81,11 +81,17 @@ impl Device {
         }
         caps.max_workgroups = caps.max_workgroups.min(options.max_workgroups.unwrap_or(u32::MAX).max(1).into());
         let adapter = connection.describe(caps.max_buffer_bytes);
-        let gpu = Gpu::new(connection, &caps);
+        let (system, is_tested) = (System::of(&connection.device), connection.is_tested());
+        let gpu = Gpu::new(connection, &caps, system);
+        if !is_tested {
+            let unchecked = Self::assemble(gpu.sibling(), Target::new(caps), adapter.clone(), None)?;
+            caps = unchecked.trusted_caps(options.tuning_folder.as_deref())?;
+        }
         gpu.set_cap(options.pool_cap);
         gpu.set_budget(options.memory_budget);
         let tuning_file = options.tuning_folder.map(|folder| TuningFile::new(&folder, &adapter, &caps));
-        let profile = tuning_file.as_ref().and_then(TuningFile::load).unwrap_or_default();
+        let profile = tuning_file.as_ref().and_then(|file| file.load(caps.class));
+        let profile = profile.unwrap_or_else(|| TuningProfile::built_in(caps.class));
         Self::assemble(
             gpu,
             Target { caps, profile, overrides: options.tuning, fuse: options.fuse },

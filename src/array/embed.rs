@@ -2,7 +2,7 @@
 
 use super::evaluate::{Data, Stored};
 use super::{Array, Device, Options, count};
-use crate::runtime::{Connection, USEFUL, check_fits, useful_limits};
+use crate::runtime::{Connection, check_fits, useful_features, useful_limits};
 use crate::{DType, Error, Result};
 use std::sync::Arc;
 
@@ -41,7 +41,7 @@ impl Device {
     /// It also uses `EXPERIMENTAL_COOPERATIVE_MATRIX`, for large products of half types, if the device has it. That one
     /// is not listed here, because only `unsafe` code can request it.
     pub fn wanted_features(adapter: &wgpu::Adapter) -> wgpu::Features {
-        adapter.features() & USEFUL
+        useful_features(adapter, None)
     }
 
     /// WebGPU's default limits, with those that lazuli gains from raised as far as `adapter` allows.

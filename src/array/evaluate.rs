@@ -133,6 +133,20 @@ impl Device {
         compile::plan(&snapshot.function, &roles(&snapshot)?, target)
     }
 
+    /// The plan for an `array` of which nothing is on the GPU yet, with its inputs and the number of the output
+    /// that is the array.
+    #[cfg(test)]
+    pub(crate) fn plan_with_inputs(&self, array: &Array, target: &Target) -> Result<(Plan, Vec<Input>, usize)> {
+        let Snapshot { function, ids, inputs, offsets } = self.snapshot(&[array.id()], target)?;
+        let output = function.results.iter().position(|&result| ids[result] == array.id()).expect("it is the root");
+        let inputs = inputs.into_iter().map(|(data, _)| match data {
+            Data::Scalar(bits) => Input::Scalar(bits),
+            Data::Host(source) => Input::Host(source),
+            _ => panic!("part of {array:?} has been evaluated"),
+        });
+        Ok((self.plan_for([array], target)?, inputs.chain(offsets.into_iter().map(Input::Scalar)).collect(), output))
+    }
+
     /// The work that is left to do for `arrays`, before fusion, in the language of Graphviz. Values there are flat, so
     /// it shows their lengths and not their shapes.
     ///

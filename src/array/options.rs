@@ -10,6 +10,9 @@ pub struct Options {
     pub pool_cap: u64,
     /// The most bytes that arrays and temporaries may hold. Past it, evaluation fails with
     /// [`Error::OutOfMemory`](crate::Error::OutOfMemory).
+    ///
+    /// With `None` there is no limit, except on Metal, where allocating does not fail and the Mac would swap instead.
+    /// There it is the working set that the system recommends, and `Some(u64::MAX)` lifts it.
     pub memory_budget: Option<u64>,
     /// Whether to fuse operations into one another. Turn it off to see each of them in a profile.
     pub fuse: bool,
@@ -26,6 +29,8 @@ pub struct Options {
     pub tuning: Tuning,
     /// Where [`Device::tune`](crate::Device::tune) stores its profile, and where a device looks for one. By default it
     /// is `lazuli` in the user's cache folder. With `None`, the built-in tuning is used.
+    ///
+    /// The outcome of the check of a driver that lazuli has not been tested on is kept there too.
     pub tuning_folder: Option<PathBuf>,
 }
 

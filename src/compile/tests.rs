@@ -72,7 +72,7 @@ fn matmul([m, n, k]: [usize; 3], format: Option<Format>) -> Matmul {
     Matmul { batch: 1, m, n, k, format, transposed: false, masked: false, routing: None, skips_zeros: false }
 }
 
-fn targets() -> [Target; 3] {
+fn targets() -> [Target; 4] {
     imagined::adapters().map(|adapter| adapter.1)
 }
 
@@ -102,13 +102,13 @@ fn one_product_gets_another_algorithm_on_each_adapter() {
         [Algorithm::Gemm(tile, None)] => tile.fragment,
         ref others => panic!("{others:?}"),
     });
-    assert_eq!(fragments, [None, Some(8), Some(16)]);
+    assert_eq!(fragments, [None, Some(8), Some(16), Some(16)]);
 
     let small_batch = Graph::product(matmul([5, 9000, 2048], Some(Format::Q4_0)), F16);
     let in_floats = Algorithm::Matvec { integers: false };
     assert_eq!(
         targets().map(|target| small_batch.algorithms(&target)),
-        [[in_floats], [in_floats], [Algorithm::BatchMatvec(None)]]
+        [[in_floats], [in_floats], [Algorithm::BatchMatvec(None)], [Algorithm::BatchMatvec(None)]]
     );
 }
 
@@ -138,7 +138,7 @@ fn elementwise_work_joins_a_reduction_from_both_sides_unless_fusion_is_off() {
 #[test]
 fn a_gpu_with_fewer_cores_gets_larger_tiles() {
     let ([.., many], graph) = (targets(), Graph::product(matmul([512, 1024, 1024], None), F16));
-    let few = Target { profile: TuningProfile { cores: 16, ..TuningProfile::default() }, ..many.clone() };
+    let few = Target { profile: TuningProfile { cores: 16, ..many.profile.clone() }, ..many.clone() };
     let rows = [many, few].map(|target| match graph.algorithms(&target)[..] {
         [Algorithm::Gemm(tile, _)] => tile.shape.rows,
         ref others => panic!("{others:?}"),

@@ -57,6 +57,7 @@ pub enum Builtin {
     Thread,
     Subgroup,
     Subgroups,
+    SubgroupSize,
     Lane,
 }
 

@@ -64,6 +64,7 @@ impl Display for Function {
                 Builtin::Thread => "@builtin(local_invocation_index) thread: u32, ",
                 Builtin::Subgroup => "@builtin(subgroup_id) subgroup: u32, ",
                 Builtin::Subgroups => "@builtin(num_subgroups) subgroups: u32, ",
+                Builtin::SubgroupSize => "@builtin(subgroup_size) subgroupsize: u32, ",
                 Builtin::Lane => "@builtin(subgroup_invocation_id) lane: u32, ",
             })?;
         }

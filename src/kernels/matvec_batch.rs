@@ -56,11 +56,11 @@ impl KernelGenerator for BatchMatvec<'_> {
         b.paired_epilogue(module.function("store"), matrices.group, &[rows, columns], &[n]);
 
         let (chunk, vector_chunks) = (chunk_values(format, 32), threads_per_column * slab);
-        let (chunks, lanes) =
-            (BatchShape::ROWS * vector_chunks, b.caps.subgroup_size().expect("it was chosen for that"));
+        let (chunks, lanes) = (BatchShape::ROWS * vector_chunks, b.caps.lanes().expect("it was chosen for that"));
         let module = Staging {
             integers: true,
             lanes,
+            lanes_module: b.lanes_module(),
             chunks,
             vector_chunks,
             pitch: chunks + 2,

@@ -73,8 +73,7 @@ impl<'a> StagedMatvec<'a> {
     }
 
     /// Has the `workgroups` of a dispatch share the storing of what later kernels need of the work of `norm`.
-    fn store_norm(&self, b: &mut Builder, norm: &Group, workgroups: usize, len: usize) {
-        let thread = Expr::builtin(Builtin::Subgroup) * self.lanes + Expr::builtin(Builtin::Lane);
+    fn store_norm(&self, b: &mut Builder, norm: &Group, thread: Expr, workgroups: usize, len: usize) {
         let at = b.code.variable("at", Expr::builtin(Builtin::Workgroup) * self.threads + thread);
         let (end, step) = (b.weight_dim(len), b.weight_dim(workgroups * self.threads));
         let body = b.block(|b| {
@@ -92,7 +91,7 @@ impl<'a> StagedMatvec<'a> {
         name: &str,
         segment: &Segment<StagedShape>,
         units: Range<usize>,
-        vectors: Rc<Module>,
+        [vectors, lanes_module]: [Rc<Module>; 2],
     ) -> Rc<Module> {
         let (Segment { matrices, shape, .. }, &Self { threads, lanes, .. }) = (segment, self);
         let (Matmul { m, n, masked, routing, .. }, StagedShape { chunks, integers, share, rows, unroll, .. }) =
@@ -101,13 +100,14 @@ impl<'a> StagedMatvec<'a> {
         let outputs = [span(&units, tiles, 1, m), span(&wrapped(&units, tiles), 1, threads / lanes * share, n)];
         let [_, weight_rows] = b.matvec_functions(&module, matrices, outputs);
         let room = [self.segments.most(|it| it.shape.staged_words()), self.segments.most(|it| it.shape.chunks)];
-        let module = Staging { integers, lanes, chunks, vector_chunks: chunks, pitch: shape.pitch(), room }
-            .import(b, module, matrices, weight_rows, vectors)
-            .numbers([("THREADS", threads), ("ROWS", rows), ("UNROLL", unroll), ("CHUNKS", chunks)])
-            .numbers([("MOST_SHARE", self.segments.most(|it| it.shape.share))])
-            .flags([("MASKED", masked), ("ROUTED", routing.is_some())])
-            .flags([("IS_ONE_PASS", share == rows), ("HAS_NORM", self.norm().is_some())])
-            .sizes([("rows", b.weight_dim(n)), ("share", b.weight_dim(share)), ("tiles", b.weight_dim(tiles))]);
+        let module =
+            Staging { integers, lanes, lanes_module, chunks, vector_chunks: chunks, pitch: shape.pitch(), room }
+                .import(b, module, matrices, weight_rows, vectors)
+                .numbers([("THREADS", threads), ("ROWS", rows), ("UNROLL", unroll), ("CHUNKS", chunks)])
+                .numbers([("MOST_SHARE", self.segments.most(|it| it.shape.share))])
+                .flags([("MASKED", masked), ("ROUTED", routing.is_some())])
+                .flags([("IS_ONE_PASS", share == rows), ("HAS_NORM", self.norm().is_some())])
+                .sizes([("rows", b.weight_dim(n)), ("share", b.weight_dim(share)), ("tiles", b.weight_dim(tiles))]);
         b.include(module, &["matvec_staged"])
     }
 }
@@ -125,15 +125,17 @@ impl KernelGenerator for StagedMatvec<'_> {
         b.go_unchecked();
         self.norm().into_iter().for_each(|norm| self.norm_function(&mut b, norm));
         let vectors = b.computed_vectors(segments.first().vectors, routing.map_or(1, |routing| routing.sources), k);
+        let imports = [vectors, b.lanes_module()];
         let included = segments
-            .include(&units, |name, segment, units| self.include(&mut b, name, segment, units, vectors.clone()));
+            .include(&units, |name, segment, units| self.include(&mut b, name, segment, units, imports.clone()));
 
         let instructions = b.instructions();
         let cost = b.entry_point(*threads, |b| {
             let unit = b.weight_dim(units.start) + Expr::builtin(Builtin::Workgroup);
-            included.run(b, unit, &[Builtin::Subgroup, Builtin::Lane].map(Expr::builtin));
+            let [subgroup, lane] = b.enter_cluster();
+            included.run(b, unit, &[subgroup.clone(), lane.clone()]);
             if let Some(norm) = self.norm().filter(|norm| !norm.outputs.is_empty()) {
-                self.store_norm(b, norm, units.len(), if units.start == 0 { k } else { 0 });
+                self.store_norm(b, norm, subgroup * *lanes + lane, units.len(), if units.start == 0 { k } else { 0 });
             }
         });
         let rows = segments.most(|it| it.shape.share * it.matrices.weights.len()) * threads / lanes;

@@ -13,6 +13,7 @@ mod expression;
 mod fft;
 mod gemm;
 mod index;
+mod lanes;
 mod loops;
 mod map;
 mod matvec;

@@ -10,6 +10,7 @@ use std::rc::Rc;
 pub struct Staging {
     pub integers: bool,
     pub lanes: usize,
+    pub lanes_module: Rc<Module>,
     /// The chunks that are staged at once, those of them that are of one vector, and their pitch.
     pub chunks: usize,
     pub vector_chunks: usize,
@@ -19,7 +20,8 @@ pub struct Staging {
 }
 
 impl Staging {
-    /// Gives `module` the imports `vectors`, `w` for some `rows` of the `matrices`, `staging` and `dots`.
+    /// Gives `module` the imports `vectors`, `w` for some `rows` of the `matrices`, `lanes`, `staging` and
+    /// `dots`.
     pub fn import(
         &self,
         b: &mut Builder,
@@ -28,7 +30,7 @@ impl Staging {
         rows: Range<usize>,
         vectors: Rc<Module>,
     ) -> Module {
-        let (matmul, vectors) = (matrices.matmul, [vectors]);
+        let (matmul, vectors, lanes) = (matrices.matmul, [vectors], [self.lanes_module.clone()]);
         let sums_apart = can_sum_apart(matmul);
         let halves = if sums_apart && !self.integers { Halves::Never } else { Halves::ForDecoding };
         let operand = Operand { halves, ..Operand::weights(matmul, rows, chunk_values(matmul.format, 32)) };
@@ -40,13 +42,14 @@ impl Staging {
             .numbers([("STAGED_WORDS", self.room[0]), ("STAGED_TERMS", self.room[1])])
             .numbers([("OUTLIER_GAP", outlier_gap(matmul.k, self.integers))])
             .flags([("INTEGERS", self.integers), ("SUMS_APART", sums_apart)])
-            .import("w", &weights);
+            .import("w", &weights)
+            .import("lanes", &lanes);
         let staging = [b.include(staging, if self.integers { &["bytes", "staging"] } else { &["staging"] })];
         let dots = Vec::from_iter(weights.iter().map(|w| {
             let dots = Module::new(&w.function("dots")).import("w", std::slice::from_ref(w));
             b.include(dots.import("staging", &staging).import("vectors", &vectors), &["staged_dot"])
         }));
-        let module = module.numbers([("MATRICES", weights.len()), ("LANES", self.lanes)]);
+        let module = module.numbers([("MATRICES", weights.len()), ("LANES", self.lanes)]).import("lanes", &lanes);
         module.import("vectors", &vectors).import("w", &weights).import("staging", &staging).import("dots", &dots)
     }
 }

@@ -1,6 +1,6 @@
 //! What the compiler may assume of an adapter.
 
-use super::{Tuning, TuningProfile};
+use super::{Class, Tuning, TuningProfile};
 use std::ops::RangeInclusive;
 
 /// An adapter's limits and features.
@@ -29,17 +29,19 @@ pub struct Caps {
     pub int16: bool,
     /// Whether work that the system killed is reported as done, as on Metal.
     pub fails_silently: bool,
+    /// Whether the host can write into the buffers that kernels read, at no cost to those.
+    pub unified_memory: bool,
     /// Whether kernels check each access to a buffer, and buffers start full of NaN.
     pub guarded: bool,
+    /// Instructions in one dispatch and in one submission: a fraction of a second, well inside the watchdogs of Windows
+    /// and macOS.
+    pub max_work: u64,
+    pub class: Class,
 }
 
 impl Caps {
     /// No adapter asks for more.
     pub const WINDOW_ALIGNMENT: u64 = 256;
-
-    /// Instructions in one dispatch and in one submission: a fraction of a second on an integrated GPU, well inside
-    /// the watchdogs of Windows and macOS.
-    pub const MAX_WORK: u64 = 1 << 35;
 
     /// The most threads in a workgroup that uses subgroups. In one of 1,024 threads that was short of registers,
     /// NVIDIA's driver 580 gave wrong sums and no error. Up to this size, a thread has all the registers it can use.
@@ -64,6 +66,24 @@ impl Caps {
     pub fn subgroup_size(&self) -> Option<usize> {
         self.subgroups.as_ref().filter(|sizes| sizes.start() == sizes.end()).map(|sizes| *sizes.start())
     }
+
+    /// How many neighbouring threads are sure to share a subgroup, for the kernels that use `shaders/lanes.wgsl`.
+    /// Where the size varies, it is at most 32, so that a ballot fits in a word.
+    pub fn lanes(&self) -> Option<usize> {
+        let least = self.subgroups.as_ref().filter(|sizes| *sizes.start() >= 8).map(|sizes| 32.min(*sizes.start()));
+        self.subgroup_size().or(least)
+    }
+
+    /// The threads in a workgroup that wants this many `clusters` of [`Caps::lanes`]. They fill whole subgroups.
+    pub fn threads_in_clusters(&self, clusters: usize) -> Option<usize> {
+        let largest = *self.subgroups.as_ref()?.end();
+        Some((clusters * self.lanes()?).max(largest).min(Self::MAX_SUBGROUP_THREADS))
+    }
+
+    /// The same limits, for kernels that use no feature that WebGPU lacks.
+    pub fn portable(&self) -> Self {
+        Self { subgroups: None, matrix_side: None, byte_dots: false, ..self.clone() }
+    }
 }
 
 /// What a plan is made for.
@@ -80,6 +100,6 @@ pub struct Target {
 impl Target {
     /// An adapter with the built-in tuning.
     pub fn new(caps: Caps) -> Self {
-        Self { caps, profile: TuningProfile::default(), overrides: Tuning::default(), fuse: true }
+        Self { profile: TuningProfile::built_in(caps.class), caps, overrides: Tuning::default(), fuse: true }
     }
 }

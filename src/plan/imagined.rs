@@ -1,9 +1,9 @@
 //! Adapters for tests to plan for, whatever the machine has.
 
-use super::{Caps, Target};
+use super::{Caps, Class, Target};
 
 /// Each has a name.
-pub fn adapters() -> [(&'static str, Target); 3] {
+pub fn adapters() -> [(&'static str, Target); 4] {
     let webgpu = Caps {
         max_buffer_bytes: 4 << 30,
         max_binding_bytes: 128 << 20,
@@ -18,7 +18,10 @@ pub fn adapters() -> [(&'static str, Target); 3] {
         byte_dots: false,
         int16: false,
         fails_silently: false,
+        unified_memory: false,
         guarded: false,
+        max_work: Class::Large.max_work(),
+        class: Class::Large,
     };
     let apple = Caps {
         max_binding_bytes: 2 << 30,
@@ -32,5 +35,9 @@ pub fn adapters() -> [(&'static str, Target); 3] {
         ..webgpu.clone()
     };
     let nvidia = Caps { workgroup_bytes: 48 << 10, matrix_side: Some(16), byte_dots: true, ..apple.clone() };
-    [("webgpu", webgpu), ("apple", apple), ("nvidia", nvidia)].map(|(name, caps)| (name, Target::new(caps)))
+    let amd = Caps { workgroup_bytes: 64 << 10, subgroups: Some(32..=64), ..nvidia.clone() };
+    let class = Class::apple("Apple M4 Pro");
+    let apple = Caps { class, max_work: class.max_work(), ..apple };
+    [("webgpu", webgpu), ("apple", apple), ("nvidia", nvidia), ("amd", amd)]
+        .map(|(name, caps)| (name, Target::new(caps)))
 }

@@ -2,6 +2,7 @@
 
 mod caps;
 mod check;
+mod class;
 mod dependents;
 mod display;
 #[cfg(test)]
@@ -9,6 +10,7 @@ pub mod imagined;
 mod tuning;
 
 pub use caps::{Caps, Target};
+pub use class::Class;
 pub use dependents::{Cause, CheckDependents, Origin};
 use std::ops::Range;
 use std::sync::Arc;

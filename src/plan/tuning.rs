@@ -1,5 +1,6 @@
 //! The numbers that only change speed. `tuning.json` has the built-in ones, and the others that `Device::tune` tries.
 
+use super::Class;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use std::collections::BTreeMap;
@@ -12,11 +13,13 @@ pub type Settings = Map<String, Value>;
 #[derive(Deserialize)]
 struct BuiltIn {
     defaults: Settings,
+    /// What differs on Apple's GPUs.
+    apple: Settings,
     candidates: BTreeMap<String, Vec<Value>>,
 }
 
 static BUILT_IN: LazyLock<BuiltIn> =
-    LazyLock::new(|| serde_json::from_str(include_str!("tuning.json")).expect("the file has both tables"));
+    LazyLock::new(|| serde_json::from_str(include_str!("tuning.json")).expect("the file has all its tables"));
 
 /// The tuning of one adapter. A cost is roughly a number of instructions.
 #[derive(Clone, Debug, Deserialize)]
@@ -85,16 +88,19 @@ pub struct TuningProfile {
     pub masked_max_work: u64,
 }
 
-impl Default for TuningProfile {
-    fn default() -> Self {
-        Self::with(&Settings::new()).expect("the built-in defaults are a whole profile")
-    }
-}
-
 impl TuningProfile {
-    /// The defaults with some `changes`. There is none if a change is not among the candidates, which the tests cover.
-    pub fn with(changes: &Settings) -> Option<Self> {
+    pub fn built_in(class: Class) -> Self {
+        Self::with(class, &Settings::new()).expect("the built-in defaults are a whole profile")
+    }
+
+    /// The defaults of a `class` with some `changes`. There is none if a change is not among the candidates, which the
+    /// tests cover.
+    pub fn with(class: Class, changes: &Settings) -> Option<Self> {
         let mut settings = BUILT_IN.defaults.clone();
+        settings.extend(class.cores().map(|cores| ("cores".into(), cores.into())));
+        if matches!(class, Class::Apple { .. }) {
+            settings.extend(BUILT_IN.apple.clone());
+        }
         for (name, value) in changes {
             Self::candidates(name).contains(value).then(|| settings.insert(name.clone(), value.clone()))?;
         }

@@ -1,6 +1,6 @@
 //! Finding a GPU.
 
-use super::capabilities::{MATRICES, Restriction, USEFUL, restricted};
+use super::capabilities::{MATRICES, Restriction, restricted, useful_features};
 use crate::{Error, Result};
 use wgpu::DeviceType;
 
@@ -22,10 +22,14 @@ pub struct Adapter {
 
 impl Adapter {
     fn describe(info: wgpu::AdapterInfo, max_array_bytes: u64) -> Self {
+        let driver = format!("{} {}", info.driver, info.driver_info).trim().to_owned();
+        // Metal's driver is part of the system, and has no version of its own.
+        #[cfg(target_os = "macos")]
+        let driver = if info.backend == wgpu::Backend::Metal { super::metal::system_version() } else { driver };
         Self {
             name: info.name,
             backend: info.backend.to_str().to_owned(),
-            driver: format!("{} {}", info.driver, info.driver_info).trim().to_owned(),
+            driver,
             software: info.device_type == DeviceType::Cpu,
             max_array_bytes,
         }
@@ -88,6 +92,16 @@ pub fn adapters() -> Result<Vec<Adapter>> {
         .collect())
 }
 
+/// What to do about a kernel that does not compile, if `device` may have Direct3D's old compiler. wgpu does not say
+/// which it found, but only the new one gives subgroups.
+pub(super) fn compiler_advice(device: &wgpu::Device) -> &'static str {
+    let is_dx12 = device.adapter_info().backend == wgpu::Backend::Dx12;
+    match is_dx12 && !device.features().contains(wgpu::Features::SUBGROUP) {
+        true => "\nDX12 needs the DXC compiler: put dxcompiler.dll beside the program, or install a Vulkan driver",
+        false => "",
+    }
+}
+
 /// An open device, lazuli's own or borrowed from an application.
 pub struct Connection {
     pub adapter: wgpu::Adapter,
@@ -97,6 +111,12 @@ pub struct Connection {
 }
 
 impl Connection {
+    /// Whether lazuli's tests are run on this kind of driver: NVIDIA's for Vulkan, or lavapipe.
+    pub fn is_tested(&self) -> bool {
+        let info = self.device.adapter_info();
+        info.backend == wgpu::Backend::Vulkan && ["NVIDIA", "llvmpipe"].contains(&info.driver.as_str())
+    }
+
     pub fn describe(&self, max_array_bytes: u64) -> Adapter {
         Adapter::describe(self.device.adapter_info(), max_array_bytes)
     }
@@ -105,7 +125,8 @@ impl Connection {
 /// The best adapter, and a device of it with all that lazuli can use under `restriction`.
 pub fn open(restriction: Option<Restriction>, guarded: bool) -> Result<Connection> {
     let adapter = ranked()?.swap_remove(0);
-    let (features, mut limits) = restricted(adapter.features() & (USEFUL | MATRICES), adapter.limits(), restriction);
+    let features = useful_features(&adapter, restriction) | adapter.features() & MATRICES;
+    let (features, mut limits) = restricted(features, adapter.limits(), restriction);
     if guarded {
         // So that guards take no binding from what the restriction allows.
         limits.max_storage_buffers_per_shader_stage = adapter.limits().max_storage_buffers_per_shader_stage;

@@ -1,7 +1,7 @@
 //! What a device can do.
 
 use super::Connection;
-use crate::plan::Caps;
+use crate::plan::{Caps, Class};
 use crate::{Error, Result};
 use std::ops::RangeInclusive;
 use wgpu::{Features, Limits};
@@ -12,13 +12,17 @@ use wgpu::{Features, Limits};
 pub enum Restriction {
     /// What every WebGPU adapter has: the default limits, and no features.
     WebGpu,
-    /// What Metal gives: 29 buffers, 32 KiB of workgroup memory, subgroups reported as 4 to 64 wide, matrix units
-    /// only for 8 by 8, and no word of work that was killed.
+    /// What Metal gives on Apple silicon: 29 buffers, 32 KiB of workgroup memory, matrix units only for 8 by 8, no dot
+    /// products of bytes, and no word of work that was killed. It takes Apple's tuning and, unless the GPU is a
+    /// discrete one, uploads as to unified memory.
     Metal,
+    /// Subgroups whose size is known only to lie in a range, as AMD's and Intel's drivers report it. The range is from
+    /// half the true size to twice that size.
+    VaryingSubgroups,
 }
 
 /// The stable features that kernels are faster with, or that profiles need.
-pub const USEFUL: Features = Features::IMMEDIATES
+const USEFUL: Features = Features::IMMEDIATES
     .union(Features::SUBGROUP)
     .union(Features::SHADER_F16)
     .union(Features::SHADER_I16)
@@ -27,6 +31,21 @@ pub const USEFUL: Features = Features::IMMEDIATES
 
 pub const MATRICES: Features =
     Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(Features::SHADER_F16).union(Features::SUBGROUP);
+
+/// What lazuli can use of the stable features of `adapter`.
+pub fn useful_features(adapter: &wgpu::Adapter, restriction: Option<Restriction>) -> Features {
+    let shares_memory = has_unified_memory(&adapter.get_info(), restriction);
+    adapter.features() & if shares_memory { USEFUL | Features::MAPPABLE_PRIMARY_BUFFERS } else { USEFUL }
+}
+
+/// Whether kernels are as fast on buffers that the host can write. Vulkan and DX12 may put those in slower memory.
+fn has_unified_memory(info: &wgpu::AdapterInfo, restriction: Option<Restriction>) -> bool {
+    is_like_metal(info, restriction) && info.device_type != wgpu::DeviceType::DiscreteGpu
+}
+
+fn is_like_metal(info: &wgpu::AdapterInfo, restriction: Option<Restriction>) -> bool {
+    info.backend == wgpu::Backend::Metal || restriction == Some(Restriction::Metal)
+}
 
 pub fn useful_limits(adapter: &wgpu::Adapter) -> Limits {
     let most = adapter.limits();
@@ -45,7 +64,7 @@ pub fn useful_limits(adapter: &wgpu::Adapter) -> Limits {
 
 pub fn restricted(features: Features, limits: Limits, restriction: Option<Restriction>) -> (Features, Limits) {
     match restriction {
-        None => (features, limits),
+        None | Some(Restriction::VaryingSubgroups) => (features, limits),
         Some(Restriction::WebGpu) => (Features::empty(), limits.or_worse_values_from(&Limits::default())),
         Some(Restriction::Metal) => {
             let metal = Limits {
@@ -108,6 +127,16 @@ fn check_least(limits: &Limits) -> Result<()> {
     Ok(())
 }
 
+fn class(info: &wgpu::AdapterInfo, restriction: Option<Restriction>, has_matrix_units: bool) -> Class {
+    let is_apple = info.backend == wgpu::Backend::Metal && info.name.starts_with("Apple");
+    match info.device_type {
+        _ if is_apple || restriction == Some(Restriction::Metal) => Class::apple(&info.name),
+        wgpu::DeviceType::DiscreteGpu | wgpu::DeviceType::Cpu => Class::Large,
+        _ if has_matrix_units => Class::Large,
+        _ => Class::Small,
+    }
+}
+
 pub fn capabilities(
     Connection { adapter, device, .. }: &Connection,
     restriction: Option<Restriction>,
@@ -115,13 +144,19 @@ pub fn capabilities(
 ) -> Result<Caps> {
     let (features, limits) = restricted(device.features(), device.limits(), restriction);
     check_least(&limits)?;
-    let (info, like_metal) = (device.adapter_info(), restriction == Some(Restriction::Metal));
+    let info = device.adapter_info();
+    let like_metal = is_like_metal(&info, restriction);
     let aligned = |bytes: u64| bytes / Caps::WINDOW_ALIGNMENT * Caps::WINDOW_ALIGNMENT;
     // WGSL can spell only square fragments of 8 or 16.
     let sides = &[16, 8][usize::from(like_metal)..];
     let matrix_side = features.contains(MATRICES).then(|| matrix_side(adapter, sides)).flatten();
     // Metal has 29, and parameters may need one.
     let places = device.limits().max_storage_buffers_per_shader_stage.min(28);
+    let subgroups = features.contains(Features::SUBGROUP).then(|| subgroup_sizes(device, &info));
+    let widened = |sizes: RangeInclusive<usize>| (sizes.start() / 2).max(4)..=(sizes.end() * 2).min(128);
+    let class = class(&info, restriction, adapter.features().contains(MATRICES));
+    // A card without matrix units may be fifty times slower than a new one, and Windows allows two seconds.
+    let may_be_weak = cfg!(windows) && class == Class::Large && matrix_side.is_none();
     Ok(Caps {
         max_buffer_bytes: aligned(limits.max_buffer_size),
         max_binding_bytes: aligned(limits.max_storage_buffer_binding_size.min(1 << 31)),
@@ -133,14 +168,15 @@ pub fn capabilities(
         max_iterations: if info.device_type == wgpu::DeviceType::Cpu { 1 << 15 } else { 1 << 22 },
         immediate_bytes: if features.contains(Features::IMMEDIATES) { limits.max_immediate_size } else { 0 },
         workgroup_bytes: limits.max_compute_workgroup_storage_size as usize,
-        subgroups: features
-            .contains(Features::SUBGROUP)
-            .then(|| if like_metal { 4..=64 } else { subgroup_sizes(device, &info) }),
+        subgroups: if restriction == Some(Restriction::VaryingSubgroups) { subgroups.map(widened) } else { subgroups },
         matrix_side,
         // wgpu does not say. Metal has no such instruction, and elsewhere GPUs gained it before their matrix units.
-        byte_dots: matrix_side.is_some() && !like_metal && info.backend != wgpu::Backend::Metal,
+        byte_dots: matrix_side.is_some() && !like_metal,
         int16: features.contains(Features::SHADER_I16),
-        fails_silently: like_metal || info.backend == wgpu::Backend::Metal,
+        fails_silently: like_metal,
+        unified_memory: has_unified_memory(&info, restriction) && features.contains(Features::MAPPABLE_PRIMARY_BUFFERS),
         guarded,
+        max_work: class.max_work() / if may_be_weak { 4 } else { 1 },
+        class,
     })
 }

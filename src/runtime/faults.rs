@@ -14,6 +14,8 @@ pub enum Fault {
     /// A dispatch and the rest of its pass do not run, and the driver reports success, as Metal does after its
     /// watchdog has killed them.
     Killed,
+    /// The same for an upload or a copy, and for those that follow it before the next kernel.
+    KilledCopy,
 }
 
 /// A fault, and how many more of its occasions it lets pass.

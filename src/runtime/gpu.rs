@@ -2,7 +2,8 @@
 
 use super::faults::{Fault, Injected};
 use super::pool::Pool;
-use super::{Connection, Counters, lock};
+use super::residency::Residency;
+use super::{Connection, Counters, System, lock};
 use crate::plan::Caps;
 use crate::{Error, Result};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -18,6 +19,11 @@ pub struct Gpu {
     pub(super) pool: Mutex<Pool>,
     pub(super) max_buffer_bytes: u64,
     pub(super) max_binding_bytes: u64,
+    pub(super) max_work: u64,
+    pub(super) unified_memory: bool,
+    /// The budget unless another is set.
+    pub(super) working_set: Option<u64>,
+    pub(super) residency: Option<Residency>,
     pub(super) injected: Injected,
     counters: Mutex<Counters>,
     /// The first thing that went wrong with the device. No result can be trusted after it.
@@ -32,26 +38,44 @@ pub struct Gpu {
 pub(super) type Mapped = Arc<OnceLock<Result<(), wgpu::BufferAsyncError>>>;
 
 impl Gpu {
-    pub fn new(Connection { device, queue, is_borrowed, .. }: Connection, caps: &Caps) -> Self {
+    pub fn new(Connection { device, queue, is_borrowed, .. }: Connection, caps: &Caps, system: System) -> Self {
         let fault = Arc::new(OnceLock::new());
         if !is_borrowed {
             let (on_error, on_loss) = (fault.clone(), fault.clone());
             device.on_uncaptured_error(Arc::new(move |error| drop(on_error.set(error.to_string()))));
             device.set_device_lost_callback(move |_, message| drop(on_loss.set(format!("{LOST}: {message}"))));
         }
-        let Caps { max_buffer_bytes, max_binding_bytes, .. } = *caps;
+        let Caps { max_buffer_bytes, max_binding_bytes, max_work, unified_memory, .. } = *caps;
         let (pool, injected, counters) = Default::default();
         // Waking a thread can take 200 µs. Spinning would take power or cores from a GPU that shares them with the host.
         let is_apart = device.adapter_info().device_type == wgpu::DeviceType::DiscreteGpu;
         let spin = Duration::from_millis(if is_apart { 10 } else { 1 });
-        Self { device, queue, pool, max_buffer_bytes, max_binding_bytes, injected, counters, fault, is_borrowed, spin }
+        let (working_set, residency) = (system.working_set, system.residency.and_then(Residency::start));
+        let gpu = Self {
+            device,
+            queue,
+            pool,
+            max_buffer_bytes,
+            max_binding_bytes,
+            max_work,
+            unified_memory,
+            working_set,
+            residency,
+            injected,
+            counters,
+            fault,
+            is_borrowed,
+            spin,
+        };
+        gpu.set_budget(None);
+        gpu
     }
 
     /// The same device, with a pool and counters of its own. A fault of either is one of both.
     pub fn sibling(&self) -> Self {
         let (device, queue, fault) = (self.device.clone(), self.queue.clone(), self.fault.clone());
         let (pool, injected, counters) = Default::default();
-        let sibling = Self { device, queue, pool, injected, counters, fault, ..*self };
+        let sibling = Self { device, queue, pool, injected, counters, fault, residency: None, ..*self };
         sibling.set_budget(self.check_budget(0).ok().or(Some(0)));
         sibling
     }
@@ -97,7 +121,7 @@ impl Gpu {
     }
 
     pub(super) fn create_buffer(&self, size: u64, usage: wgpu::BufferUsages) -> Result<wgpu::Buffer> {
-        let mapped_at_creation = usage.contains(wgpu::BufferUsages::MAP_WRITE);
+        let mapped_at_creation = usage == wgpu::BufferUsages::MAP_WRITE | wgpu::BufferUsages::COPY_SRC;
         let descriptor = wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation };
         let create = || self.scoped(wgpu::ErrorFilter::OutOfMemory, || self.device.create_buffer(&descriptor)).ok();
         let buffer = if self.injected.strikes(Fault::OutOfMemory) { None } else { self.watched(create) };

@@ -9,20 +9,24 @@ mod exchange;
 mod faults;
 mod gpu;
 mod marker;
+#[cfg(target_os = "macos")]
+mod metal;
 mod pipelines;
 mod pool;
 mod profile;
 mod readback;
+mod residency;
 mod run;
 mod runner;
 mod scratch;
 mod status;
 mod stored_tuning;
 mod stream;
+mod system;
 mod upload;
 
 pub use adapter::{Adapter, Connection, adapters, open};
-pub use capabilities::{Restriction, USEFUL, capabilities, useful_limits};
+pub use capabilities::{Restriction, capabilities, useful_features, useful_limits};
 pub use counters::{Counters, Memory};
 pub use deferred::Deferred;
 pub use exchange::check_fits;
@@ -35,6 +39,7 @@ pub use runner::{Executable, Input, Outputs, Runner};
 pub use status::Status;
 pub use stored_tuning::TuningFile;
 pub use stream::MAX_IN_FLIGHT;
+pub use system::System;
 pub use upload::Source;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -1,6 +1,7 @@
 //! Compiled shaders, cached by their text.
 
 use super::Gpu;
+use super::adapter::compiler_advice;
 use crate::plan::{Checks, Kernel};
 use crate::{Error, Result, parallel};
 use lru::LruCache;
@@ -90,7 +91,7 @@ pub fn compile(gpu: &Gpu, kernel: &Kernel) -> Result<Arc<Pipeline>> {
     compiled.flatten().map_err(|error| {
         let messages = shader.into_iter().flat_map(|shader| pollster::block_on(shader.get_compilation_info()).messages);
         let details: String = messages.map(|message| message.message).collect();
-        Error::Device(format!("a kernel did not compile: {error}{details}"))
+        Error::Device(format!("a kernel did not compile: {error}{details}{}", compiler_advice(device)))
     })
 }
 

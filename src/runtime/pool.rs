@@ -2,16 +2,20 @@
 //!
 //! Buffers are not carved from slabs, because wgpu tracks hazards for each whole buffer.
 
+use super::residency::Residency;
 use super::{Gpu, Memory, lock};
 use crate::{Error, Result};
 use lru::LruCache;
 use rustc_hash::{FxBuildHasher, FxHashSet};
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
 use wgpu::BufferUsages;
 
 const MAX_BIND_GROUPS: usize = 1 << 15;
+/// With unified memory, the host can write into buffers of at least this size. Smaller uploads gain nothing by that.
+const LEAST_SHARED_BYTES: u64 = 1 << 18;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Usage {
@@ -36,6 +40,7 @@ struct Idle {
     /// The last evaluation that took it.
     evaluation: u64,
     abandoned: Option<wgpu::SubmissionIndex>,
+    is_unused: bool,
 }
 
 /// A layout's number, then the id, offset and size of each buffer.
@@ -113,7 +118,8 @@ impl Pool {
             self.memory.live_buffers += 1;
             self.memory.peak_bytes = self.memory.peak_bytes.max(self.memory.live_bytes);
         }
-        Lease { gpu: gpu.clone(), key, buffer, evaluation: self.evaluation, abandoned: Mutex::default() }
+        let (evaluation, is_unused) = (self.evaluation, true.into());
+        Lease { gpu: gpu.clone(), key, buffer, evaluation, abandoned: Mutex::default(), is_unused }
     }
 }
 
@@ -125,6 +131,8 @@ pub struct Lease {
     evaluation: u64,
     /// The submission of a read through it that was given up before it arrived.
     pub(super) abandoned: Mutex<Option<wgpu::SubmissionIndex>>,
+    /// Whether no command has ever named the buffer.
+    is_unused: AtomicBool,
 }
 
 impl Lease {
@@ -134,6 +142,11 @@ impl Lease {
 
     pub(super) fn bytes(&self) -> u64 {
         self.key.bytes
+    }
+
+    /// Notes that commands may name it from now on, and tells whether none did before.
+    pub(super) fn start_using(&self) -> bool {
+        self.is_unused.swap(false, Ordering::Relaxed)
     }
 
     pub(super) fn gpu(&self) -> &Gpu {
@@ -151,10 +164,9 @@ impl Drop for Lease {
         }
         pool.memory.pooled_bytes += self.key.bytes;
         pool.clock += 1;
-        let returned_at = pool.clock;
-        pool.idle.insert(self.key, Idle { buffer, returned_at, evaluation: self.evaluation, abandoned });
-        let evicted = pool.shrink();
-        drop((pool, evicted));
+        let (returned_at, is_unused) = (pool.clock, *self.is_unused.get_mut());
+        pool.idle.insert(self.key, Idle { buffer, returned_at, evaluation: self.evaluation, abandoned, is_unused });
+        self.gpu.shrink(pool);
     }
 }
 
@@ -165,8 +177,8 @@ impl Drop for Running<'_> {
     fn drop(&mut self) {
         let mut pool = lock(&self.0.pool);
         pool.running = false;
-        let evicted = pool.shrink();
-        drop((pool, evicted));
+        self.0.shrink(pool);
+        self.0.residency.iter().for_each(Residency::note_use);
     }
 }
 
@@ -175,13 +187,24 @@ impl Gpu {
     pub fn set_cap(&self, cap: u64) {
         let mut pool = lock(&self.pool);
         pool.cap = cap;
+        self.shrink(pool);
+    }
+
+    fn shrink(&self, mut pool: MutexGuard<Pool>) {
         let evicted = pool.shrink();
-        drop((pool, evicted));
+        drop(pool);
+        self.free(evicted);
+    }
+
+    fn free(&self, (buffers, _groups): Evicted) {
+        if let Some(residency) = self.residency.as_ref().filter(|_| !buffers.is_empty()) {
+            residency.remove(&buffers);
+        }
     }
 
     /// Bounds the idle and the live bytes together.
     pub fn set_budget(&self, budget: Option<u64>) {
-        lock(&self.pool).budget = budget.unwrap_or(u64::MAX);
+        lock(&self.pool).budget = budget.or(self.working_set).unwrap_or(u64::MAX);
         self.evict(self.check_budget(0).unwrap_or(0));
     }
 
@@ -211,7 +234,7 @@ impl Gpu {
 
     pub(super) fn evict(&self, keep: u64) {
         let evicted = lock(&self.pool).shrink_to(keep);
-        drop(evicted);
+        self.free(evicted);
     }
 
     /// The bytes that the budget would have left after allocating `bytes`.
@@ -233,7 +256,7 @@ impl Gpu {
         if let Some((&key, _)) = pool.idle.range(first..=Key { id: u64::MAX, ..first }).next() {
             let idle = pool.remove(key);
             let mut lease = pool.lend(self, key, idle.buffer, Some(idle.evaluation));
-            lease.abandoned = idle.abandoned.into();
+            (lease.abandoned, lease.is_unused) = (idle.abandoned.into(), idle.is_unused.into());
             return Ok(lease);
         }
         pool.clock += 1;
@@ -241,8 +264,10 @@ impl Gpu {
         drop(pool);
 
         self.evict(room);
+        let storage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
         let usages = match usage {
-            Usage::Storage => BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST,
+            Usage::Storage if self.unified_memory && bytes >= LEAST_SHARED_BYTES => storage | BufferUsages::MAP_WRITE,
+            Usage::Storage => storage,
             Usage::Scratch => BufferUsages::STORAGE,
             Usage::Readback => BufferUsages::MAP_READ | BufferUsages::COPY_DST,
         };
@@ -251,6 +276,7 @@ impl Gpu {
             self.wait_idle()?;
             self.create_buffer(bytes, usages)
         })?;
+        self.residency.iter().for_each(|residency| residency.add(&buffer));
         Ok(lock(&self.pool).lend(self, key, buffer, None))
     }
 

@@ -94,11 +94,15 @@ impl Profiler {
         }
     }
 
-    pub fn resolve(&mut self, encoder: &mut wgpu::CommandEncoder) -> Option<Mapped> {
-        let count = (!self.batch.is_empty()).then_some(2 * self.batch.len() as u32)?;
+    pub fn has_times(&self) -> bool {
+        !self.batch.is_empty()
+    }
+
+    pub fn resolve(&self, encoder: &mut wgpu::CommandEncoder) -> Mapped {
+        let count = 2 * self.batch.len() as u32;
         encoder.resolve_query_set(&self.queries, 0..count, &self.resolved, 0);
         encoder.copy_buffer_to_buffer(&self.resolved, 0, &self.staging, 0, 8 * u64::from(count));
-        Some(map_on_submit(encoder, &self.staging, wgpu::MapMode::Read))
+        map_on_submit(encoder, &self.staging, wgpu::MapMode::Read)
     }
 
     pub fn collect(&mut self, gpu: &Gpu, mapped: &Mapped) -> Result<()> {

@@ -60,17 +60,15 @@ impl Stream {
         abandoned.into_iter().try_for_each(|submission| self.gpu.wait(Some(submission)))?;
         let size = bytes.end - bytes.start;
         let padded = size.next_multiple_of(4);
-        let passes = self.copy_marker(&staging.buffer, padded);
-        let encoder = self.encoder();
-        encoder.copy_buffer_to_buffer(from, bytes.start, &staging.buffer, 0, padded);
-        let mapped = map_on_submit(encoder, &staging.buffer, wgpu::MapMode::Read);
+        let passes = self.copy_with_marker((from, bytes.start), &staging.buffer, padded);
+        let mapped = map_on_submit(self.encoder(), &staging.buffer, wgpu::MapMode::Read);
         let submitted = self.submit();
         let readback = Readback { staging, bytes: size as usize, passes, mapped, submission: self.last() };
         submitted.map(|()| readback)
     }
 
     pub fn fence(&mut self) -> Result<Fence> {
-        match self.marker.as_ref().map(|marker| marker.buffer.clone()) {
+        match self.marker.as_ref().map(|marker| marker.buffer().clone()) {
             Some(marker) => self.read(&marker, 0..MARKER_BYTES).map(Fence::Marked),
             None => Ok(Fence::Submitted(self.gpu.clone(), self.last())),
         }

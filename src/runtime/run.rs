@@ -85,7 +85,16 @@ impl<'a> Run<'a> {
         self.slots[slot].clone().expect("plans are checked")
     }
 
+    /// Gives `slot` a buffer for commands to write.
     fn fill(&mut self, slot: Slot, bytes: u64) -> Result<Rc<Held>> {
+        let held = self.acquire(slot, bytes)?;
+        if !self.is_rehearsal {
+            held.lease.start_using();
+        }
+        Ok(held)
+    }
+
+    fn acquire(&mut self, slot: Slot, bytes: u64) -> Result<Rc<Held>> {
         let size = self.stream.gpu.size_class(bytes);
         let spare = self.spares.iter().position(|spare| spare.lease.bytes() == size);
         let held = match spare.and_then(|spare| self.spares.remove(spare)) {
@@ -136,7 +145,7 @@ impl<'a> Run<'a> {
                     let Input::Host(source) = &self.inputs[input] else {
                         unreachable!("the plan was made for these inputs")
                     };
-                    let (held, _span) = (self.fill(slot, bytes)?, tracing::debug_span!("upload", bytes).entered());
+                    let (held, _span) = (self.acquire(slot, bytes)?, tracing::debug_span!("upload", bytes).entered());
                     self.upload(&**source, bytes, &held.lease)?;
                     self.stream.gpu.count(|counters| counters.uploaded_bytes += bytes * u64::from(!self.is_rehearsal));
                 }
@@ -170,7 +179,7 @@ impl<'a> Run<'a> {
     fn copy(&mut self, from: (&Held, u64), to: (&Held, u64), bytes: u64) {
         if !self.is_rehearsal {
             let (source, target) = (&from.0.lease.buffer, &to.0.lease.buffer);
-            self.stream.encoder().copy_buffer_to_buffer(source, from.1, target, to.1, bytes.next_multiple_of(4));
+            self.stream.copy((source, from.1), (target, to.1), bytes.next_multiple_of(4));
         }
     }
 
@@ -195,7 +204,7 @@ impl<'a> Run<'a> {
                 Repeat::Unfinished(slot) => {
                     if !self.is_rehearsal {
                         let held = self.held(slot);
-                        self.stream.encoder().clear_buffer(&held.lease.buffer, 0, Some(4));
+                        self.stream.clear(&held.lease.buffer, 4);
                     }
                     u32::from(trip > 0)
                 }

@@ -101,7 +101,7 @@ impl Runner {
             Run::new(executable, inputs, stream, None, true).all()?;
         }
         if let Some(reports) = &reports {
-            stream.encoder().clear_buffer(&reports.buffer, 0, None);
+            stream.clear(&reports.buffer, reports.buffer.size());
         }
         let mut run = Run::new(executable, inputs, stream, reports.as_deref_mut(), false);
         let buffers = run.all();
@@ -117,7 +117,7 @@ impl Runner {
     }
 
     pub fn inject(&mut self, fault: Option<(Fault, u64)>) -> Result<()> {
-        if matches!(fault, Some((Fault::Killed, _))) && self.stream.marker.is_none() {
+        if matches!(fault, Some((Fault::Killed | Fault::KilledCopy, _))) && self.stream.marker.is_none() {
             // Their staging buffers have no room for the marker.
             self.reports.iter_mut().for_each(Reports::trim);
             self.stream.marker = Some(Marker::new(&self.stream.gpu)?);

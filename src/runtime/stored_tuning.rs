@@ -1,7 +1,8 @@
-//! The file in which [`Device::tune`](crate::Device::tune) keeps what it found for one adapter.
+//! The file in which [`Device::tune`](crate::Device::tune) keeps what it found for one adapter, and the one
+//! that has the outcome of its first check.
 
 use super::Adapter;
-use crate::plan::{Caps, Settings, TuningProfile};
+use crate::plan::{Caps, Class, Settings, TuningProfile};
 use serde::{Deserialize, Serialize};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -31,10 +32,20 @@ impl TuningFile {
         Self { path: folder.join(words.join("-") + ".json"), driver: adapter.driver.clone() }
     }
 
-    /// There is none if the file is missing or damaged, or is for another driver or for other kernels.
-    pub fn load(&self) -> Option<TuningProfile> {
+    /// The file for the outcome of checking the adapter's features.
+    pub fn of_checks(folder: &Path, adapter: &Adapter, caps: &Caps) -> Self {
+        let file = Self::new(folder, adapter, caps);
+        Self { path: file.path.with_extension("checked.json"), ..file }
+    }
+
+    pub fn load(&self, class: Class) -> Option<TuningProfile> {
+        TuningProfile::with(class, &self.settings()?)
+    }
+
+    /// There are none if the file is missing or damaged, or is for another driver or for other kernels.
+    pub fn settings(&self) -> Option<Settings> {
         let Contents { version, driver, settings } = serde_json::from_slice(&std::fs::read(&self.path).ok()?).ok()?;
-        TuningProfile::with(&settings).filter(|_| version == VERSION && driver == self.driver)
+        Some(settings).filter(|_| version == VERSION && driver == self.driver)
     }
 
     /// An empty file beside the real one, which is deleted when it is dropped.

@@ -11,7 +11,7 @@ use super::profile::Profiler;
 use super::scratch::Scratch;
 use super::upload::Ring;
 use crate::Result;
-use crate::plan::{Caps, Dispatch};
+use crate::plan::Dispatch;
 use std::collections::VecDeque;
 use std::num::NonZeroU64;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -48,7 +48,9 @@ pub struct Stream {
     pub marker: Option<Marker>,
     /// Whether the evaluation has enough dispatches to be worth waking other threads for.
     pub is_long: bool,
-    /// Whether an injected fault has killed the rest of this pass.
+    /// Whether the last command is a copy.
+    is_copying: bool,
+    /// Whether an injected fault has killed the rest of this pass, or of this run of copies.
     is_killed: bool,
     /// Earlier commands than the encoder's that have yet to be submitted, oldest first.
     finishing: VecDeque<Batch>,
@@ -75,6 +77,7 @@ impl Stream {
             profiler,
             marker: None,
             is_long: false,
+            is_copying: false,
             is_killed: false,
             finishing: VecDeque::new(),
             in_flight,
@@ -93,8 +96,43 @@ impl Stream {
         self.encoder.get_or_insert_with(|| self.gpu.create_encoder())
     }
 
+    /// The encoder for one more of a run of copies, unless the run has been killed.
+    fn copier(&mut self) -> Option<&mut wgpu::CommandEncoder> {
+        self.start_marker();
+        self.encoder();
+        self.is_copying = true;
+        self.is_killed |= self.gpu.injected.strikes(Fault::KilledCopy);
+        self.encoder.as_mut().filter(|_| !self.is_killed)
+    }
+
+    /// Each buffer comes with an offset.
+    pub fn copy(&mut self, from: (&wgpu::Buffer, u64), to: (&wgpu::Buffer, u64), bytes: u64) {
+        if let Some(encoder) = self.copier() {
+            encoder.copy_buffer_to_buffer(from.0, from.1, to.0, to.1, bytes);
+        }
+    }
+
+    /// Zeroes the first `bytes` of `buffer`.
+    pub fn clear(&mut self, buffer: &wgpu::Buffer, bytes: u64) {
+        if let Some(encoder) = self.copier() {
+            encoder.clear_buffer(buffer, 0, Some(bytes));
+        }
+    }
+
+    fn end_copies(&mut self) {
+        if std::mem::take(&mut self.is_copying)
+            && let Some((marker, encoder)) = self.marker.as_mut().zip(self.encoder.as_mut())
+        {
+            if !std::mem::take(&mut self.is_killed) {
+                marker.record_move(encoder);
+            }
+            marker.note_move();
+        }
+    }
+
     /// The open pass, or a new one. One that is timed under a `label` is always new.
     pub fn pass(&mut self, label: Option<&Arc<str>>) -> &mut wgpu::ComputePass<'static> {
+        self.end_copies();
         if self.profiler.is_some() {
             self.end_pass();
         }
@@ -108,7 +146,7 @@ impl Stream {
     pub fn end_pass(&mut self) {
         self.scratch.taken = 0;
         if let Some((mut pass, marker)) = self.pass.take().zip(self.marker.as_mut()) {
-            marker.end(&mut pass, std::mem::take(&mut self.is_killed));
+            marker.end_pass(&mut pass, std::mem::take(&mut self.is_killed));
         }
     }
 
@@ -135,7 +173,7 @@ impl Stream {
         uniform: bool,
     ) -> Result<()> {
         let is_full = self.dispatches >= self.batch || self.uniforms.len() + params.len() > UNIFORM_BYTES;
-        if is_full || self.dispatches > 0 && self.work + dispatch.work > Caps::MAX_WORK {
+        if is_full || self.dispatches > 0 && self.work + dispatch.work > self.gpu.max_work {
             let batch = MAX_BATCH.min(3 * self.batch / 2);
             if is_full && self.is_long && self.can_hand_over() {
                 self.hand_over(MAX_FINISHING)?;
@@ -177,6 +215,7 @@ impl Stream {
             self.uniforms.extend(params);
             self.uniforms.resize(self.uniforms.len().next_multiple_of(UNIFORM_ALIGNMENT), 0);
         }
+        self.end_copies();
         let is_killed = self.gpu.injected.strikes(Fault::Killed) || self.is_killed;
         let pass = self.pass(Some(&dispatch.label));
         pass.set_pipeline(&pipeline.pipeline);
@@ -202,6 +241,7 @@ impl Stream {
     /// Ends the batch, and gives its encoder.
     fn end_batch(&mut self) -> Option<wgpu::CommandEncoder> {
         self.end_pass();
+        self.end_copies();
         let dispatches = std::mem::take(&mut self.dispatches) as u64;
         (self.work, self.batch) = (0, FIRST_BATCH);
         self.gpu.count(|counters| counters.dispatches += dispatches);
@@ -252,8 +292,7 @@ impl Stream {
             return self.hand_over(0);
         }
         self.send_finished(0);
-        let Some(mut encoder) = self.end_batch() else { return self.gpu.healthy() };
-        let times = self.profiler.as_mut().and_then(|profiler| profiler.resolve(&mut encoder));
+        let Some(encoder) = self.end_batch() else { return self.gpu.healthy() };
         self.gpu.watched(|| {
             if let Some(buffer) = self.uniform_buffer.as_ref().filter(|_| !self.uniforms.is_empty()) {
                 // This write runs after earlier submissions and before this one, which is just what is needed.
@@ -264,9 +303,17 @@ impl Stream {
         });
         let submission = self.send(|| Some(encoder.finish()));
         self.rings.iter_mut().for_each(|ring| ring.after_submit(submission.as_ref()));
-        if let Some((profiler, times)) = self.profiler.as_mut().zip(times) {
-            profiler.collect(&self.gpu, &times)?;
-        }
+        self.collect_times(submission)?;
         self.gpu.healthy()
+    }
+
+    /// Reads the timestamps of a `submission` once it has ended. Before that, Metal may not have written them.
+    fn collect_times(&mut self, submission: Option<wgpu::SubmissionIndex>) -> Result<()> {
+        let Some(profiler) = self.profiler.as_ref().filter(|profiler| profiler.has_times()) else { return Ok(()) };
+        self.gpu.wait(submission)?;
+        let mut encoder = self.gpu.create_encoder();
+        let times = profiler.resolve(&mut encoder);
+        self.send(|| Some(encoder.finish()));
+        self.profiler.iter_mut().try_for_each(|profiler| profiler.collect(&self.gpu, &times))
     }
 }

@@ -1,7 +1,8 @@
 //! Moving bytes to the GPU, through a ring of mapped buffers.
 //!
 //! An upload is a copy among the other commands. `Queue::write_buffer` would run before them, and so could overwrite
-//! a recycled buffer that earlier work has yet to read.
+//! a recycled buffer that earlier work has yet to read. With unified memory, a large buffer that no work has used yet
+//! is written in place instead, which is how a model's weights arrive.
 
 use super::gpu::Mapped;
 use super::stream::Stream;
@@ -9,6 +10,7 @@ use super::{Gpu, Lease};
 use crate::{Error, Result, parallel};
 use rayon::prelude::*;
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 /// What one thread reads at a time.
@@ -21,6 +23,44 @@ const PIECE_BYTES: usize = 1 << 19;
 pub trait Source: Send + Sync {
     /// Fills `into` with the bytes from `offset` on.
     fn read(&self, offset: u64, into: &mut [u8]) -> Result<()>;
+}
+
+/// Writes some `bytes` of `source` into a mapped `buffer`, from `at` on.
+fn fill(buffer: &wgpu::Buffer, at: u64, source: &dyn Source, bytes: Range<u64>) -> Result<()> {
+    let len = bytes.end - bytes.start;
+    let view = buffer.get_mapped_range_mut(at..at + len.next_multiple_of(wgpu::MAP_ALIGNMENT));
+    let mut view = view.map_err(|error| Error::Device(error.to_string()))?;
+    let (mut rest, mut pieces) = (view.slice(..len as usize), Vec::new());
+    while !rest.is_empty() {
+        let start = bytes.start + (pieces.len() * PIECE_BYTES) as u64;
+        pieces.extend(rest.split_off(..PIECE_BYTES.min(rest.len())).map(|piece| (start, piece)));
+    }
+    // Mapped memory is write-only, and a source needs a slice.
+    let fill_piece = |scratch: &mut Vec<u8>, (start, mut piece): (u64, wgpu::WriteOnly<[u8]>)| {
+        scratch.resize(piece.len(), 0);
+        // A panic would keep the evaluation from noting which arrays it has overwritten.
+        let outcome = catch_unwind(AssertUnwindSafe(|| source.read(start, scratch)));
+        outcome
+            .unwrap_or_else(|_| Err(Error::Invalid("an array's `Source` panicked".into())))
+            .map(|()| piece.copy_from_slice(scratch))
+    };
+    match pieces.len() {
+        1 => fill_piece(&mut Vec::new(), pieces.remove(0)),
+        _ => parallel::run(|| pieces.into_par_iter().try_for_each_init(Vec::new, fill_piece)),
+    }
+}
+
+/// Writes straight into a `buffer` that no command has named, so that mapping it waits for nothing.
+fn write_in_place(gpu: &Gpu, source: &dyn Source, bytes: u64, buffer: &wgpu::Buffer) -> Result<()> {
+    let mapped = Mapped::default();
+    let signal = mapped.clone();
+    let padded = bytes.next_multiple_of(wgpu::MAP_ALIGNMENT);
+    gpu.watched(|| buffer.map_async(wgpu::MapMode::Write, ..padded, move |outcome| drop(signal.set(outcome))));
+    gpu.poll(wgpu::PollType::Poll)?;
+    gpu.wait_mapped(&mapped, None)?;
+    let filled = fill(buffer, 0, source, 0..bytes);
+    gpu.watched(|| buffer.unmap());
+    filled
 }
 
 struct Staging {
@@ -57,26 +97,7 @@ impl Ring {
         let padded = bytes.next_multiple_of(wgpu::MAP_ALIGNMENT);
         let (staging, at) = (&self.buffers[0], self.used);
         gpu.wait_mapped(&staging.mapped, staging.submission.as_ref())?;
-        let mut view =
-            staging.buffer.get_mapped_range_mut(at..at + padded).map_err(|error| Error::Device(error.to_string()))?;
-        let (mut rest, mut pieces) = (view.slice(..bytes as usize), Vec::new());
-        while !rest.is_empty() {
-            let start = offset + (pieces.len() * PIECE_BYTES) as u64;
-            pieces.extend(rest.split_off(..PIECE_BYTES.min(rest.len())).map(|piece| (start, piece)));
-        }
-        // Mapped memory is write-only, and a source needs a slice.
-        let fill = |scratch: &mut Vec<u8>, (start, mut piece): (u64, wgpu::WriteOnly<[u8]>)| {
-            scratch.resize(piece.len(), 0);
-            // A panic would keep the evaluation from noting which arrays it has overwritten.
-            let outcome = catch_unwind(AssertUnwindSafe(|| source.read(start, scratch)));
-            outcome
-                .unwrap_or_else(|_| Err(Error::Invalid("an array's `Source` panicked".into())))
-                .map(|()| piece.copy_from_slice(scratch))
-        };
-        match pieces.len() {
-            1 => fill(&mut Vec::new(), pieces.remove(0))?,
-            _ => parallel::run(|| pieces.into_par_iter().try_for_each_init(Vec::new, fill))?,
-        }
+        fill(&staging.buffer, at, source, offset..offset + bytes)?;
         self.used += padded;
         Ok((staging.buffer.clone(), at))
     }
@@ -109,6 +130,9 @@ impl Stream {
     }
 
     pub fn upload(&mut self, source: &dyn Source, bytes: u64, to: &Lease) -> Result<()> {
+        if to.start_using() && to.buffer.usage().contains(wgpu::BufferUsages::MAP_WRITE) {
+            return write_in_place(&self.gpu, source, bytes, &to.buffer);
+        }
         let ring = self.prepare_upload(bytes)?;
         let most = self.rings[ring].bytes;
         for offset in (0..bytes).step_by(most as usize) {
@@ -117,7 +141,7 @@ impl Stream {
                 self.submit()?;
             }
             let (staging, at) = self.rings[ring].stage(&self.gpu, source, offset, piece)?;
-            self.encoder().copy_buffer_to_buffer(&staging, at, &to.buffer, offset, piece.next_multiple_of(4));
+            self.copy((&staging, at), (&to.buffer, offset), piece.next_multiple_of(4));
         }
         Ok(())
     }

@@ -1,9 +1,12 @@
-//! Timing the candidates of `plan/tuning.json` on one adapter.
+//! Timing the candidates of `plan/tuning.json` on one adapter, and checking an adapter that is new to lazuli.
 
+mod compare;
+mod first_use;
 mod workloads;
 
-use crate::plan::{Caps, Settings, Target, TuningProfile};
-use crate::{Array, DType, Device, Error, Result};
+use crate::plan::{Settings, Target, TuningProfile};
+use crate::{Array, Device, Error, Result};
+use compare::{Values, disagreement, read};
 use std::fmt;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -64,10 +67,10 @@ impl Device {
     /// Tries each candidate for `name` together with the `best` settings so far, and adds the winner to those.
     fn tune_setting(&self, name: &'static str, workloads: &[Workload], best: &mut Settings) -> Result<TunedSetting> {
         let caps = &self.target().caps;
-        let portable = Target::new(Caps { subgroups: None, matrix_side: None, byte_dots: false, ..caps.clone() });
+        let portable = Target::new(caps.portable());
         let wanted = Trial::new(self, portable, workloads)?.results()?;
         let trial = |settings: &Settings| {
-            let profile = TuningProfile::with(settings).expect("they are candidates");
+            let profile = TuningProfile::with(caps.class, settings).expect("they are candidates");
             Trial::new(self, Target { profile, ..Target::new(caps.clone()) }, workloads)
         };
         let (mut leader, mut outcome) =
@@ -100,24 +103,17 @@ impl Trial {
         workloads.iter().map(|workload| workload(&mut inputs)).collect::<Result<_>>().map(Self)
     }
 
-    /// The first result of each workload, and its dtype.
-    fn results(&self) -> Result<Vec<(Vec<f32>, DType)>> {
-        let read = |result: Array| Ok((result.astype(DType::F32).to_vec()?, result.dtype()));
-        self.0.iter().map(|work| read(work().swap_remove(0))).collect()
+    /// The first result of each workload.
+    fn results(&self) -> Result<Vec<Values>> {
+        self.0.iter().map(|work| read(&work()[0])).collect()
     }
 
-    /// What is wrong with its results, if they are not the `wanted` ones but for rounding.
-    fn fault(&self, wanted: &[(Vec<f32>, DType)]) -> Result<Option<String>> {
-        let results = match self.results() {
-            Err(Error::Limit(cause)) => return Ok(Some(cause)),
-            results => results?,
-        };
-        Ok(results.iter().zip(wanted).find_map(|((got, dtype), (want, _))| {
-            let peak = want.iter().fold(0.0, |peak, x| x.abs().max(peak));
-            let bound = peak * if *dtype == DType::F32 { 1e-4 } else { 1e-2 };
-            let (got, want) = got.iter().zip(want).find(|(got, want)| (*got - *want).abs() > bound || got.is_nan())?;
-            Some(format!("it gave {got}, and the portable kernel {want}"))
-        }))
+    /// What is wrong with its results, if anything.
+    fn fault(&self, wanted: &[Values]) -> Result<Option<String>> {
+        match self.results() {
+            Err(Error::Limit(cause)) => Ok(Some(cause)),
+            results => Ok(disagreement(&results?, wanted)),
+        }
     }
 
     /// How many times as fast it is as `other` on each workload.

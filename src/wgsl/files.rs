@@ -35,6 +35,7 @@ files! {
     checks guards scratch
     complex
     gemm gemm_operand gemm_scaling gemm_zeros
+    lanes
     matvec matvec_batch matvec_staged vecmat
     quantize
     sort_merge sort_ranks sort_runs sort_tiles

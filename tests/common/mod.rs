@@ -20,12 +20,13 @@ pub fn fresh() -> Device {
     with(Options::default())
 }
 
-/// `LAZULI_TEST_LIKE` (`webgpu` or `metal`) restricts every device, and `LAZULI_TEST_GUARDED` guards it.
+/// `LAZULI_TEST_LIKE` (`webgpu`, `metal` or `varying`) restricts every device, and `LAZULI_TEST_GUARDED` guards it.
 pub fn with(options: Options) -> Device {
     let like = std::env::var("LAZULI_TEST_LIKE").ok().map(|kind| match &*kind {
         "webgpu" => Restriction::WebGpu,
         "metal" => Restriction::Metal,
-        other => panic!("LAZULI_TEST_LIKE is {other}, not webgpu or metal"),
+        "varying" => Restriction::VaryingSubgroups,
+        other => panic!("LAZULI_TEST_LIKE is {other}, not webgpu, metal or varying"),
     });
     let guarded = options.guarded || std::env::var_os("LAZULI_TEST_GUARDED").is_some();
     unrestricted(Options { restriction: options.restriction.or(like), guarded, ..options })

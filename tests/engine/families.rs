@@ -3,7 +3,7 @@
 use crate::common::gpu;
 
 #[path = "../../src/bin/lazuli/check.rs"]
-mod check;
+pub mod check;
 
 /// In two halves, which run at once.
 fn run(half: usize) {

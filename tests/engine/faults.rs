@@ -117,6 +117,26 @@ fn work_killed_at_any_dispatch_is_an_error() {
 }
 
 #[test]
+fn a_copy_killed_at_any_point_is_an_error() {
+    let want = values(&work(gpu()));
+    sweep(10, |spared| is_fatal(&like(Restriction::Metal), Fault::KilledCopy, spared, &want));
+    // Neither the first command of a device nor one of two uploads in a row has a kernel before it.
+    for spared in 0..2 {
+        let gpu = like(Restriction::Metal);
+        gpu.inject(Some((Fault::KilledCopy, spared))).unwrap();
+        let arrays = [1, 2].map(|x| gpu.from_vec(vec![x; 9], [9]));
+        arrays.iter().for_each(|array| array.eval_async().unwrap());
+        assert!(arrays[0].to_vec::<i32>().is_err_and(|error| error.to_string().contains("watchdog")));
+    }
+    let gpu = like(Restriction::Metal);
+    let buffer = gpu.arange(9).to_buffer(lazuli::wgpu::BufferUsages::COPY_SRC).unwrap();
+    let imported = || gpu.from_buffer(&buffer, 0, [9], lazuli::DType::I32).unwrap().sum(..).item::<i32>();
+    assert!(gpu.from_buffer(&buffer, 2, [1], lazuli::DType::I32).is_err() && imported() == Ok(36));
+    gpu.inject(Some((Fault::KilledCopy, 0))).unwrap();
+    assert!(matches!(imported(), Err(Error::Device(_))));
+}
+
+#[test]
 fn a_source_that_panics_is_an_error_and_no_update_is_applied_twice() {
     struct PanicsOnce(std::sync::Once);
     impl lazuli::Source for PanicsOnce {

@@ -5,6 +5,7 @@ mod common;
 
 mod arithmetic;
 mod bodies;
+mod clusters;
 mod conditions;
 mod convolution;
 mod distributions;

@@ -212,3 +212,26 @@ fn running_out_of_memory_loses_nothing() {
     drop(ballast);
     assert_eq!(y.to_vec::<i32>().unwrap()[..11], [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 10]);
 }
+
+#[test]
+fn with_unified_memory_weights_need_no_staging_and_a_used_buffer_is_still_written_in_order() {
+    let gpu = like(lazuli::Restriction::Metal);
+    let numbers = |first: u32| Vec::from_iter(first..first + 300_001);
+    let weights = [0, 7].map(|first| gpu.from_vec(numbers(first), [300_001]));
+    gpu.reserve(&weights).unwrap();
+    let before = gpu.counters();
+    gpu.eval_async(&weights).unwrap();
+    let is_unified = format!("{gpu:#?}").contains("unified_memory: true");
+    assert!(is_unified || !gpu.adapter().software);
+    assert_eq!(
+        (gpu.counters() - before).buffers_created == 0,
+        is_unified && !format!("{gpu:#?}").contains("guarded: true")
+    );
+
+    // The next upload gets the buffer of the first weight, which this sum may still be reading.
+    let sum = &weights[0] + &weights[1];
+    sum.eval_async().unwrap();
+    drop(weights);
+    assert_eq!(gpu.from_vec(numbers(3), [300_001]).to_vec::<u32>().unwrap(), numbers(3));
+    assert_eq!(sum.to_vec::<u32>().unwrap(), Vec::from_iter(numbers(0).iter().map(|x| 2 * x + 7)));
+}

@@ -1,7 +1,7 @@
 //! Every kernel variant validates, and translates for Metal, DX12 and Vulkan. That is not to say that they ran there.
 
 use crate::common::*;
-use crate::translate::translate;
+use crate::translate::{as_cpp, translate};
 use crate::weights::{formats, makeable, random_weight};
 use lazuli::{Array, Attention, DType, Device, Restriction, Sparsity, scan};
 use rayon::prelude::*;
@@ -146,8 +146,8 @@ fn every_branch_of_every_file_was_in_a_shader_that_ran() {
 
 #[test]
 fn three_lines_in_four_of_the_kernels_are_plain_wgsl() {
-    let library =
-        ["arithmetic", "dtypes", "maths", "random"].map(|name| Path::new("shaders").join(name).with_extension("wgsl"));
+    let library = ["arithmetic", "codes", "dtypes", "maths", "random"]
+        .map(|name| Path::new("shaders").join(name).with_extension("wgsl"));
     let kernels = Vec::from_iter(files("shaders".as_ref()).filter(|file| !library.contains(&file.0)));
     let lines = kernels.iter().flat_map(|file| file.1.lines()).map(str::trim);
     let code = Vec::from_iter(lines.filter(|line| !line.is_empty() && !line.starts_with("//")));
@@ -178,7 +178,7 @@ fn shaders_pass_spirv_val_and_their_msl_is_well_typed() {
             // Not Vulkan's further rules: naga breaks one for every workgroup array (wgpu's issue 7696).
             accepts("spirv-val", &["--target-env", "spv1.6"], &name, bytemuck::cast_slice(&spirv))
                 .unwrap_or_else(|error| panic!("{error}\n{source}"));
-            cpp += &format!("namespace shader{number} {{\n{}}}\n", msl.unwrap_or_default().replace("#include", "//"));
+            cpp += &as_cpp(&msl.unwrap_or_default(), number);
         }
         accepts(
             "g++",

@@ -38,6 +38,17 @@ pub fn translate(source: &str) -> (Vec<u32>, Option<String>) {
     (spv::write_vec(&module, &info, &vulkan, None).unwrap(), msl)
 }
 
+/// The MSL of shader `number` as C++ that can follow `metal.hpp` and other shaders.
+pub fn as_cpp(msl: &str, number: usize) -> String {
+    let mut cpp = String::new();
+    for piece in msl.replace("#include", "//").split_inclusive('.') {
+        let word = piece.split(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap_or_default();
+        let is_swizzle = ["xy", "zw", "xyz", "yzw"].contains(&word);
+        cpp.extend([word, if is_swizzle { "()" } else { "" }, &piece[word.len()..]]);
+    }
+    format!("namespace shader{number} {{\n{cpp}}}\n")
+}
+
 /// As on macOS 13, the oldest with Metal 3.
 fn metal(module: &Module, info: &ModuleInfo) -> String {
     let mut resources = msl::EntryPointResources::default();

@@ -14,11 +14,12 @@ const USAGE: &str = "usage: cargo xtask TASK
   demo                         scan, quantize and multiply sparsely, and watch the memory go back
   test [FILTER]                run all the tests that need no download
   test-adapters [--all]        after `test`: run kernels as other adapters would, and list any that no test ran
+  test-fast-math               run the MSL of kernels on the CPU, compiled by clang with fast maths
   test-models [--all]          check chat templates and the command on real ones, which it downloads
   fuzz [SECONDS]               run the property tests with fresh seeds; 60 seconds by default
   soak [SECONDS]               check that memory levels off; 600 seconds on a CPU and 180 on a GPU by default
   interop [PYTHON]             check that mlx-lm and transformers read our checkpoints; installs them unless given a Python
-  cross                        `cargo check` for Linux, macOS and Windows, with the oldest supported Rust
+  cross                        `cargo check` for macOS and Windows, with the oldest supported Rust
   package                      build the crate, and use it and the git repository from outside
   bench [FILTER...] [--json]   run the benchmarks; --profile also prints the time of each kernel
   bench wide [--seed N]        check and time every operation at shapes from the seed; --only TEXT picks rows
@@ -33,6 +34,7 @@ fn main() -> Result<ExitCode> {
         "demo" => &|sh| Ok(cmd!(sh, "cargo run --example demo").run()?),
         "test" => &|sh| tests::all(sh, rest),
         "test-adapters" => &|sh| tests::adapters(sh, whole),
+        "test-fast-math" => &tests::fast_math,
         "test-models" => &|sh| tests::models(sh, whole),
         "fuzz" => &|sh| tests::fuzz(sh, seconds()?.unwrap_or(60)),
         "soak" => &|sh| tests::soak(sh, seconds()?),

@@ -6,16 +6,18 @@ use xshell::{Shell, cmd};
 
 const MAX_CRATE_BYTES: u64 = 2_000_000;
 const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// The first is for build scripts.
 const TARGETS: [&str; 3] = ["x86_64-unknown-linux-gnu", "aarch64-apple-darwin", "x86_64-pc-windows-msvc"];
 
-/// `cargo check` for each system, with the oldest Rust that is supported. `npy` and `cli` are left out, since
+/// `cargo check` for macOS and Windows, with the oldest Rust that is supported. `npy` and `cli` are left out, since
 /// they compile C.
 pub fn cross(sh: &Shell) -> Result<()> {
     let version = env!("CARGO_PKG_RUST_VERSION");
     let libraries = TARGETS.map(|target| format!("rust-std-{target}={version}"));
     let compiler = format!("rust={version}");
     let packages = Vec::from_iter(["--no-deps", &compiler].into_iter().chain(libraries.iter().map(String::as_str)));
-    let (rust, targets) = (conda(sh, "rust", &packages)?, TARGETS.map(|target| format!("--target={target}")));
+    let rust = conda(sh, "rust", &packages)?;
+    let targets = TARGETS[1..].iter().map(|target| format!("--target={target}"));
     let check =
         cmd!(sh, "{rust}/bin/cargo check --locked --features lm,ndarray --target-dir target/cross {targets...}");
     Ok(check.env("PATH", path_with(&rust)?).env("RUSTFLAGS", "-D warnings").run()?)

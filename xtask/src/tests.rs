@@ -48,12 +48,21 @@ pub fn adapters(sh: &Shell, whole: bool) -> Result<()> {
         let settings = adapter.iter().copied().filter(|&setting| !whole || setting != guarded);
         cargo_test(sh).args(["--test", "engine"]).args(filters).envs(settings).run()?;
     }
+    // Only this driver has both dot products of bytes and subgroups of 16. Its matrix units crash with those.
+    let clusters = cargo_test(sh).args(["--test", "engine", "--", "clusters::"]);
+    clusters.envs([mesa26, (VECTOR_BITS, "512"), guarded]).run()?;
     let checks = cargo_test(sh).args(["--test", "engine", "--", "shaders::", "--ignored", "--nocapture"]);
     Ok(checks
         .env("PATH", path_with(&tools)?)
         .env(mesa26.0, mesa26.1)
         .envs(whole.then_some(("LAZULI_TEST_ALL", "1")))
         .run()?)
+}
+
+/// The kernels of a Mac, compiled for the CPU with fast maths as Metal compiles them. Older clangs assume less.
+pub fn fast_math(sh: &Shell) -> Result<()> {
+    let clang = conda(sh, "clang", &["clangxx=21"])?;
+    Ok(cargo_test(sh).args(["--lib", "--", "fast_math::", "--ignored"]).env("PATH", path_with(&clang)?).run()?)
 }
 
 /// Real chat templates against transformers, and the command on real models.

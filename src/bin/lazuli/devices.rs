@@ -1,7 +1,10 @@
 //! `lazuli devices` and `lazuli tune`
 
+use crate::check::CHECKS;
+use crate::timings::TIMINGS;
 use indicatif::HumanBytes;
 use lazuli::{Adapter, Device};
+use serde_json::json;
 use std::env::consts;
 use std::io::{Write, stdout};
 
@@ -18,34 +21,32 @@ pub fn run(json: bool) -> anyhow::Result<()> {
 }
 
 /// Everything that a bug report needs. Each line is printed as it is known, in case the driver then crashes.
-pub fn check(json: bool) -> anyhow::Result<()> {
+pub fn report(with_checks: bool, with_timings: bool, json: bool) -> anyhow::Result<()> {
+    let print = |line: String| if json { Ok(()) } else { writeln!(stdout(), "{line}") };
     let device = Device::new()?;
     let system = format!("lazuli {} on {} {}", env!("CARGO_PKG_VERSION"), consts::OS, consts::ARCH);
-    if !json {
-        writeln!(stdout(), "{system}\ndriver: {}\n{device:#?}\n", device.adapter().driver)?;
+    print(format!("{system}\ndriver: {}\n{device:#?}\n", device.adapter().driver))?;
+    let (mut checks, mut timings) = (Vec::new(), Vec::new());
+    for (name, check) in CHECKS.iter().filter(|_| with_checks) {
+        let error = check(&device).err().map(|error| error.to_string());
+        print(format!("{name:32} {}", error.as_ref().map_or("ok".into(), |error| format!("FAILED: {error}"))))?;
+        checks.push(json!({ "name": name, "error": error }));
     }
-    let (mut results, mut failed) = (Vec::new(), 0);
-    for (name, check) in crate::check::CHECKS {
-        let problem = check(&device).err().map(|error| error.to_string());
-        if !json {
-            writeln!(
-                stdout(),
-                "{name:28} {}",
-                problem.as_ref().map_or("ok".into(), |problem| format!("FAILED: {problem}"))
-            )?;
-        }
-        failed += usize::from(problem.is_some());
-        results.push(serde_json::json!({ "name": name, "error": problem }));
+    for (name, unit, measure) in TIMINGS.iter().filter(|_| with_timings) {
+        let outcome = measure(&device).map_err(|error| error.to_string());
+        let text =
+            outcome.as_ref().map_or_else(|error| format!("FAILED: {error}"), |value| format!("{value:.1} {unit}"));
+        print(format!("{name:32} {text}"))?;
+        timings.push(json!({ "name": name, "value": outcome.as_ref().ok(), "unit": unit, "error": outcome.err() }));
     }
+    let failed = checks.iter().chain(&timings).filter(|line| !line["error"].is_null()).count();
     if json {
         let (adapter, limits) = (device.adapter(), format!("{device:#?}"));
-        writeln!(
-            stdout(),
-            "{}",
-            serde_json::json!({ "system": system, "adapter": adapter, "limits": limits, "checks": results })
-        )?;
+        let report =
+            json!({ "system": system, "adapter": adapter, "limits": limits, "checks": checks, "timings": timings });
+        writeln!(stdout(), "{report}")?;
     }
-    anyhow::ensure!(failed == 0, "{failed} of {} checks failed: please report this output", results.len());
+    anyhow::ensure!(failed == 0, "{failed} of {} failed: please report this output", checks.len() + timings.len());
     Ok(())
 }
 

@@ -15,6 +15,7 @@ mod perplexity;
 mod progress;
 mod source;
 mod template;
+mod timings;
 
 use clap::{Parser, Subcommand};
 use std::process::ExitCode;
@@ -37,6 +38,9 @@ enum Command {
         /// Test each kind of kernel on the first against the CPU, and print a report
         #[arg(long)]
         check: bool,
+        /// Add the headline timings to the report, which takes under a minute
+        #[arg(long)]
+        bench: bool,
     },
     /// Find the fastest shapes of the kernels for the first GPU, and store them for later runs
     Tune,
@@ -59,8 +63,8 @@ enum Command {
 fn main() -> ExitCode {
     let Arguments { command, json } = Arguments::parse();
     let outcome = match command {
-        Command::Devices { check: false } => devices::run(json),
-        Command::Devices { check: true } => devices::check(json),
+        Command::Devices { check: false, bench: false } => devices::run(json),
+        Command::Devices { check, bench } => devices::report(check, bench, json),
         Command::Tune => devices::tune(json),
         Command::Generate(arguments) => generate::run(&arguments, json),
         Command::Chat(arguments) => generate::chat(&arguments, json),

@@ -7,7 +7,7 @@ use super::release::with_releases;
 use super::{MAX_ELEMENTS, select};
 use crate::graph::Op;
 use crate::kernels::{self, Built, Context, KernelGenerator};
-use crate::plan::{Binding, Caps, Checks, Dispatch, Kernel, Plan, Slot, Step, Target};
+use crate::plan::{Binding, Checks, Dispatch, Kernel, Plan, Slot, Step, Target};
 use crate::program::{Group, Node, Program, Role, Value};
 use crate::{Error, Result};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -166,7 +166,7 @@ impl Emitter<'_> {
         let binds_too_many = caps.is_short_of(bindings.len());
         let too_large = binds_too_many
             || launch.workgroups as u64 > caps.max_workgroups
-            || launch.work > Caps::MAX_WORK && launch.workgroups > 1;
+            || launch.work > caps.max_work && launch.workgroups > 1;
         let middle = units.start + units.len() / 2;
         let half_is_simpler =
             || kernels::build(context, kernel, computed, units.start..middle).extra_windows < extra_windows;

@@ -27,8 +27,7 @@ fn takes_integers(caps: &Caps, matmul: Matmul, vectors: DType) -> bool {
 
 /// The threads in a workgroup of the staged kernel, and those in a subgroup.
 fn staged_threads(Target { caps, profile, overrides, .. }: &Target) -> Option<(usize, usize)> {
-    let lanes = caps.subgroup_size().filter(|_| overrides.matvec.is_none())?;
-    Some(((profile.staged_subgroups * lanes).min(Caps::MAX_SUBGROUP_THREADS), lanes))
+    caps.threads_in_clusters(profile.staged_subgroups).zip(caps.lanes()).filter(|_| overrides.matvec.is_none())
 }
 
 /// The workgroup memory of the staged kernel with any siblings of the same kind, if it can do `matmul`.
@@ -160,7 +159,7 @@ pub fn batch_choice(target: &Target, matmul: Matmul, vectors: DType, grouping: O
             is_faster && !transposed && !masked && fits_one_binding && overrides.matvec.is_none()
         }
     };
-    let can_run = caps.subgroup_size().is_some_and(|lanes| lanes >= BatchShape::ROWS)
+    let can_run = caps.lanes().is_some_and(|lanes| lanes >= BatchShape::ROWS)
         && BatchShape::iterations(k) <= caps.max_iterations
         && takes_integers(caps, matmul, vectors);
     let contract = || Contract {

@@ -17,7 +17,7 @@ use super::index::Index;
 use super::{Builder, Built, Context, KernelGenerator};
 use crate::ir::passes::{self, Budget, Cost, SavedState};
 use crate::ir::{Builtin, Expr, Memory};
-use crate::plan::{Caps, Param, Slot};
+use crate::plan::{Param, Slot};
 use crate::program::{LoopSchedule, Placement, Program, Value};
 use rustc_hash::FxHashMap;
 use std::ops::Range;
@@ -80,7 +80,7 @@ impl Survey {
         let (instructions, iterations) = (1 + step.instructions, 1 + step.iterations);
         let spare = caps.max_iterations.saturating_sub(all.iterations.saturating_sub(iterations));
         let by_thread = (spare / iterations).min(MAX_SERIAL_WORK / instructions);
-        let by_all = Caps::MAX_WORK / 2 / (instructions.saturating_mul((schedule.items * schedule.threads) as u64));
+        let by_all = caps.max_work / 2 / (instructions.saturating_mul((schedule.items * schedule.threads) as u64));
         // A condition has to be carried from one dispatch to the next, which only the saved state does.
         let most_steps = match body.trips.has_condition() {
             true if by_thread < body.steps() as u64 => 0,
@@ -144,7 +144,7 @@ impl LoopKernel<'_> {
         let (schedule, all_threads) = (self.schedule, items.len() * self.schedule.threads);
         let lockstep = if schedule.threads == 1 { schedule.workgroup.min(MAX_LOCKSTEP) } else { 1 } as u64;
         let budget = Budget { instructions: MAX_SERIAL_WORK / lockstep, iterations: b.caps.max_iterations / lockstep };
-        let instructions = budget.instructions.min(Caps::MAX_WORK / all_threads as u64);
+        let instructions = budget.instructions.min(b.caps.max_work / all_threads as u64);
         let allowed = b.runtime_u32((Budget::UNITS * instructions / budget.instructions) as usize);
 
         let body = b.block(|b| _ = self.run(b));
