@@ -114,7 +114,7 @@ impl Connection {
     /// Whether lazuli's tests are run on this kind of driver: NVIDIA's for Vulkan, or lavapipe.
     pub fn is_tested(&self) -> bool {
         let info = self.device.adapter_info();
-        info.backend == wgpu::Backend::Vulkan && ["NVIDIA", "llvmpipe"].contains(&info.driver.as_str())
+        info.backend == wgpu::Backend::Vulkan && ["NVIDIA", "llvmpipe"].iter().any(|name| info.driver.starts_with(name))
     }
 
     pub fn describe(&self, max_array_bytes: u64) -> Adapter {

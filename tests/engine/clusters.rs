@@ -2,20 +2,34 @@
 //!
 //! `cargo xtask test-adapters` runs these with two clusters in each subgroup, and with dot products of bytes.
 
+use crate::common::host::product;
 use crate::common::*;
 use crate::families::check::CHECKS;
-use crate::weights::{assert_product, random_weight};
+use crate::weights::{assert_defined, assert_product, random_weight};
 use lazuli::quant::Format;
-use lazuli::{DType, Restriction};
+use lazuli::{DType, Restriction, Sparsity};
 
 #[test]
 fn decoding_is_right() {
     let gpu = like(Restriction::VaryingSubgroups);
-    let names = ["matvec of one half vector", "matvec after a norm", "sparse products", "experts, a few tokens each"];
+    let names = ["matvec of one half vector", "matvec after a norm", "experts, a few tokens each"];
     for name in names {
         let (_, check) = CHECKS.iter().find(|check| check.0 == name).unwrap();
         check(&gpu).unwrap_or_else(|error| panic!("{name}: {error}"));
     }
+}
+
+#[test]
+fn clusters_that_keep_different_numbers_of_rows_are_right() {
+    let (gpu, mut rng) = (like(Restriction::VaryingSubgroups), Rng(2));
+    let weight = random_weight(&mut rng, &gpu, Some(Format::Q4_0), DType::F16, &[9001, 512]);
+    let normed = rng.array(&gpu, &[1, 512]).astype(DType::F16).rms_norm(None, 1e-5);
+    let scores = Vec::from_iter(rng.floats(9001).iter().map(|x| x - 0.5));
+    let got = normed.sparse_matmul(&weight, &Sparsity::new(gpu.array(&scores, [1, 9001])));
+    got.eval().unwrap();
+    assert_defined(&got, &normed, &weight, |x, w| {
+        product(x, w, 512).into_iter().zip(&scores).map(|(y, &score)| if score < 0.0 { 0.0 } else { y }).collect()
+    });
 }
 
 #[test]

@@ -80,7 +80,9 @@ fn items_that_share_a_workgroup_stop_and_resume_together() {
     let run = |rows: Array| while_loop((rows.clone(), rows.device().scalar(0)), |(_, n)| n.less(2500), spin).0;
     let (all, last) = (run(rows), run(unfused().arange(40).reshape([1, 40]) + 3000 * 40));
     let plan = gpu().plan([&all]).unwrap().to_string();
-    assert!(plan.contains("loop of 3001x8 threads") || plan.contains("loop of 3001x16 threads"), "{plan}");
+    let shares = plan.contains("loop of 3001x8 threads") || plan.contains("loop of 3001x16 threads");
+    // A GPU with few cores is full with one thread for each item.
+    assert!(shares || !format!("{:#?}", gpu()).contains("class: Large"), "{plan}");
     assert_eq!(values(&all.at(0, -1)), values(&last));
 }
 

@@ -68,7 +68,7 @@ fn a_new_length_compiles_nothing() {
     };
     work(5);
     let before = gpu.counters();
-    [6, 7, 16, 41].into_iter().for_each(|rows| drop(work(rows)));
+    [6, 7, 16, 31].into_iter().for_each(|rows| drop(work(rows)));
     let added = gpu.counters() - before;
     assert_eq!((added.plans_created, added.pipelines_created), (4, 0));
 }

@@ -109,7 +109,9 @@ UNARY(abs, x < 0 ? -x : x) UNARY(sign, T(x > 0) - T(x < 0)) UNARY(fract, x - flo
 UNARY(clz, x ? __builtin_clz(x) : 32) UNARY(ctz, x ? __builtin_ctz(x) : 32) UNARY(popcount, __builtin_popcount(x))
 BINARY(min, b < a ? b : a) BINARY(max, b > a ? b : a)
 TERNARY(clamp, min(max(a, b), c)) TERNARY(fma, __builtin_fmaf(a, b, c))
-template <class T> T extract_bits(T x, uint first, uint bits) { return bits ? T(x << (32 - first - bits)) >> (32 - bits) : 0; }
+template <class T> T extract_bits(T x, uint first, uint bits) {
+    return bits ? T(x << (32 - first - bits)) >> (32 - bits) : 0;
+}
 template <class T> T select(T a, T b, bool takes_b) { return takes_b ? b : a; }
 template <class T, int N> vec<T, N> select(vec<T, N> a, vec<T, N> b, vec<bool, N> takes_b) {
     EACH(T, takes_b[i] ? b[i] : a[i])
