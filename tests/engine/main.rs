@@ -6,6 +6,7 @@ mod common;
 mod arithmetic;
 mod attention;
 mod bodies;
+mod clusters;
 mod conditions;
 mod convolution;
 mod distributions;
