@@ -31,6 +31,8 @@
 mod array;
 pub mod checkpoint;
 mod compile;
+#[cfg(feature = "mpi")]
+pub mod distributed;
 mod error;
 pub mod fft;
 mod graph;

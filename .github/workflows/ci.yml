@@ -28,7 +28,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - uses: dtolnay/rust-toolchain@stable
-      - run: cargo run --all-features -- devices --check
+      - run: cargo run --features full -- devices --check
       - run: cargo xtask test
       - run: cargo xtask test-models
       - run: cargo xtask fuzz 20

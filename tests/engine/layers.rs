@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 /// Lowest first.
 const LAYERS: &str = "error parallel quant graph ir wgsl plan program kernels compile runtime array ops transform random \
-    fft tune checkpoint nn lm speech";
+    fft tune checkpoint distributed nn lm speech";
 
 pub fn sources(path: &Path) -> Vec<(PathBuf, String)> {
     match std::fs::read_dir(path) {

@@ -1,6 +1,7 @@
 //! The project's chores: `cargo xtask TASK`.
 
 mod driver;
+mod mpi;
 mod release;
 mod report;
 mod tests;
@@ -15,6 +16,7 @@ const USAGE: &str = "usage: cargo xtask TASK
   test [FILTER]                run all the tests that need no download
   test-adapters [--all]        after `test`: run kernels as other adapters would, and list any that no test ran
   test-models [--all]          check chat templates and the command on real ones, which it downloads
+  test-mpi                     install MPI, and run jobs of 1, 2 and 4 processes
   fuzz [SECONDS]               run the property tests with fresh seeds; 60 seconds by default
   soak [SECONDS]               check that memory levels off; 600 seconds on a CPU and 180 on a GPU by default
   interop [PYTHON]             check that mlx-lm and transformers read our checkpoints; installs them unless given a Python
@@ -34,6 +36,7 @@ fn main() -> Result<ExitCode> {
         "test" => &|sh| tests::all(sh, rest),
         "test-adapters" => &|sh| tests::adapters(sh, whole),
         "test-models" => &|sh| tests::models(sh, whole),
+        "test-mpi" => &mpi::test,
         "fuzz" => &|sh| tests::fuzz(sh, seconds()?.unwrap_or(60)),
         "soak" => &|sh| tests::soak(sh, seconds()?),
         "interop" => &|sh| tests::interop(sh, rest.first()),

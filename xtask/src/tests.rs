@@ -13,7 +13,7 @@ const SHADERS: &str = "target/shaders";
 const VECTOR_BITS: &str = "LP_NATIVE_VECTOR_WIDTH";
 
 fn cargo_test(sh: &Shell) -> Cmd<'_> {
-    cmd!(sh, "cargo test --all-features")
+    cmd!(sh, "cargo test --features full")
 }
 
 pub fn all(sh: &Shell, filters: &[String]) -> Result<()> {
@@ -100,6 +100,6 @@ pub fn interop(sh: &Shell, python: Option<&String>) -> Result<()> {
         cmd!(sh, "target/interop/bin/pip install --quiet {mlx} mlx-lm transformers torch").run()?;
     }
     let python = python.map_or("target/interop/bin/python", String::as_str);
-    cmd!(sh, "cargo build --release --all-features --bin lazuli --target-dir target").run()?;
+    cmd!(sh, "cargo build --release --features full --bin lazuli --target-dir target").run()?;
     Ok(cmd!(sh, "{python} tests/interop.py target/release/lazuli").run()?)
 }
