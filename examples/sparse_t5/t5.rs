@@ -46,7 +46,7 @@ pub struct FeedForward {
 }
 lazuli::module!(FeedForward { norm as "layer_norm", up as "wi", down as "wo.weight" });
 
-/// Computes the feed-forward block that has this number, counting on from the encoder's, for an input that is normalized.
+/// Computes a feed-forward block for a normalized input. The decoder's blocks are numbered after the encoder's.
 pub type Compute<'a> = &'a mut dyn FnMut(usize, &FeedForward, &Array) -> Array;
 
 #[derive(Clone)]

@@ -67,7 +67,7 @@ impl Group {
         Ok(leaves.with_arrays(gathered.collect()))
     }
 
-    /// The tree of the rank `root`. Those of the other ranks give only the shapes and the device, and are not evaluated.
+    /// The tree of the rank `root`. Those of the others give only the shapes and the device, and are not evaluated.
     #[track_caller]
     pub fn broadcast<T: Tree>(&self, tree: T, root: usize) -> Result<T> {
         let (leaves, sender, is_root) = (Leaves::of(tree), self.process(root), root == self.rank());

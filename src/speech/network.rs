@@ -1,4 +1,6 @@
-//! Whisper's encoder and decoder. Their residual streams are f32, and what goes into products has the activations' dtype.
+//! Whisper's encoder and decoder.
+//!
+//! Their residual streams are f32, and what goes into products has the activations' dtype.
 
 use super::config::{Config, FRAMES_PER_POSITION};
 use crate::lm::pretrained::Stack;
@@ -37,7 +39,13 @@ struct EncoderLayer {
     self_attn: MultiHeadAttention,
     mlp: FeedForward,
 }
-module!(EncoderLayer { self_attn_layer_norm, self_attn, mlp.norm as "final_layer_norm", mlp.fc1 as "fc1", mlp.fc2 as "fc2" });
+module!(EncoderLayer {
+    self_attn_layer_norm,
+    self_attn,
+    mlp.norm as "final_layer_norm",
+    mlp.fc1 as "fc1",
+    mlp.fc2 as "fc2",
+});
 
 #[derive(Clone)]
 struct DecoderLayer {

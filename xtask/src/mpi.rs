@@ -14,7 +14,7 @@ pub fn test(sh: &Shell) -> Result<()> {
         sh.push_env("MPICH_CC", "cc"),
         sh.push_env("LIBCLANG_PATH", tools.join("lib")),
         sh.push_env("BINDGEN_EXTRA_CLANG_ARGS", headers),
-        // The feature changes how the other dependencies are built, and its tests are too short to repay optimizing them.
+        // The feature makes most dependencies build again, and its tests are too short to repay optimizing them.
         sh.push_env("CARGO_PROFILE_DEV_OPT_LEVEL", "0"),
     ];
     let targets = ["--features", "mpi", "--test", "mpi"];

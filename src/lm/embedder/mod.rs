@@ -71,7 +71,7 @@ impl Embedder {
         self.settings.max_tokens
     }
 
-    /// The tokens that the model reads of each of `texts`. A text with more than [`Embedder::max_tokens`] loses its end.
+    /// The tokens that the model reads of each of `texts`. One with more than [`Embedder::max_tokens`] loses its end.
     pub fn tokenize(&self, texts: &[impl AsRef<str> + Sync]) -> Result<Vec<Vec<u32>>> {
         let Settings { prompt, max_tokens, .. } = &self.settings;
         let encode = |text: &str| self.tokenizer.encode_truncated(&format!("{prompt}{text}"), *max_tokens);
