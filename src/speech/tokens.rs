@@ -42,7 +42,8 @@ fn check_greedy(json: &Value) -> Parsed<()> {
 }
 
 impl Tokens {
-    pub fn parse(json: &Value, config: &Config) -> Parsed<Self> {
+    /// `forced` are the `forced_decoder_ids` of `config.json`, which count if `json` has none.
+    pub fn parse(json: &Value, config: &Config, forced: &Value) -> Parsed<Self> {
         check_greedy(json)?;
         let token = |key: &str, value: &Value| {
             let id = value.as_u64().filter(|&id| id < config.vocabulary as u64);
@@ -87,12 +88,12 @@ impl Tokens {
         } else if config.context <= LONGEST_PROMPT {
             return Err(format!("the model's {} positions leave no room after the prompt", config.context));
         }
-        tokens.read_defaults(json)?;
+        tokens.read_defaults(json, json.get("forced_decoder_ids").filter(|ids| !ids.is_null()).unwrap_or(forced))?;
         Ok(tokens)
     }
 
-    /// As in transformers, `forced_decoder_ids` count only without `language` and `task`.
-    fn read_defaults(&mut self, json: &Value) -> Parsed<()> {
+    /// As in transformers, the `forced` tokens count only without `language` and `task`.
+    fn read_defaults(&mut self, json: &Value, forced: &Value) -> Parsed<()> {
         require("task", &json["task"], &[json!("transcribe"), json!("translate")])?;
         if json["task"] == "translate" {
             self.default_task = Task::Translate;
@@ -101,8 +102,7 @@ impl Tokens {
             let name = json["language"].as_str().ok_or_else(|| format!("its language is {}", json["language"]))?;
             self.default_language = self.language(Some(name))?;
         }
-        let forced =
-            json["forced_decoder_ids"].as_array().filter(|_| json["language"].is_null() && json["task"].is_null());
+        let forced = forced.as_array().filter(|_| json["language"].is_null() && json["task"].is_null());
         for id in forced.into_iter().flatten().map(|pair| &pair[1]).filter(|id| !id.is_null()) {
             if let Some(&language) = self.languages.values().find(|&&language| *id == language) {
                 self.default_language = Some(language);

@@ -56,12 +56,14 @@ impl Whisper {
     /// that it would have to ignore, is an error that names it.
     pub fn load(device: &Device, path: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
         let (path, folder) = (path.as_ref(), pretrained::folder(path.as_ref())?);
-        let config = pretrained::parse(folder, "config.json", Config::parse)?;
+        let (config, forced) = pretrained::parse(folder, "config.json", |json| {
+            Ok((Config::parse(json)?, json["forced_decoder_ids"].clone()))
+        })?;
         pretrained::parse_optional(folder, "preprocessor_config.json", |json| config.check_preprocessor(json))?;
         pretrained::parse_optional(folder, "processor_config.json", |json| {
             config.check_preprocessor(&json["feature_extractor"])
         })?;
-        let tokens = pretrained::parse(folder, "generation_config.json", |json| Tokens::parse(json, &config))?;
+        let tokens = pretrained::parse(folder, "generation_config.json", |json| Tokens::parse(json, &config, &forced))?;
         let tokenizer = Tokenizer::load(folder)?;
 
         let mut weights = pretrained::weights(device, path, |name| Some(name.trim_start_matches("model.").into()))?;

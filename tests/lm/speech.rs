@@ -63,6 +63,21 @@ fn progress_rises_to_the_length_and_a_language_may_be_named() {
 }
 
 #[test]
+fn the_language_that_a_fine_tuned_model_sets_replaces_detection() {
+    let settings = [
+        ("generation_config.json", json!({}), "fr"),
+        ("generation_config.json", json!({ "language": "german" }), "de"),
+        ("config.json", json!({ "forced_decoder_ids": [[1, 29], [2, 33], [3, 34]] }), "en"),
+    ];
+    for (file, changes, language) in settings {
+        let folder = copy_of(TINY);
+        edit(&folder, file, changes, &[]);
+        edit(&folder, "generation_config.json", json!({}), &["forced_decoder_ids"]);
+        assert_eq!(transcribe(&load(gpu(), &folder).unwrap(), &speech(Some(100))).unwrap().language, language);
+    }
+}
+
+#[test]
 fn a_token_takes_few_dispatches_and_a_second_recording_creates_nothing() {
     let (gpu, audio) = (unrestricted(Default::default()), speech(Some(32_000)));
     let dispatches = [4, 14].map(|limit| {
