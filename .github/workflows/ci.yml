@@ -30,8 +30,8 @@ jobs:
       - uses: dtolnay/rust-toolchain@stable
         with:
           components: clippy
-      - run: cargo clippy --locked --all-targets --all-features -- -D warnings
-      - run: cargo run --all-features -- devices --check --bench
+      - run: cargo clippy --locked --all-targets --features full -- -D warnings
+      - run: cargo run --features full -- devices --check --bench
       # Whatever the report says, the suite tells more.
       - run: cargo xtask test
         if: ${{ !cancelled() }}
