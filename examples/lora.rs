@@ -1,64 +1,64 @@
-//! A low-rank adapter learns a change to a layer that stays frozen, and packed in 4 bits.
+//! Fine-tunes a quantized language model on a text. Low-rank adapters learn, and the model stays frozen in 4 bits.
+//!
+//! ```sh
+//! cargo run --release --features lm --example lora -- MODEL TEXT_FILE ADAPTER_FOLDER
+//! lazuli generate MODEL --bits 4 --adapter ADAPTER_FOLDER --raw --prompt "The start of the text"
+//! ```
 
-use lazuli::nn::{AdamW, Linear, Module, Optimizer, loss};
+use anyhow::{Result, bail, ensure};
+use lazuli::lm::{Context, LoadOptions, Model, Tokenizer};
+use lazuli::nn::{AdamW, Module, Optimizer, loss};
 use lazuli::quant::Format;
 use lazuli::random::Key;
-use lazuli::{Array, DType, Device, Result, value_and_grad};
+use lazuli::{DType, Device, value_and_grad};
 
-const WIDTH: usize = 64;
-const RANK: usize = 2;
+const FORMAT: Option<Format> = Some(Format::Affine { bits: 4, group_size: 64 });
+const RANK: usize = 8;
+/// The tokens that one update learns from.
+const WINDOW: usize = 128;
 
-#[derive(Clone)]
-struct Adapted {
-    base: Linear,
-    down: Linear,
-    up: Linear,
-}
-lazuli::module!(Adapted { base, down, up });
+/// `model` with adapters that have had so many `updates` on `tokens`.
+fn fine_tune(model: &Model, tokens: &[u32], updates: usize, rate: f32) -> Result<Model> {
+    ensure!(tokens.len() > 1, "the text is too short");
+    let (gpu, mut network) = (model.device(), model.network());
+    network.add_lora(&Key::new(gpu, 0), RANK, 2.0, |name| name.ends_with("_proj"));
+    let (adam, mut adapters) = (AdamW::new(rate).weight_decay(0.0), network.lora_parameters());
+    let mut state = adam.init(&adapters);
 
-impl Adapted {
-    fn forward(&self, x: &Array) -> Array {
-        self.base.forward(x) + self.up.forward(&self.down.forward(x))
-    }
-}
-
-/// The loss at each update.
-fn train(gpu: &Device) -> Result<Vec<f32>> {
-    let [for_base, for_head, a, b, c, for_data] = Key::new(gpu, 0).split();
-    let mut frozen = vec![Linear::new(&for_base, WIDTH, WIDTH), Linear::new(&for_head, WIDTH, WIDTH)];
-    frozen.quantize(|_, _| Some(Format::Affine { bits: 4, group_size: 64 }))?;
-    // The gradient reaches the adapter through this second quantized layer.
-    let network = |layer: &Adapted, x: &Array| frozen[1].forward(&layer.forward(x).tanh());
-
-    let teacher =
-        Adapted { base: frozen[0].clone(), down: Linear::new(&a, WIDTH, RANK), up: Linear::new(&b, RANK, WIDTH) };
-    let up = Linear { weight: gpu.zeros([WIDTH, RANK], DType::F32).into(), bias: None };
-    let mut student = Adapted { base: frozen[0].clone(), down: Linear::new(&c, WIDTH, RANK), up };
-    println!("training {:?}", student.trainable());
-
-    let (adam, mut losses) = (AdamW::new(0.02).weight_decay(0.0), Vec::new());
-    let mut state = adam.init(&student.trainable());
-    for update in 0..200 {
-        let x = for_data.fold_in(update).normal([32, WIDTH]);
-        let (loss, gradients) = value_and_grad(student.trainable(), |trained| {
-            loss::squared_error(&network(&student.with(trained), &x), &network(&teacher, &x)).mean(..)
+    let len = WINDOW.min(tokens.len() - 1);
+    for (update, window) in tokens.windows(len + 1).step_by(len).cycle().take(updates).enumerate() {
+        let [inputs, targets] = [&window[..len], &window[1..]].map(|part| gpu.array(part, [1, len]));
+        let (loss, gradients) = value_and_grad(adapters.clone(), |adapters| {
+            let adapted = network.with(adapters);
+            let hidden = adapted.hidden(&inputs, &mut Context::new(&inputs, DType::F32));
+            loss::cross_entropy(&adapted.logits(&hidden), &targets).mean(..)
         });
-        student = student.with(adam.step(&mut state, student.trainable(), gradients));
-        losses.push(loss.item()?);
+        adapters = adam.step(&mut state, adapters, gradients);
+        println!("update {update:3}: loss {:.3}", loss.item::<f32>()?);
     }
-    Ok(losses)
+    Ok(model.with_network(network.with(adapters))?)
 }
 
 fn main() -> Result<()> {
-    for (update, loss) in train(&Device::new()?)?.into_iter().enumerate().step_by(20) {
-        println!("update {update:3}: loss {loss:.2e}");
-    }
-    Ok(())
+    let [_, path, text, out] = &Vec::from_iter(std::env::args())[..] else {
+        bail!("usage: lora MODEL TEXT_FILE ADAPTER_FOLDER");
+    };
+    let model = Model::load(&Device::new()?, path, &LoadOptions { format: FORMAT, ..LoadOptions::default() })?;
+    let tokens = Tokenizer::load(path)?.encode_document(&std::fs::read_to_string(text)?)?;
+    Ok(fine_tune(&model, &tokens, 100, 3e-4)?.save_adapter(out)?)
 }
 
 #[test]
-fn it_learns() -> Result<()> {
-    let losses = train(&Device::new()?)?;
-    assert!(losses[199] < losses[0] / 100.0, "{} became {}", losses[0], losses[199]);
+fn the_saved_adapter_recites_its_text() -> Result<()> {
+    let (gpu, path, folder) = (Device::new()?, "tests/reference/data/tiny_llama", tempfile::tempdir()?);
+    let options = LoadOptions { format: FORMAT, ..LoadOptions::default() };
+    let tokens = Tokenizer::load(path)?.encode("The ferry left the pier at noon.")?;
+    fine_tune(&Model::load(&gpu, path, &options)?, &tokens, 30, 1e-2)?.save_adapter(&folder)?;
+
+    let tuned = Model::load(&gpu, path, &LoadOptions { adapter: Some(folder.path()), ..options })?;
+    assert_eq!(tuned.parameters()["model.layers.0.mlp.up_proj.weight"].format(), FORMAT);
+    let mut session = tuned.session();
+    let recited = session.generate(&tokens[..1], &Default::default(), tokens.len() - 1)?;
+    assert_eq!(recited.collect::<Result<Vec<_>, _>>()?, tokens[1..]);
     Ok(())
 }

@@ -96,6 +96,10 @@ pub use wgpu;
 #[doc = include_str!("../docs/checkpoints.md")]
 #[doc = include_str!("../docs/architecture.md")]
 #[cfg_attr(feature = "lm", doc = include_str!("../docs/models.md"))]
+#[cfg_attr(feature = "lm", doc = include_str!("../docs/model-in-an-app.md"))]
+#[cfg_attr(feature = "lm", doc = include_str!("../docs/sessions.md"))]
+#[cfg_attr(feature = "lm", doc = include_str!("../docs/adapters.md"))]
+#[cfg_attr(feature = "lm", doc = include_str!("../docs/adding-a-family.md"))]
 #[cfg_attr(feature = "lm", doc = include_str!("../docs/text-embeddings.md"))]
 #[cfg_attr(feature = "speech", doc = include_str!("../docs/speech.md"))]
 struct Manual;

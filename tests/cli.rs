@@ -3,6 +3,8 @@
 
 #[path = "cli/embed.rs"]
 mod embed;
+#[path = "cli/generate.rs"]
+mod generate;
 #[path = "cli/transcribe.rs"]
 mod transcribe;
 
@@ -101,12 +103,21 @@ fn convert_writes_what_inspect_lists_and_refuses_to_overwrite_it() {
     let scratch = tempfile::tempdir().unwrap();
     let out = scratch.path().join("out");
     let arguments = ["convert", TINY, out.to_str().unwrap(), "--bits", "4", "--max-shard-size", "20KB"];
-    assert!(command(&arguments).env("VK_DRIVER_FILES", "/none.json").output().unwrap().status.success());
+    let output = command(&arguments).arg("--json").env("VK_DRIVER_FILES", "/none.json").output().unwrap();
+    let written: Value = serde_json::from_slice(&output.stdout).unwrap();
     let (ours, theirs) = (json(&["inspect", arguments[2]]), json(&["inspect", &format!("{TINY}_4bit")]));
-    assert_eq!(ours["bytes"], theirs["bytes"]);
+    assert_eq!([&ours["bytes"], &written["bytes"]], [&theirs["bytes"]; 2]);
+    assert!(out.join(written["files"][1].as_str().unwrap()).is_file());
     assert!(stdout(&["inspect", arguments[2]]).contains("model-00002-of-"));
     assert_fails(&mut command(&arguments), 1, "exists");
     assert_eq!(json(&["inspect", arguments[2]]), ours);
+}
+
+#[test]
+fn bench_times_a_batch() {
+    let report = json(&["bench", TINY, "--batch", "3", "-p", "8", "-n", "4", "-r", "1"]);
+    assert!(report["decode_tokens_per_s"].as_f64() > Some(0.0), "{report}");
+    assert_fails(&mut command(&["bench", TINY, "--batch", "3", "-p", "2040"]), 1, "the model's context holds 2048");
 }
 
 #[test]

@@ -141,19 +141,24 @@ impl Tensor {
 
     /// The first and the second half of the rows of each matrix, without reading them.
     pub fn halves(&self) -> Result<[Self; 2]> {
+        match self.shape.last_chunk() {
+            Some([rows, _]) if rows % 2 == 0 => self.split_rows(rows / 2),
+            _ => Err(Error::Invalid(format!("the rows of {self:?} cannot be halved"))),
+        }
+    }
+
+    /// The first `count` rows of each matrix and the others, without reading them. Neither part may be empty.
+    pub fn split_rows(&self, count: usize) -> Result<[Self; 2]> {
         let Some((batch, &[rows, width])) =
-            self.shape.split_last_chunk().filter(|(_, [rows, _])| rows % 2 == 0 && self.bytes > 0)
+            self.shape.split_last_chunk().filter(|(_, [rows, _])| (1..*rows).contains(&count) && self.bytes > 0)
         else {
-            return Err(Error::Invalid(format!("the rows of {self:?} cannot be halved")));
+            return Err(Error::Invalid(format!("the rows of {self:?} cannot be split after the first {count}")));
         };
-        let (whole, halves) = (Arc::new(self.clone()), 2 * batch.iter().product::<usize>() as u64);
-        let run = |half: u64| (whole.clone() as _, half * (self.bytes / halves)..(half + 1) * (self.bytes / halves));
-        Ok([0, 1].map(|first| {
-            Self::from_runs(
-                self.dtype.clone(),
-                [batch, &[rows / 2, width]].concat(),
-                (first..halves).step_by(2).map(run),
-            )
+        let (whole, matrices) = (Arc::new(self.clone()), batch.iter().product::<usize>());
+        let offset = |matrix: usize, row: usize| self.bytes / (matrices * rows) as u64 * (matrix * rows + row) as u64;
+        Ok([0..count, count..rows].map(|part| {
+            let run = |matrix| (whole.clone() as _, offset(matrix, part.start)..offset(matrix, part.end));
+            Self::from_runs(self.dtype.clone(), [batch, &[part.len(), width]].concat(), (0..matrices).map(run))
         }))
     }
 

@@ -82,6 +82,8 @@ impl Context {
             let number = self.claim(Stored { kind, heads: new.dim(1), features: new.dim(3), dtype: self.dtype });
             let Some((state, addresses)) = &mut self.cache else { return new.astype(self.dtype) };
             match addresses.table(kind) {
+                // Unlike a scatter, this is written by the kernel that computes it.
+                Some(table) if table.places.size() == 1 => state[number].update(2, table.places.flatten(), new),
                 Some(table) => state[number].update_at(2, &table.places, &new.swap_axes(0, 1).expand_dims(0)),
                 None => state[number].update(2, &self.positions, new),
             }

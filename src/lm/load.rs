@@ -3,7 +3,7 @@
 use super::weights::format_for;
 use super::{Config, Family, Model, Network, Weights, adapter};
 use crate::checkpoint;
-use crate::nn::Module;
+use crate::nn::{Module, Parameter, Parameters};
 use crate::quant::Format;
 use crate::{DType, Device, Error, Result, Weight};
 use serde_json::json;
@@ -122,6 +122,12 @@ impl Model {
         network.update(weights).and_then(|()| check_floats(&network.parameters())).map_err(about(path))?;
         network.quantize(|name, shape| format_for(name, shape, options.format?))?;
         let dtype = options.dtype.unwrap_or_else(|| activation_dtype(&config, &network.parameters()));
+        // Norms and biases are used in f32. Cast there, they would be stored again for each shape of step.
+        network.visit("", &mut |_, parameter| {
+            if let Parameter::Array(small) = parameter {
+                *small = small.astype(DType::F32);
+            }
+        });
         if let Some(folder) = options.adapter {
             adapter::load(&mut network, &config, folder)?;
         }

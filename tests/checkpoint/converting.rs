@@ -27,7 +27,10 @@ fn four_bits_are_those_of_mlx_lm() {
         let both = |file: &str| [&ours, &theirs].map(|folder| read_json::<Value>(&folder.join(file)).unwrap());
         let [our_index, their_index] = both("model.safetensors.index.json");
         assert_eq!(our_index, their_index);
-        let [our_config, their_config] = both("config.json");
+        let [our_config, their_config] = both("config.json").map(|mut config| {
+            config.sort_all_objects();
+            config
+        });
         for (key, value) in their_config.as_object().unwrap() {
             // A module's own entry has its mode spelled out here.
             assert_eq!(

@@ -37,7 +37,7 @@ fn settings_that_would_be_ignored_or_do_not_fit_are_errors() {
     }
 
     let small = with(Options { memory_budget: Some(400_000), ..Options::default() });
-    assert_refused(load_on(&small, data("tiny_llama")), "the model's 656640 bytes do not fit");
+    assert_refused(load_on(&small, data("tiny_llama")), "the model's 657920 bytes do not fit");
     assert_eq!(small.counters().uploaded_bytes, 0);
 }
 

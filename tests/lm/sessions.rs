@@ -60,6 +60,8 @@ fn a_generation_that_is_dropped_leaves_a_session_that_goes_on_from_its_tokens() 
 fn a_shared_prefix_is_stored_and_computed_once() {
     let gpu = fresh();
     let (model, prefix) = (load_on(&gpu, family("granite")).unwrap(), tokens().repeat(6));
+    // The first step uploads the rope's frequencies.
+    model.session().prefill(&[1]).unwrap();
     let empty = gpu.memory().live_bytes;
     let mut sessions = Vec::new();
     let mut add = |last: u32| {
@@ -156,14 +158,5 @@ fn sessions_of_version_1_open() {
         let mut session = model.load_session(data(&format!("sessions/{name}.session"))).unwrap();
         assert_eq!(session.tokens(), &tokens()[..90]);
         check_has_state(&mut session);
-    }
-}
-
-#[test]
-fn make_sessions() {
-    for name in ["gemma4_moe", "qwen3_5"] {
-        let mut session = load(family(name)).unwrap().session();
-        session.prefill(&tokens()[..90]).unwrap();
-        session.save(data(&format!("sessions/{name}.session"))).unwrap();
     }
 }

@@ -50,10 +50,13 @@ MODELS: dict[str, tuple[str, dict[str, Any], list[str]]] = {
         [],
     ),
     "qwen3_yarn": ("qwen3", {"rope_parameters": YARN | {"beta_fast": 8.0}}, ["gguf"]),
-    "smollm3": ("smollm3", {"num_hidden_layers": 4}, ["gguf"]),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4, "no_rope_layer_interval": 3}, ["gguf"]),
     "granite": (
         "granite",
-        {"embedding_multiplier": 3.0, "logits_scaling": 2.0, "residual_multiplier": 0.5, "attention_multiplier": 0.2},
+        {
+            "embedding_multiplier": 3.0, "logits_scaling": 2.0, "residual_multiplier": 0.5, "attention_multiplier": 0.2,
+            "hidden_size": 64,  # Its converter takes a head to be the width over the heads.
+        },
         ["gguf"],
     ),
     "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 160, "n_ctx": 160}, ["gguf", "mlx"]),
@@ -145,10 +148,25 @@ def gguf(folder: Path, out: Path) -> None:
     import gguf as package
 
     # The models have no tokenizer. Gemma 3's converter still counts the tokens in this file.
-    (folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": list(range(VOCABULARY))}, "added_tokens": []}))
-    base = conversion.get_model_class(read(folder)[1]["architectures"][0])
-    without_tokenizer = {"model_arch": base.model_arch, "set_vocab": lambda self: self._set_vocab_none(), "no_mtp": True}
-    type("Converter", (base,), without_tokenizer)(folder, package.LlamaFileType.MOSTLY_BF16, out, eager=True).write()
+    tokenizer = {"model": {"vocab": list(range(VOCABULARY))}, "added_tokens": []}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    config = read(folder)[1]
+    base = conversion.get_model_class(config["architectures"][0])
+
+    class Converter(base):
+        model_arch = base.model_arch
+        no_mtp = True
+
+        def set_vocab(self) -> None:
+            self._set_vocab_none()
+
+        def set_gguf_parameters(self) -> None:
+            super().set_gguf_parameters()
+            # The converter leaves out Mistral's window, which makes it another model.
+            if config["model_type"] == "mistral":
+                self.gguf_writer.add_sliding_window(config["sliding_window"])
+
+    Converter(folder, package.LlamaFileType.MOSTLY_BF16, out, eager=True).write()
     (folder / "tokenizer.json").unlink()
 
 

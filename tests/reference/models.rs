@@ -3,7 +3,7 @@
 use crate::common::*;
 use crate::{Reference, folder};
 use lazuli::checkpoint::read_json;
-use lazuli::lm::{LoadOptions, Model, Sampling, Tokenizer};
+use lazuli::lm::{Batch, LoadOptions, Model, Request, Sampling, Tokenizer};
 use lazuli::quant::Format;
 use lazuli::{DType, Device, concatenate};
 use serde_json::Value;
@@ -100,6 +100,21 @@ fn a_dense_layer_takes_at_most_ten_dispatches_a_token() {
     let dispatches = (model.device().counters() - before).dispatches;
     // The others are the embedding's, the last norm's two and the output layer's.
     assert!(dispatches <= 10 * layers.unwrap() + 3, "{dispatches}");
+
+    // The pages of `other` come first, so the sequences of these batches need a table of theirs.
+    let mut other = model.session();
+    other.prefill(&[1]).unwrap();
+    let [one, four] = [1, 4].map(|count| {
+        let mut batch = Batch::new();
+        for first in 0..count {
+            batch.add(model.session(), Request { ignore_end: true, ..Request::new(&[first, 5]) }).unwrap();
+        }
+        let after = [(); 4].map(|()| (batch.step().len(), model.device().counters()));
+        assert_eq!(after[3].0, count as usize);
+        (after[3].1 - after[2].1).dispatches
+    });
+    // Choosing the tokens takes up to two more.
+    assert!(one <= dispatches + 2 && four <= 10 * layers.unwrap() + 3 + 2, "{dispatches}, {one} and {four}");
 }
 
 #[test]

@@ -17,6 +17,7 @@ const USAGE: &str = "usage: cargo xtask TASK
   test-adapters [--all]        after `test`: run kernels as other adapters would, and list any that no test ran
   test-fast-math               run the MSL of kernels on the CPU, compiled by clang with fast maths
   test-models [--all]          check chat templates and the command on real ones, which it downloads
+  test-server                  check `lazuli serve` on real models with OpenAI's Python client
   test-mpi                     install MPI, and run jobs of 1, 2 and 4 processes
   fuzz [SECONDS]               run the property tests with fresh seeds; 60 seconds by default
   soak [SECONDS]               check that memory levels off; 600 seconds on a CPU and 180 on a GPU by default
@@ -38,6 +39,7 @@ fn main() -> Result<ExitCode> {
         "test-adapters" => &|sh| tests::adapters(sh, whole),
         "test-fast-math" => &tests::fast_math,
         "test-models" => &|sh| tests::models(sh, whole),
+        "test-server" => &tests::server,
         "test-mpi" => &mpi::test,
         "fuzz" => &|sh| tests::fuzz(sh, seconds()?.unwrap_or(60)),
         "soak" => &|sh| tests::soak(sh, seconds()?),

@@ -76,8 +76,18 @@ pub fn models(sh: &Shell, whole: bool) -> Result<()> {
     Ok(cargo_test(sh).args(["--test", "lm", "--test", "cli", "--", "--ignored", "--nocapture"]).args(skipped).run()?)
 }
 
+/// The server on real models, through OpenAI's own client.
+pub fn server(sh: &Shell) -> Result<()> {
+    cmd!(sh, "python3 -m venv target/openai").run()?;
+    cmd!(sh, "target/openai/bin/pip install --quiet openai").run()?;
+    // Building the tests builds the command, with the same features as they have.
+    cargo_test(sh).args(["--no-run", "--test", "serve", "--target-dir", "target"]).run()?;
+    Ok(cmd!(sh, "target/openai/bin/python tests/openai_client.py target/debug/lazuli").run()?)
+}
+
 pub fn soak(sh: &Shell, seconds: Option<u64>) -> Result<()> {
-    let soak = cargo_test(sh).args(["--test", "soak", "--", "--ignored", "--nocapture", "--test-threads=1"]);
+    let soak = cargo_test(sh).args(["--test", "soak", "--test", "serve"]);
+    let soak = soak.args(["--", "--ignored", "--nocapture", "--test-threads=1"]);
     Ok(soak.envs(seconds.map(|seconds| ("LAZULI_TEST_SECONDS", seconds.to_string()))).run()?)
 }
 

@@ -5,7 +5,7 @@ use super::entry::Entry;
 use crate::lm::Session;
 use crate::lm::sampling::Rows;
 use crate::random::Key;
-use crate::{Array, DType, Device, INFER, Pending, Result, concatenate};
+use crate::{Array, DType, Device, INFER, Pending, Result, concatenate, vmap};
 use std::borrow::BorrowMut;
 use std::collections::BTreeMap;
 
@@ -39,7 +39,7 @@ fn keys(device: &Device, seeds_and_positions: &[(u64, usize)]) -> Key {
     let words =
         seeds_and_positions.iter().flat_map(|&(seed, position)| [(seed >> 32) as u32, seed as u32, position as u32]);
     let words = device.from_vec(words.collect(), [seeds_and_positions.len(), 3]);
-    Key::from_data(&words.slice(1, ..2)).fold_in(words.at(1, 2))
+    vmap(words, |own| Key::from_data(&own.slice(0, ..2)).fold_in(own.at(0, 2)))
 }
 
 impl Choice {

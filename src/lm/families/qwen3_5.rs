@@ -218,9 +218,34 @@ fn build(config: &Config, mlp: fn(&Config) -> Result<Box<dyn Layer>>) -> Result<
     Ok(Box::new(Decoder { layers, ..Decoder::without_layers(config)? }))
 }
 
+/// Takes apart the projections that newer GGUF files have one after the other in one tensor.
+fn split_projections(config: &Config, files: &mut Files) -> Result<()> {
+    let heads = config.size("linear_num_value_heads")?;
+    let of_keys = config.size("linear_num_key_heads")? * config.size("linear_key_head_dim")?;
+    let joined = [
+        (
+            "attn_qkv_gate.weight",
+            ["attn_qkv", "attn_gate"],
+            2 * of_keys + heads * config.size("linear_value_head_dim")?,
+        ),
+        ("ssm_beta_alpha.weight", ["ssm_beta", "ssm_alpha"], heads),
+    ];
+    for (name, tensor) in std::mem::take(&mut files.tensors) {
+        match joined.iter().find_map(|(end, parts, rows)| Some((name.strip_suffix(end)?, parts, *rows))) {
+            Some((layer, parts, rows)) => {
+                let names = parts.map(|part| format!("{layer}{part}.weight"));
+                files.tensors.extend(names.into_iter().zip(tensor.split_rows(rows)?));
+            }
+            None => drop(files.tensors.insert(name, tensor)),
+        }
+    }
+    Ok(())
+}
+
 /// In transformers' layout, which shows in the shape of the convolutions, most norms multiply by one more than their
 /// stored weight. GGUF stores the rate of decay itself.
-fn weights(config: &Config, files: Files) -> Result<Weights> {
+fn weights(config: &Config, mut files: Files) -> Result<Weights> {
+    split_projections(config, &mut files)?;
     let mut weights = config.weights(files)?;
     let is_taps = |name: &str| name.ends_with(".conv1d.weight");
     let is_offset =

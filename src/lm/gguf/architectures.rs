@@ -20,7 +20,7 @@ pub fn settings(gguf: &Gguf, common: &Value) -> Parsed<Value> {
             };
             json!({ "model_type": family, "gguf.rope_pairs": true })
         }
-        "smollm3" => json!({ "gguf.rope_pairs": true }),
+        "smollm3" => json!({ "no_rope_layers": gguf.key("attention.rope_pattern"), "gguf.rope_pairs": true }),
         "granite" | "granitemoe" => granite(gguf)?,
         "qwen3moe" => json!({ "model_type": "qwen3_moe", "norm_topk_prob": true }),
         "qwen35" | "qwen35moe" => qwen3_5(gguf),
@@ -32,7 +32,11 @@ pub fn settings(gguf: &Gguf, common: &Value) -> Parsed<Value> {
             rope["truncate"] = (rope["truncate"] == true).into();
             json!({ "model_type": "gpt_oss", "rope_parameters": rope })
         }
-        "gpt2" => json!({ "layer_norm_epsilon": gguf.key("attention.layer_norm_epsilon") }),
+        "gpt2" => json!({
+            "layer_norm_epsilon": gguf.key("attention.layer_norm_epsilon"),
+            // The converter writes four times the width, whatever the model has.
+            "intermediate_size": gguf.rows("blk.0.ffn_up.weight"),
+        }),
         _ => json!({}),
     })
 }

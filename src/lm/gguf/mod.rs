@@ -89,6 +89,7 @@ impl Gguf<'_> {
             ("attention.causal", &[json!(true)][..]),
             ("attention.clamp_kqv", zero),
             ("attention.max_alibi_bias", zero),
+            ("attention.rope_pattern", &[json["no_rope_layers"].clone()]),
             ("attention.temperature_scale", zero),
             ("attn_logit_softcapping", zero),
             ("final_logit_softcapping", &[json!(0), json["final_logit_softcapping"].clone()]),

@@ -55,10 +55,14 @@ impl PageTable {
                 |token: usize| pages.numbers[token / PAGE_SIZE - pages.first] as usize * PAGE_SIZE + token % PAGE_SIZE;
             (row.before.len..row.after.len).map(move |token| place(token) as u32)
         });
+        let places = match Vec::from_iter(places) {
+            only if only.len() == 1 => device.scalar(only[0]).reshape([1, 1]),
+            all => device.from_vec(all, [rows.len(), rows[0].after.len - rows[0].before.len]),
+        };
         Self {
             pages: device.from_vec(table.collect(), [rows.len(), width]),
             lengths: each(device, rows, |row| row.after.len - row.after.pages[kind as usize].first * PAGE_SIZE),
-            places: device.from_vec(places.collect(), [rows.len(), rows[0].after.len - rows[0].before.len]),
+            places,
         }
     }
 }

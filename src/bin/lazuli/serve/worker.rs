@@ -87,8 +87,10 @@ impl Worker {
         while let Ok(job) = self.jobs.try_recv() {
             self.add(job);
         }
-        for (id, _) in self.clients.extract_if(.., |_, client| client.updates.is_closed()) {
-            self.batch.remove(id);
+        let left = self.clients.extract_if(.., |_, client| client.updates.is_closed());
+        // Their pages are free at once. It is steps that shrink the pool, and an empty batch takes none.
+        if left.filter_map(|(id, _)| self.batch.remove(id)).count() > 0 && self.batch.is_empty() {
+            self.model.session().shrink();
         }
         for (id, event) in self.batch.step() {
             match event {
