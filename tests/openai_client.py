@@ -90,7 +90,8 @@ def check_speech(model: str) -> None:
     with serving(model) as client:
         heard = client.audio.transcriptions.create(model=model, file=audio, response_format="verbose_json")
     print(heard.text)
-    assert heard.language == "fr" and "".join(it.text for it in heard.segments).strip() == heard.text.strip() != ""
+    assert heard.language == "fr" and " ".join(it.text for it in heard.segments) == heard.text
+    assert heard.text.startswith("Bonjour")
 
 
 if __name__ == "__main__":

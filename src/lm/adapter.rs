@@ -112,7 +112,7 @@ pub fn load(network: &mut Box<dyn Network>, config: &Config, folder: &Path) -> R
 }
 
 impl Model {
-    /// Saves the network's adapters in `folder` as PEFT does, for [`LoadOptions::adapter`](super::LoadOptions::adapter).
+    /// Saves its adapters in `folder` as PEFT does, for [`LoadOptions::adapter`](super::LoadOptions::adapter).
     pub fn save_adapter(&self, folder: impl AsRef<Path>) -> Result<()> {
         let (folder, mut adapters) = (folder.as_ref(), Vec::new());
         self.network().visit_adaptable("", &mut |name, layer| {

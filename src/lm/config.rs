@@ -101,7 +101,7 @@ impl Config {
         self.size("hidden_size")
     }
 
-    /// Whether `layer_types` makes `layer` of the `kind`, rather than `full_attention`. Without that list, `usual` says.
+    /// Whether `layer_types` makes `layer` of the `kind` and not `full_attention`. Without that list, `usual` says.
     pub fn layer_is(&self, layer: usize, kind: &str, usual: bool) -> Result<bool> {
         match &self["layer_types"] {
             Value::Null => Ok(usual),

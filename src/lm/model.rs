@@ -93,7 +93,7 @@ impl Model {
         self.0.vocabulary
     }
 
-    /// Its computation, as a [`Module`] that shares its parameters. Change that, and give it to [`Model::with_network`].
+    /// Its computation, as a [`Module`] that shares its parameters. [`Model::with_network`] takes it back, changed.
     pub fn network(&self) -> Box<dyn Network> {
         self.0.network.clone()
     }

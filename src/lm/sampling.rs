@@ -7,7 +7,8 @@ use std::collections::BTreeMap;
 /// How the next token is chosen. The default always takes the likeliest. Fill in the rest with
 /// `..Sampling::default()`.
 ///
-/// The bias and the penalties come first, then the three filters on the untempered probabilities, and the temperature last.
+/// The bias and the penalties come first, then the three filters on the untempered probabilities, and the temperature
+/// last.
 #[derive(Clone, Debug)]
 pub struct Sampling {
     /// Divides the logits. 0 takes the likeliest token.

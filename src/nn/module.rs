@@ -225,7 +225,11 @@ macro_rules! module {
                 )+
             }
 
-            fn visit_adaptable(&mut self, path: &str, each: &mut dyn ::std::ops::FnMut(&str, &mut $crate::nn::LoraLinear)) {
+            fn visit_adaptable(
+                &mut self,
+                path: &str,
+                each: &mut dyn ::std::ops::FnMut(&str, &mut $crate::nn::LoraLinear),
+            ) {
                 $(
                     let name = [$($name,)? ::std::stringify!($($field).+)][0];
                     $crate::nn::Parameters::visit_adaptable_field(&mut self$(.$field)+, path, name, each);

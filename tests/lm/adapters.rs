@@ -2,6 +2,9 @@
 
 use crate::common::*;
 use crate::*;
+use lazuli::lm::Context;
+use lazuli::nn::{Module, loss};
+use lazuli::random::Key;
 use serde_json::json;
 
 fn adapted(model: &str, adapter: impl AsRef<Path>) -> lazuli::Result<Model> {
@@ -19,6 +22,30 @@ fn adapters_of_both_libraries_fit_a_folder_and_a_gguf_file_and_are_saved_whole()
             let want = reference("mistral", form);
             assert_within(form, &likelihoods(&loaded, &tokens()[..=want.len()]), &want, |_| 1e-3);
         }
+    }
+}
+
+#[test]
+fn adapters_get_the_gradient_of_the_loss_through_windows_experts_and_recurrences() {
+    for name in ["gpt_oss-mxfp4", "qwen3_5"] {
+        let (mut network, text) = (load(family(name)).unwrap().network(), gpu().array(&tokens()[..25], [1, 25]));
+        network.add_lora(&Key::new(gpu(), 0), 2, 1.0, |_| true);
+        let loss = |adapters| {
+            let (adapted, inputs) = (network.with(adapters), text.slice(1, ..24));
+            let hidden = adapted.hidden(&inputs, &mut Context::new(&inputs, DType::F32));
+            loss::cross_entropy(&adapted.logits(&hidden), &text.slice(1, 1..)).mean(..)
+        };
+        let gradients = lazuli::grad(network.lora_parameters(), loss);
+        gpu().eval(gradients.values()).unwrap();
+        let norm = gradients.values().flat_map(values).map(|x| x * x).sum::<f64>().sqrt();
+        // Along the gradient, the loss rises by the gradient's length.
+        let [below, above] = [-1e-3, 1e-3].map(|step| {
+            let mut moved = network.lora_parameters();
+            moved.iter_mut().for_each(|(name, array)| *array += &gradients[name] * (step / norm) as f32);
+            gpu().eval(moved.values()).unwrap();
+            values(&loss(moved))[0]
+        });
+        assert_relative(name, &[(above - below) / 2e-3], &[norm], 0.02);
     }
 }
 

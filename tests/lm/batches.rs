@@ -148,6 +148,40 @@ fn requests_wait_when_the_cache_is_full_and_one_that_can_never_fit_is_refused() 
     assert!(matches!(outgrown.reason, Some(Err(lazuli::Error::OutOfMemory { .. }))) && outgrown.tokens.len() == 3);
 }
 
+/// Requests come and are cancelled at random, on forks of sessions that earlier ones left, in a pool that is too small.
+#[test]
+fn a_crowded_pool_changes_no_token() {
+    for (name, limit) in [("gemma4_moe", 400 << 10), ("qwen3_5", 200 << 10)] {
+        let options = LoadOptions { dtype: Some(DType::F32), cache_bytes: Some(limit), ..LoadOptions::default() };
+        let (model, roomy) = (Model::load(gpu(), family(name), &options).unwrap(), load(family(name)).unwrap());
+        let (mut rng, mut batch, mut idle) = (Rng(0), Batch::new(), vec![model.session()]);
+        let (mut asked, mut given) = (BTreeMap::new(), BTreeMap::<_, Vec<u32>>::new());
+        while asked.len() < 12 || !batch.is_empty() {
+            if asked.len() < 12 && rng.below(2) == 0 {
+                let mut session = idle[rng.below(idle.len())].fork();
+                session.truncate(rng.pick(&[0, 30, 62, 62]));
+                let sampling = Sampling { temperature: 1.0, seed: rng.bits(), ..Sampling::default() };
+                let prompt = &tokens()[..rng.pick(&[1, 33, 62])];
+                let request = Request { sampling, max_tokens: 8, ignore_end: true, ..Request::new(prompt) };
+                let whole = Request { prompt: [session.tokens(), prompt].concat(), ..request.clone() };
+                asked.insert(batch.add(session, request).unwrap(), whole);
+            }
+            idle.extend(asked.keys().nth(rng.below(60)).and_then(|&id| batch.remove(id)));
+            for (id, event) in batch.step() {
+                match event {
+                    Event::Token(token) => given.entry(id).or_default().push(token.id),
+                    Event::Finished(finished) => idle.push(finished.reason.map(|_| finished.session).unwrap()),
+                    _ => {}
+                }
+            }
+        }
+        assert!(given.len() > 6);
+        for (id, ids) in given {
+            assert_eq!(ids, alone(&roomy, asked[&id].clone()).ids()[..ids.len()], "{name}, {id:?}");
+        }
+    }
+}
+
 #[test]
 fn a_request_whose_logits_are_all_banned_fails_alone() {
     let model = load(family("granite")).unwrap();

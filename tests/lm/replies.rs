@@ -31,7 +31,8 @@ fn each_format_of_a_call() {
         ("", r#"<tool_call> {"name": "weather", "arguments": {"city": "1, {2}", "days": [3]}} </tool_call>"#),
         (
             "",
-            "<tool_call>\n<function=weather>\n<parameter=city>\n1, {2}\n</parameter>\n<parameter=days>\n[3]\n</parameter>\n</function>\n</tool_call>",
+            "<tool_call>\n<function=weather>\n<parameter=city>\n1, {2}\n</parameter>\n\
+             <parameter=days>\n[3]\n</parameter>\n</function>\n</tool_call>",
         ),
         ("", r#" {"name": "weather", "parameters": {"city": "1, {2}", "days": [3]}}"#),
         ("<tool_call|>", r#"<|tool_call>call:weather{city:<|"|>1, {2}<|"|>,days:[3]}<tool_call|>"#),
@@ -43,7 +44,10 @@ fn each_format_of_a_call() {
         ),
         (
             "<|channel|>",
-            r#"<|start|>assistant to=functions.weather<|channel|>commentary json<|message|>{"city":"1, {2}","days":[3]}<|call|>"#,
+            concat!(
+                "<|start|>assistant to=functions.weather<|channel|>commentary json<|message|>",
+                r#"{"city":"1, {2}","days":[3]}<|call|>"#
+            ),
         ),
     ];
     for (template, reply) in cases {

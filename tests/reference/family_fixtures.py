@@ -218,7 +218,8 @@ def peft_adapter(folder: Path, out: Path) -> list[float]:
         r=4, lora_alpha=2, target_modules=["q_proj", "k_proj", "down_proj"], init_lora_weights=False,
         rank_pattern={"k_proj": 2}, alpha_pattern={"down_proj": 6}, use_rslora=True,
     )  # fmt: skip
-    model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), settings)
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = peft.get_peft_model(base, settings)
     model.peft_config["default"].base_model_name_or_path = folder.name
     model.save_pretrained(out, save_embedding_layers=False)
     (out / "README.md").unlink()

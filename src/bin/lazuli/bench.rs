@@ -128,13 +128,15 @@ pub fn run(arguments: &Arguments, json: bool) -> anyhow::Result<()> {
 
     let report = if json {
         let report = serde_json::json!({
-            "prefill_tokens_per_s": prefill, "decode_tokens_per_s": decode, "load_s": load_s, "first_token_s": first_token_s, "peak_bytes": peak,
+            "prefill_tokens_per_s": prefill, "decode_tokens_per_s": decode, "load_s": load_s,
+            "first_token_s": first_token_s, "peak_bytes": peak,
         });
         report.to_string()
     } else {
         let memory = HumanBytes(peak);
         format!(
-            "prefill {prefill:.1} tokens/s\ndecode {decode:.1} tokens/s\nloaded in {load_s:.2} s, first token at {first_token_s:.2} s; peak GPU memory {memory}"
+            "prefill {prefill:.1} tokens/s\ndecode {decode:.1} tokens/s\n\
+             loaded in {load_s:.2} s, first token at {first_token_s:.2} s; peak GPU memory {memory}"
         )
     };
     Ok(writeln!(stdout(), "{report}")?)

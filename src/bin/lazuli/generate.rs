@@ -156,7 +156,9 @@ impl Writer {
         }
         let (first, end, seed) = (first.unwrap_or(start), Instant::now(), self.request.sampling.seed);
         if self.json {
-            let report = json!({ "prompt_ids": prompt, "cached": cached, "ids": ids, "text": text, "finish_reason": reason, "seed": seed });
+            let report = json!({
+                "prompt_ids": prompt, "cached": cached, "ids": ids, "text": text, "finish_reason": reason, "seed": seed,
+            });
             write!(out, "{report}")?;
         }
         writeln!(out)?;

@@ -52,7 +52,7 @@ impl Choice {
         let settings = Vec::from_iter((0..batch).map(|row| &of_row(row).request.sampling));
         let rows = Rows { settings: &settings, logits: &logits };
         let ids = device.arange(vocabulary).astype(DType::U32);
-        // 1 at each of the tokens that `earlier` gives for a row, or how often it is there, and at the one that was fed.
+        // How often each token is among those that `earlier` gives for a row, and the one that was fed.
         let count = |earlier: &dyn Fn(usize) -> BTreeMap<u32, f32>| {
             fed.into_iter().fold(rows.sparse(earlier), |counts, fed| counts + ids.equal(fed))
         };

@@ -107,7 +107,7 @@ impl<S: BorrowMut<Session>> Batch<S> {
         self.take(id).map(Entry::into_session)
     }
 
-    /// Reads about 512 tokens of the prompts that are waiting, and gives each request that has been read its next token.
+    /// Reads about 512 tokens of waiting prompts, and gives each request that has been read its next token.
     ///
     /// The step after it has been submitted when it returns, so the GPU works while the caller does.
     pub fn step(&mut self) -> Vec<(RequestId, Event<S>)> {

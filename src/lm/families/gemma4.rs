@@ -251,7 +251,9 @@ fn build(config: &Config) -> Result<Box<dyn Network>> {
     // The rotation and the size of a head of the last layer with keys, for each kind.
     let mut kinds: [Option<(Rotation, usize)>; 2] = [None, None];
     let block = |layer: usize| {
-        let is_sliding = config.layer_is(layer, "sliding_attention", layer % 6 != 5)? && layer + 1 < count;
+        // transformers gives the last layer no window, whatever the config says. llama.cpp has no such rule.
+        let may_slide = layer + 1 < count || config.is_gguf;
+        let is_sliding = config.layer_is(layer, "sliding_attention", layer % 6 != 5)? && may_slide;
         let (own, has_keys) = (&of_layer(config, layer, is_sliding)?, layer < first_sharing(config)?);
         let (heads, kind) = (Heads::new(own, None)?, &mut kinds[usize::from(is_sliding)]);
         if has_keys && kind.as_ref().is_none_or(|(_, dim)| *dim != heads.dim) {

@@ -60,7 +60,9 @@ struct Gpt2 {
     norm: LayerNorm,
     lm_head: Option<LoraLinear>,
 }
-module!(Gpt2 { tokens as "model.embed_tokens", positions as "model.wpe", blocks as "model.h", norm as "model.ln_f", lm_head });
+module!(Gpt2 {
+    tokens as "model.embed_tokens", positions as "model.wpe", blocks as "model.h", norm as "model.ln_f", lm_head,
+});
 
 impl Network for Gpt2 {
     fn hidden(&self, tokens: &Array, context: &mut Context) -> Array {

@@ -7,7 +7,11 @@ use crate::lm::{Config, Layer, Network};
 use serde_json::json;
 
 pub const MISTRAL: Family = Family {
-    defaults: || json!({ "max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096, "eos_token_id": 2 }),
+    defaults: || {
+        json!({
+            "max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096, "eos_token_id": 2,
+        })
+    },
     ..Family::new("mistral", |config| build(config, |config| Ok(Box::new(GatedMlp::new(config)?))))
 };
 

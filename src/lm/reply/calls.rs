@@ -53,7 +53,7 @@ fn after_name(text: &str) -> Option<ToolCall> {
     })
 }
 
-/// Qwen3.5's `<function=NAME><parameter=KEY>VALUE</parameter></function>`. Only the tool's schema says what is a string.
+/// Qwen3.5's `<function=NAME><parameter=KEY>VALUE</parameter></function>`. The tool's schema says what is a string.
 fn in_tags(text: &str, tools: &[Value]) -> Option<ToolCall> {
     let (name, rest) = text.strip_prefix("<function=")?.strip_suffix("</function>")?.split_once('>')?;
     let argument = |text: &str| {

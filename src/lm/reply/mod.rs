@@ -91,7 +91,7 @@ pub struct ReplyParser {
 }
 
 impl ReplyParser {
-    /// For a model with this `template` that was offered `tools`, in OpenAI's form, and whose prompt ends with `ending`.
+    /// For a model with this `template` that was offered `tools`, in OpenAI's form, after a prompt with this `ending`.
     pub fn new(template: &ChatTemplate, tools: &[Value], ending: &str) -> Self {
         let is_used = |span: &Span| template.mentions(span.sign) && (span.kind != Kind::Call || !tools.is_empty());
         let spans = Vec::from_iter(SPANS.into_iter().filter(is_used));

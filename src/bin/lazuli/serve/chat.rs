@@ -71,11 +71,13 @@ fn call_schema(tools: &[Value]) -> Value {
         let (function, place) = (&tool["function"], format!("#/$defs/tool{number}"));
         let none = json!({ "type": "object", "additionalProperties": false });
         // References within the tool's own schema move with it.
-        let moved = function.get("parameters").unwrap_or(&none).to_string().replace(r##""$ref":"#"##, &format!(r#""$ref":"{place}"#));
+        let own = function.get("parameters").unwrap_or(&none).to_string();
+        let moved = own.replace(r##""$ref":"#"##, &format!(r#""$ref":"{place}"#));
         definitions.insert(format!("tool{number}"), serde_json::from_str(&moved).unwrap_or_default());
+        let arguments = json!({ "allOf": [{ "$ref": place }, { "type": "object" }] });
         json!({
             "type": "object", "required": ["name", "arguments"], "additionalProperties": false,
-            "properties": { "name": { "const": function["name"] }, "arguments": { "allOf": [{ "$ref": place }, { "type": "object" }] } },
+            "properties": { "name": { "const": function["name"] }, "arguments": arguments },
         })
     });
     let calls = Vec::from_iter(calls);

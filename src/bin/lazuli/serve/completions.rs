@@ -57,12 +57,13 @@ fn choice(delta: &Delta, tokenizer: &Tokenizer, _: bool) -> Value {
         String::from_utf8(tokenizer.token_bytes(id))
             .unwrap_or_else(|error| format!("bytes:{}", error.as_bytes().escape_ascii()))
     };
+    let likeliest = |token: &Token| token.alternatives.iter().map(|&(id, it)| (text(id), it.max(-9999.0))).collect();
     let tokens = delta.tokens.as_ref().map(|tokens| {
         let each = |field: &dyn Fn(&Token) -> Value| Value::from_iter(tokens.iter().map(|(_, token)| field(token)));
         json!({
             "tokens": each(&|token| text(token.id).into()),
             "token_logprobs": each(&|token| token.log_probability.into()),
-            "top_logprobs": each(&|token| token.alternatives.iter().map(|&(id, it)| (text(id), it.max(-9999.0))).collect()),
+            "top_logprobs": each(&likeliest),
             "text_offset": Value::from_iter(tokens.iter().map(|(offset, _)| *offset)),
         })
     });

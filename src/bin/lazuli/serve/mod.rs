@@ -18,6 +18,7 @@ use axum::http::StatusCode;
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use bytesize::ByteSize;
+use clap::builder::NonEmptyStringValueParser;
 use error::{ApiError, ApiResult};
 use lazuli::lm::{Embedder, ModelKind};
 use lazuli::speech::Whisper;
@@ -46,7 +47,7 @@ pub struct Arguments {
     #[arg(long, default_value_t = 8080)]
     port: u16,
     /// The key that clients must send as `Authorization: Bearer KEY`
-    #[arg(long, env = "LAZULI_API_KEY", hide_env_values = true, value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    #[arg(long, env = "LAZULI_API_KEY", hide_env_values = true, value_parser = NonEmptyStringValueParser::new())]
     api_key: Option<String>,
     /// How many texts are continued at a time
     #[arg(long, default_value = "64")]
@@ -148,9 +149,9 @@ async fn model(State(server): Shared, Path(name): Path<String>) -> ApiResult<Jso
 
 async fn health(State(server): Shared) -> Json<Value> {
     let (memory, requests) = (server.device.memory(), server.capacity - server.places.available_permits());
-    Json(
-        json!({ "status": "ok", "requests": requests, "gpu_bytes": memory.live_bytes, "pooled_bytes": memory.pooled_bytes }),
-    )
+    Json(json!({
+        "status": "ok", "requests": requests, "gpu_bytes": memory.live_bytes, "pooled_bytes": memory.pooled_bytes,
+    }))
 }
 
 fn routes(server: Server, guard: guard::Guard) -> Router {

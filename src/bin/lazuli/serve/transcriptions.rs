@@ -65,9 +65,11 @@ fn transcribe(server: &Server, form: &Form) -> ApiResult<Response> {
             let segments = transcript.segments.iter().enumerate().map(
                 |(id, it)| json!({ "id": id, "start": it.start, "end": it.end, "text": it.text, "tokens": it.tokens }),
             );
-            let (language, text, segments) = (&transcript.language, &transcript.text, Value::from_iter(segments));
-            Json(json!({ "task": "transcribe", "language": language, "duration": audio.seconds(), "text": text, "segments": segments }))
-                .into_response()
+            let answer = json!({
+                "task": "transcribe", "language": transcript.language, "duration": audio.seconds(),
+                "text": transcript.text, "segments": Value::from_iter(segments),
+            });
+            Json(answer).into_response()
         }
     })
 }
