@@ -100,9 +100,8 @@ impl Session {
         self.extend(tokens, last)?;
         let mut read = || {
             let (mut done, mut fence) = (self.len() - self.unread(), None);
-            while self.len() - done > PIECE_TOKENS.max(last) {
+            while let Some(end) = self.end_of_early_piece(done, last) {
                 progress(done, self.len())?;
-                let end = (done + PIECE_TOKENS).min(self.len() - last);
                 self.read(std::mem::replace(&mut done, end)..end, |_| Ok(()))?;
                 // One piece stays queued, so the GPU does not wait, and progress is at most that far ahead of it.
                 let next = self.pool().fence()?;
@@ -113,6 +112,13 @@ impl Session {
             progress(self.len(), self.len()).map(|()| self.model.head(&hidden))
         };
         read().inspect_err(|_| self.roll_back(before))
+    }
+
+    /// Where the piece after `done` tokens ends, unless it is the final one, which has at least the `last` so many.
+    pub(super) fn end_of_early_piece(&self, done: usize, last: usize) -> Option<usize> {
+        let branch = self.pool().branch_ahead(self.id).filter(|&branch| branch > done);
+        let limit = branch.or((self.len() - done > PIECE_TOKENS.max(last)).then_some(self.len() - last));
+        limit.map(|limit| limit.min(done + PIECE_TOKENS))
     }
 
     pub(super) fn pool(&self) -> MutexGuard<'_, Pool> {

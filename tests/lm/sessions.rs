@@ -82,6 +82,24 @@ fn a_shared_prefix_is_stored_and_computed_once() {
 }
 
 #[test]
+fn a_window_or_a_recurrence_shares_a_prefix_once_two_sessions_have_shown_where_it_ends() {
+    for name in ["gemma4_moe", "qwen3_5"] {
+        let (model, mut newest) = (load(family(name)).unwrap(), None);
+        let cached = [0, 1, 2, 3].map(|own: u32| {
+            let (mut session, mut first) = (model.session(), None);
+            let prompt = [&tokens()[..70], &[own; 80]].concat();
+            session.prefill_with(&prompt, |done, _| Ok(_ = first.get_or_insert(done))).unwrap();
+            // Further pieces push out the states that are kept for rewinding.
+            (0..4).for_each(|_| drop(session.prefill(&[5, 6]).unwrap()));
+            newest = Some(session);
+            first.unwrap()
+        });
+        assert_eq!(cached, [0, 0, 70, 70], "{name}");
+        check(&mut newest.unwrap(), &[1]);
+    }
+}
+
+#[test]
 fn a_window_takes_no_more_memory_for_a_longer_text() {
     let gpu = fresh();
     let mut session = load_on(&gpu, family("mistral")).unwrap().session();

@@ -208,16 +208,17 @@ impl<S: BorrowMut<Session>> Batch<S> {
         let (unread, total) = (entry.session().unread(), entry.session().len());
         entry.cached_tokens.get_or_insert(total - unread);
 
-        let (entry, count) = (self.entry(id).expect("it is in the batch"), unread.min(PIECE_TOKENS));
+        let (entry, done) = (self.entry(id).expect("it is in the batch"), total - unread);
+        let count = entry.session().end_of_early_piece(done, 1).unwrap_or(total) - done;
         let (session, chooses) = (entry.session(), count == unread && entry.left > 0);
-        let choice = session.read(total - unread..total - unread + count, |hidden| {
+        let choice = session.read(done..done + count, |hidden| {
             let logits = chooses.then(move || session.model().head(&hidden.slice(0, count - 1..)));
             logits.map(|logits| Choice::new(&[entry], logits, None)).transpose()
         })?;
         // One piece stays queued, so the GPU does not wait, and a prompt that is cancelled costs little more.
         let fence = if count < unread { session.pool().fence().unwrap_or(None) } else { None };
         let waited = std::mem::replace(&mut self.fence, fence).map(Pending::wait).transpose();
-        self.events.push((id, Event::Reading { done: total - unread + count, total }));
+        self.events.push((id, Event::Reading { done: done + count, total }));
         match (choice, waited) {
             (_, Err(error)) => self.finish(id, Err(error)),
             (Some(choice), _) => self.await_choice(choice),

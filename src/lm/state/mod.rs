@@ -65,6 +65,11 @@ impl Layout {
         self.arrays.iter().any(|stored| stored.kind == kind)
     }
 
+    /// Whether all its state is keys and values that are kept for ever.
+    pub fn can_rewind_anywhere(&self) -> bool {
+        !self.has(Kind::Window) && !self.has(Kind::Recurrent)
+    }
+
     /// The bytes of one page in all the arrays of `kind`.
     pub fn page_bytes(&self, kind: Kind) -> u64 {
         let of_kind = self.arrays.iter().filter(|stored| stored.kind == kind);

@@ -56,6 +56,7 @@ impl Pool {
     pub fn truncate(&mut self, id: SequenceId, len: usize) {
         let sequence = &mut self.sequences[id];
         sequence.tokens.truncate(len);
+        sequence.branch = if sequence.branch <= len { sequence.branch } else { 0 };
         sequence.rewind(sequence.tokens.len(), &self.store.layout);
     }
 
@@ -78,13 +79,23 @@ impl Pool {
         let least = sequence.computed() + MIN_SHARED_TOKENS;
         let others =
             self.sequences.values().filter(|other| least <= most.min(other.computed()) && other.is_long == is_long);
-        let shared = others.map(|other| {
+        let shared = Vec::from_iter(others.map(|other| {
             let common = other.tokens.iter().zip(&sequence.tokens[..most]).take_while(|(a, b)| a == b).count();
-            other.best_within(common, layout)
-        });
-        if let Some(best) = shared.max_by_key(|snapshot| snapshot.len).filter(|snapshot| snapshot.len >= least) {
-            self.sequences[id].replace(best);
+            (common, other.best_within(common, layout))
+        }));
+        let (sequence, longest) = (&mut self.sequences[id], shared.iter().map(|(common, _)| *common).max());
+        if let Some(common) = longest.filter(|&common| common >= least && !layout.can_rewind_anywhere()) {
+            sequence.branch = common;
         }
+        let best = shared.into_iter().map(|(_, snapshot)| snapshot).max_by_key(|snapshot| snapshot.len);
+        if let Some(best) = best.filter(|snapshot| snapshot.len >= least) {
+            sequence.replace(best);
+        }
+    }
+
+    /// The length at which a piece of a sequence's prompt should end, if there is one ahead: see [`Sequence::branch`].
+    pub fn branch_ahead(&self, id: SequenceId) -> Option<usize> {
+        Some(self.sequences[id].branch).filter(|&branch| branch > self.computed(id))
     }
 
     /// Whether the state of a sequence would be of no use once it has one more token.

@@ -51,6 +51,9 @@ pub struct Sequence {
     pub tokens: Vec<u32>,
     /// From the shortest to the current one.
     snapshots: Vec<Snapshot>,
+    /// How many tokens it was last found to have in common with another sequence. A window or a recurrence cannot go
+    /// back there later, so a piece of its prompt ends there, and that state is kept for further sequences to share.
+    pub branch: usize,
     /// Whether its state is that of a long sequence: see [`Layout::long_after`].
     pub is_long: bool,
     /// Whether it is known that no other sequence needs the rest of its last page.
@@ -92,13 +95,13 @@ impl Sequence {
 
     /// Adds the state after a step. The one before stays, since a generation runs a step ahead of its reader.
     pub fn advance(&mut self, snapshot: Snapshot, layout: &Layout) {
-        // Keys and values that are kept for ever can be rewound to any length.
-        if !layout.has(Kind::Window) && !layout.has(Kind::Recurrent) {
+        if layout.can_rewind_anywhere() {
             self.snapshots.clear();
         }
         let previous = self.snapshots.pop();
-        self.snapshots.retain(|snapshot| snapshot.is_landmark);
-        self.snapshots.drain(..self.snapshots.len().saturating_sub(KEPT_SNAPSHOTS));
+        self.snapshots.retain(|snapshot| snapshot.is_landmark || snapshot.len == self.branch);
+        let older = ..self.snapshots.len().saturating_sub(KEPT_SNAPSHOTS);
+        self.snapshots.extract_if(older, |snapshot| snapshot.len != self.branch).for_each(drop);
         self.snapshots.extend(previous.into_iter().chain([snapshot]));
         self.owns_last_page = true;
     }
