@@ -34,22 +34,43 @@ fn visible_end(head: KeyHead, query: u32) -> u32 {
     return select(head.valid, min(keys_until(head, query), head.valid), CAUSAL);
 }
 
-// The score of a key that exists, given the scaled product. A mask of minus infinity hides it, whatever the product.
-fn score_of(product: f32, row: u32, key: u32) -> f32 {
-    @if(IS_CAPPED) let score = from_bits(size::cap) * ieee_tanh(product / from_bits(size::cap));
-    @else let score = product;
-    @if(MASKED) {
-        let mask = fused::mask(row, key);
-        return select(opaque(opaque(score) + mask), mask, is_infinite(mask) & is_negative(mask));
-    } @else {
-        return score;
-    }
+// The first and the end of the queries that see a `key`. Both are the count of queries for a key that does not exist.
+@if(BY_KEYS)
+fn queries_that_see(head: KeyHead, key: u32) -> vec2u {
+    let first = select(0u, max(key + size::queries, head.valid) - head.valid, CAUSAL);
+    @if(HAS_WINDOW) let end = min(max(key + size::window + size::queries, head.valid) - head.valid, size::queries);
+    @else let end = size::queries;
+    return select(vec2u(size::queries), vec2u(first, end), key < head.valid);
 }
 
-// Counts the sink of a row among its scores. Gives what the row's sums shrink by.
-@if(HAS_SINKS) fn add_sink(softmax: ptr<function, Softmax>, row: u32) -> f32 {
-    let sink = fused::sink(row / size::queries);
-    let shrink = rescale(softmax, max((*softmax).largest, sink));
-    (*softmax).total += ieee_exp(sink - (*softmax).largest);
-    return shrink;
+fn capped(score: f32) -> f32 {
+    @if(IS_CAPPED) return from_bits(size::cap) * ieee_tanh(score / from_bits(size::cap));
+    @else return score;
+}
+
+// A mask of minus infinity hides a key, whatever its score.
+fn with_mask(score: f32, mask: f32) -> f32 {
+    @if(MASKED) return select(opaque(opaque(score) + mask), mask, is_infinite(mask) & is_negative(mask));
+    @else return score;
+}
+
+// Stores column `d` of a row, given its weighted sum over the keys of one split. If there are several, the row's sums
+// are stored with its softmax, for `attention_merge.wgsl`.
+@if(!BY_KEYS)
+fn store_sum(row: u32, split: u32, d: u32, sum_of_keys: f32, softmax_of_keys: Softmax) {
+    var sum = sum_of_keys;
+    var softmax = softmax_of_keys;
+    @if(HAS_SINKS)
+    if split == 0u {
+        let sink = fused::sink(row / size::queries);
+        sum *= rescale(&softmax, max(softmax.largest, sink));
+        softmax.total += ieee_exp(sink - softmax.largest);
+    }
+    fused::store(row, split, d, select(weighted_mean(sum, softmax.total), sum, IS_SPLIT));
+    @if(IS_SPLIT || IS_GRADIENT)
+    if d == 0u {
+        let two = select(normalizer(softmax), vec2f(softmax.largest, softmax.total), IS_SPLIT);
+        fused::store(row, split, RESULT_DIM, two.x);
+        fused::store(row, split, RESULT_DIM + 1u, two.y);
+    }
 }

@@ -1,4 +1,4 @@
-// Merges the splits that `attention_share.wgsl` made of each row, each weighted by how its largest score compares.
+// Merges the splits of each row of attention, each weighted by how its largest score compares.
 //
 // A workgroup takes a row and a thread one feature. The host guarantees at most 128 splits.
 
@@ -10,7 +10,7 @@ var<workgroup> factors: array<f32, 128>;
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let row = size::first + group.x;
     let own = min(thread, SPLITS - 1u);
-    var softmax = Softmax(fused::load(row, own, VALUE_DIM), fused::load(row, own, VALUE_DIM + 1u));
+    var softmax = Softmax(fused::load(row, own, RESULT_DIM), fused::load(row, own, RESULT_DIM + 1u));
     peaks[thread] = softmax.largest;
     workgroupBarrier();
     var largest = LOWEST;
@@ -20,7 +20,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     factors[thread] = rescale(&softmax, largest);
     totals[thread] = softmax.total;
     workgroupBarrier();
-    for (var d = thread; d < VALUE_DIM; d += 128u) {
+    for (var d = thread; d < RESULT_DIM; d += 128u) {
         var sum = 0.0;
         var total = 0.0;
         @unroll for (var split = 0u; split < SPLITS; split++) {
@@ -28,5 +28,11 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
             total += totals[split];
         }
         fused::store(row, d, weighted_mean(sum, total));
+        @if(IS_GRADIENT)
+        if d == 0u {
+            let two = normalizer(Softmax(largest, total));
+            fused::store(row, RESULT_DIM, two.x);
+            fused::store(row, RESULT_DIM + 1u, two.y);
+        }
     }
 }

@@ -59,7 +59,7 @@ fn weigh_tile(softmax: ptr<function, Softmax>, share: Share, start: u32, thread:
     let own = min(thread, ROWS * 32u - 1u);
     let key = start + own % 32u;
     var score = quarters[4u * own] + quarters[4u * own + 1u] + quarters[4u * own + 2u] + quarters[4u * own + 3u];
-    score = score_of(score, row_of(share, own / 32u), own_key(share, key));
+    score = score_of(share, own / 32u, key, score);
     let visible = visible_keys(share, own / 32u);
     score = select(minus_infinity(), score, (key >= visible.x) & (key < visible.y));
     if thread == own { tile_scores[own] = score; }

@@ -1,8 +1,7 @@
 // How attention for a few queries is shared among workgroups.
 //
-// A workgroup takes ROWS queries that share a key head, and one of several splits of the keys. With several, a row's
-// sums are stored with its largest score and its total weight, for `attention_merge.wgsl`. No key past the valid ones
-// is used.
+// A workgroup takes ROWS queries that share a key head, and one of several splits of the keys. No key past the valid
+// ones is used.
 
 struct Share {
     split: u32,
@@ -45,22 +44,13 @@ fn query_feature(share: Share, r: u32, d: u32) -> f32 {
     return select(0.0, fused::query(row_of(share, r), min(d, DIM - 1u)) * from_bits(size::scale), d < DIM);
 }
 
+// The score of row `r` and a key, given their scaled product.
+fn score_of(share: Share, r: u32, key: u32, product: f32) -> f32 {
+    @if(MASKED) return with_mask(capped(product), fused::mask(row_of(share, r), own_key(share, key)));
+    @else return capped(product);
+}
+
 // Stores feature `d` of row `r`, given its weighted sum.
-fn store_feature(share: Share, r: u32, d: u32, sum_of_keys: f32, softmax_of_keys: Softmax) {
-    let row = share.first_row + r;
-    if row > share.last_row { return; }
-    var sum = sum_of_keys;
-    var softmax = softmax_of_keys;
-    @if(HAS_SINKS) {
-        if share.split == 0u { sum *= add_sink(&softmax, row); }
-    }
-    @if(IS_SPLIT) {
-        fused::store(row, share.split, d, sum);
-        if d == 0u {
-            fused::store(row, share.split, VALUE_DIM, softmax.largest);
-            fused::store(row, share.split, VALUE_DIM + 1u, softmax.total);
-        }
-    } @else {
-        fused::store(row, share.split, d, weighted_mean(sum, softmax.total));
-    }
+fn store_feature(share: Share, r: u32, d: u32, sum: f32, softmax: Softmax) {
+    if share.first_row + r <= share.last_row { store_sum(share.first_row + r, share.split, d, sum, softmax); }
 }

@@ -114,7 +114,7 @@ fn main(
         @unroll for (var r = 0u; r < ROWS; r++) {
             var own = scores[r];
             @unroll for (var u = 0u; u < 4u && (MASKED || IS_CAPPED); u++) {
-                own[u] = score_of(own[u], row_of(share, r), own_key(share, own_keys[u]));
+                own[u] = score_of(share, r, own_keys[u], own[u]);
             }
             let is_visible = (own_keys >= vec4u(visible[r].x)) & (own_keys < vec4u(visible[r].y));
             own = select(vec4f(minus_infinity()), own, is_visible);

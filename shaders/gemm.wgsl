@@ -1,8 +1,9 @@
-// The tiled matrix product: store(row, column, dot(left[row], right[column])), summed in f32.
+// The tiled matrix product: store(part, row, column, dot(left[row], right[column])), summed in f32.
 //
-// A workgroup computes a tile of ROWS x COLUMNS. Both operands pass through workgroup memory, DEPTH values of each row
-// at a time, decoded on the way by `gemm_operand.wgsl`. Those of the next AHEAD steps are loaded while earlier ones are
-// multiplied. Rows and columns past the end repeat the last one, and are not stored.
+// A workgroup computes a tile of ROWS x COLUMNS, over one part of the terms. Both operands pass through workgroup
+// memory, DEPTH values of each row at a time, decoded on the way by `gemm_operand.wgsl`. Those of the next AHEAD steps
+// are loaded while earlier ones are multiplied, and the steps of a part are a multiple of that. Rows and columns past
+// the end repeat the last one, and are not stored.
 //
 // With matrix units, the operands are f16 and each of ACROSS x DOWN subgroups takes a block of fragments, whose side is
 // FRAGMENT. Without them, that is 0, the operands are f32, and each of 16 x 16 threads has a block in its registers.
@@ -12,6 +13,9 @@
 // A tile nearly always takes one pass over its operands. It takes more if that pass finds values that do not fit in
 // f16, as `gemm_scaling.wgsl` describes, or if the left operand is a cotangent and the right one is not finite. Then
 // the terms at which all of the tile's left rows are zero are left out.
+//
+// With matrix units, a thread finishes RUN neighbouring columns at once. Products of the same left rows may share a
+// dispatch, as in `matvec.wgsl`.
 //
 // A routed product gives each tile its own expert and its own list of rows, in which NONE marks a gap.
 
@@ -23,9 +27,19 @@ const MAY_REPEAT = MAY_SCALE || SKIPS_ZEROS;
 @if(FRAGMENT > 0u) {
     const BLOCK_ROWS = ROWS / DOWN / FRAGMENT;
     const BLOCK_COLUMNS = COLUMNS / ACROSS / FRAGMENT;
-    // One fragment of each subgroup, on its way to the epilogue.
-    const FINISHED = ACROSS * DOWN * FRAGMENT * FRAGMENT;
-    var<workgroup> finished: array<f32, FINISHED>;
+    // One fragment each of FINISHERS subgroups, on their way to the epilogue. The subgroups take turns.
+    const FINISHED = FINISHERS * FRAGMENT * FRAGMENT;
+    const TURNS = ACROSS * DOWN / FINISHERS;
+    var<workgroup> finished: array<Floats, FINISHED / 4u * QUAD_ELEMENTS>;
+
+    fn finished_run(at: u32) -> array<f32, RUN> {
+        var run: array<f32, RUN>;
+        @unroll for (var i = 0u; i < RUN; i++) {
+            @if(QUAD_ELEMENTS == 1u) run[i] = finished[at / 4u + i / 4u][select(at % 4u, 0u, RUN >= 4u) + i % 4u];
+            @else run[i] = finished[at + i];
+        }
+        return run;
+    }
 } @else {
     const BLOCK_ROWS = ROWS / 16u;
     const BLOCK_COLUMNS = COLUMNS / 16u;
@@ -33,18 +47,7 @@ const MAY_REPEAT = MAY_SCALE || SKIPS_ZEROS;
 }
 const BLOCK = BLOCK_ROWS * BLOCK_COLUMNS;
 
-@if(FRAGMENT == 16u) {
-    alias Left = coop_mat16x16<f16, A>;
-    alias Right = coop_mat16x16<f16, B>;
-    alias Sum = coop_mat16x16<f32, C>;
-} @else @if(FRAGMENT == 8u) {
-    alias Left = coop_mat8x8<f16, A>;
-    alias Right = coop_mat8x8<f16, B>;
-    alias Sum = coop_mat8x8<f32, C>;
-}
-
-// What the threads found in a pass. Fragments must be aligned to 16 bytes, which WGSL cannot ask for, so every
-// workgroup variable of this kernel is a multiple of that size.
+// What the threads found in a pass.
 var<workgroup> findings: array<atomic<u32>, 4>;
 const NEEDS_SCALING = 1u;
 const NOT_FINITE = 2u;
@@ -67,12 +70,7 @@ fn matrix_of(band: u32) -> u32 {
     @else return band / size::bands;
 }
 
-@compute @workgroup_size(THREADS)
-fn main(
-    @builtin(workgroup_id) group: vec3u,
-    @builtin(local_invocation_index) thread: u32,
-    @if(FRAGMENT > 0u) { @builtin(subgroup_id) own_subgroup: u32, @builtin(num_subgroups) subgroups: u32, }
-) {
+fn run(unit: u32, thread: u32, @if(FRAGMENT > 0u) { own_subgroup: u32, subgroups: u32, }) {
     @if(FRAGMENT > 0u && HAS_SPARE_SUBGROUPS) {
         let sharers = min(subgroups / (ACROSS * DOWN), BLOCK_COLUMNS);
         let sharer = own_subgroup / (ACROSS * DOWN);
@@ -82,8 +80,12 @@ fn main(
         let sharer = 0u;
         let subgroup = own_subgroup;
     }
-    let band = (size::first + group.x) / size::strips;
-    let first_column = (size::first + group.x) % size::strips * COLUMNS;
+    let tile = unit / size::parts;
+    let part = unit % size::parts;
+    let start = part * size::part_steps;
+    let end = min(start + size::part_steps, size::steps);
+    let band = tile / size::strips;
+    let first_column = tile % size::strips * COLUMNS;
     let first_row = output_row(band, 0u);
     if first_row == NONE { return; }
 
@@ -104,7 +106,7 @@ fn main(
     var is_scaled = false;
     var skips_dead_terms = false;
     // This thread's results from earlier bands of the left rows' values.
-    @if(MAY_SCALE) var earlier: array<f32, (ROWS * COLUMNS + THREADS - 1u) / THREADS + BLOCK>;
+    @if(MAY_SCALE) var earlier: array<f32, (ROWS * COLUMNS + THREADS - 1u) / THREADS + BLOCK * TURNS * RUN>;
     var has_earlier = false;
     loop {
         @if(MAY_REPEAT) if thread < 4u { atomicStore(&findings[thread], 0u); }
@@ -114,10 +116,10 @@ fn main(
         @unroll for (var i = 0u; i < BLOCK; i++) {
             sums[i / BLOCK_COLUMNS][i % BLOCK_COLUMNS] = Sum();
         }
-        left::fetch_steps(&left_next, left_slots, 0u);
-        right::fetch_steps(&right_next, right_slots, 0u);
+        left::fetch_steps(&left_next, left_slots, start);
+        right::fetch_steps(&right_next, right_slots, start);
 
-        for (var first_step = 0u; first_step < size::steps; first_step += AHEAD) {
+        for (var first_step = start; first_step < end; first_step += AHEAD) {
             let left_chunks = left_next;
             let right_chunks = right_next;
             @unroll for (var later = 0u; later < AHEAD; later++) {
@@ -127,7 +129,7 @@ fn main(
                 right::stage(&right_slots, right_chunks[later], step, skips_dead_terms);
                 workgroupBarrier();
                 @if(later == 0u)
-                if step + AHEAD < size::steps {
+                if step + AHEAD < end {
                     left::fetch_steps(&left_next, left_slots, step + AHEAD);
                     right::fetch_steps(&right_next, right_slots, step + AHEAD);
                 }
@@ -135,7 +137,7 @@ fn main(
 
                 @if(FRAGMENT > 0u)
                 if sharer < sharers {
-                    const ELEMENTS = left::QUAD_ELEMENTS;
+                    const ELEMENTS = QUAD_ELEMENTS;
                     let first_left = subgroup / ACROSS * (BLOCK_ROWS * FRAGMENT * PITCH);
                     let first_right = ROWS * PITCH + subgroup % ACROSS * (BLOCK_COLUMNS * FRAGMENT * PITCH);
                     @unroll for (var k = 0u; k < DEPTH / 4u; k += FRAGMENT / 4u) {
@@ -192,32 +194,36 @@ fn main(
         // One copy of the epilogue serves every cell of the block.
         @if(FRAGMENT > 0u) {
             var own_cell = 0u;
-            for (var cell = 0u; cell < BLOCK && (is_last || is_scaled); cell++) {
-                if subgroup < ACROSS * DOWN && cell % sharers == sharer {
-                    let at = subgroup * FRAGMENT * FRAGMENT;
+            for (var turn = 0u; turn < BLOCK * TURNS && (is_last || is_scaled); turn++) {
+                let cell = turn / TURNS;
+                if subgroup / FINISHERS == turn % TURNS && cell % sharers == sharer {
+                    let at = subgroup % FINISHERS * (FRAGMENT * FRAGMENT / 4u * QUAD_ELEMENTS);
+                    const STRIDE = FRAGMENT / 4u * QUAD_ELEMENTS;
                     switch cell - cell % BLOCK_COLUMNS + cell % BLOCK_COLUMNS / sharers {
                         @unroll for (var i = 0u; i < BLOCK; i++) {
-                            case i { coopStoreT(sums[i / BLOCK_COLUMNS][i % BLOCK_COLUMNS], &finished[at], FRAGMENT); }
+                            case i { coopStoreT(sums[i / BLOCK_COLUMNS][i % BLOCK_COLUMNS], &finished[at], STRIDE); }
                         }
                         default {}
                     }
                 }
                 workgroupBarrier();
-                for (var at = thread; at < FINISHED; at += THREADS) {
-                    let owner = at / (FRAGMENT * FRAGMENT);
+                for (var at = thread * RUN; at < FINISHED; at += THREADS * RUN) {
+                    let owner = turn % TURNS * FINISHERS + at / (FRAGMENT * FRAGMENT);
                     let i = (owner / ACROSS * BLOCK_ROWS + cell / BLOCK_COLUMNS) * FRAGMENT + at / FRAGMENT % FRAGMENT;
                     let j = (owner % ACROSS * BLOCK_COLUMNS + cell % BLOCK_COLUMNS) * FRAGMENT + at % FRAGMENT;
-                    var sum = finished[at];
+                    var results = finished_run(at);
                     @if(MAY_SCALE)
                     if is_scaled {
-                        sum = scaling::unscaled(sum, i, ROWS + j);
-                        if has_earlier { sum += earlier[own_cell]; }
-                        if !is_last { earlier[own_cell] = sum; }
-                        own_cell++;
+                        @unroll for (var r = 0u; r < RUN; r++) {
+                            results[r] = scaling::unscaled(results[r], i, ROWS + j + r);
+                            if has_earlier { results[r] += earlier[own_cell + r]; }
+                            if !is_last { earlier[own_cell + r] = results[r]; }
+                        }
+                        own_cell += RUN;
                     }
                     let row = output_row(band, i);
                     let column = first_column + j;
-                    if is_last && row != NONE && column < size::columns { fused::store(row, column, sum); }
+                    if is_last && row != NONE && column < size::columns { fused::store(part, row, column / RUN, results); }
                 }
                 workgroupBarrier();
             }
@@ -230,7 +236,7 @@ fn main(
             for (var cell = 0u; cell < BLOCK; cell++) {
                 let row = output_row(band, cell / BLOCK_COLUMNS * 16u + thread / 16u);
                 let column = first_column + cell % BLOCK_COLUMNS * 16u + thread % 16u;
-                if row != NONE && column < size::columns { fused::store(row, column, results[cell]); }
+                if row != NONE && column < size::columns { fused::store(part, row, column, array(results[cell])); }
             }
         }
         if is_last { break; }

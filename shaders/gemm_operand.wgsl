@@ -7,10 +7,7 @@ const SLOTS = (OWN_ROWS * ROW_CHUNKS + THREADS - 1u) / THREADS;
 // Whether its values may not fit the f16 of the matrix units.
 const IS_WATCHED = FRAGMENT > 0u && !operand::IS_F16;
 
-// Metal loads fragments only from arrays of scalars, and only it has the small ones.
-const QUAD_ELEMENTS = select(1u, 4u, FRAGMENT == 8u);
-@if(FRAGMENT == 8u) alias Element = f16;
-@else @if(FRAGMENT > 0u) alias Element = vec4<f16>;
+@if(FRAGMENT > 0u) alias Element = Halves;
 @else alias Element = vec4f;
 // The quads from one row to the next. The padding puts neighbouring rows in different banks.
 const PITCH = DEPTH / 4u + select(1u, 2u, FRAGMENT > 0u);
@@ -65,20 +62,47 @@ fn fetch_steps(chunks: ptr<function, InFlight>, slots: Slots, first_step: u32) {
     }
 }
 
-// Puts the `values` of a slot's `chunk` in workgroup memory, or zeros if it is not `inside` its row.
-fn put(slot: Slot, chunk: operand::Chunk, values: operand::Values, inside: bool) {
-    let at = (FIRST_ROW + slot.row) * PITCH + slot.chunk * operand::QUADS;
+// Where a quad of a step is in its staged row. Terms can be in any order that both operands share, and in this one the
+// threads that store at once reach different banks. The right operand's chunks have RIGHT_QUADS.
+fn place_of(quad: u32) -> u32 {
+    const RIGHT_CHUNKS = DEPTH / 4u / RIGHT_QUADS;
+    @if(FRAGMENT > 0u && RIGHT_CHUNKS > 1u) {
+        let chunk = quad / RIGHT_QUADS;
+        let turn = select(0u, chunk / 2u * 16u / RIGHT_CHUNKS, RIGHT_QUADS == 8u);
+        return chunk / 2u * 2u * RIGHT_QUADS + 2u * ((quad % RIGHT_QUADS) ^ turn) + chunk % 2u;
+    } @else {
+        return quad;
+    }
+}
+
+@if(FRAGMENT > 0u) alias Quads = array<vec4<f16>, operand::QUADS>;
+@else alias Quads = operand::Values;
+
+fn put(slot: Slot, quads: Quads) {
+    @unroll for (var q = 0u; q < operand::QUADS; q++) {
+        let at = (FIRST_ROW + slot.row) * PITCH + place_of(slot.chunk * operand::QUADS + q);
+        @if(QUAD_ELEMENTS == 1u) staged[at] = quads[q];
+        @else @unroll for (var i = 0u; i < 4u; i++) { staged[4u * at + i] = quads[q][i]; }
+    }
+}
+
+// The `values` of a `chunk` as they are staged, or zeros if it is not `inside` its row.
+@if(IS_LEFT || CODE_BITS == 0u)
+fn quads_of(chunk: operand::Chunk, values: operand::Values, inside: bool) -> Quads {
+    var quads: Quads;
     @unroll for (var q = 0u; q < operand::QUADS; q++) {
         @if(FRAGMENT > 0u && operand::IS_F16 && operand::BITS == 16u) {
-            let quad = bitcast<vec4<f16>>(select(vec2u(), vec2u(chunk[2u * q], chunk[2u * q + 1u]), inside));
+            quads[q] = bitcast<vec4<f16>>(select(vec2u(), vec2u(chunk[2u * q], chunk[2u * q + 1u]), inside));
         } @else @if(FRAGMENT > 0u) {
-            let quad = vec4<f16>(select(vec4f(), values[q], inside));
+            quads[q] = vec4<f16>(select(vec4f(), values[q], inside));
         } @else {
-            let quad = select(vec4f(), values[q], inside);
+            quads[q] = select(vec4f(), values[q], inside);
         }
-        @if(QUAD_ELEMENTS == 1u) staged[at + q] = quad;
-        @else @unroll for (var i = 0u; i < 4u; i++) { staged[(at + q) * 4u + i] = quad[i]; }
     }
+    // The left values take the order in which `gemm_codes.wgsl` gives the right ones.
+    @if(CODE_BITS == 4u) return array(vec4(quads[0].x, quads[1].x, quads[0].y, quads[1].y), vec4(quads[0].z, quads[1].z, quads[0].w, quads[1].w));
+    @else @if(CODE_BITS == 8u) return array(quads[0].xzyw, quads[1].xzyw);
+    @else return quads;
 }
 
 fn stage(slots: ptr<function, Slots>, chunks: Step, step: u32, skips_dead_terms: bool) {
@@ -94,7 +118,8 @@ fn stage(slots: ptr<function, Slots>, chunks: Step, step: u32, skips_dead_terms:
             @if(IS_WATCHED && IS_LEFT) (*slots)[s].seen = scaling::watch(slot.seen, values, inside);
             @else @if(IS_WATCHED && operand::IS_QUANTIZED) (*slots)[s].peak = max(slot.peak, operand::peak_of(chunks[s]));
             @else @if(IS_WATCHED) (*slots)[s].peak = max(slot.peak, scaling::largest_magnitude(values));
-            put(slot, chunks[s], values, inside);
+            @if(IS_LEFT || CODE_BITS == 0u) put(slot, quads_of(chunks[s], values, inside));
+            @else put(slot, decode_halves(chunks[s], slot.gain, inside));
         }
     }
 }
@@ -106,7 +131,7 @@ fn stage_band(slots: Slots, step: u32) {
         let slot = slots[s];
         if slot.exists && is_inside(slot, step) {
             let chunk = operand::fetch(slot.source, step * ROW_CHUNKS + slot.chunk);
-            put(slot, chunk, scaling::take_band(operand::decode(chunk, 1.0), slot.row), true);
+            put(slot, quads_of(chunk, scaling::take_band(operand::decode(chunk, 1.0), slot.row), true));
         }
     }
     workgroupBarrier();

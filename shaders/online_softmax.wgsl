@@ -12,7 +12,7 @@ fn no_scores() -> Softmax { return Softmax(LOWEST, 0.0); }
 
 fn largest_of_four(scores: vec4f) -> f32 { return max(max(scores.x, scores.y), max(scores.z, scores.w)); }
 
-// Makes the weights relative to `largest`, which is at least every score so far. Gives what they shrink by.
+// Makes the weights relative to `largest`, which is at least what it was. Gives what they shrink by.
 fn rescale(softmax: ptr<function, Softmax>, largest: f32) -> f32 {
     let shrink = ieee_exp((*softmax).largest - largest);
     *softmax = Softmax(largest, (*softmax).total * shrink);
@@ -35,4 +35,14 @@ fn add_weighted(sum: vec4f, weight: f32, value: vec4f) -> vec4f {
 }
 
 // A weighted sum over its total weight, which is 0 for a query that sees no key.
-fn weighted_mean(sum: f32, total: f32) -> f32 { return select(ieee_divide(sum, total), 0.0, magnitude(total) == 0u); }
+fn weighted_mean(sum: f32, total: f32) -> f32 {
+    @if(HAS_HALF_WEIGHTS) return select(sum / total, 0.0, magnitude(total) == 0u);
+    @else return select(ieee_divide(sum, total), 0.0, magnitude(total) == 0u);
+}
+
+// A shift and a factor that turn a score into its probability, as `exp(score - shift) * factor`. The shift is the
+// logarithm of the sum of exponentials, and the factor makes up for its rounding. It is 0 for a query that sees no key.
+fn normalizer(softmax: Softmax) -> vec2f {
+    let shift = opaque(softmax.largest + ieee_log(softmax.total));
+    return select(vec2f(shift, ieee_exp(opaque(shift - softmax.largest)) / softmax.total), vec2f(), magnitude(softmax.total) == 0u);
+}

@@ -15,6 +15,7 @@ mod models;
 mod planning;
 mod scan;
 mod simulation;
+mod small;
 mod upload;
 mod weights;
 mod wide;
@@ -30,6 +31,7 @@ const GROUPS: &[Group] = &[
     ("sequential", simulation::run, true),
     ("gradients", gradients::run, true),
     ("fusion", fusion::run, true),
+    ("small", small::run, true),
     ("matvec", matvec::shapes, true),
     ("formats", matvec::formats, true),
     ("sparse", matvec::sparse, true),

@@ -189,12 +189,6 @@ impl Device {
     /// Nothing is computed or read, so a model that is too large is found out before it is loaded.
     pub fn reserve<'a>(&self, arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
         let sizes: Vec<u64> = arrays.into_iter().map(Array::bytes).collect();
-        if let Some(bytes) = sizes.iter().find(|&&bytes| bytes > self.0.target.caps.max_buffer_bytes) {
-            return Err(Error::Limit(format!(
-                "an array takes {bytes} bytes, and a buffer can hold {}",
-                self.0.target.caps.max_buffer_bytes
-            )));
-        }
         self.engine()?.runner.reserve(&sizes)
     }
 

@@ -13,8 +13,10 @@ impl Array {
     #[track_caller]
     fn pieces<T: Element>(&self) -> impl Iterator<Item = Range<u64>> + use<T> {
         assert!(T::DTYPE == self.dtype, "cannot read {self:?} as {}: use `astype` first", T::DTYPE);
-        let bytes = self.bytes();
-        (0..bytes).step_by(PIECE_BYTES as usize).map(move |start| start..bytes.min(start + PIECE_BYTES))
+        let cut =
+            |all: Range<u64>, most: u64| all.clone().step_by(most as usize).map(move |at| at..all.end.min(at + most));
+        let buffers = cut(0..self.bytes(), self.device().target().caps.buffer_bytes(self.bytes()));
+        buffers.flat_map(move |buffer| cut(buffer, PIECE_BYTES))
     }
 
     /// Computes the array and gives its elements in row-major order.

@@ -22,6 +22,35 @@ pub struct Attention {
     /// Whether an input of `[batch, heads]` has one more score for each query, whose value is zero.
     pub has_sinks: bool,
     pub paging: Option<Paging>,
+    pub result: AttentionResult,
+}
+
+/// What is computed of attention. A gradient has no sinks or pages, and is not multiplied by the scale.
+///
+/// It has two more inputs: the output's cotangent, and statistics of each query. The first of those is the product of
+/// its cotangent and its output.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum AttentionResult {
+    #[default]
+    Output,
+    /// Each row is followed by a shift and a factor, with which `exp(score - shift) * factor` is a probability.
+    QueryGradient,
+    /// The statistics of a query go on with that shift and that factor.
+    KeyGradient,
+    /// With the same statistics.
+    ValueGradient,
+}
+
+impl AttentionResult {
+    /// Whether it has a row for each key, and not for each query.
+    pub fn is_by_keys(self) -> bool {
+        matches!(self, Self::KeyGradient | Self::ValueGradient)
+    }
+
+    /// How many products it needs of each query and key: the score, and perhaps that of cotangent and value.
+    pub fn products(self) -> usize {
+        if matches!(self, Self::QueryGradient | Self::KeyGradient) { 2 } else { 1 }
+    }
 }
 
 /// All sequences have their keys in `[kv_heads, pages, page_size, dim]`. An input of `[batch, keys / page_size]` says
@@ -41,15 +70,43 @@ pub struct AttentionInputs<'a, T> {
     pub mask: Option<&'a T>,
     pub sinks: Option<&'a T>,
     pub page_table: Option<&'a T>,
+    pub cotangent: Option<&'a T>,
+    pub statistics: Option<&'a T>,
 }
 
 impl Attention {
     pub fn inputs<'a, T>(&self, inputs: &'a [T]) -> AttentionInputs<'a, T> {
         let [queries, keys, values, lengths, rest @ ..] = inputs else { unreachable!("attention lacks an input") };
         let mut rest = rest.iter();
-        let [mask, sinks, page_table] =
-            [self.masked, self.has_sinks, self.paging.is_some()].map(|exists| exists.then(|| rest.next()).flatten());
-        AttentionInputs { queries, keys, values, lengths, mask, sinks, page_table }
+        let is_gradient = self.result != AttentionResult::Output;
+        let [mask, sinks, page_table, cotangent, statistics] =
+            [self.masked, self.has_sinks, self.paging.is_some(), is_gradient, is_gradient]
+                .map(|exists| exists.then(|| rest.next()).flatten());
+        AttentionInputs { queries, keys, values, lengths, mask, sinks, page_table, cotangent, statistics }
+    }
+
+    /// The queries of all the heads that share a key head.
+    pub fn shared_rows(&self) -> usize {
+        self.heads / self.kv_heads * self.queries
+    }
+
+    /// The rows of the result for one key head, and the most other rows that they are weighted sums of.
+    pub fn own_and_other_rows(&self) -> (usize, usize) {
+        if self.result.is_by_keys() {
+            (self.keys, self.shared_rows())
+        } else {
+            (self.shared_rows(), self.visible_keys())
+        }
+    }
+
+    /// The features of those sums.
+    pub fn result_dim(&self) -> usize {
+        if self.result.products() == 2 { self.dim } else { self.value_dim }
+    }
+
+    /// The numbers in a row of the result.
+    pub fn result_width(&self) -> usize {
+        self.result_dim() + if self.result == AttentionResult::QueryGradient { 2 } else { 0 }
     }
 
     /// The keys that each head has room for.

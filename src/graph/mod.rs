@@ -19,7 +19,7 @@ mod op;
 mod prim;
 
 pub use arena::{Arena, Escaped, Id, Trace};
-pub use attention::{Attention, Paging};
+pub use attention::{Attention, AttentionInputs, AttentionResult, Paging};
 pub use convolution::{Convolution, Factor, Pooling, Window};
 pub use dtype::{DType, Type};
 pub use extract::Snapshot;

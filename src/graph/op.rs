@@ -55,7 +55,7 @@ pub enum Op {
     GroupRows(Grouping),
     /// `x, weights...`, then `keep` if it is masked, or `source of each row, expert of each row` if it is routed.
     Matmul(Matmul),
-    /// `queries, keys, values, length of each sequence, mask?, sinks?, page table?`
+    /// `queries, keys, values, length of each sequence, mask?, sinks?, page table?, cotangent?, statistics?`
     Attention(Attention),
 
     /// `x`, giving the inputs of `Dequantize` as parts.

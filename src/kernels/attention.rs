@@ -1,14 +1,15 @@
-//! Attention that never stores its scores: in tiles for many queries, and split over the keys for few.
+//! Attention that never stores its scores: in tiles for many queries and for gradients, and split over the keys for few.
 
 use super::builder::Launch;
 use super::index::{span, wrapped};
 use super::operand::Operand;
 use super::{Builder, Built, KernelGenerator};
-use crate::graph::Attention;
-use crate::program::AttentionMethod::{Portable, Subgroups, Tiled};
-use crate::program::{AttentionShape, Group, Value};
+use crate::graph::{Attention, AttentionResult};
+use crate::program::AttentionMethod::{Fragments, Portable, Subgroups, Tiled};
+use crate::program::{AttentionShape, FragmentTile, Group, Value};
 use crate::wgsl::Module;
 use std::ops::Range;
+use std::rc::Rc;
 
 /// A unit is one workgroup.
 pub struct Attend<'a> {
@@ -18,51 +19,138 @@ pub struct Attend<'a> {
     pub inputs: &'a [Value],
 }
 
+/// The operands of a tile that go with its own rows, and those that go with the rows that it walks.
+struct Operands {
+    owns: Vec<Rc<Module>>,
+    others: Vec<Rc<Module>>,
+}
+
 impl Attend<'_> {
-    /// The tiles of the queries of one head, or of all that share a key head. Then the workgroups of a key head.
+    /// The tiles of a key head's rows, and all its workgroups.
     fn tiles(&self) -> (usize, usize) {
-        let (Attention { heads, kv_heads, queries, .. }, AttentionShape { method, rows, splits, .. }) =
-            (self.attention, self.shape);
-        match method {
-            Tiled => (queries.div_ceil(rows), queries.div_ceil(rows) * heads / kv_heads),
-            _ => ((heads / kv_heads * queries).div_ceil(rows), (heads / kv_heads * queries).div_ceil(rows) * splits),
-        }
+        let AttentionShape { rows, width, splits, .. } = self.shape;
+        let tiles = self.attention.own_and_other_rows().0.div_ceil(rows);
+        (tiles, tiles * self.attention.result_dim().div_ceil(width) * splits)
     }
 
-    /// What `shaders/attention_keys.wgsl` needs for these `key_heads`, and the operands `keys` and `values`.
+    /// The rows of the queries of some `key_heads`.
+    fn query_rows(&self, key_heads: &Range<usize>) -> Range<usize> {
+        span(key_heads, 1, self.attention.shared_rows(), usize::MAX)
+    }
+
+    /// The keys of some `key_heads`, or with `are_values` their values.
+    fn stored_operand(&self, b: &mut Builder, key_heads: &Range<usize>, are_values: bool) -> Rc<Module> {
+        let (attention, inputs) = (self.attention, self.attention.inputs(self.inputs));
+        let stores =
+            if attention.paging.is_some() { wrapped(key_heads, attention.kv_heads) } else { key_heads.clone() };
+        let (name, value, dim) = match are_values {
+            true => ("values", inputs.values, attention.value_dim),
+            false => ("keys", inputs.keys, attention.dim),
+        };
+        let operand = Operand::dense(span(&stores, 1, attention.stored_keys(), usize::MAX), dim);
+        let follows_views = matches!(self.shape.method, Tiled { .. } | Fragments(_));
+        b.operand(name, &Operand { follows_views, ..operand }, &[*value])
+    }
+
+    /// What `shaders/attention_keys.wgsl` needs for these `key_heads`.
     fn keys_module(&self, b: &mut Builder, key_heads: &Range<usize>) -> Module {
-        let attention @ Attention { heads, kv_heads, queries, keys, soft_cap, window, paging, .. } = self.attention;
-        let (inputs, stored_keys) = (attention.inputs(self.inputs), attention.stored_keys());
-        let stores = if paging.is_some() { wrapped(key_heads, kv_heads) } else { key_heads.clone() };
+        let attention @ Attention { heads, kv_heads, queries, keys, soft_cap, window, paging, result, .. } =
+            self.attention;
+        let (inputs, splits) = (attention.inputs(self.inputs), self.shape.splits);
         let page_size = paging.map_or(0, |paging| paging.page_size as usize);
         let mut module = Module::new("attention")
+            .numbers([
+                ("DIM", attention.dim),
+                ("VALUE_DIM", attention.value_dim),
+                ("RESULT_DIM", attention.result_dim()),
+            ])
             .numbers([("PAGE_SIZE", page_size)])
             .flags([("CAUSAL", attention.causal), ("HAS_WINDOW", window.is_some()), ("MASKED", attention.masked)])
-            .flags([("IS_CAPPED", soft_cap.is_some()), ("HAS_SINKS", attention.has_sinks)]);
-        for (name, value, dim) in [("keys", inputs.keys, attention.dim), ("values", inputs.values, attention.value_dim)]
-        {
-            let operand = Operand::dense(span(&stores, 1, stored_keys, usize::MAX), dim);
-            module = module.import(name, &[b.operand(name, &operand, &[*value])]);
-        }
+            .flags([("IS_CAPPED", soft_cap.is_some()), ("HAS_SINKS", attention.has_sinks), ("IS_SPLIT", splits > 1)])
+            .flags([("IS_GRADIENT", result != AttentionResult::Output), ("BY_KEYS", result.is_by_keys())]);
         let optional = [("window", window), ("cap", soft_cap)].map(|(name, size)| Some((name, size? as usize)));
-        let sizes = [("queries", queries), ("kv_heads", kv_heads), ("stored_keys", stored_keys)];
+        let sizes = [("queries", queries), ("kv_heads", kv_heads), ("stored_keys", attention.stored_keys())];
         for (name, size) in sizes.into_iter().chain(optional.into_iter().flatten()) {
             module = module.sizes([(name, b.runtime_u32(size))]);
         }
 
         let sequences = span(key_heads, kv_heads, 1, usize::MAX);
-        let own_heads = span(key_heads, 1, heads / kv_heads, usize::MAX);
         b.loader(module.function("valid_keys"), *inputs.lengths, std::slice::from_ref(&sequences), &[]);
         if let Some(&mask) = inputs.mask {
-            b.loader(module.function("mask"), mask, &[span(&own_heads, 1, queries, usize::MAX), 0..keys], &[keys]);
+            b.loader(module.function("mask"), mask, &[self.query_rows(key_heads), 0..keys], &[keys]);
         }
         if let Some(&sinks) = inputs.sinks {
-            b.loader(module.function("sink"), sinks, &[own_heads], &[]);
+            b.loader(module.function("sink"), sinks, &[span(key_heads, 1, heads / kv_heads, usize::MAX)], &[]);
         }
         if let Some(&table) = inputs.page_table {
             b.loader(module.function("page"), table, &[sequences, 0..keys / page_size], &[keys / page_size]);
         }
+        let rows = span(key_heads, 1, attention.own_and_other_rows().0, usize::MAX);
+        let width =
+            if splits > 1 && !result.is_by_keys() { attention.result_dim() + 2 } else { attention.result_width() };
+        b.epilogue(module.function("store"), self.group, &[rows, 0..splits, 0..width], &[splits, width]);
         module
+    }
+
+    /// Adds `shaders/attention_share.wgsl` and the kernel in `file`, for a few queries.
+    fn include_share(&self, b: &mut Builder, module: Module, key_heads: &Range<usize>, file: &str) {
+        let (dim, queries) = (self.attention.dim, *self.attention.inputs(self.inputs).queries);
+        b.loader(module.function("query"), queries, &[self.query_rows(key_heads), 0..dim], &[dim]);
+        let [keys, values] = [false, true].map(|are_values| [self.stored_operand(b, key_heads, are_values)]);
+        let module = module.import("keys", &keys).import("values", &values);
+        b.include(module, &["online_softmax", "attention_keys", "attention_share", file]);
+    }
+
+    /// Adds `shaders/attention_tiles.wgsl`, and gives it with its operands.
+    fn include_tiles(&self, b: &mut Builder, module: Module, key_heads: &Range<usize>) -> (Module, Operands) {
+        let attention @ Attention { heads, kv_heads, keys, dim, value_dim, result, .. } = self.attention;
+        let (inputs, rows) = (attention.inputs(self.inputs), self.query_rows(key_heads));
+        let of_queries = [("queries", Some(inputs.queries), dim), ("cotangents", inputs.cotangent, value_dim)];
+        let of_queries = Vec::from_iter(of_queries.into_iter().filter_map(|(name, value, dim)| {
+            Some(b.operand(name, &Operand { follows_views: true, ..Operand::dense(rows.clone(), dim) }, &[*value?]))
+        }));
+        let are_values = &[false, true][..if result == AttentionResult::ValueGradient { 1 } else { 2 }];
+        let of_keys =
+            Vec::from_iter(are_values.iter().map(|&are_values| self.stored_operand(b, key_heads, are_values)));
+        let (owns, others) = if result.is_by_keys() { (of_keys, of_queries) } else { (of_queries, of_keys) };
+        if let Some(&statistics) = inputs.statistics {
+            let count = if result.is_by_keys() { 3 } else { 1 };
+            b.loader(module.function("statistic"), statistics, &[rows, 0..count], &[count]);
+        }
+        let module = module
+            .numbers([("GROUP", heads / kv_heads), ("PRODUCTS", result.products()), ("WIDTH", self.shape.width)])
+            .sizes([("keys", b.runtime_u32(keys))]);
+        let module = b.include(module, &["online_softmax", "attention_keys", "attention_tiles"]);
+        (Rc::unwrap_or_clone(module), Operands { owns, others })
+    }
+
+    /// Adds the kernel for matrix units to the module of `tiles`.
+    fn include_fragments(&self, b: &mut Builder, tiles: Module, operands: Operands, tile: FragmentTile) {
+        let FragmentTile { fragment, lanes, subgroups, own, step, features } = tile;
+        let (Attention { dim, value_dim, result, .. }, quads) = (self.attention, tile.staged_quads());
+        let (summed, shape) = (2 - result.products(), [("THREADS", subgroups * lanes), ("STEP", step)]);
+        b.enable_fragments();
+        let tiles = tiles
+            .numbers(shape)
+            .numbers([("FRAGMENT", fragment), ("LANES", lanes), ("OWN", own)])
+            .flags([("IS_SOFTWARE", b.caps.is_software)]);
+        let tiles = [b.include(tiles, &["fragments"])];
+        let mut with_halves = |operands: Vec<Rc<Module>>, summed: Option<usize>| {
+            Vec::from_iter(operands.into_iter().enumerate().map(|(number, operand)| {
+                b.include(Rc::unwrap_or_clone(operand).flags([("IS_SUMMED", summed == Some(number))]), &["halves"])
+            }))
+        };
+        let (owns, others) = (with_halves(operands.owns, None), with_halves(operands.others, Some(summed)));
+        let stages = [0, 1].map(|number| {
+            let stage = Module::new(&format!("stage{number}"))
+                .numbers(shape)
+                .numbers([("FEATURES", features[number]), ("CHUNKS", [dim, value_dim][number].div_ceil(8))])
+                .numbers([("FIRST", number * quads[0]), ("STAGED_QUADS", quads[0] + quads[1])])
+                .flags([("IS_SLICED", number >= result.products())]);
+            b.include(stage.import("tiles", &tiles).import("operand", &others[number..]), &["attention_operand"])
+        });
+        let module = Module::clone(&tiles[0]).import("owns", &owns).import("others", &others).import("stages", &stages);
+        b.include(module, &["attention_rows", "attention_fragments"]);
     }
 }
 
@@ -72,52 +160,63 @@ impl KernelGenerator for Attend<'_> {
     }
 
     fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
-        let attention @ Attention { heads, kv_heads, queries, keys, dim, value_dim, .. } = self.attention;
-        let (AttentionShape { method, rows, splits, iterations }, inputs) = (self.shape, attention.inputs(self.inputs));
-        let ((tiles, per_key_head), shared_rows) = (self.tiles(), heads / kv_heads * queries);
+        let attention @ Attention { heads, queries, keys, dim, value_dim, result, .. } = self.attention;
+        let (AttentionShape { method, rows, width, splits, iterations }, (tiles, per_key_head)) =
+            (self.shape, self.tiles());
         let key_heads = span(&units, per_key_head, 1, usize::MAX);
-        let own_rows = span(&key_heads, 1, shared_rows, usize::MAX);
         // wgpu's checks slow these kernels, which index workgroup memory in their inner loops.
         b.go_unchecked();
 
-        let mut module = self
-            .keys_module(&mut b, &key_heads)
-            .numbers([("DIM", dim), ("VALUE_DIM", value_dim), ("ROWS", rows)])
-            .numbers([("SCORES", if matches!(method, Portable { .. }) { 1 } else { 4 })])
-            .flags([("IS_SPLIT", splits > 1)]);
+        let scores = if matches!(method, Portable { .. }) { 1 } else { 4 };
+        let mut module = self.keys_module(&mut b, &key_heads).numbers([("ROWS", rows), ("SCORES", scores)]);
+        module = module.flags([("HAS_HALF_WEIGHTS", matches!(method, Fragments(_)))]);
         for (name, size) in [
             ("first", units.start),
             ("tiles", tiles),
             ("splits", splits),
-            ("group_size", heads / kv_heads),
-            ("shared_rows", shared_rows),
+            ("shared_rows", attention.shared_rows()),
             ("scale", attention.scale as usize),
         ] {
             module = module.sizes([(name, b.runtime_u32(size))]);
         }
-        let width = value_dim + if splits > 1 { 2 } else { 0 };
-        b.epilogue(module.function("store"), self.group, &[own_rows.clone(), 0..splits, 0..width], &[splits, width]);
-        if method != Tiled {
-            b.loader(module.function("query"), *inputs.queries, &[own_rows.clone(), 0..dim], &[dim]);
-        }
-        let (module, files): (_, &[&str]) = match method {
-            Tiled => (
-                module.import("queries", &[b.operand("queries", &Operand::dense(own_rows, dim), &[*inputs.queries])]),
-                &["attention_tiled"],
-            ),
-            Subgroups { lanes, threads, threads_per_key } => (
-                module.numbers([("LANES", lanes), ("THREADS", threads), ("KEY_THREADS", threads_per_key)]),
-                &["attention_share", "attention_subgroups"],
-            ),
-            Portable { threads_per_key } => {
-                (module.numbers([("KEY_THREADS", threads_per_key)]), &["attention_share", "attention_portable"])
+        match method {
+            Tiled { side } => {
+                let (module, Operands { owns, others }) = self.include_tiles(&mut b, module, &key_heads);
+                b.include(
+                    module.numbers([("SIDE", side)]).import("owns", &owns).import("others", &others),
+                    &["attention_tiled"],
+                );
             }
+            Fragments(tile) => {
+                let (module, operands) = self.include_tiles(&mut b, module, &key_heads);
+                self.include_fragments(&mut b, module, operands, tile);
+            }
+            Subgroups { lanes, threads, threads_per_key } => {
+                let module = module.numbers([("LANES", lanes), ("THREADS", threads), ("KEY_THREADS", threads_per_key)]);
+                self.include_share(&mut b, module, &key_heads, "attention_subgroups");
+            }
+            Portable { threads_per_key } => {
+                self.include_share(
+                    &mut b,
+                    module.numbers([("KEY_THREADS", threads_per_key)]),
+                    &key_heads,
+                    "attention_portable",
+                );
+            }
+        }
+        let name = match result {
+            AttentionResult::Output => "attention",
+            AttentionResult::QueryGradient => "gradient of attention's queries",
+            AttentionResult::KeyGradient => "gradient of attention's keys",
+            AttentionResult::ValueGradient => "gradient of attention's values",
         };
-        b.include(module, &[&["online_softmax", "attention_keys"], files].concat());
+        let pairs = units.len() * rows * attention.own_and_other_rows().1.div_ceil(splits);
+        let per_pair =
+            (dim + (result.products() - 1) * value_dim + width).div_ceil(if let Fragments(_) = method { 4 } else { 1 });
         b.finish(Launch {
-            label: format!("attention {heads}x{queries}x{keys}x{dim}"),
+            label: format!("{name} {heads}x{queries}x{keys}x{dim}"),
             workgroups: units.len(),
-            work: (units.len() * rows * attention.visible_keys().div_ceil(splits) * (dim + value_dim)) as u64,
+            work: (pairs * per_pair) as u64,
             iterations,
         })
     }
@@ -137,22 +236,19 @@ impl KernelGenerator for Merge<'_> {
     }
 
     fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
-        let &Self { group, attention: Attention { value_dim, .. }, splits, input } = self;
+        let &Self { group, attention, splits, input } = self;
+        let (dim, width) = (attention.result_dim(), attention.result_width());
         let module = Module::new("merge")
-            .numbers([("SPLITS", splits), ("VALUE_DIM", value_dim), ("SCORES", 1)])
+            .numbers([("SPLITS", splits), ("RESULT_DIM", dim), ("SCORES", 1)])
+            .flags([("IS_GRADIENT", attention.result != AttentionResult::Output), ("HAS_HALF_WEIGHTS", false)])
             .sizes([("first", b.runtime_u32(units.start))]);
-        b.loader(
-            module.function("load"),
-            input,
-            &[units.clone(), 0..splits, 0..value_dim + 2],
-            &[splits, value_dim + 2],
-        );
-        b.epilogue(module.function("store"), group, &[units.clone(), 0..value_dim], &[value_dim]);
+        b.loader(module.function("load"), input, &[units.clone(), 0..splits, 0..dim + 2], &[splits, dim + 2]);
+        b.epilogue(module.function("store"), group, &[units.clone(), 0..width], &[width]);
         b.include(module, &["online_softmax", "attention_merge"]);
         b.finish(Launch {
             label: format!("merge {splits} parts of attention"),
             workgroups: units.len(),
-            work: (units.len() * splits * value_dim) as u64 * 4,
+            work: (units.len() * splits * dim) as u64 * 4,
             iterations: 8,
         })
     }

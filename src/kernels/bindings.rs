@@ -140,7 +140,9 @@ impl Builder<'_> {
             return Windows { bindings: first..first + 1, start: None };
         }
         let end = bytes.end.next_multiple_of(16).min(size);
-        let start = bytes.start.min(end - 1) / Caps::WINDOW_ALIGNMENT * Caps::WINDOW_ALIGNMENT;
+        // No window may reach from one buffer into the next.
+        let alignment = if size > self.caps.max_buffer_bytes { limit } else { Caps::WINDOW_ALIGNMENT };
+        let start = bytes.start.min(end - 1) / alignment * alignment;
         bindings.extend(
             (start..end).step_by(limit as usize).map(|start| Binding::Window(slot, start..end.min(start + limit))),
         );

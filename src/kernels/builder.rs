@@ -118,6 +118,15 @@ impl<'a> Builder<'a> {
         self.checks = if self.caps.guarded { Checks::Usual } else { Checks::Fewest };
     }
 
+    /// Lets the shader use `shaders/fragments.wgsl`, also under conditions that only the subgroup agrees on.
+    pub(super) fn enable_fragments(&mut self) {
+        self.directives.extend([
+            "enable f16;",
+            "enable wgpu_cooperative_matrix;",
+            "diagnostic(off, derivative_uniformity);",
+        ]);
+    }
+
     /// A word that the shader gets at dispatch, shared with any equal one.
     pub(super) fn param(&mut self, param: Param) -> Expr {
         let slot = *self.shared_params.entry(param).or_insert_with(|| {

@@ -3,122 +3,174 @@
 use super::builder::Launch;
 use super::index::{span, wrapped};
 use super::operand::Operand;
+use super::segments::{Segment, Segments};
 use super::{Builder, Built, KernelGenerator};
-use crate::graph::{DType, Grouping, Matmul};
+use crate::graph::{DType, Grouping, Matmul, Op};
+use crate::ir::{Builtin, Expr};
 use crate::plan::TileShape;
-use crate::program::{Matrices, Tile, Value, chunk_values};
+use crate::program::{Algorithm, Matrices, Program, Tile, Value, chunk_values};
+use crate::quant::{Codes, Format};
 use crate::wgsl::Module;
 use std::ops::Range;
+use std::rc::Rc;
 
 /// The most scaled passes of `shaders/gemm_scaling.wgsl`: one for each 28 exponents, and one for what is not finite.
 const MAX_SCALED_PASSES: usize = 11;
 
-/// A unit is one tile of the output. Tiles lie in bands of rows and in strips of columns.
+/// A unit is one part of one tile of an output. Tiles lie in bands of rows and in strips of columns.
+///
+/// The tiles of all its segments have one shape.
 pub struct Gemm<'a> {
-    pub matrices: Matrices<'a>,
-    pub tile: Tile,
-    pub grouping: Option<Grouping>,
+    segments: Segments<'a, Tile>,
+    tile: Tile,
+    grouping: Option<Grouping>,
 }
 
-impl Gemm<'_> {
-    /// The bands of each matrix of the result, and its strips.
-    fn grid(&self) -> (usize, usize) {
-        let (matmul, TileShape { rows, columns, .. }) = (self.matrices.matmul, self.tile.shape);
-        (Tile::bands(matmul, rows, self.grouping), matmul.n.div_ceil(columns))
+/// The bands of each matrix of the result, and its strips.
+fn grid(matmul: Matmul, shape: TileShape, grouping: Option<Grouping>) -> (usize, usize) {
+    (Tile::bands(matmul, shape.rows, grouping), matmul.n.div_ceil(shape.columns))
+}
+
+impl<'a> Gemm<'a> {
+    pub fn new(program: &Program, all: Vec<Matrices<'a>>, grouping: Option<Grouping>) -> Self {
+        let tiles =
+            Vec::from_iter(all.iter().flat_map(|it| it.group.anchors()).map(
+                |anchor| match program.algorithm(anchor) {
+                    Some(Algorithm::Gemm(tile, _)) => tile,
+                    _ => unreachable!("siblings have one kernel"),
+                },
+            ));
+        let units = |matmul: Matmul, tile: &Tile| {
+            let (bands, strips) = grid(matmul, tile.shape, grouping);
+            matmul.batch * bands * strips * tile.parts
+        };
+        Self { tile: tiles[0], segments: Segments::new(all, tiles, units), grouping }
     }
 
-    /// Writes the functions that find and store the rows of some `units`. Gives the rows that they read of each
-    /// operand.
-    fn row_functions(&self, b: &mut Builder, module: &Module, units: &Range<usize>) -> [Range<usize>; 2] {
-        let (Matmul { batch, m, n, routing, .. }, TileShape { rows, columns, .. }) =
-            (self.matrices.matmul, self.tile.shape);
-        let (bands, strips) = self.grid();
+    fn threads(&self, b: &Builder) -> usize {
+        let (TileShape { down, across, .. }, lanes) = (self.tile.shape, b.caps.subgroups.as_ref());
+        if self.tile.fragment.is_some() { down * across * lanes.map_or(0, |lanes| *lanes.end()).max(32) } else { 256 }
+    }
+
+    /// Writes the functions that find and store the rows of some `units`, `run` columns at a time. Gives the rows that
+    /// they read of each operand.
+    fn row_functions(
+        &self,
+        b: &mut Builder,
+        module: &Module,
+        Segment { matrices, shape: tile, .. }: &Segment<Tile>,
+        units: &Range<usize>,
+        run: usize,
+    ) -> [Range<usize>; 2] {
+        let (matmul @ Matmul { batch, m, n, routing, .. }, TileShape { rows, columns, .. }) =
+            (matrices.matmul, tile.shape);
+        let ((bands, strips), tiles) =
+            (grid(matmul, tile.shape, self.grouping), span(units, tile.parts, 1, usize::MAX));
         let (own_bands, own_columns) =
-            (span(units, strips, 1, usize::MAX), span(&wrapped(units, strips), 1, columns, n));
+            (span(&tiles, strips, 1, usize::MAX), span(&wrapped(&tiles, strips), 1, columns, n));
         let first_row = |band: usize| band / bands * m + m.min(band % bands * rows);
-        let (mut outputs, mut matrices) =
+        let (mut outputs, mut own_matrices) =
             (first_row(own_bands.start)..first_row(own_bands.end), span(&own_bands, bands, 1, batch));
         if let Some(routing) = routing {
-            (outputs, matrices) = (0..m, 0..routing.experts);
+            (outputs, own_matrices) = (0..m, 0..routing.experts);
             match self.grouping {
                 Some(_) => {
-                    b.loader(module.function("table"), self.matrices.extras[1], &[own_bands, 0..1 + rows], &[1 + rows])
+                    b.loader(module.function("table"), matrices.extras[1], &[own_bands, 0..1 + rows], &[1 + rows])
                 }
-                None => b.loader(module.function("expert"), self.matrices.extras[1], &[own_bands], &[]),
+                None => b.loader(module.function("expert"), matrices.extras[1], &[own_bands], &[]),
             }
         }
-        let weight_rows = matrices.start * n + own_columns.start..(matrices.end - 1) * n + own_columns.end;
-        b.epilogue(module.function("store"), self.matrices.group, &[outputs.clone(), own_columns], &[n]);
-        [b.source_function(module, &self.matrices, outputs), weight_rows]
+        let weight_rows = own_matrices.start * n + own_columns.start..(own_matrices.end - 1) * n + own_columns.end;
+        let axes = [0..tile.parts, outputs.clone(), span(&own_columns, run, 1, usize::MAX)];
+        b.epilogue_of_runs(module.function("store"), matrices.group, &axes, &[batch * m, n / run], run);
+        [b.source_function(module, matrices, outputs), weight_rows]
+    }
+
+    fn include(&self, b: &mut Builder, name: &str, segment: &Segment<Tile>, units: Range<usize>) -> Rc<Module> {
+        let Segment { matrices, shape: tile @ Tile { shape, fragment, steps_ahead, parts, finishers }, .. } = segment;
+        let matmul @ Matmul { m, n, k, format, skips_zeros, routing, .. } = matrices.matmul;
+        let (TileShape { rows, columns, depth, down, across }, threads) = (*shape, self.threads(b));
+        let chunk = chunk_values(format, (columns * depth / threads).min(depth));
+        let in_halves = format.map(Format::spec).filter(|spec| fragment.is_some() && spec.codes == Codes::Whole);
+        let code_bits = in_halves.map(|spec| spec.loaded_bits()).filter(|bits| [4, 8].contains(bits));
+        let shaped = |part: &str| {
+            Module::new(&format!("{name}{part}"))
+                .numbers([("THREADS", threads), ("ROWS", rows), ("COLUMNS", columns), ("DEPTH", depth)])
+                .numbers([("FRAGMENT", fragment.unwrap_or(0)), ("AHEAD", *steps_ahead)])
+                .numbers([("RIGHT_QUADS", chunk / 4), ("CODE_BITS", code_bits.unwrap_or(0))])
+                .flags([("SKIPS_ZEROS", skips_zeros), ("IS_RAGGED", !k.is_multiple_of(depth * steps_ahead))])
+        };
+        let may_scale = fragment.is_some()
+            && [matrices.vectors, matrices.weights[0][0]].iter().any(|&it| b.program.ty(it).dtype != DType::F16);
+        let scaling = [b.include(shaped("_scaling"), if may_scale { &["gemm_scaling"] } else { &[] })];
+        let zeros = [b.include(shaped("_zeros"), if skips_zeros { &["gemm_zeros"] } else { &[] })];
+
+        let updates = matrices.group.outputs.iter().any(|&output| matches!(b.program.nodes[output].op, Op::Update(_)));
+        let (module, run) =
+            (shaped(""), if fragment.is_some() && !updates { 1 << n.trailing_zeros().min(3) } else { 1 });
+        let [sources, weight_rows] = self.row_functions(b, &module, segment, &units, run);
+        let mut side = |part: &str, operand: Operand, arrays: &[Value], first_row, own_rows| {
+            let (operand, side) = (Operand { follows_views: true, ..operand }, shaped(part));
+            let operand_module = b.operand(&side.function("operand"), &operand, arrays);
+            let side = side
+                .numbers([("FIRST_ROW", first_row), ("OWN_ROWS", own_rows)])
+                .flags([("IS_LEFT", first_row == 0)])
+                .sizes([("chunks", b.runtime_u32(operand.chunks()))])
+                .import("operand", &[operand_module]);
+            let files =
+                &["gemm_codes", "fragments", "gemm_operand"][usize::from(first_row == 0 || code_bits.is_none())..];
+            [b.include(side.import("scaling", &scaling).import("zeros", &zeros), files)]
+        };
+        let left = side("_left", Operand::dense(sources, k), &[matrices.vectors], 0, rows);
+        let right = side("_right", Operand::weights(matmul, weight_rows, chunk), matrices.weights[0], rows, columns);
+
+        let ((bands, strips), least_lanes) =
+            (grid(matmul, *shape, self.grouping), b.caps.subgroups.as_ref().map_or(32, |lanes| *lanes.start()));
+        let mut module = module
+            .numbers([("DOWN", down), ("ACROSS", across), ("RUN", run), ("FINISHERS", *finishers)])
+            .flags([("ROUTED", routing.is_some()), ("GROUPED", self.grouping.is_some())])
+            .flags([("HAS_SPARE_SUBGROUPS", threads > down * across * least_lanes)]);
+        let steps = [("steps", k.div_ceil(depth)), ("part_steps", tile.part_steps(k)), ("parts", *parts)];
+        for (name, size) in [("rows", m), ("columns", n), ("bands", bands), ("strips", strips)].into_iter().chain(steps)
+        {
+            module = module.sizes([(name, b.runtime_u32(size))]);
+        }
+        b.include(
+            module.import("left", &left).import("right", &right).import("scaling", &scaling),
+            &["fragments", "gemm"],
+        )
     }
 }
 
 impl KernelGenerator for Gemm<'_> {
     fn units(&self) -> usize {
-        let (bands, strips) = self.grid();
-        self.matrices.matmul.batch * bands * strips
+        self.segments.units()
     }
 
     fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
-        let Self { matrices, tile: Tile { shape, fragment, steps_ahead }, grouping } = self;
-        let (matmul @ Matmul { m, n, k, format, skips_zeros, routing, .. }, (bands, strips)) =
-            (matrices.matmul, self.grid());
-        let (TileShape { rows, columns, depth, down, across }, lanes) =
-            (*shape, b.caps.subgroups.clone().unwrap_or(32..=32));
-        let threads = if fragment.is_some() { down * across * lanes.end().max(&32) } else { 256 };
-        let shaped = |name| {
-            Module::new(name)
-                .numbers([("THREADS", threads), ("ROWS", rows), ("COLUMNS", columns), ("DEPTH", depth)])
-                .numbers([("FRAGMENT", fragment.unwrap_or(0)), ("AHEAD", *steps_ahead)])
-                .flags([("SKIPS_ZEROS", skips_zeros), ("IS_RAGGED", !k.is_multiple_of(depth * steps_ahead))])
-        };
+        let (Tile { shape, fragment, .. }, Matmul { k, skips_zeros, .. }) = (self.tile, self.segments.first().matmul);
         // wgpu's checks cost this kernel 15 to 20% of its speed on an H200.
         b.go_unchecked();
+        let mut builtins = vec![Builtin::Thread];
         if fragment.is_some() {
-            b.directives.extend([
-                "enable f16;",
-                "enable wgpu_cooperative_matrix;",
-                "diagnostic(off, derivative_uniformity);",
-            ]);
+            b.enable_fragments();
+            builtins.extend([Builtin::Subgroup, Builtin::Subgroups]);
         }
-        let may_scale = fragment.is_some()
-            && [matrices.vectors, matrices.weights[0][0]].iter().any(|&it| b.program.ty(it).dtype != DType::F16);
-        let scaling = [b.include(shaped("scaling"), if may_scale { &["gemm_scaling"] } else { &[] })];
-        let zeros = [b.include(shaped("zeros"), if skips_zeros { &["gemm_zeros"] } else { &[] })];
-
-        let module = shaped("gemm");
-        let [sources, weight_rows] = self.row_functions(&mut b, &module, &units);
-        let mut side = |name, operand: Operand, parts: &[Value], first_row, own_rows| {
-            let operand = Operand { follows_views: true, ..operand };
-            let side = shaped(name)
-                .numbers([("FIRST_ROW", first_row), ("OWN_ROWS", own_rows)])
-                .flags([("IS_LEFT", first_row == 0)])
-                .sizes([("chunks", b.runtime_u32(operand.chunks()))])
-                .import("operand", &[b.operand(&format!("{name}_operand"), &operand, parts)]);
-            [b.include(side.import("scaling", &scaling).import("zeros", &zeros), &["gemm_operand"])]
-        };
-        let chunk = chunk_values(format, (columns * depth / threads).min(depth));
-        let left = side("left", Operand::dense(sources, k), &[matrices.vectors], 0, rows);
-        let right = side("right", Operand::weights(matmul, weight_rows, chunk), matrices.weights[0], rows, columns);
-        let module = module
-            .numbers([("DOWN", down), ("ACROSS", across)])
-            .flags([("ROUTED", routing.is_some()), ("GROUPED", grouping.is_some())])
-            .flags([("HAS_SPARE_SUBGROUPS", threads > down * across * lanes.start())])
-            .sizes([("first", b.runtime_u32(units.start)), ("rows", b.runtime_u32(m)), ("columns", b.runtime_u32(n))])
-            .sizes([
-                ("steps", b.runtime_u32(k.div_ceil(depth))),
-                ("bands", b.runtime_u32(bands)),
-                ("strips", b.runtime_u32(strips)),
-            ]);
-        b.include(module.import("left", &left).import("right", &right).import("scaling", &scaling), &["gemm"]);
+        let included = self.segments.include(&units, |name, segment, units| self.include(&mut b, name, segment, units));
+        let instructions = b.instructions();
+        b.entry_point(self.threads(&b), |b| {
+            let unit = b.runtime_u32(units.start) + Expr::builtin(Builtin::Workgroup);
+            included.run(b, unit, &Vec::from_iter(builtins.into_iter().map(Expr::builtin)));
+        });
 
         let passes = 1 + usize::from(skips_zeros) + if fragment.is_some() { MAX_SCALED_PASSES } else { 0 };
-        let per_result = k as u64 / if fragment.is_some() { 16 } else { 4 } + b.instructions() / 16;
+        let steps = self.segments.most(|it| it.shape.part_steps(k));
+        let per_result = (steps * shape.depth) as u64 / if fragment.is_some() { 16 } else { 4 } + instructions / 16;
         let launch = Launch {
-            label: matrices.label(b.program, "gemm", n),
+            label: self.segments.label(b.program, "gemm"),
             workgroups: units.len(),
-            work: (units.len() * rows * columns) as u64 * per_result,
-            iterations: (passes * (k.div_ceil(depth) + 512)) as u64,
+            work: (units.len() * shape.rows * shape.columns) as u64 * per_result,
+            iterations: (passes * (steps + 512)) as u64,
         };
         b.finish(launch)
     }

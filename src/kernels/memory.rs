@@ -158,6 +158,31 @@ impl Builder<'_> {
         self.epilogue_taking(Type::F32.array(group.anchors().count()), name, group, axes, inner);
     }
 
+    /// Like [`Self::epilogue`], for `run` neighbours at once. The last axis counts such runs, and it takes an array.
+    pub(super) fn epilogue_of_runs(
+        &mut self,
+        name: String,
+        group: &Group,
+        axes: &[Range<usize>],
+        inner: &[usize],
+        run: usize,
+    ) {
+        let anchor = group.anchors().next().expect("an epilogue follows an anchor");
+        self.function(name, axes, &[Type::F32.array(run)], |b, indices, results| {
+            let first = &flatten(indices, inner) * run as i64;
+            for number in 0..run {
+                let result = b.code.name(results[0].part(number).rounded(b.program.ty(anchor).dtype));
+                b.elements.last_mut().expect("a block is open").insert((anchor, first.clone() + number as i64), result);
+            }
+            if run > 1 {
+                b.store_neighbours(group, &first, run)
+            } else {
+                b.store_outputs(group, &first, false)
+            }
+            None
+        });
+    }
+
     fn epilogue_taking(&mut self, results: Type, name: String, group: &Group, axes: &[Range<usize>], inner: &[usize]) {
         self.function(name, axes, &[results], |b, indices, results| {
             for (number, anchor) in group.anchors().enumerate() {

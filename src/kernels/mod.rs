@@ -75,9 +75,7 @@ pub fn for_group<'a>(program: &'a Program, group: &'a Group, schedule: Schedule)
         (Algorithm::BatchMatvec(grouping), _, Schedule::BatchMatvec(shape)) => {
             Box::new(matvec_batch::BatchMatvec { matrices: Matrices::of(program, group), grouping, shape })
         }
-        (Algorithm::Gemm(tile, grouping), ..) => {
-            Box::new(gemm::Gemm { matrices: Matrices::of(program, group), tile, grouping })
-        }
+        (Algorithm::Gemm(_, grouping), ..) => Box::new(gemm::Gemm::new(program, all(), grouping)),
         (Algorithm::Reduce { runs, threads_per_run, joins_runs }, ..) => {
             Box::new(reduce::Reduce { group, runs, threads_per_run, joins_runs })
         }

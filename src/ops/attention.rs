@@ -2,7 +2,7 @@
 
 use super::operand::fixed;
 use crate::graph::{self, Op, Paging};
-use crate::{Array, DType, INFER, Operand, concatenate};
+use crate::{Array, DType, Operand};
 
 /// The most features in a head: one query must fit in workgroup memory.
 const MAX_DIM: usize = 1024;
@@ -106,10 +106,12 @@ impl Attention {
 }
 
 impl Array {
-    /// `softmax(scale * queries @ keys.t() + mask) @ values`, in f32 and without storing the scores.
+    /// `softmax(scale * queries @ keys.t() + mask) @ values`, without storing the scores.
     ///
     /// The queries are `[batch, heads, queries, features]`, and keys and values `[batch, kv_heads, keys, features]`.
     /// Query head `h` uses key head `h / (heads / kv_heads)`. A head has at most 1,024 features.
+    ///
+    /// Scores and sums are f32. If queries, keys and values are all half types, the weights may be rounded to f16.
     ///
     /// A hidden key has no effect, even if it or its value is NaN. A query that sees no key gives zeros.
     ///
@@ -168,53 +170,11 @@ impl Array {
             masked: mask.is_some(),
             has_sinks: sinks.is_some(),
             paging,
+            result: graph::AttentionResult::Output,
         });
         let lengths = settings.lengths(self, most_keys);
         let optional = [&mask, &sinks, &table].into_iter().flatten();
         let inputs = Vec::from_iter([self, keys, values, &lengths].into_iter().chain(optional));
         self.device().node(op, &inputs, self.dtype(), &[batch, heads, queries, value_dim])
     }
-}
-
-/// The operation `attention` in plainer ones, given its flat inputs. It stores the scores.
-pub(crate) fn attention_by_definition(attention: &graph::Attention, inputs: &[Array]) -> Array {
-    let (graph::Attention { batch, heads, kv_heads, queries, keys, .. }, inputs) =
-        (*attention, attention.inputs(inputs));
-    let (device, length, group) = (inputs.queries.device(), inputs.lengths.shaped(&[batch, 1, 1, 1]), heads / kv_heads);
-    let (key, query) = (device.iota(keys), device.iota(queries).expand_dims(1));
-    let q = inputs.queries.astype(DType::F32).reshape([batch, kv_heads, group * queries, INFER]);
-    // The keys that no query sees may hold anything.
-    let is_in_window = |query: &Array| match attention.window {
-        Some(window) => (&key + queries + window).greater(query + &length),
-        None => device.scalar(true),
-    };
-    let is_used = (key.less(&length) & is_in_window(&device.scalar(0u32))).swap_axes(2, 3);
-    let [k, v] = [inputs.keys, inputs.values].map(|cache| {
-        let cache = match attention.paging.zip(inputs.page_table) {
-            Some((paging, table)) => {
-                let pages = cache.reshape([kv_heads, paging.pages as usize, INFER]);
-                pages.take_trusted(&table.reshape([batch, INFER]), 1).swap_axes(0, 1)
-            }
-            None => cache.clone(),
-        };
-        is_used.select(cache.astype(DType::F32).reshape([batch, kv_heads, keys, INFER]), fixed(0))
-    });
-
-    let mut scores = (q.matmul(k.t()) * f32::from_bits(attention.scale)).shaped(&[batch, heads, queries, keys]);
-    if let Some(cap) = attention.soft_cap.map(f32::from_bits) {
-        scores = (scores / cap).tanh() * cap;
-    }
-    let is_earlier = if attention.causal { (&key + queries).less_equal(&query + &length) } else { key.less(&length) };
-    let mut is_seen = is_earlier & is_in_window(&query);
-    if let Some(mask) = inputs.mask.map(|mask| mask.shaped(scores.shape())) {
-        (scores, is_seen) = (scores + &mask, is_seen & mask.not_equal(fixed(f32::NEG_INFINITY)));
-    }
-    let mut scores = is_seen.select(scores, fixed(f32::NEG_INFINITY));
-    if let Some(sinks) = inputs.sinks {
-        scores =
-            concatenate(&[scores, sinks.shaped(&[batch, heads, 1, 1]).broadcast_to([batch, heads, queries, 1])], -1);
-    }
-    // This `select` keeps whatever a hidden key's value holds out of the scores' cotangent.
-    let weights = is_seen.select(scores.softmax(-1).slice(-1, ..keys), fixed(0));
-    weights.shaped(&[batch, kv_heads, group * queries, keys]).matmul(v)
 }

@@ -2,6 +2,7 @@
 
 mod activations;
 mod attention;
+mod attention_definition;
 mod composite;
 mod contractions;
 mod convolution;
@@ -33,7 +34,7 @@ mod view;
 mod weight;
 
 pub use attention::Attention;
-pub(crate) use attention::attention_by_definition;
+pub(crate) use attention_definition::attention_by_definition;
 pub use convolution::{Conv, PerAxis, Pool};
 pub(crate) use convolution::{Winners, convolve, max_pool};
 pub use join::{concatenate, stack};

@@ -31,6 +31,8 @@ pub struct Caps {
     pub fails_silently: bool,
     /// Whether the host can write into the buffers that kernels read, at no cost to those.
     pub unified_memory: bool,
+    /// Whether it runs on the CPU.
+    pub is_software: bool,
     /// Whether kernels check each access to a buffer, and buffers start full of NaN.
     pub guarded: bool,
     /// Instructions in one dispatch and in one submission: a fraction of a second, well inside the watchdogs of Windows
@@ -45,11 +47,17 @@ impl Caps {
 
     /// The most threads in a workgroup that uses subgroups. In one of 1,024 threads that was short of registers,
     /// NVIDIA's driver 580 gave wrong sums and no error. Up to this size, a thread has all the registers it can use.
-    /// The tiled product has at most 8 subgroups instead, which comes to the same on NVIDIA.
+    /// Two kernels that need few of them have up to twice as many: the staged matvec and the tiled product.
     pub const MAX_SUBGROUP_THREADS: usize = 256;
 
     /// The size of a scratch buffer.
     pub const SCRATCH_BYTES: usize = 1 << 18;
+
+    /// The bytes in each buffer of an array of `bytes`, but the last. If there are several, each is whole bindings.
+    pub fn buffer_bytes(&self, bytes: u64) -> u64 {
+        let whole_bindings = self.max_buffer_bytes / self.max_binding_bytes * self.max_binding_bytes;
+        if bytes <= self.max_buffer_bytes { self.max_buffer_bytes } else { whole_bindings }
+    }
 
     /// Whether a kernel cannot have this many storage bindings.
     pub fn is_short_of(&self, bindings: usize) -> bool {

@@ -19,6 +19,7 @@ pub fn adapters() -> [(&'static str, Target); 4] {
         int16: false,
         fails_silently: false,
         unified_memory: false,
+        is_software: false,
         guarded: false,
         max_work: Class::Large.max_work(),
         class: Class::Large,

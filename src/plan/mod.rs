@@ -14,7 +14,7 @@ pub use class::Class;
 pub use dependents::{Cause, CheckDependents, Origin};
 use std::ops::Range;
 use std::sync::Arc;
-pub use tuning::{MatvecShape, Settings, TileShape, Tuning, TuningProfile};
+pub use tuning::{AttentionTile, MatvecShape, Settings, TileShape, Tuning, TuningProfile};
 
 /// A place for one buffer while a plan runs. Several slots may share a buffer.
 pub type Slot = usize;

@@ -49,6 +49,8 @@ pub struct TuningProfile {
     pub small_product: usize,
     /// More vectors than this go to the tiled product.
     pub matvec_max_vectors: usize,
+    /// The same, where the tiled product would use matrix units.
+    pub matvec_max_half_vectors: usize,
     /// Narrower dense rows leave most of a workgroup idle.
     pub matvec_min_width: usize,
     /// For quantized weights that take only a few microseconds, and so need many threads with little to do.
@@ -64,7 +66,7 @@ pub struct TuningProfile {
     pub batch_rows_of_experts: usize,
     /// The rows that a thread of a transposed product has in flight at once.
     pub vecmat_unroll: usize,
-    /// The tiles for matrix units with fragments of 16, of 8, and for none. The best come first.
+    /// The tiles for matrix units with fragments of 16, of 8, and for none.
     pub tiles_16: Vec<TileShape>,
     pub tiles_8: Vec<TileShape>,
     pub tiles_plain: Vec<TileShape>,
@@ -74,6 +76,8 @@ pub struct TuningProfile {
 
     /// From this many queries, attention is done in tiles.
     pub attention_tiled_queries: usize,
+    /// The tiles of attention on matrix units. The best come first.
+    pub attention_tiles: Vec<AttentionTile>,
     /// Subgroups in a workgroup of attention for a few queries.
     pub attention_subgroups: usize,
 
@@ -180,4 +184,14 @@ pub struct MatvecShape {
     pub chunk: usize,
     /// Chunks of each row in flight at once: 1 to 8.
     pub unroll: usize,
+}
+
+/// How attention on matrix units is shared among threads. Each number is a power of two.
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct AttentionTile {
+    pub subgroups: usize,
+    /// The queries of a subgroup. They become at least half its lanes, and at most all.
+    pub rows: usize,
+    /// The keys of a step: at least 16.
+    pub step: usize,
 }

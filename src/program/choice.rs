@@ -47,7 +47,7 @@ pub enum Algorithm {
     Vecmat {
         parts: usize,
     },
-    /// The tiled product. With a grouping, the last input is its table.
+    /// The tiled product, giving partial sums of `[parts, batch, m, n]`. With a grouping, the last input is its table.
     Gemm(Tile, Option<Grouping>),
     /// With several splits, each gives its sums, its largest score and its total weight.
     Attention(AttentionShape),
@@ -154,9 +154,18 @@ pub struct Tile {
     pub fragment: Option<usize>,
     /// The steps whose operands are loaded at once.
     pub steps_ahead: usize,
+    /// The parts that the sums are cut into.
+    pub parts: usize,
+    /// The subgroups whose fragments go through the epilogue at once.
+    pub finishers: usize,
 }
 
 impl Tile {
+    /// The steps of each part of sums of `k` terms.
+    pub fn part_steps(self, k: usize) -> usize {
+        k.div_ceil(self.shape.depth * self.parts).next_multiple_of(self.steps_ahead)
+    }
+
     /// The bands of `rows` rows in each matrix of a result. A routed row that is not grouped has a band to itself.
     pub fn bands(matmul: Matmul, rows: usize, grouping: Option<Grouping>) -> usize {
         grouping.map_or(if matmul.routing.is_some() { matmul.m } else { matmul.m.div_ceil(rows) }, Grouping::tiles)
@@ -166,9 +175,10 @@ impl Tile {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct AttentionShape {
     pub method: AttentionMethod,
-    /// The queries of a workgroup.
+    /// The rows of the result that a workgroup makes, and its columns of them.
     pub rows: usize,
-    /// The parts that the keys are cut into.
+    pub width: usize,
+    /// The parts that the sums are cut into.
     pub splits: usize,
     /// The most loop iterations in one thread.
     pub iterations: u64,
@@ -176,10 +186,33 @@ pub struct AttentionShape {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum AttentionMethod {
-    /// Many queries, in tiles.
-    Tiled,
+    /// Many queries, in tiles that a square of threads shares.
+    Tiled { side: usize },
+    /// Many queries, in tiles on matrix units.
+    Fragments(FragmentTile),
     /// A few queries, where the threads that share a key exchange within subgroups of `lanes`.
     Subgroups { lanes: usize, threads: usize, threads_per_key: usize },
     /// A few queries, on any adapter.
     Portable { threads_per_key: usize },
+}
+
+/// The shape of `shaders/attention_fragments.wgsl`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct FragmentTile {
+    pub fragment: usize,
+    pub lanes: usize,
+    pub subgroups: usize,
+    /// The rows of one subgroup.
+    pub own: usize,
+    /// The other rows that are staged at once.
+    pub step: usize,
+    /// The features that are staged of the keys or queries, and of the values or cotangents.
+    pub features: [usize; 2],
+}
+
+impl FragmentTile {
+    /// The quads of workgroup memory that each of those two operands takes.
+    pub fn staged_quads(self) -> [usize; 2] {
+        self.features.map(|features| self.step * (features / 4 + 2))
+    }
 }

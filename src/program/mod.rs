@@ -8,7 +8,7 @@ mod loops;
 mod schedule;
 
 pub use choice::{
-    After, Algorithm, AttentionMethod, AttentionShape, Before, Beside, Choice, Contract, Read, Runs, Tile,
+    After, Algorithm, AttentionMethod, AttentionShape, Before, Beside, Choice, Contract, FragmentTile, Read, Runs, Tile,
 };
 pub use fft::{FftMethod, FftPass, FftSink, FftSource};
 pub use group::{Core, Group, Matrices};

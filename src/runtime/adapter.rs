@@ -16,7 +16,7 @@ pub struct Adapter {
     pub driver: String,
     /// Whether it runs on the CPU, as Mesa's lavapipe does.
     pub software: bool,
-    /// The size of the largest array.
+    /// The size of the largest array that is one buffer. A larger one takes several.
     pub max_array_bytes: u64,
 }
 

@@ -24,13 +24,16 @@ pub enum Restriction {
 /// The stable features that kernels are faster with, or that profiles need.
 const USEFUL: Features = Features::IMMEDIATES
     .union(Features::SUBGROUP)
+    .union(Features::SUBGROUP_BARRIER)
     .union(Features::SHADER_F16)
     .union(Features::SHADER_I16)
     .union(Features::TIMESTAMP_QUERY)
     .union(Features::COMPUTE_PIPELINE_SUBGROUP_SIZE);
 
-pub const MATRICES: Features =
-    Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(Features::SHADER_F16).union(Features::SUBGROUP);
+pub const MATRICES: Features = Features::EXPERIMENTAL_COOPERATIVE_MATRIX
+    .union(Features::SHADER_F16)
+    .union(Features::SUBGROUP)
+    .union(Features::SUBGROUP_BARRIER);
 
 /// What lazuli can use of the stable features of `adapter`.
 pub fn useful_features(adapter: &wgpu::Adapter, restriction: Option<Restriction>) -> Features {
@@ -175,6 +178,7 @@ pub fn capabilities(
         int16: features.contains(Features::SHADER_I16),
         fails_silently: like_metal,
         unified_memory: has_unified_memory(&info, restriction) && features.contains(Features::MAPPABLE_PRIMARY_BUFFERS),
+        is_software: info.device_type == wgpu::DeviceType::Cpu,
         guarded,
         max_work: class.max_work() / if may_be_weak { 4 } else { 1 },
         class,

@@ -21,6 +21,7 @@ impl Runner {
         self.stream.start_marker();
         self.stream.submit()?;
         let Stream { gpu, marker, .. } = &mut self.stream;
+        gpu.outbox.send_all();
         let submit = || {
             let mut encoder = gpu.create_encoder();
             if !gpu.injected.strikes(Fault::KilledCopy) {

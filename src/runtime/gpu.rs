@@ -1,6 +1,7 @@
 //! The wgpu device, with its failures turned into errors.
 
 use super::faults::{Fault, Injected};
+use super::outbox::{Outbox, Submission};
 use super::pool::Pool;
 use super::residency::Residency;
 use super::{Connection, Counters, System, lock};
@@ -12,12 +13,18 @@ use std::time::{Duration, Instant};
 
 pub(super) const LOST: &str = "the device was lost";
 
+/// How long a wait spins before it sleeps. Waking a thread can take 200 µs, which would be much of a shorter wait.
+const SPIN: Duration = Duration::from_millis(1);
+
 /// What all threads share of one device.
 pub struct Gpu {
+    pub(super) outbox: Outbox,
     pub(super) device: wgpu::Device,
     pub(super) queue: wgpu::Queue,
     pub(super) pool: Mutex<Pool>,
     pub(super) max_buffer_bytes: u64,
+    /// The bytes in each buffer of an array that takes several.
+    pub(super) piece_bytes: u64,
     pub(super) max_binding_bytes: u64,
     pub(super) max_work: u64,
     pub(super) unified_memory: bool,
@@ -30,8 +37,6 @@ pub struct Gpu {
     fault: Arc<OnceLock<String>>,
     /// Its callbacks are the application's.
     pub(super) is_borrowed: bool,
-    /// How long a wait spins before it sleeps.
-    spin: Duration,
 }
 
 /// The outcome of mapping a buffer, once there is one.
@@ -47,15 +52,14 @@ impl Gpu {
         }
         let Caps { max_buffer_bytes, max_binding_bytes, max_work, unified_memory, .. } = *caps;
         let (pool, injected, counters) = Default::default();
-        // Waking a thread can take 200 µs. Spinning would take power or cores from a GPU that shares them with the host.
-        let is_apart = device.adapter_info().device_type == wgpu::DeviceType::DiscreteGpu;
-        let spin = Duration::from_millis(if is_apart { 10 } else { 1 });
         let (working_set, residency) = (system.working_set, system.residency.and_then(Residency::start));
         let gpu = Self {
+            outbox: Outbox::new(&queue, &fault),
             device,
             queue,
             pool,
             max_buffer_bytes,
+            piece_bytes: caps.buffer_bytes(u64::MAX),
             max_binding_bytes,
             max_work,
             unified_memory,
@@ -65,7 +69,6 @@ impl Gpu {
             counters,
             fault,
             is_borrowed,
-            spin,
         };
         gpu.set_budget(None);
         gpu
@@ -75,7 +78,8 @@ impl Gpu {
     pub fn sibling(&self) -> Self {
         let (device, queue, fault) = (self.device.clone(), self.queue.clone(), self.fault.clone());
         let (pool, injected, counters) = Default::default();
-        let sibling = Self { device, queue, pool, injected, counters, fault, residency: None, ..*self };
+        let outbox = Outbox::new(&queue, &fault);
+        let sibling = Self { outbox, device, queue, pool, injected, counters, fault, residency: None, ..*self };
         sibling.set_budget(self.check_budget(0).ok().or(Some(0)));
         sibling
     }
@@ -147,13 +151,25 @@ impl Gpu {
     }
 
     /// Waits for one submission, or for all.
-    pub(super) fn wait(&self, submission: Option<wgpu::SubmissionIndex>) -> Result<()> {
+    pub(super) fn wait(&self, submission: Option<&Submission>) -> Result<()> {
+        let index = match submission {
+            Some(submission) => Some(self.outbox.send(submission).ok_or_else(|| self.fail(LOST))?),
+            None => {
+                self.outbox.send_all();
+                None
+            }
+        };
         let (start, wait) =
-            (Instant::now(), |timeout| wgpu::PollType::Wait { submission_index: submission.clone(), timeout });
-        while !self.poll(wait((start.elapsed() < self.spin).then_some(Duration::ZERO)))? {
+            (Instant::now(), |timeout| wgpu::PollType::Wait { submission_index: index.clone(), timeout });
+        while start.elapsed() < SPIN {
+            if self.poll(wait(Some(Duration::ZERO)))? {
+                return Ok(());
+            }
             std::hint::spin_loop();
         }
-        Ok(())
+        // The GPU must have its next work by the time that this thread wakes.
+        self.outbox.send_all();
+        self.poll(wait(None)).map(drop)
     }
 
     /// Waits for all the work that has been submitted.
@@ -162,13 +178,13 @@ impl Gpu {
     }
 
     /// Waits until the buffer that `submission` maps is mapped.
-    pub(super) fn wait_mapped(&self, mapped: &Mapped, submission: Option<&wgpu::SubmissionIndex>) -> Result<()> {
+    pub(super) fn wait_mapped(&self, mapped: &Mapped, submission: Option<&Submission>) -> Result<()> {
         // Another thread's poll may be the one that runs the callback, a moment after ours returns.
         loop {
             if let Some(outcome) = mapped.get() {
                 return self.healthy().and(outcome.clone().map_err(|error| Error::Device(error.to_string())));
             }
-            self.wait(submission.cloned())?;
+            self.wait(submission)?;
             if mapped.get().is_none() {
                 std::thread::yield_now();
             }

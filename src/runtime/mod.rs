@@ -1,7 +1,6 @@
 //! Runs plans. This is the only part of the library that uses wgpu.
 
 mod adapter;
-mod batch;
 mod capabilities;
 mod counters;
 mod deferred;
@@ -11,10 +10,12 @@ mod gpu;
 mod marker;
 #[cfg(target_os = "macos")]
 mod metal;
+mod outbox;
 mod pipelines;
 mod pool;
 mod profile;
 mod readback;
+mod rehearsal;
 mod residency;
 mod run;
 mod runner;

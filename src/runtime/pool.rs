@@ -2,6 +2,7 @@
 //!
 //! Buffers are not carved from slabs, because wgpu tracks hazards for each whole buffer.
 
+use super::outbox::Submission;
 use super::residency::Residency;
 use super::{Gpu, Memory, lock};
 use crate::{Error, Result};
@@ -9,6 +10,7 @@ use lru::LruCache;
 use rustc_hash::{FxBuildHasher, FxHashSet};
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use wgpu::BufferUsages;
@@ -16,6 +18,9 @@ use wgpu::BufferUsages;
 const MAX_BIND_GROUPS: usize = 1 << 15;
 /// With unified memory, the host can write into buffers of at least this size. Smaller uploads gain nothing by that.
 const LEAST_SHARED_BYTES: u64 = 1 << 18;
+
+/// A buffer that stands in for a smaller one has at most this many bytes more, or else eight times as many.
+const MOST_SLACK: u64 = 1 << 23;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Usage {
@@ -39,8 +44,10 @@ struct Idle {
     returned_at: u64,
     /// The last evaluation that took it.
     evaluation: u64,
-    abandoned: Option<wgpu::SubmissionIndex>,
+    abandoned: Option<Submission>,
     is_unused: bool,
+    /// Whether it last stood in for a smaller one.
+    was_stand_in: bool,
 }
 
 /// A layout's number, then the id, offset and size of each buffer.
@@ -119,20 +126,39 @@ impl Pool {
             self.memory.peak_bytes = self.memory.peak_bytes.max(self.memory.live_bytes);
         }
         let (evaluation, is_unused) = (self.evaluation, true.into());
-        Lease { gpu: gpu.clone(), key, buffer, evaluation, abandoned: Mutex::default(), is_unused }
+        Lease {
+            gpu: gpu.clone(),
+            key,
+            buffer,
+            evaluation,
+            abandoned: Mutex::default(),
+            is_unused,
+            is_stand_in: false,
+            rest: Vec::new(),
+        }
+    }
+
+    fn lend_idle(&mut self, gpu: &Arc<Gpu>, key: Key) -> Lease {
+        let idle = self.remove(key);
+        let mut lease = self.lend(gpu, key, idle.buffer, Some(idle.evaluation));
+        (lease.abandoned, lease.is_unused) = (idle.abandoned.into(), idle.is_unused.into());
+        lease
     }
 }
 
-/// A buffer that goes back to the pool when it is dropped.
+/// A buffer that goes back to the pool when it is dropped, and any more that its array takes.
 pub struct Lease {
     gpu: Arc<Gpu>,
     key: Key,
     pub(super) buffer: wgpu::Buffer,
     evaluation: u64,
     /// The submission of a read through it that was given up before it arrived.
-    pub(super) abandoned: Mutex<Option<wgpu::SubmissionIndex>>,
+    pub(super) abandoned: Mutex<Option<Submission>>,
     /// Whether no command has ever named the buffer.
     is_unused: AtomicBool,
+    /// Whether a smaller buffer was asked for.
+    pub(super) is_stand_in: bool,
+    rest: Vec<Lease>,
 }
 
 impl Lease {
@@ -144,9 +170,26 @@ impl Lease {
         self.key.bytes
     }
 
-    /// Notes that commands may name it from now on, and tells whether none did before.
+    /// Notes that commands may name its own buffer from now on, and tells whether none did before.
     pub(super) fn start_using(&self) -> bool {
         self.is_unused.swap(false, Ordering::Relaxed)
+    }
+
+    /// Its buffers, each with the offset in the array at which it starts.
+    pub(super) fn pieces(&self) -> impl Iterator<Item = (&Lease, u64)> {
+        [self].into_iter().chain(&self.rest).zip(0..).map(|(piece, number)| (piece, number * self.gpu.piece_bytes))
+    }
+
+    /// The buffer that has the byte at `offset` of the array, and where that is in it.
+    pub(super) fn locate(&self, offset: u64) -> (&Lease, u64) {
+        let (piece, start) = self.pieces().take_while(|piece| piece.1 <= offset).last().expect("the first starts at 0");
+        (piece, offset - start)
+    }
+
+    /// The buffers that have the first `bytes` of the array, each with its range of those.
+    pub(super) fn covering(&self, bytes: u64) -> impl Iterator<Item = (&Lease, Range<u64>)> {
+        let most = if self.rest.is_empty() { bytes } else { self.gpu.piece_bytes };
+        self.pieces().map(move |(piece, start)| (piece, start..bytes.min(start + most)))
     }
 
     pub(super) fn gpu(&self) -> &Gpu {
@@ -165,7 +208,8 @@ impl Drop for Lease {
         pool.memory.pooled_bytes += self.key.bytes;
         pool.clock += 1;
         let (returned_at, is_unused) = (pool.clock, *self.is_unused.get_mut());
-        pool.idle.insert(self.key, Idle { buffer, returned_at, evaluation: self.evaluation, abandoned, is_unused });
+        let (evaluation, was_stand_in) = (self.evaluation, self.is_stand_in);
+        pool.idle.insert(self.key, Idle { buffer, returned_at, evaluation, abandoned, is_unused, was_stand_in });
         self.gpu.shrink(pool);
     }
 }
@@ -247,17 +291,52 @@ impl Gpu {
         bytes.max(1).next_multiple_of((bytes.next_power_of_two() / 32).max(256)).min(self.max_buffer_bytes)
     }
 
+    /// Whether so many buffers for arrays are idle of each size, and the budget has room for them all.
+    pub(super) fn has_idle(&self, sizes: &[(u64, usize)]) -> bool {
+        let pool = lock(&self.pool);
+        let has = |&(bytes, count): &(u64, usize)| {
+            let first = Key { usage: Usage::Storage, bytes, id: 0 };
+            pool.idle.range(first..=Key { id: u64::MAX, ..first }).nth(count - 1).is_some()
+        };
+        sizes.iter().all(has) && pool.room_after(sizes.iter().map(|&(bytes, count)| bytes * count as u64).sum()).is_ok()
+    }
+
+    /// An idle buffer for a temporary of `bytes`, if there is none of its own size but one that is somewhat larger. So
+    /// work on a new, shorter length makes no buffer. One that this evaluation has wanted for itself is left alone.
+    pub(super) fn stand_in(self: &Arc<Self>, bytes: u64) -> Option<Lease> {
+        let (size, mut pool) = (self.size_class(bytes), lock(&self.pool));
+        let slack = MOST_SLACK.max(7 * size).min(pool.room_after(size).ok()? / 64);
+        let first = Key { usage: Usage::Storage, bytes: size, id: 0 };
+        let is_free =
+            |(key, idle): &(&Key, &Idle)| key.bytes == size || idle.was_stand_in || idle.evaluation != pool.evaluation;
+        let (&key, _) = pool.idle.range(first..=Key { bytes: size + slack, id: u64::MAX, ..first }).find(is_free)?;
+        (key.bytes > size).then(|| {
+            let mut lease = pool.lend_idle(self, key);
+            lease.is_stand_in = true;
+            lease
+        })
+    }
+
     pub(super) fn acquire(self: &Arc<Self>, usage: Usage, bytes: u64) -> Result<Lease> {
+        if bytes <= self.max_buffer_bytes {
+            return self.acquire_buffer(usage, bytes);
+        }
+        self.check_budget(bytes)?;
+        let starts = (0..bytes).step_by(self.piece_bytes as usize);
+        let mut pieces = starts.map(|start| self.acquire_buffer(usage, self.piece_bytes.min(bytes - start)));
+        let mut first = pieces.next().expect("there are several")?;
+        first.rest = pieces.collect::<Result<_>>()?;
+        Ok(first)
+    }
+
+    fn acquire_buffer(self: &Arc<Self>, usage: Usage, bytes: u64) -> Result<Lease> {
         let bytes = self.size_class(bytes);
         let mut pool = lock(&self.pool);
         // A budget that was lowered below what is live must not keep that from being read.
         let room = if usage == Usage::Storage { pool.room_after(bytes)? } else { pool.room_after(0).unwrap_or(0) };
         let first = Key { usage, bytes, id: 0 };
         if let Some((&key, _)) = pool.idle.range(first..=Key { id: u64::MAX, ..first }).next() {
-            let idle = pool.remove(key);
-            let mut lease = pool.lend(self, key, idle.buffer, Some(idle.evaluation));
-            (lease.abandoned, lease.is_unused) = (idle.abandoned.into(), idle.is_unused.into());
-            return Ok(lease);
+            return Ok(pool.lend_idle(self, key));
         }
         pool.clock += 1;
         let key = Key { id: pool.clock, ..first };

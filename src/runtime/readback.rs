@@ -2,6 +2,7 @@
 
 use super::gpu::Mapped;
 use super::marker::{MARKER_BYTES, check_passes};
+use super::outbox::Submission;
 use super::pool::Usage;
 use super::stream::Stream;
 use super::{Gpu, Lease, lock};
@@ -23,19 +24,19 @@ pub struct Readback {
     /// What the marker, which follows the bytes, must have counted.
     passes: Option<u32>,
     mapped: Mapped,
-    submission: Option<wgpu::SubmissionIndex>,
+    submission: Option<Submission>,
 }
 
 /// The end of the work so far.
 pub enum Fence {
-    Submitted(Arc<Gpu>, Option<wgpu::SubmissionIndex>),
+    Submitted(Arc<Gpu>, Option<Submission>),
     Marked(Readback),
 }
 
 impl Fence {
     pub fn wait(self) -> Result<()> {
         match self {
-            Self::Submitted(gpu, submission) => gpu.wait(submission),
+            Self::Submitted(gpu, submission) => gpu.wait(submission.as_ref()),
             Self::Marked(readback) => readback.wait(|_| ()),
         }
     }
@@ -57,7 +58,7 @@ impl Stream {
         // wgpu remembers a mapping that was cancelled. When its submission ends, it would map the buffer for this read,
         // with the other's bytes.
         let abandoned = lock(&staging.abandoned).clone();
-        abandoned.into_iter().try_for_each(|submission| self.gpu.wait(Some(submission)))?;
+        abandoned.into_iter().try_for_each(|submission| self.gpu.wait(Some(&submission)))?;
         let size = bytes.end - bytes.start;
         let padded = size.next_multiple_of(4);
         let passes = self.copy_with_marker((from, bytes.start), &staging.buffer, padded);
@@ -100,6 +101,8 @@ impl Readback {
 impl Drop for Readback {
     fn drop(&mut self) {
         *lock(&self.staging.abandoned) = self.submission.clone().filter(|_| !self.has_arrived());
+        // Commands that have yet to leave would ask for the mapping afterwards.
+        self.submission.iter().for_each(|submission| _ = self.staging.gpu().outbox.send(submission));
         // This also cancels a mapping that is still to come. A buffer whose mapping failed is not mapped.
         let _ = self.staging.gpu().scoped(wgpu::ErrorFilter::Validation, || self.staging.buffer.unmap());
     }

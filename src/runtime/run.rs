@@ -48,6 +48,8 @@ pub struct Run<'a> {
     is_rehearsal: bool,
     /// The inputs that have been overwritten.
     pub spent: Vec<usize>,
+    /// The size and the id of each buffer that a rehearsal has taken, unless it needed more than those.
+    pub taken: Option<Vec<(u64, u64)>>,
     slots: Vec<Option<Rc<Held>>>,
     spares: VecDeque<Rc<Held>>,
     counters: Vec<u32>,
@@ -71,7 +73,8 @@ impl<'a> Run<'a> {
             slots[slot] = Some(Rc::new(Held { lease: lease.clone(), input: Some(input) }));
         }
         let (spent, spares, counters, params) = Default::default();
-        Self { executable, inputs, stream, reports, is_rehearsal, spent, slots, spares, counters, params }
+        let taken = is_rehearsal.then(Vec::new);
+        Self { executable, inputs, stream, reports, is_rehearsal, spent, taken, slots, spares, counters, params }
     }
 
     /// Records all the steps, and gives the outputs.
@@ -89,7 +92,7 @@ impl<'a> Run<'a> {
     fn fill(&mut self, slot: Slot, bytes: u64) -> Result<Rc<Held>> {
         let held = self.acquire(slot, bytes)?;
         if !self.is_rehearsal {
-            held.lease.start_using();
+            held.lease.pieces().for_each(|(piece, _)| _ = piece.start_using());
         }
         Ok(held)
     }
@@ -104,15 +107,21 @@ impl<'a> Run<'a> {
                     self.spares.clear();
                 }
                 // Batches that are not yet submitted keep alive the buffers that the pool has let go of.
-                let lease = self.stream.gpu.acquire(Usage::Storage, bytes).or_else(|_| {
-                    self.stream.submit()?;
-                    self.stream.gpu.acquire(Usage::Storage, bytes)
-                })?;
+                let stand_in = (!self.executable.is_kept[slot]).then(|| self.stream.gpu.stand_in(bytes)).flatten();
+                let lease =
+                    stand_in.map_or_else(|| self.stream.gpu.acquire(Usage::Storage, bytes), Ok).or_else(|_| {
+                        self.stream.submit()?;
+                        self.stream.gpu.acquire(Usage::Storage, bytes)
+                    })?;
+                self.taken.take_if(|_| lease.is_stand_in);
+                self.taken
+                    .iter_mut()
+                    .for_each(|taken| taken.extend(lease.pieces().map(|(it, _)| (it.bytes(), it.id()))));
                 Rc::new(Held { lease: Arc::new(lease), input: None })
             }
         };
         if self.executable.is_guarded {
-            self.upload(&Poison, size, &held.lease)?;
+            self.upload(&Poison, held.lease.pieces().map(|(piece, _)| piece.bytes()).sum(), &held.lease)?;
         }
         Ok(self.slots[slot].insert(held).clone())
     }
@@ -121,7 +130,7 @@ impl<'a> Run<'a> {
         let is_spare = |held: &Rc<Held>| {
             let is_temporary =
                 Rc::strong_count(held) == 1 && held.input.is_none() && Arc::strong_count(&held.lease) == 1;
-            is_temporary && held.lease.bytes() <= MAX_SPARE_BYTES
+            is_temporary && held.lease.bytes() <= MAX_SPARE_BYTES && !held.lease.is_stand_in
         };
         self.spares.extend(self.slots[slot].take().filter(is_spare));
         if self.spares.len() > MAX_SPARES {
@@ -133,7 +142,7 @@ impl<'a> Run<'a> {
         if self.is_rehearsal {
             self.stream.prepare_upload(bytes).map(drop)
         } else {
-            self.stream.upload(source, bytes, to)
+            to.covering(bytes).try_for_each(|(piece, bytes)| self.stream.upload(source, bytes, piece))
         }
     }
 
@@ -171,15 +180,17 @@ impl<'a> Run<'a> {
             return Ok(());
         }
         let copy = self.fill(slot, bytes)?;
-        self.copy((&old, 0), (&copy, 0), bytes);
+        for (_, piece) in copy.lease.covering(bytes) {
+            self.copy((&old, piece.start), (&copy, piece.start), piece.end - piece.start);
+        }
         self.stream.gpu.count(|counters| counters.copied_bytes += bytes * u64::from(!self.is_rehearsal));
         Ok(())
     }
 
     fn copy(&mut self, from: (&Held, u64), to: (&Held, u64), bytes: u64) {
         if !self.is_rehearsal {
-            let (source, target) = (&from.0.lease.buffer, &to.0.lease.buffer);
-            self.stream.copy((source, from.1), (target, to.1), bytes.next_multiple_of(4));
+            let [from, to] = [from, to].map(|(held, offset)| held.lease.locate(offset));
+            self.stream.copy((&from.0.buffer, from.1), (&to.0.buffer, to.1), bytes.next_multiple_of(4));
         }
     }
 
@@ -220,6 +231,7 @@ impl<'a> Run<'a> {
     /// condition might now never be false.
     fn is_set(&mut self, slot: Slot, bytes: u64) -> Result<bool> {
         if self.is_rehearsal {
+            self.taken = None;
             return self.stream.staging(bytes).map(|_| true);
         }
         let flags = self.stream.read(&self.held(slot).lease.buffer, 0..bytes)?;
@@ -250,7 +262,8 @@ impl<'a> Run<'a> {
                     return Bound { buffer, id: 0, offset: 0, bytes: buffer.size() };
                 }
             };
-            Bound { buffer: &lease.buffer, id: lease.id(), offset: bytes.start, bytes: bytes.end - bytes.start }
+            let (piece, offset) = lease.locate(bytes.start);
+            Bound { buffer: &piece.buffer, id: piece.id(), offset, bytes: bytes.end - bytes.start }
         });
         let params = dispatch.params.iter().map(|param| match *param {
             Param::Word(word) => word,

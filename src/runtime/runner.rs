@@ -4,27 +4,47 @@ use super::marker::Marker;
 use super::pipelines::{Pipeline, Pipelines};
 use super::pool::Usage;
 use super::profile::Profiler;
+use super::rehearsal::Needs;
 use super::run::Run;
 use super::status::Reports;
-use super::stream::{MAX_BATCH, Stream};
+use super::stream::{FIRST_BATCH, Stream};
 use super::upload::Ring;
-use super::{Fault, Fence, Gpu, Lease, Profile, Readback, Source, Status};
+use super::{Fault, Fence, Gpu, Lease, Profile, Readback, Source, Status, lock};
 use crate::plan::{Binding, Caps, Plan, Step};
 use crate::{Error, Result};
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 /// A plan and its compiled kernels.
 pub struct Executable {
     pub plan: Plan,
     pub(super) pipelines: Vec<Arc<Pipeline>>,
     pub(super) is_guarded: bool,
+    /// For each slot, whether its buffer may end up as an output.
+    pub(super) is_kept: Vec<bool>,
     overwrites: bool,
+    /// What its last rehearsal took, and after how many trims. A trim also frees the staging buffers that it made.
+    needs: Mutex<Option<(u64, Needs)>>,
     /// The bytes of its largest buffer.
     largest: u64,
     /// The dispatches that bind a scratch buffer.
     scratches: usize,
     is_long: bool,
+}
+
+fn kept_slots(plan: &Plan) -> Vec<bool> {
+    let mut sources = vec![Vec::new(); plan.slots];
+    Step::visit(&plan.steps, &mut |step| {
+        if let Step::Share { from, to } = *step {
+            sources[to].push(from);
+        }
+    });
+    let (mut is_kept, mut pending) = (vec![false; plan.slots], plan.outputs.clone());
+    while let Some(slot) = pending.pop() {
+        is_kept[slot] = true;
+        pending.append(&mut sources[slot]);
+    }
+    is_kept
 }
 
 pub enum Input {
@@ -54,6 +74,7 @@ pub struct Runner {
     pub(super) stream: Stream,
     pipelines: Pipelines,
     reports: Option<Reports>,
+    trims: u64,
 }
 
 impl Runner {
@@ -62,7 +83,7 @@ impl Runner {
         stream.marker = caps.fails_silently.then(|| Marker::new(&stream.gpu)).transpose()?;
         // Counts start once the device is open, so that they are the same on every back end.
         stream.gpu.count(|counters| *counters = Default::default());
-        Ok(Self { stream, pipelines: Pipelines::new(), reports: None })
+        Ok(Self { stream, pipelines: Pipelines::new(), reports: None, trims: 0 })
     }
 
     pub fn prepare(&mut self, plan: Plan, caps: &Caps) -> Result<Executable> {
@@ -74,8 +95,19 @@ impl Runner {
             Step::Dispatch(ref dispatch) => scratches += usize::from(dispatch.bindings.contains(&Binding::Scratch)),
             _ => {}
         });
-        let is_long = plan.dispatches() > MAX_BATCH as u64;
-        Ok(Executable { plan, pipelines, is_guarded: caps.guarded, overwrites, largest, scratches, is_long })
+        let is_long = plan.dispatches() > FIRST_BATCH as u64;
+        let is_kept = kept_slots(&plan);
+        Ok(Executable {
+            plan,
+            pipelines,
+            is_guarded: caps.guarded,
+            is_kept,
+            overwrites,
+            needs: Mutex::default(),
+            largest,
+            scratches,
+            is_long,
+        })
     }
 
     /// Submits the plan. If it fails, so that it can be tried again, its inputs are as they were: one that overwrites
@@ -90,7 +122,7 @@ impl Runner {
     }
 
     fn try_run(&mut self, executable: &Executable, inputs: &[Input], spent: &mut Vec<usize>) -> Result<Outputs> {
-        let (plan, Self { stream, reports, .. }) = (&executable.plan, self);
+        let (plan, Self { stream, reports, trims: own_trims, .. }) = (&executable.plan, self);
         stream.gpu.healthy()?;
         stream.gpu.check_budget(executable.largest)?;
         stream.prepare_scratch(executable.scratches)?;
@@ -98,7 +130,12 @@ impl Runner {
         let checks = plan.check_dependents.checks.len();
         let mut reports = (checks > 0).then(|| Reports::prepare(reports, stream, checks)).transpose()?;
         if executable.overwrites && inputs.iter().any(|input| matches!(input, Input::Buffer { donated: true, .. })) {
-            Run::new(executable, inputs, stream, None, true).all()?;
+            let mut needs = lock(&executable.needs);
+            if !needs.as_ref().is_some_and(|(trims, needs)| trims == own_trims && needs.are_met(&stream.gpu, inputs)) {
+                let mut rehearsal = Run::new(executable, inputs, stream, None, true);
+                rehearsal.all()?;
+                *needs = rehearsal.taken.map(|taken| (*own_trims, Needs::new(inputs, taken)));
+            }
         }
         if let Some(reports) = &reports {
             stream.clear(&reports.buffer, reports.buffer.size());
@@ -126,8 +163,10 @@ impl Runner {
         Ok(())
     }
 
+    /// The `bytes` must lie in one buffer.
     pub fn read(&mut self, from: &Lease, bytes: Range<u64>) -> Result<Readback> {
-        self.stream.read(&from.buffer, bytes)
+        let (piece, start) = from.locate(bytes.start);
+        self.stream.read(&piece.buffer, start..start + (bytes.end - bytes.start))
     }
 
     pub fn reserve(&mut self, sizes: &[u64]) -> Result<()> {
@@ -142,6 +181,7 @@ impl Runner {
     /// Frees the staging and scratch buffers, and everything in the pool.
     pub fn trim(&mut self) -> Result<()> {
         self.stream.gpu.wait_idle()?;
+        self.trims += 1;
         self.reports.iter_mut().for_each(Reports::trim);
         (self.stream.rings, self.stream.scratch) = (Ring::pair(), Default::default());
         self.stream.gpu.evict(0);

@@ -1,10 +1,9 @@
 //! The commands on their way to the GPU.
 
 use super::Gpu;
-use super::batch::Batch;
 use super::faults::Fault;
-use super::gpu::LOST;
 use super::marker::Marker;
+use super::outbox::Submission;
 use super::pipelines::Pipeline;
 use super::pool::GroupKey;
 use super::profile::Profiler;
@@ -14,18 +13,15 @@ use crate::Result;
 use crate::plan::Dispatch;
 use std::collections::VecDeque;
 use std::num::NonZeroU64;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 /// An evaluation's first submission is short, to get the GPU started. Later ones grow by half, up to the second number.
-const FIRST_BATCH: usize = 32;
+pub const FIRST_BATCH: usize = 32;
 pub const MAX_BATCH: usize = 128;
 /// The host waits rather than run further ahead than this many submissions, which bounds its memory.
 pub const MAX_IN_FLIGHT: usize = 32;
-/// The batches that other threads may be finishing at once.
-const MAX_FINISHING: usize = 4;
-/// The dispatches between two looks for a finished one.
-const LOOK_EVERY: usize = 8;
+/// The most batches that wait for other threads. Past that, this one helps.
+const MAX_HANDED_OVER: usize = 8;
 const UNIFORM_BYTES: usize = 1 << 17;
 const UNIFORM_ALIGNMENT: usize = 256;
 
@@ -52,9 +48,7 @@ pub struct Stream {
     is_copying: bool,
     /// Whether an injected fault has killed the rest of this pass, or of this run of copies.
     is_killed: bool,
-    /// Earlier commands than the encoder's that have yet to be submitted, oldest first.
-    finishing: VecDeque<Batch>,
-    in_flight: VecDeque<wgpu::SubmissionIndex>,
+    in_flight: VecDeque<Submission>,
     /// The parameters of this submission's kernels that cannot have immediates.
     uniforms: Vec<u8>,
     uniform_buffer: Option<wgpu::Buffer>,
@@ -79,7 +73,6 @@ impl Stream {
             is_long: false,
             is_copying: false,
             is_killed: false,
-            finishing: VecDeque::new(),
             in_flight,
             uniforms,
             uniform_buffer,
@@ -160,7 +153,7 @@ impl Stream {
     }
 
     /// The last submission.
-    pub fn last(&self) -> Option<wgpu::SubmissionIndex> {
+    pub fn last(&self) -> Option<Submission> {
         self.in_flight.back().cloned()
     }
 
@@ -175,14 +168,8 @@ impl Stream {
         let is_full = self.dispatches >= self.batch || self.uniforms.len() + params.len() > UNIFORM_BYTES;
         if is_full || self.dispatches > 0 && self.work + dispatch.work > self.gpu.max_work {
             let batch = MAX_BATCH.min(3 * self.batch / 2);
-            if is_full && self.is_long && self.can_hand_over() {
-                self.hand_over(MAX_FINISHING)?;
-            } else {
-                self.submit()?;
-            }
+            self.submit()?;
             self.batch = batch;
-        } else if self.dispatches.is_multiple_of(LOOK_EVERY) {
-            self.send_finished(MAX_FINISHING);
         }
         if uniform {
             self.prepare_uniforms()?;
@@ -231,11 +218,11 @@ impl Stream {
         Ok(())
     }
 
-    /// Whether another thread can finish the batch. Submitting it must take nothing else, and an application's callbacks
-    /// must not run there.
-    fn can_hand_over(&self) -> bool {
-        let is_plain = self.uniforms.is_empty() && self.profiler.is_none() && !self.rings.iter().any(Ring::is_used);
-        is_plain && !self.gpu.is_borrowed
+    /// Whether another thread should see to the batch. An application's callbacks must not run there.
+    fn hands_over(&self) -> bool {
+        let is_plain = self.uniforms.is_empty() && self.profiler.is_none() && !self.gpu.is_borrowed;
+        let waiting = self.gpu.outbox.len();
+        is_plain && (self.is_long || waiting > 0) && waiting < MAX_HANDED_OVER
     }
 
     /// Ends the batch, and gives its encoder.
@@ -248,72 +235,51 @@ impl Stream {
         self.encoder.take()
     }
 
-    /// Has another thread finish the batch.
-    fn hand_over(&mut self, most_left: usize) -> Result<()> {
-        let encoder = self.end_batch();
-        self.finishing.extend(encoder.map(Batch::start));
-        self.send_finished(most_left);
-        self.gpu.healthy()
-    }
-
-    /// Submits the batches that are finished, in order, and waits for more until `most_left` are left.
-    fn send_finished(&mut self, most_left: usize) {
-        while self.finishing.len() > most_left || self.finishing.front().is_some_and(Batch::is_finished) {
-            let commands = self.finishing.pop_front().and_then(Batch::take);
-            self.send(|| commands);
-        }
-    }
-
-    /// Submits what `finish` gives, unless the device has failed: it could then read indices that were never checked.
-    /// Whatever goes wrong here fails the device.
-    fn send(&mut self, finish: impl FnOnce() -> Option<wgpu::CommandBuffer>) -> Option<wgpu::SubmissionIndex> {
-        let gpu = &self.gpu;
-        gpu.healthy().ok()?;
+    /// Sends commands on their way, from this thread unless it `hands_over`. Whatever goes wrong fails the device.
+    fn send(&mut self, encoder: wgpu::CommandEncoder, hands_over: bool) -> Submission {
+        let (gpu, submission) = (&self.gpu, self.gpu.outbox.add(encoder));
         if gpu.injected.strikes(Fault::Lost) {
             gpu.device.destroy();
         }
-        let submit = AssertUnwindSafe(|| gpu.watched(|| gpu.queue.submit([finish()?])));
-        let submission = catch_unwind(submit).ok().flatten();
-        if submission.is_none() {
-            gpu.fail(LOST);
+        if hands_over {
+            gpu.outbox.hand_over(&submission);
+        } else {
+            gpu.watched(|| gpu.outbox.send(&submission));
         }
         gpu.count(|counters| counters.submissions += 1);
-        self.in_flight.extend(submission.clone());
-        if self.in_flight.len() > MAX_IN_FLIGHT {
-            // Half at a time, so that most submissions make no call.
-            gpu.wait(self.in_flight.drain(..MAX_IN_FLIGHT / 2).next_back()).ok()?;
-        }
+        self.in_flight.push_back(submission.clone());
         submission
     }
 
     /// Hands everything so far to the GPU, without waiting for it.
     pub fn submit(&mut self) -> Result<()> {
-        if !self.finishing.is_empty() && self.can_hand_over() {
-            return self.hand_over(0);
-        }
-        self.send_finished(0);
-        let Some(encoder) = self.end_batch() else { return self.gpu.healthy() };
+        let (hands_over, Some(encoder)) = (self.hands_over(), self.end_batch()) else { return self.gpu.healthy() };
         self.gpu.watched(|| {
             if let Some(buffer) = self.uniform_buffer.as_ref().filter(|_| !self.uniforms.is_empty()) {
                 // This write runs after earlier submissions and before this one, which is just what is needed.
+                self.gpu.outbox.send_all();
                 self.gpu.queue.write_buffer(buffer, 0, &self.uniforms);
                 self.uniforms.clear();
             }
             self.rings.iter_mut().for_each(|ring| ring.before_submit(&encoder));
         });
-        let submission = self.send(|| Some(encoder.finish()));
-        self.rings.iter_mut().for_each(|ring| ring.after_submit(submission.as_ref()));
-        self.collect_times(submission)?;
+        let submission = self.send(encoder, hands_over);
+        self.rings.iter_mut().for_each(|ring| ring.after_submit(&submission));
+        self.collect_times(&submission)?;
+        if self.in_flight.len() > MAX_IN_FLIGHT {
+            // Half at a time, so that most submissions make no call.
+            self.gpu.wait(self.in_flight.drain(..MAX_IN_FLIGHT / 2).next_back().as_ref())?;
+        }
         self.gpu.healthy()
     }
 
     /// Reads the timestamps of a `submission` once it has ended. Before that, Metal may not have written them.
-    fn collect_times(&mut self, submission: Option<wgpu::SubmissionIndex>) -> Result<()> {
+    fn collect_times(&mut self, submission: &Submission) -> Result<()> {
         let Some(profiler) = self.profiler.as_ref().filter(|profiler| profiler.has_times()) else { return Ok(()) };
-        self.gpu.wait(submission)?;
+        self.gpu.wait(Some(submission))?;
         let mut encoder = self.gpu.create_encoder();
         let times = profiler.resolve(&mut encoder);
-        self.send(|| Some(encoder.finish()));
+        self.send(encoder, false);
         self.profiler.iter_mut().try_for_each(|profiler| profiler.collect(&self.gpu, &times))
     }
 }

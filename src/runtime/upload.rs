@@ -5,6 +5,7 @@
 //! is written in place instead, which is how a model's weights arrive.
 
 use super::gpu::Mapped;
+use super::outbox::Submission;
 use super::stream::Stream;
 use super::{Gpu, Lease};
 use crate::{Error, Result, parallel};
@@ -51,14 +52,14 @@ fn fill(buffer: &wgpu::Buffer, at: u64, source: &dyn Source, bytes: Range<u64>) 
 }
 
 /// Writes straight into a `buffer` that no command has named, so that mapping it waits for nothing.
-fn write_in_place(gpu: &Gpu, source: &dyn Source, bytes: u64, buffer: &wgpu::Buffer) -> Result<()> {
+fn write_in_place(gpu: &Gpu, source: &dyn Source, bytes: Range<u64>, buffer: &wgpu::Buffer) -> Result<()> {
     let mapped = Mapped::default();
     let signal = mapped.clone();
-    let padded = bytes.next_multiple_of(wgpu::MAP_ALIGNMENT);
+    let padded = (bytes.end - bytes.start).next_multiple_of(wgpu::MAP_ALIGNMENT);
     gpu.watched(|| buffer.map_async(wgpu::MapMode::Write, ..padded, move |outcome| drop(signal.set(outcome))));
     gpu.poll(wgpu::PollType::Poll)?;
     gpu.wait_mapped(&mapped, None)?;
-    let filled = fill(buffer, 0, source, 0..bytes);
+    let filled = fill(buffer, 0, source, bytes);
     gpu.watched(|| buffer.unmap());
     filled
 }
@@ -66,7 +67,7 @@ fn write_in_place(gpu: &Gpu, source: &dyn Source, bytes: u64, buffer: &wgpu::Buf
 struct Staging {
     buffer: wgpu::Buffer,
     mapped: Mapped,
-    submission: Option<wgpu::SubmissionIndex>,
+    submission: Option<Submission>,
 }
 
 /// Staging buffers that take turns. The first is being filled.
@@ -102,11 +103,6 @@ impl Ring {
         Ok((staging.buffer.clone(), at))
     }
 
-    /// Whether the commands so far copy from it.
-    pub fn is_used(&self) -> bool {
-        self.used > 0
-    }
-
     pub fn before_submit(&mut self, encoder: &wgpu::CommandEncoder) {
         if let Some(staging) = self.buffers.front_mut().filter(|_| self.used > 0) {
             staging.buffer.unmap();
@@ -114,9 +110,9 @@ impl Ring {
         }
     }
 
-    pub fn after_submit(&mut self, submission: Option<&wgpu::SubmissionIndex>) {
+    pub fn after_submit(&mut self, submission: &Submission) {
         if std::mem::take(&mut self.used) > 0 {
-            self.buffers[0].submission = submission.cloned();
+            self.buffers[0].submission = Some(submission.clone());
             self.buffers.rotate_left(1);
         }
     }
@@ -129,19 +125,20 @@ impl Stream {
         self.rings[ring].prepare(&self.gpu).map(|()| ring)
     }
 
-    pub fn upload(&mut self, source: &dyn Source, bytes: u64, to: &Lease) -> Result<()> {
+    /// Fills the buffer of `to` with some `bytes` of `source`.
+    pub fn upload(&mut self, source: &dyn Source, bytes: Range<u64>, to: &Lease) -> Result<()> {
         if to.start_using() && to.buffer.usage().contains(wgpu::BufferUsages::MAP_WRITE) {
             return write_in_place(&self.gpu, source, bytes, &to.buffer);
         }
-        let ring = self.prepare_upload(bytes)?;
+        let ring = self.prepare_upload(bytes.end - bytes.start)?;
         let most = self.rings[ring].bytes;
-        for offset in (0..bytes).step_by(most as usize) {
-            let piece = most.min(bytes - offset);
+        for offset in bytes.clone().step_by(most as usize) {
+            let piece = most.min(bytes.end - offset);
             if self.rings[ring].used + piece > most {
                 self.submit()?;
             }
             let (staging, at) = self.rings[ring].stage(&self.gpu, source, offset, piece)?;
-            self.copy((&staging, at), (&to.buffer, offset), piece.next_multiple_of(4));
+            self.copy((&staging, at), (&to.buffer, offset - bytes.start), piece.next_multiple_of(4));
         }
         Ok(())
     }

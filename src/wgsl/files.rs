@@ -30,11 +30,12 @@ macro_rules! files {
 }
 
 files! {
-    attention_keys attention_merge attention_portable attention_share attention_subgroups attention_tiled online_softmax
-    bytes dense dot quantized staged_dot staging
+    attention_keys attention_merge attention_portable attention_share attention_subgroups online_softmax
+    attention_fragments attention_operand attention_rows attention_tiled attention_tiles
+    bytes dense dot fragments halves quantized staged_dot staging
     checks guards scratch
     complex
-    gemm gemm_operand gemm_scaling gemm_zeros
+    gemm gemm_codes gemm_operand gemm_scaling gemm_zeros
     lanes
     matvec matvec_batch matvec_staged vecmat
     quantize

@@ -5,11 +5,10 @@
 //!
 //! | Written | Means |
 //! |---|---|
-//! | `@if(CONDITION) item`, `@else item` | Only one of the two exists. An item is a statement, a function or `{ several
-//! }` | | `@unroll for (var i = 0u; i < COUNT; i++) { … }` | The body once for each value, in which `i` is a constant |
-//! | `@unroll var sums: array<f32, COUNT>;` | A variable for each element, so that all are in registers. Indices must
-//! be constants | | `w::decode`, `w[i]::decode` | A name of another file that has been specialized, and that the module
-//! imports |
+//! | `@if(CONDITION) item`, `@else item` | Only one exists. An item is a statement, a function or `{ several }` |
+//! | `@unroll for (var i = 0u; i < COUNT; i++) { … }` | The body once for each value, in which `i` is a constant |
+//! | `@unroll var sums: array<f32, COUNT>;` | A variable for each element. Indices must be constants |
+//! | `w::decode`, `w[i]::decode` | A name of another file that has been specialized, and that the module imports |
 //!
 //! Names in capitals are constants, from the module or from `const` lines. `size::rows` is a number that is passed at
 //! dispatch, and `fused::store` is a function that was generated for this kernel.

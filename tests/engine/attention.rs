@@ -43,11 +43,13 @@ fn attention_matches_its_definition_and_ignores_the_unused_cache() {
             let mut settings = Attention::new().length(device.array(&[keys as i32], [1]));
             settings = mask.as_ref().map_or(settings.clone().causal(), |mask| settings.mask(&mask.pad(1, 0, 9, true)));
             let [k_cache, v_cache] = [&k, &v].map(|x| x.pad(2, 0, 9, f32::NAN));
-            let (got, want) = (
-                values(&q.attention(&k_cache, &v_cache, &settings)),
-                values(&plain_attention(&q, &k, &v, causal, mask.as_ref())),
-            );
-            assert_within(&format!("case {i}, {dtype}"), &got, &want, |i| 3e-6 + last_place(want[i], dtype));
+            let got = q.attention(&k_cache, &v_cache, &settings);
+            // Matrix units round each weight to f16, and the values are at most 1.
+            let is_on_units = device.plan([&got]).unwrap().shaders().any(|shader| shader.contains("coopLoad"));
+            let of_weights = if is_on_units { 0.5f64.powi(11) } else { 0.0 };
+            let want = values(&plain_attention(&q, &k, &v, causal, mask.as_ref()));
+            let bound = |i: usize| 3e-6 + of_weights + last_place(want[i], dtype);
+            assert_within(&format!("case {i}, {dtype}"), &values(&got), &want, bound);
         }
     }
 }
@@ -108,7 +110,7 @@ fn lengths_windows_caps_sinks_and_pages_in_each_kernel_and_in_the_gradient() {
         let cases = [
             (Case { lengths, window: None, cap: None, has_sinks: false }, Some(8)),
             (Case { lengths, window: Some(keys / 2 + 1), cap: Some(2.0), has_sinks: true }, Some(24)),
-            (Case { lengths, window: Some(5), cap: None, has_sinks: true }, None),
+            (Case { lengths, window: Some(5), cap: Some(3.0), has_sinks: true }, None),
         ];
         for ((case, page_size), device) in cases.iter().flat_map(|case| [(case, gpu()), (case, portable())]) {
             let shapes = [&[3, 4, queries, dim][..], &[3, 2, keys, dim], &[3, 2, keys, dim], &[4]];
@@ -116,7 +118,7 @@ fn lengths_windows_caps_sinks_and_pages_in_each_kernel_and_in_the_gradient() {
             let name = format!("{queries} queries, {case:?}, pages of {page_size:?}");
             let (got, want) = (attended(case, *page_size, &inputs), plain_by_sequence(case, &inputs));
             assert_within(&name, &values(&got), &values(&want), |_| 1e-5);
-            if queries == 3 && device == gpu() {
+            if queries > 1 && (device == gpu() || page_size.is_none()) {
                 let got = grad(inputs.clone(), |inputs| attended(case, *page_size, &inputs).square().sum(..));
                 let want = grad(inputs, |inputs| plain_by_sequence(case, &inputs).square().sum(..));
                 got.iter()

@@ -1,10 +1,10 @@
-//! Arrays past the binding limit, and grids past the limit on workgroups.
+//! Arrays past the limits on a binding and on a buffer, and grids past the limit on workgroups.
 
 use crate::common::host::product;
 use crate::common::*;
 use crate::scans::is_kernel;
 use lazuli::quant::Format;
-use lazuli::{Array, DType, Error, Options, scan_n};
+use lazuli::{Array, DType, Error, Options, Restriction, scan_n};
 
 const LANES: usize = 1_000_000;
 
@@ -66,6 +66,24 @@ fn a_table_of_265_megabytes() {
     assert_eq!(table.max(..).item::<i32>(), Ok(64_700 * 1024 - 1));
     assert_eq!(table.min(0).to_vec::<i32>().unwrap(), Vec::from_iter((0..1024).map(|column| column ^ 1)));
     assert_eq!(table.at(0, -1).at(0, 4).item::<i32>(), Ok(64_699 * 1024 + 5));
+}
+
+#[test]
+fn an_array_may_take_several_buffers() {
+    // WebGPU's buffers hold 256 MiB, which is 65,536 of these rows.
+    let (gpu, rows, width) = (like(Restriction::WebGpu), 66_000, 1024);
+    let before = gpu.from_vec(Vec::from_iter(0..(rows * width) as i32), [rows, width]);
+    before.eval().unwrap();
+    let mut table = before.clone();
+    table.update(0, 65_535, &-before.slice(0, 65_535..65_537));
+    let want = |at: usize| if (65_535..65_537).contains(&(at / width)) { -(at as i32) } else { at as i32 };
+    assert!(table.to_vec::<i32>().unwrap().into_iter().eq((0..rows * width).map(want)));
+    let picks = [65_999, 3, 65_536, 65_535];
+    let picked = table.take(&gpu.array(&picks.map(|row| row as i32), [4]), 0).to_vec::<i32>().unwrap();
+    assert!(picked.into_iter().eq(picks.iter().flat_map(|row| (row * width..(row + 1) * width).map(want))));
+    assert_eq!((before + 1).max(1).at(0, -1).item::<i32>(), Ok((rows * width) as i32));
+    drop(table);
+    assert_eq!(gpu.memory().live_bytes, 0);
 }
 
 #[test]

@@ -5,6 +5,7 @@ mod common;
 
 mod arithmetic;
 mod attention;
+mod attention_tiles;
 mod bodies;
 mod clusters;
 mod conditions;

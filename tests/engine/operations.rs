@@ -2,7 +2,7 @@
 
 use crate::common::host::Host;
 use crate::common::*;
-use lazuli::{Array, DType, KeepDims, concatenate};
+use lazuli::{Array, DType, concatenate};
 
 #[test]
 fn reductions_of_every_layout() {

@@ -48,6 +48,8 @@ pub fn adapters(sh: &Shell, whole: bool) -> Result<()> {
         let settings = adapter.iter().copied().filter(|&setting| !whole || setting != guarded);
         cargo_test(sh).args(["--test", "engine"]).args(filters).envs(settings).run()?;
     }
+    let fragments = cargo_test(sh).args(["--test", "engine", "--", "attention_tiles::"]);
+    fragments.envs([mesa26, (VECTOR_BITS, "256")]).run()?;
     // Only this driver has both dot products of bytes and subgroups of 16. Its matrix units crash with those.
     let clusters = cargo_test(sh).args(["--test", "engine", "--", "clusters::"]);
     clusters.envs([mesa26, (VECTOR_BITS, "512"), guarded]).run()?;

@@ -15,7 +15,7 @@ pub fn run(json: bool) -> anyhow::Result<()> {
     }
     for Adapter { name, backend, driver, software, max_array_bytes, .. } in adapters {
         let kind = if software { ", on the CPU" } else { "" };
-        writeln!(stdout(), "{name} ({backend}, {driver}{kind}): arrays of up to {}", HumanBytes(max_array_bytes))?;
+        writeln!(stdout(), "{name} ({backend}, {driver}{kind}): buffers of up to {}", HumanBytes(max_array_bytes))?;
     }
     Ok(())
 }

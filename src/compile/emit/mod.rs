@@ -25,16 +25,12 @@ struct Emitter<'a> {
 }
 
 pub fn emit(program: &Program, regions: &FxHashMap<usize, Vec<Item>>, target: &Target) -> Result<Plan> {
-    let (caps, plan) =
-        (&target.caps, Plan { outputs: program.results.clone(), slots: program.nodes.len(), ..Plan::default() });
+    let plan = Plan { outputs: program.results.clone(), slots: program.nodes.len(), ..Plan::default() };
     let (kernels, counters, reported) = Default::default();
     let mut emitter = Emitter { program, regions, target, plan, kernels, counters, reported };
-    for value in (0..program.nodes.len()).filter(|&value| program.stored[value]) {
-        let ty = program.ty(value);
-        if ty.bytes() > caps.max_buffer_bytes || ty.len > MAX_ELEMENTS {
-            let (bytes, limit) = (ty.bytes(), caps.max_buffer_bytes);
-            return Err(Error::Limit(format!("an array of {ty} takes {bytes} bytes, and a buffer can hold {limit}")));
-        }
+    let mut stored = (0..program.nodes.len()).filter(|&value| program.stored[value]).map(|value| program.ty(value));
+    if let Some(ty) = stored.find(|ty| ty.len > MAX_ELEMENTS) {
+        return Err(Error::Limit(format!("an array of {ty} has more than {MAX_ELEMENTS} elements")));
     }
 
     let mut steps = Vec::new();

@@ -82,7 +82,7 @@ pub fn fuse(program: &mut Program, target: &Target) -> FxHashMap<usize, Vec<Item
 
     let mut items = fuser.others;
     let groups =
-        if target.fuse { siblings::merge(fuser.program, target, fuser.groups, &first_use) } else { fuser.groups };
+        if target.fuse { siblings::merge(fuser.program, target, fuser.groups, &mut first_use) } else { fuser.groups };
     let others = BTreeSet::from_iter(items.iter().map(|item| item.0));
     let mut groups = groups.into_iter().peekable();
     while let Some(mut growing) = groups.next() {

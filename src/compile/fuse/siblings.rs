@@ -1,6 +1,7 @@
 //! Lets products of the same few vectors, such as the queries, keys and values of attention, share a dispatch.
 
 use super::FusionGroup;
+use crate::graph::Op;
 use crate::plan::Target;
 use crate::program::{Program, Value};
 use rustc_hash::FxHashMap;
@@ -8,32 +9,80 @@ use rustc_hash::FxHashMap;
 /// More would make a shader that is slow to compile, for little gain.
 const MAX_SEGMENTS: usize = 4;
 
-/// Moves each group down to the next one that its contract lets it sit beside, if nothing needs its results in between.
+/// Joins each group to the next one that its contract lets it sit beside. They run where the later one was, if nothing
+/// needs the earlier one's results in between, or else where the earlier one was, if the later one's inputs are ready.
 ///
 /// `groups` are last first, and `first_use` says where each value is first needed.
-pub fn merge(program: &Program, target: &Target, groups: Vec<FusionGroup>, first_use: &[Value]) -> Vec<FusionGroup> {
-    let (mut merged, mut hosts): (Vec<FusionGroup>, FxHashMap<_, usize>) = Default::default();
-    for guest in groups {
-        let anchor = guest.group.anchors().next().map(|anchor| &program.nodes[anchor]);
+pub fn merge(
+    program: &Program,
+    target: &Target,
+    groups: Vec<FusionGroup>,
+    first_use: &mut [Value],
+) -> Vec<FusionGroup> {
+    let made = groups
+        .iter()
+        .flat_map(|it| it.group.outputs.iter().chain(&it.group.passing).map(|&value| (value, it.position)));
+    let mut made_at = FxHashMap::from_iter(made);
+    let (mut merged, mut latest): (Vec<Option<FusionGroup>>, FxHashMap<_, usize>) = Default::default();
+    for mut earlier in groups {
+        let anchor = earlier.group.anchors().next().map(|anchor| &program.nodes[anchor]);
         let contract = anchor.and_then(|node| Some(&node.choice.as_ref()?.contract));
         let key = anchor
             .zip(contract)
             .and_then(|(node, contract)| Some((contract.beside.siblings?, node.inputs[0], node.region)));
-        if let Some(host) = key.and_then(|key| hosts.get(&key)).map(|&host| &mut merged[host]) {
-            let outputs: usize =
-                host.group.with_siblings().chain([&guest.group]).map(|group| group.outputs.len()).sum();
-            // One more, in case there is a status buffer.
-            let own = contract.map_or(0, |contract| contract.extra_bindings) + 1;
-            let bindings = host.reads.union(&guest.reads).count() + outputs + own;
-            let can_wait = guest.group.outputs.iter().all(|&output| first_use[output] > host.position);
-            if can_wait && bindings <= target.caps.max_bindings && host.group.siblings.len() + 1 < MAX_SEGMENTS {
-                host.reads.extend(guest.reads);
-                host.group.siblings.push(guest.group);
+        // One more, in case there is a status buffer.
+        let own_bindings = contract.map_or(0, |contract| contract.extra_bindings) + 1;
+        let fits = |later: &FusionGroup| {
+            let bindings =
+                later.reads.union(&earlier.reads).count() + outputs(later).count() + outputs(&earlier).count();
+            bindings + own_bindings <= target.caps.max_bindings && later.group.siblings.len() + 1 < MAX_SEGMENTS
+        };
+        let place = key.and_then(|key| latest.get(&key)).map(|&place| &mut merged[place]);
+        if let Some(place) = place.filter(|place| place.as_ref().is_some_and(fits)) {
+            let can_wait =
+                |later: &&mut FusionGroup| outputs(&earlier).all(|output| first_use[output] > later.position);
+            if let Some(later) = place.as_mut().filter(can_wait) {
+                made_at.extend(outputs(&earlier).map(|output| (output, later.position)));
+                join(later, earlier);
                 continue;
             }
+            if let Some(later) = place.take_if(|later| can_run_at(program, later, earlier.position, &made_at)) {
+                for read in needs(program, &later) {
+                    first_use[read] = first_use[read].min(earlier.position);
+                }
+                join(&mut earlier, later);
+            }
         }
-        hosts.extend(key.map(|key| (key, merged.len())));
-        merged.push(guest);
+        latest.extend(key.map(|key| (key, merged.len())));
+        merged.push(Some(earlier));
     }
-    merged
+    merged.into_iter().flatten().collect()
+}
+
+fn outputs(all: &FusionGroup) -> impl Iterator<Item = Value> {
+    all.group.with_siblings().flat_map(|group| group.outputs.iter().copied())
+}
+
+/// The arrays that it updates in place.
+fn targets(program: &Program, all: &FusionGroup) -> impl Iterator<Item = Value> {
+    outputs(all)
+        .map(|output| &program.nodes[output])
+        .filter(|node| matches!(node.op, Op::Update(_)))
+        .map(|node| node.inputs[0])
+}
+
+fn needs(program: &Program, all: &FusionGroup) -> impl Iterator<Item = Value> {
+    all.reads.iter().copied().chain(targets(program, all)).map(|value| program.base(value))
+}
+
+/// Whether all that `later` needs is there before `position`, and nothing else needs what it overwrites.
+fn can_run_at(program: &Program, later: &FusionGroup, position: Value, made_at: &FxHashMap<Value, Value>) -> bool {
+    let is_ready = |value: Value| made_at.get(&value).copied().unwrap_or(value) < position || !program.stored[value];
+    needs(program, later).all(is_ready) && targets(program, later).all(|target| program.uses[target] == 1)
+}
+
+fn join(host: &mut FusionGroup, mut guest: FusionGroup) {
+    host.reads.extend(guest.reads);
+    host.group.siblings.append(&mut guest.group.siblings);
+    host.group.siblings.push(guest.group);
 }

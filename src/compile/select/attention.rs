@@ -1,52 +1,93 @@
-//! Attention: in tiles for many queries, and split over the keys for few.
+//! Attention: in tiles for many queries and for gradients, and split over the keys for few.
 
 use super::Selector;
-use crate::graph::{Attention, DType, Op, Type};
-use crate::plan::{Caps, Target};
-use crate::program::AttentionMethod::{self, Portable, Subgroups, Tiled};
-use crate::program::{Algorithm, AttentionShape, Choice, Contract, Read, Value};
+use crate::graph::{Attention, AttentionResult, DType, Op, Reduce, Reduction, Rows, Type};
+use crate::plan::{AttentionTile, Caps, Target};
+use crate::program::AttentionMethod::{self, Fragments, Portable, Subgroups, Tiled};
+use crate::program::{Algorithm, AttentionShape, Choice, Contract, FragmentTile, Read, Value};
 
-/// The queries and the keys of a tile, and the workgroup memory that it takes.
-const TILE: usize = 64;
-const TILE_BYTES: usize = 30_000;
 const MAX_SPLITS: usize = 64;
+/// The most columns of the result whose sums the threads of a tile have registers for.
+const MAX_WIDTH: usize = 128;
 
 impl Selector<'_> {
     pub(super) fn attention(&mut self, attention: Attention, inputs: &[Value], ty: Type) -> Value {
-        let (shape @ AttentionShape { splits, .. }, each_once) =
-            (shape(self.target, attention), Read::Elements { times: 1 });
-        let queries = if attention.queries > 1 { Read::Memory } else { each_once };
+        let are_halves = inputs[..3].iter().all(|&input| self.out.ty(input).dtype != DType::F32);
+        let shape @ AttentionShape { method, rows, splits, .. } = shape(self.target, attention, are_halves);
+        let (each_once, is_gradient) = (Read::Elements { times: 1 }, attention.result != AttentionResult::Output);
+        let is_tiled = matches!(method, Tiled { .. } | Fragments(_));
+        let queries = if attention.queries > 1 || is_tiled { Read::Memory } else { each_once };
         let others = [
             (attention.masked, each_once),
             (attention.has_sinks, each_once),
             (attention.paging.is_some(), Read::Memory),
+            (is_gradient, Read::Memory),
+            (is_gradient, Read::Memory),
         ];
         let others = others.into_iter().filter_map(|(exists, read)| exists.then_some(read));
         let reads = [queries, Read::Memory, Read::Memory, each_once].into_iter().chain(others).collect();
-        let contract = Contract {
-            reads,
-            workgroup_bytes: workgroup_bytes(attention, shape.method, shape.rows),
-            ..Contract::default()
-        };
+        let contract =
+            Contract { reads, workgroup_bytes: workgroup_bytes(attention, method, rows), ..Contract::default() };
         let (op, choice) = (Op::Attention(attention), Choice { algorithm: Algorithm::Attention(shape), contract });
         if splits == 1 {
             return self.out.kernel(op, choice, inputs, ty);
         }
-        let len = ty.len / attention.value_dim * splits * (attention.value_dim + 2);
-        let parts = self.out.kernel(op.clone(), choice, inputs, Type::new(DType::F32, len));
+        let (results, dim) = (ty.len / attention.result_width(), attention.result_dim());
+        if attention.result.is_by_keys() {
+            let parts = self.out.kernel(op, choice, inputs, Type { len: splits * ty.len, ..ty });
+            return self.reduce(Reduce { kind: Reduction::Sum, rows: Rows::new(results, splits, dim) }, parts);
+        }
+        let parts = self.out.kernel(op.clone(), choice, inputs, Type::new(DType::F32, results * splits * (dim + 2)));
         let contract =
             Contract { reads: [Read::Memory].into_iter().collect(), workgroup_bytes: 12 * 128, ..Contract::default() };
         self.out.kernel(op, Choice { algorithm: Algorithm::MergeAttention { splits }, contract }, &[parts], ty)
     }
 }
 
-fn method(Target { caps, profile, .. }: &Target, attention: Attention) -> AttentionMethod {
-    let Attention { queries, dim, value_dim, .. } = attention;
-    let fits_tiles = value_dim <= 128
-        && TILE_BYTES <= caps.workgroup_bytes
-        && iterations(attention, Tiled, 1) <= caps.max_iterations;
-    if queries >= profile.attention_tiled_queries && fits_tiles {
-        return Tiled;
+/// The columns of each of the fewest equal slices of the result that have at most `most`: a multiple of `unit`.
+fn slice_width(attention: Attention, most: usize, unit: usize) -> usize {
+    attention.result_dim().div_ceil(attention.result_dim().div_ceil(most)).next_multiple_of(unit)
+}
+
+/// The best tile on matrix units that fits, and its width.
+fn fragment_tile(Target { caps, profile, .. }: &Target, attention: Attention) -> Option<(FragmentTile, usize)> {
+    let (fragment, lanes) = caps.matrix_side.zip(caps.subgroup_size())?;
+    let width = slice_width(attention, MAX_WIDTH.min(8 * lanes), fragment);
+    let [keys, values] = [attention.dim, attention.value_dim].map(|dim| dim.next_multiple_of(fragment));
+    let features = match attention.result.products() {
+        1 => [keys, width],
+        _ => [keys.next_multiple_of(width), values],
+    };
+    let tiles = profile.attention_tiles.iter().map(|&AttentionTile { subgroups, rows, step }| FragmentTile {
+        fragment,
+        lanes,
+        subgroups,
+        own: rows.clamp(lanes / 2, lanes),
+        step,
+        features,
+    });
+    let rows = |tile: &FragmentTile| tile.subgroups * tile.own;
+    let resident =
+        |tile: &FragmentTile| caps.workgroup_bytes / workgroup_bytes(attention, Fragments(*tile), rows(tile));
+    let has_threads =
+        |tile: &FragmentTile| (tile.step..=Caps::MAX_SUBGROUP_THREADS).contains(&(tile.subgroups * lanes));
+    let fitting = tiles.filter(|tile| tile.own >= fragment && has_threads(tile) && resident(tile) > 0);
+    // The best keeps the most rows at work on a core, which has registers for two tiles. Of equal ones it is the first.
+    let at_work = |tile: &FragmentTile| resident(tile).min(2) * rows(tile).min(attention.own_and_other_rows().0);
+    Some((fitting.rev().max_by_key(at_work)?, width))
+}
+
+/// The method, with the rows and the columns of a workgroup.
+fn method(target: &Target, attention: Attention, are_halves: bool) -> (AttentionMethod, usize, usize) {
+    let (Target { caps, profile, .. }, Attention { queries, dim, value_dim, result, .. }) = (target, attention);
+    let (sharing, keys) = (attention.shared_rows(), attention.visible_keys());
+    let is_many = queries >= profile.attention_tiled_queries || result != AttentionResult::Output;
+    if let Some((tile, width)) = fragment_tile(target, attention).filter(|_| are_halves && is_many) {
+        return (Fragments(tile), tile.subgroups * tile.own, width);
+    }
+    if is_many {
+        let side = if workgroup_bytes(attention, Tiled { side: 16 }, 64) <= caps.workgroup_bytes { 16 } else { 8 };
+        return (Tiled { side }, 4 * side, slice_width(attention, 8 * side, 8));
     }
     // A thread has eight features.
     let threads_per_key = dim.max(value_dim).div_ceil(8).next_power_of_two();
@@ -55,46 +96,50 @@ fn method(Target { caps, profile, .. }: &Target, attention: Attention) -> Attent
         threads: (profile.attention_subgroups * lanes).min(Caps::MAX_SUBGROUP_THREADS),
         threads_per_key,
     });
-    let portable = Portable { threads_per_key: value_dim.div_ceil(8).next_power_of_two().max(4) };
-    in_subgroups.filter(|&method| workgroup_bytes(attention, method, 1) <= caps.workgroup_bytes).unwrap_or(portable)
+    let (method, room) = match in_subgroups.map(|it| (it, caps.workgroup_bytes / workgroup_bytes(attention, it, 1))) {
+        Some((method, room @ 1..)) => (method, room),
+        _ => (Portable { threads_per_key: value_dim.div_ceil(8).next_power_of_two().max(4) }, 1024 / dim),
+    };
+    // Queries that share a workgroup save reading keys again, which costs little while keys and workgroups are few.
+    let is_much = keys >= 2048 || attention.batch * attention.kv_heads * sharing >= 2 * profile.cores;
+    (method, sharing.min(1 + usize::from(is_much)).min(room), value_dim)
 }
 
-fn shape(target @ Target { caps, profile, .. }: &Target, attention: Attention) -> AttentionShape {
-    let (Attention { batch, heads, kv_heads, queries, dim, .. }, method) = (attention, method(target, attention));
-    let keys = attention.visible_keys();
-    let room = match method {
-        Tiled => return AttentionShape { method, rows: TILE, splits: 1, iterations: iterations(attention, method, 1) },
-        Subgroups { .. } => caps.workgroup_bytes / workgroup_bytes(attention, method, 1),
-        Portable { .. } => 1024 / dim,
-    };
-    // Queries that share a workgroup save reading keys again, which costs little while those are few.
-    let sharing = heads / kv_heads * queries;
-    let rows = sharing.min((keys / 1024).clamp(1, 2)).min(room.max(1));
-    let (tiles, cores) = (batch * kv_heads * sharing.div_ceil(rows), profile.round_cores());
+fn shape(target @ Target { caps, profile, .. }: &Target, attention: Attention, are_halves: bool) -> AttentionShape {
+    let ((method, rows, width), (own, others)) =
+        (method(target, attention, are_halves), attention.own_and_other_rows());
+    let tiles = attention.batch * attention.kv_heads * own.div_ceil(rows) * attention.result_dim().div_ceil(width);
+    let cores = profile.round_cores();
     let to_fill_gpu = match method {
         // Up to here, a second dispatch would take longer than it saves.
-        Subgroups { .. } if keys <= 512 => 1,
-        Subgroups { .. } => (2 * cores / tiles).min(keys / 128),
-        _ => (4 * cores / tiles).min(keys / 32),
+        Subgroups { .. } if others <= 512 => 1,
+        Subgroups { .. } | Tiled { .. } => (2 * cores / tiles).min(others / 128),
+        Fragments(_) => (cores / tiles).min(others / 128),
+        Portable { .. } => (4 * cores / tiles).min(others / 32),
     };
     let to_fit_cap = (2 * iterations(attention, method, 1) / caps.max_iterations).next_power_of_two() as usize;
     let splits = 1 << to_fill_gpu.max(to_fit_cap).clamp(1, MAX_SPLITS).ilog2();
-    AttentionShape { method, rows, splits, iterations: iterations(attention, method, splits) }
+    AttentionShape { method, rows, width, splits, iterations: iterations(attention, method, splits) }
 }
 
 fn iterations(attention: Attention, method: AttentionMethod, splits: usize) -> u64 {
-    let (keys, dim) = (attention.visible_keys(), attention.dim);
-    let over_keys = match method {
-        Tiled => keys.div_ceil(TILE) * (26 + dim.div_ceil(32)),
-        Subgroups { .. } => keys.div_ceil(8 * splits),
-        Portable { .. } => keys.div_ceil(32 * splits) * 4,
+    let (others, features) = (attention.own_and_other_rows().1, attention.dim + attention.value_dim);
+    let over_others = match method {
+        Tiled { side } => others.div_ceil(4 * side * splits) * (28 + features.div_ceil(2 * side)),
+        // No adapter with matrix units has a real cap, so this leaves out tiles that have to be done again.
+        Fragments(tile) => others.div_ceil(tile.step * splits),
+        Subgroups { .. } => others.div_ceil(8 * splits),
+        Portable { .. } => others.div_ceil(32 * splits) * 4,
     };
-    over_keys as u64 + 256
+    over_others as u64 + 256
 }
 
 fn workgroup_bytes(attention: Attention, method: AttentionMethod, rows: usize) -> usize {
     match method {
-        Tiled => TILE_BYTES,
+        Tiled { side } => 20 * rows * (side + 1) + 32 * side * side + 16,
+        Fragments(tile @ FragmentTile { step, .. }) => {
+            8 * tile.staged_quads().iter().sum::<usize>() + rows * (6 * step + 48) + 12 * step + 16
+        }
         Subgroups { lanes, threads, threads_per_key } => rows * (threads / lanes + 1) * (32 * threads_per_key + 16),
         Portable { .. } => rows * (4 * attention.dim.next_multiple_of(8) + 928) + 4608,
     }

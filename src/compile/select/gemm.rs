@@ -1,26 +1,46 @@
 //! The tile of a tiled product.
 
-use super::matmul::reads;
+use super::matmul::{LONGEST_PRODUCT, reads};
 use crate::graph::{DType, Grouping, Matmul};
-use crate::plan::{Target, TileShape, TuningProfile};
-use crate::program::{Algorithm, Choice, Contract, Read, Tile};
+use crate::plan::{Caps, Target, TileShape};
+use crate::program::{Algorithm, Beside, Choice, Contract, Read, Tile};
 
-fn workgroup_bytes(TileShape { rows, columns, depth, down, across }: TileShape, fragment: Option<usize>) -> usize {
+/// The fewest terms of a part of a sum.
+const LEAST_PART: usize = 128;
+/// The most threads for a tile of more than 8 subgroups. More would be short of registers.
+const MAX_THREADS: usize = 512;
+
+/// What one core is taken to get through in a cycle, and how long it waits for a load.
+const STAGED_A_CYCLE: usize = 8;
+const PRODUCTS_A_CYCLE: usize = 128;
+const RESULTS_A_CYCLE: usize = 3;
+const LOAD_CYCLES: usize = 1000;
+
+fn workgroup_bytes(
+    TileShape { rows, columns, depth, .. }: TileShape,
+    fragment: Option<usize>,
+    finishers: usize,
+) -> usize {
     match fragment {
-        Some(side) => (rows + columns) * (2 * depth + 24) + 4 * (rows + down * across * side * side) + 32,
+        Some(side) => (rows + columns) * (2 * depth + 24) + 4 * (rows + finishers * side * side) + 32,
         None => (rows + columns) * (4 * depth + 16) + 32,
     }
 }
 
-/// The choice for a product whose result has `dtype`. Tiles are no wider than `most_columns`, which is at least 64.
-pub fn choice(
-    target: &Target,
-    matmul: Matmul,
-    dtype: DType,
-    grouping: Option<Grouping>,
-    most_columns: usize,
-) -> Choice {
-    let (Target { caps, profile, overrides, .. }, Matmul { batch, m, n, format, routing, .. }) = (target, matmul);
+/// The workgroups that a core has room for. It may have no more workgroup memory than one of them can ask for.
+fn resident(caps: &Caps, shape: TileShape, fragment: Option<usize>, finishers: usize) -> usize {
+    (caps.workgroup_bytes / workgroup_bytes(shape, fragment, finishers)).min(4)
+}
+
+/// As many as leave room for the most workgroups.
+fn finishers(caps: &Caps, shape: TileShape, fragment: Option<usize>) -> usize {
+    let counts = (0..=(shape.down * shape.across).ilog2()).map(|power| 1 << power);
+    counts.max_by_key(|&count| resident(caps, shape, fragment, count)).expect("there is a subgroup")
+}
+
+/// The best tile for a product whose result has `dtype`, with at most `most_parts`.
+pub fn tile(target: &Target, matmul: Matmul, dtype: DType, grouping: Option<Grouping>, most_parts: usize) -> Tile {
+    let (Target { caps, profile, overrides, .. }, Matmul { m, k, format, routing, .. }) = (target, matmul);
     let fragment = caps.matrix_side.filter(|_| dtype != DType::F32);
     let first = if dtype == DType::F32 { profile.first_f32_tile } else { profile.first_half_tile };
     let usual = match fragment {
@@ -30,35 +50,64 @@ pub fn choice(
     };
     let least_depth = format.map_or(16, |format| format.spec().aligned_values());
     let height = routing.map(|_| grouping.map_or(16, |grouping| grouping.tile_rows));
-    let suits = |shape: &TileShape| {
+    let suitable = |shape: &TileShape| {
+        let shape = TileShape { depth: shape.depth.max(least_depth), ..*shape };
         let has_height = height.map_or(shape.rows <= m.next_power_of_two().max(16), |rows| shape.rows == rows);
-        has_height && shape.columns <= most_columns && workgroup_bytes(*shape, fragment) <= caps.workgroup_bytes
+        let threads = shape.down * shape.across * caps.subgroups.as_ref().map_or(0, |lanes| *lanes.end()).max(32);
+        let has_threads = shape.down * shape.across <= 8 || threads <= caps.max_threads.min(MAX_THREADS);
+        (has_height && has_threads && resident(caps, shape, fragment, 1) > 0).then_some(shape)
     };
-    let shapes = overrides.tile.into_iter().chain(first).chain(usual.iter().copied());
-    let shapes =
-        Vec::from_iter(shapes.map(|shape| TileShape { depth: shape.depth.max(least_depth), ..shape }).filter(suits));
+    let fills_gpu = |shape: &TileShape| workgroups(matmul, *shape, grouping) >= profile.busy_workgroups();
+    let preferred = overrides.tile.iter().chain(&first).filter_map(suitable).find(fills_gpu);
+    let shapes = preferred.map_or_else(|| Vec::from_iter(usual.iter().filter_map(suitable)), |shape| vec![shape]);
 
-    // Smaller tiles read more, so they are worth it only to fill the GPU, and only down to 32 rows.
-    let is_enough = |shape: &&TileShape| {
-        let workgroups = batch * Tile::bands(matmul, shape.rows, grouping) * n.div_ceil(shape.columns);
-        workgroups >= profile.busy_workgroups() || shape.rows * shape.columns <= 32 * 64
-    };
-    let shape = *shapes.iter().find(is_enough).or(shapes.last()).expect("the smallest tiles always fit");
-    // A tile with few rows does too little in one step to hide a load, and workgroup memory leaves room for too few
-    // other tiles to hide it.
-    let steps_ahead = match shape.rows {
-        ..=16 if format.is_some() => 4,
-        ..=32 => 2,
-        _ => 1,
-    };
-    let (reads, workgroup_bytes) =
-        (reads(matmul, Read::Memory, Read::Elements { times: 1 }), workgroup_bytes(shape, fragment));
-    let algorithm = Algorithm::Gemm(Tile { shape, fragment, steps_ahead }, grouping);
-    Choice { algorithm, contract: Contract { reads, workgroup_bytes, ..Contract::default() } }
+    let least_parts = k.div_ceil(LONGEST_PRODUCT);
+    let tiles = shapes.into_iter().flat_map(|shape| {
+        // A tile with few rows does too little in one step to hide a load.
+        let steps_ahead = if shape.rows <= 32 { 2 } else { 1 };
+        let most_parts = most_parts.min(k / LEAST_PART).min(8 * profile.cores / workgroups(matmul, shape, grouping));
+        let counts = std::iter::successors(Some(least_parts), |parts| Some(parts + parts.div_ceil(4)));
+        counts.take_while(move |&parts| parts <= most_parts.max(least_parts)).map(move |parts| {
+            let tile = Tile { shape, fragment, steps_ahead, finishers: finishers(caps, shape, fragment), parts };
+            Tile { parts: k.div_ceil(shape.depth * tile.part_steps(k)), ..tile }
+        })
+    });
+    tiles.min_by_key(|&tile| cycles(target, matmul, tile, grouping)).expect("the smallest tiles always fit")
 }
 
-/// How many parts to cut the sums into, if the results alone are too few to fill the GPU.
-pub fn parts_to_fill_gpu(profile: &TuningProfile, Matmul { m, n, k, .. }: Matmul) -> usize {
-    let parts = (2 * profile.busy_workgroups() / (m.div_ceil(64) * n.div_ceil(64))).min(k / 256);
-    if parts >= 4 { 1 << parts.ilog2() } else { 1 }
+fn workgroups(matmul: Matmul, shape: TileShape, grouping: Option<Grouping>) -> usize {
+    matmul.batch * Tile::bands(matmul, shape.rows, grouping) * matmul.n.div_ceil(shape.columns)
+}
+
+/// A rough time for the product.
+fn cycles(Target { caps, profile, .. }: &Target, matmul: Matmul, tile: Tile, grouping: Option<Grouping>) -> usize {
+    let Tile { shape: shape @ TileShape { rows, columns, depth, .. }, fragment, steps_ahead, parts, finishers } = tile;
+    let on_core = (workgroups(matmul, shape, grouping) * parts).div_ceil(profile.cores);
+    let rounds = on_core.div_ceil(resident(caps, shape, fragment, finishers));
+    // Matrix units hide behind the staging of their operands.
+    let busy = depth
+        * ((rows + columns) / STAGED_A_CYCLE + if fragment.is_some() { 0 } else { rows * columns / PRODUCTS_A_CYCLE });
+    let step = (on_core * busy).max(rounds * (LOAD_CYCLES / steps_ahead + busy / 2));
+    let ends = on_core * rows * columns / RESULTS_A_CYCLE + rounds * 4 * LOAD_CYCLES;
+    let adding = profile.dispatch_cycles as usize
+        + parts * matmul.batch * matmul.m * matmul.n / (RESULTS_A_CYCLE * profile.cores);
+    tile.part_steps(matmul.k) * step + ends + if parts > 1 { adding } else { 0 }
+}
+
+pub fn choice(matmul: Matmul, tile: Tile, grouping: Option<Grouping>) -> Choice {
+    let (reads, workgroup_bytes) = (
+        reads(matmul, Read::Memory, Read::Elements { times: 1 }),
+        workgroup_bytes(tile.shape, tile.fragment, tile.finishers),
+    );
+    // Each sibling adds a copy of the shader, which is slow to compile. Only small products gain much by it.
+    let TileShape { rows, columns, depth, down, across } = tile.shape;
+    let is_small = matmul.batch == 1 && matmul.m <= rows.min(64) && matmul.routing.is_none() && !matmul.skips_zeros;
+    let key = [rows, columns, depth, down, across]
+        .iter()
+        .fold(usize::from(tile.fragment.is_some()), |key, side| key << 9 | side);
+    let beside = Beside { pair: None, siblings: is_small.then_some([2, key, matmul.k]) };
+    Choice {
+        algorithm: Algorithm::Gemm(tile, grouping),
+        contract: Contract { reads, workgroup_bytes, beside, ..Contract::default() },
+    }
 }

@@ -7,9 +7,13 @@ use crate::program::{Algorithm, Choice, Node, Read, Value};
 use smallvec::SmallVec;
 
 /// Keeps one thread's share of a sum within every adapter's cap on loops.
-const LONGEST_PRODUCT: usize = 1 << 16;
+pub const LONGEST_PRODUCT: usize = 1 << 16;
 /// A reduction takes a division to find each term among patches, so it beats tiles only up to this many rows.
 const THIN_PATCHES: usize = 2;
+/// An operand is worth a copy that loads faster if the other one has this many rows, each of which it meets.
+const COPY_FROM_ROWS: usize = 192;
+/// Up to this many partial sums are added by elementwise work, which fuses with whatever comes next.
+const MAX_FUSED_PARTS: usize = 16;
 /// From this many routed rows, with at least two for each expert, rows are grouped by expert.
 const GROUP_FROM_ROWS: usize = 32;
 
@@ -48,7 +52,7 @@ impl Selector<'_> {
             matvec::batch_choice(target, matmul, vectors, grouping).filter(|_| self.has_whole_rows(matmul, inputs[1]));
         let choice = match batch {
             Some(batch) => batch,
-            None if !self.has_whole_rows(matmul, inputs[1]) || !self.has_few_vectors(matmul, grouping) => {
+            None if !self.has_whole_rows(matmul, inputs[1]) || !self.has_few_vectors(matmul, vectors, grouping) => {
                 return self.many_vectors(matmul, inputs, ty, grouping);
             }
             None if matmul.transposed => return self.vecmat(matmul, &inputs, ty),
@@ -66,11 +70,15 @@ impl Selector<'_> {
 
     fn has_few_vectors(
         &self,
-        Matmul { m, n, k, format, masked, routing, .. }: Matmul,
+        matmul @ Matmul { m, n, k, format, masked, routing, .. }: Matmul,
+        vectors: DType,
         grouping: Option<Grouping>,
     ) -> bool {
         let profile = &self.target.profile;
-        let (is_few, is_small) = (m <= profile.matvec_max_vectors, (m * n).saturating_mul(k) <= profile.small_product);
+        let (is_few, is_small) = (
+            m <= matvec::most_vectors(self.target, matmul, vectors),
+            (m * n).saturating_mul(k) <= profile.small_product,
+        );
         match format {
             _ if routing.is_some() => grouping.is_none(),
             _ if masked => true,
@@ -86,8 +94,7 @@ impl Selector<'_> {
             unreachable!("that is what it chooses")
         };
         let partial = self.out.kernel(Op::Matmul(matmul), choice, inputs, Type::new(DType::F32, parts * m * n));
-        let sums = if parts > 1 { self.sum(partial, Rows::new(1, parts, m * n)) } else { partial };
-        self.out.cast(sums, ty.dtype)
+        self.add_parts(partial, ty)
     }
 
     /// The tiled product, or a reduction where tiles would be mostly empty.
@@ -95,26 +102,13 @@ impl Selector<'_> {
         let (Matmul { batch, m, n, k, format, transposed, masked, routing, .. }, profile) =
             (matmul, &self.target.profile);
         let (keep, terms) = (masked.then(|| inputs.pop()).flatten(), (batch * m * n).saturating_mul(k));
-        let has_patches = self.has_patches(&inputs);
-        let thin = if has_patches { THIN_PATCHES } else { profile.thin_product };
-        let is_small = m.min(n) <= thin || terms <= profile.small_product && format.is_none();
-        // Half types stay whole if they can: it is the dtype of a product's result that lets it use matrix units.
-        let may_cut = ty.dtype == DType::F32 || k > LONGEST_PRODUCT;
-        let is_plain = batch == 1 && format.is_none() && routing.is_none() && !masked && may_cut;
-        let parts = gemm::parts_to_fill_gpu(profile, matmul).max(k.div_ceil(LONGEST_PRODUCT));
-        if has_patches
-            && !is_small
-            && let parts @ 2.. = self.parts_of_patches(matmul)
-        {
-            let sums = self.in_parts(matmul, parts, [inputs[0], inputs[1]], ty.dtype);
-            return self.out.cast(sums, ty.dtype);
-        }
-        if is_plain && !is_small && parts > 1 {
-            let sums = self.in_parts(matmul, parts, [inputs[0], inputs[1]], DType::F32);
-            return self.out.cast(sums, ty.dtype);
-        }
-        let is_untiled =
-            (is_small || k > LONGEST_PRODUCT) && terms <= MAX_ELEMENTS && routing.is_none() || masked && transposed;
+        let thin = if self.has_patches(&inputs) {
+            THIN_PATCHES
+        } else {
+            profile.thin_product.min(matvec::most_vectors(self.target, matmul, ty.dtype))
+        };
+        let is_small = format.is_none() && (m.min(n) <= thin || terms <= profile.small_product) || n <= thin;
+        let is_untiled = is_small && terms <= MAX_ELEMENTS && routing.is_none() || masked && transposed;
         let mut plain = Matmul { transposed: false, masked: false, ..matmul };
         if let Some(format) = format.filter(|_| is_untiled || transposed) {
             // Not merged with its equals: a second user would have it stored, unpacked.
@@ -127,7 +121,7 @@ impl Selector<'_> {
         }
         let result = match is_untiled {
             true => self.as_sum(plain, [inputs[0], inputs[1]], keep.filter(|_| transposed), ty.dtype),
-            false => self.tiled(plain, &inputs, ty, ty.dtype, grouping),
+            false => self.tiled(plain, inputs, ty, grouping),
         };
         keep.filter(|_| !transposed).map_or(result, |keep| self.out.or_zero(result, keep))
     }
@@ -139,32 +133,53 @@ impl Selector<'_> {
         inputs.len() == 2 && inputs.iter().flat_map(views).any(|view| view.0.overlaps())
     }
 
-    /// How many parts to cut the sums of a product of patches into.
-    ///
-    /// The gradient of a convolution's weights has few results and very long sums, in every dtype and for every group.
-    /// Parts that are whole chunks of equal length keep the loads cheap, and leave no rest.
-    fn parts_of_patches(&self, matmul @ Matmul { batch, k, .. }: Matmul) -> usize {
-        let least = (gemm::parts_to_fill_gpu(&self.target.profile, matmul) / batch).max(k.div_ceil(LONGEST_PRODUCT));
-        (least..2 * least).find(|parts| k.is_multiple_of(8 * parts)).unwrap_or(least)
-    }
-
-    /// The tiled product, which multiplies as suits a result of `precision`, whatever the dtype of `ty` is.
-    fn tiled(
-        &mut self,
-        matmul: Matmul,
-        inputs: &[Value],
-        ty: Type,
-        precision: DType,
-        grouping: Option<Grouping>,
-    ) -> Value {
-        let program = &self.out.program;
-        // A convolution often has so few channels that the widest tiles would be half empty.
-        let most_columns = if self.has_patches(inputs) { matmul.n.next_power_of_two().max(64) } else { usize::MAX };
-        let mut choice = gemm::choice(self.target, matmul, precision, grouping, most_columns);
-        if matches!(program.nodes[program.base(inputs[1])].op, Op::Dequantize(_)) {
+    /// The tiled product. Long sums with few results, as in the gradient of a weight, are cut up to fill the GPU.
+    fn tiled(&mut self, mut matmul: Matmul, mut inputs: Vec<Value>, ty: Type, grouping: Option<Grouping>) -> Value {
+        let is_unpacked = matches!(self.out.program.nodes[self.out.program.base(inputs[1])].op, Op::Dequantize(_));
+        if matmul.format.is_none() && matmul.routing.is_none() && !is_unpacked && !self.has_patches(&inputs) {
+            self.lay_out_operands(&mut matmul, &mut inputs);
+        }
+        let most_parts = self.target.caps.max_binding_bytes as usize / (4 * ty.len);
+        let tile = gemm::tile(self.target, matmul, ty.dtype, grouping, most_parts);
+        let mut choice = gemm::choice(matmul, tile, grouping);
+        if is_unpacked {
             choice.contract.reads[1] = Read::Elements { times: 1 };
         }
-        self.out.kernel(Op::Matmul(matmul), choice, inputs, ty)
+        if tile.parts == 1 {
+            return self.out.kernel(Op::Matmul(matmul), choice, &inputs, ty);
+        }
+        let partial = self.out.kernel(Op::Matmul(matmul), choice, &inputs, Type::new(DType::F32, tile.parts * ty.len));
+        self.add_parts(partial, ty)
+    }
+
+    /// Copies the dense operands that are read often, if that lets tiles load 16 bytes of a row at a time.
+    fn lay_out_operands(&mut self, matmul: &mut Matmul, inputs: &mut [Value]) {
+        let Matmul { m, n, k, .. } = *matmul;
+        let fits = |value: Value| {
+            self.out.ty(value).len / k * k.next_multiple_of(8) <= self.target.caps.max_binding_bytes as usize / 4
+        };
+        let pays = [n >= COPY_FROM_ROWS && fits(inputs[0]), m >= COPY_FROM_ROWS && fits(inputs[1])];
+        if k.is_multiple_of(8) {
+            for (operand, _) in inputs.iter_mut().zip(pays).filter(|pair| pair.1) {
+                *operand = self.out.contiguous(*operand);
+            }
+        } else if pays == [true; 2] {
+            matmul.k = k.next_multiple_of(8);
+            inputs.iter_mut().for_each(|operand| *operand = self.out.pad_rows(*operand, k, matmul.k));
+        }
+    }
+
+    /// The sum of the parts of `partial`, which each have the length of `ty`.
+    fn add_parts(&mut self, partial: Value, ty: Type) -> Value {
+        let parts = self.out.ty(partial).len / ty.len;
+        let sums = if parts <= MAX_FUSED_PARTS {
+            let part = |part: usize| Layout { offset: part * ty.len, ..Layout::strided(&[(ty.len, 1)]) };
+            let terms = Vec::from_iter((0..parts).map(|number| self.out.view(partial, part(number))));
+            terms[1..].iter().fold(terms[0], |sum, &term| self.out.elementwise(Prim::Add, &[sum, term]))
+        } else {
+            self.sum(partial, Rows::new(1, parts, ty.len))
+        };
+        self.out.cast(sums, ty.dtype)
     }
 
     fn sum(&mut self, terms: Value, rows: Rows) -> Value {
@@ -186,27 +201,6 @@ impl Selector<'_> {
         let is_faster = m <= self.target.profile.thin_product && n.min(k) >= 256 && n * k >= 1 << 20;
         let stored = Layout { axes: vec![(k * n, 1)], ..*layout };
         (is_transposed && is_whole && is_faster).then(|| self.out.view(base, stored))
-    }
-
-    /// Long sums with few results, as in the gradient of a weight, are cut into `parts` to fill the GPU.
-    fn in_parts(&mut self, matmul: Matmul, parts: usize, [x, w]: [Value; 2], precision: DType) -> Value {
-        let Matmul { batch, m, n, k, .. } = matmul;
-        let ty = Type::new(DType::F32, batch * m * n);
-        let mut terms = |offset: usize, parts: usize, len: usize| {
-            let layout =
-                |rows| Layout { offset, ..Layout::strided(&[(parts, len), (batch, rows * k), (rows, k), (len, 1)]) };
-            (
-                Matmul { batch: parts * batch, k: len, ..matmul },
-                vec![self.out.view(x, layout(m)), self.out.view(w, layout(n))],
-            )
-        };
-        let ((most, operands), rest) = (terms(0, parts, k / parts), k % parts);
-        let rest = (rest > 0).then(|| terms(k - rest, 1, rest));
-        let partial = self.tiled(most, &operands, Type { len: parts * ty.len, ..ty }, precision, None);
-        let sums = self.sum(partial, Rows::new(1, parts, ty.len));
-        let Some((rest, operands)) = rest else { return sums };
-        let rest = self.matmul(rest, operands, ty);
-        self.out.elementwise(Prim::Add, &[sums, rest])
     }
 
     /// A product by its definition, which fuses like any other reduction. `keep` is like `x`, and picks terms.

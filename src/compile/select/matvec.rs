@@ -19,21 +19,35 @@ const MAX_SHARE: usize = 32;
 /// The workgroup memory that each chunk of a slab of the batch kernel takes, at most.
 const SLAB_CHUNK_BYTES: usize = 640;
 
+/// The most vectors for which these kernels beat the tiled product.
+pub fn most_vectors(Target { caps, profile, .. }: &Target, matmul: Matmul, vectors: DType) -> usize {
+    let has_units = caps.matrix_side.is_some() && vectors != DType::F32 && !matmul.transposed;
+    if has_units { profile.matvec_max_half_vectors } else { profile.matvec_max_vectors }
+}
+
 /// Whether the codes of `matmul` can meet its `vectors` in integers, as `shaders/staging.wgsl` describes.
 fn takes_integers(caps: &Caps, matmul: Matmul, vectors: DType) -> bool {
     let is_narrow = matmul.format.is_some_and(|format| format.bits() < 8);
     caps.byte_dots && matches!(vectors, DType::F16 | DType::BF16) && can_sum_apart(matmul) && is_narrow
 }
 
-/// The threads in a workgroup of the staged kernel, and those in a subgroup.
-fn staged_threads(Target { caps, profile, overrides, .. }: &Target) -> Option<(usize, usize)> {
-    caps.threads_in_clusters(profile.staged_subgroups).zip(caps.lanes()).filter(|_| overrides.matvec.is_none())
+/// The workgroups of the staged kernel that a core has room for, if their vector takes so many bytes.
+fn room(caps: &Caps, vector_bytes: usize) -> usize {
+    (caps.workgroup_bytes * 5 / 6 / vector_bytes).max(1)
+}
+
+/// The threads in a workgroup of the staged kernel for vectors of `k`, and those in a subgroup.
+fn staged_threads(Target { caps, profile, overrides, .. }: &Target, k: usize) -> Option<(usize, usize)> {
+    let (threads, lanes) = caps.threads_in_clusters(profile.staged_subgroups).zip(caps.lanes())?;
+    // One that has a core to itself needs more threads to hide the wait for its loads.
+    let is_doubled = room(caps, 2 * k) == 1 && 2 * threads <= caps.max_threads;
+    overrides.matvec.is_none().then_some((threads << usize::from(is_doubled), lanes))
 }
 
 /// The workgroup memory of the staged kernel with any siblings of the same kind, if it can do `matmul`.
 fn staged_bytes(target @ Target { caps, .. }: &Target, matmul: Matmul, integers: bool) -> Option<usize> {
     let Matmul { m, k, format, masked, routing, .. } = matmul;
-    let (threads, lanes) = staged_threads(target).filter(|_| m == 1 || routing.is_some())?;
+    let (threads, lanes) = staged_threads(target, k).filter(|_| m == 1 || routing.is_some())?;
     let (subgroups, chunk) = (threads / lanes, chunk_values(format, 32));
     let shape = StagedShape { chunk, chunks: k / chunk, integers, share: 1, rows: 1, unroll: 1 };
     // A sibling in integers may have twice as many chunks, though it takes less in all.
@@ -66,7 +80,8 @@ pub fn schedule(program: &Program, target: &Target, all: &[Matrices]) -> Schedul
     let can_stage = choices.clone().all(|choice| choice.contract.before != Before::Nothing);
     let integers = Vec::from_iter(choices.map(|choice| choice.algorithm == Algorithm::Matvec { integers: true }));
     // In floats and without a norm to do, staging gains nothing.
-    match staged_threads(target).filter(|_| can_stage && (all[0].group.prologue.is_some() || integers.contains(&true)))
+    match staged_threads(target, all[0].matmul.k)
+        .filter(|_| can_stage && (all[0].group.prologue.is_some() || integers.contains(&true)))
     {
         Some((threads, lanes)) => staged(target, all, &integers, threads, lanes),
         None => plain(target, all),
@@ -109,10 +124,9 @@ fn staged(
     let (Matmul { m, k, masked, .. }, subgroups) = (all[0].matmul, threads / lanes);
     let all_rows: usize = all.iter().map(|matrices| m * matrices.matmul.n).sum();
     let vector_bytes = k * if integers.contains(&false) { 4 } else { 2 };
-    // The workgroups that a core has room for. With only one, it takes more loads to hide the wait, and there are
-    // registers to spare.
-    let room = (caps.workgroup_bytes * 5 / 6 / vector_bytes).max(1);
-    let in_flight = if room == 1 { 8 } else { 4 };
+    let room = room(caps, vector_bytes);
+    // With few threads on a core, it takes more loads to hide the wait, and there are registers to spare.
+    let in_flight = if room * subgroups <= profile.staged_subgroups { 8 } else { 4 };
     let most_share = lanes.min(MAX_SHARE).min((caps.max_binding_bytes / (subgroups * k * 4) as u64) as usize);
     let segment = |(Matrices { matmul, weights, bits, .. }, &integers): (&Matrices, &bool)| {
         let chunk = chunk_values(matmul.format, 32);
@@ -154,7 +168,7 @@ pub fn batch_choice(target: &Target, matmul: Matmul, vectors: DType, grouping: O
     let is_few = match routing {
         Some(routing) => grouping.is_some() && m <= profile.batch_rows_of_experts * routing.experts,
         None => {
-            let is_small_batch = (profile.batch_min_vectors..=profile.matvec_max_vectors).contains(&m);
+            let is_small_batch = (profile.batch_min_vectors..=most_vectors(target, matmul, vectors)).contains(&m);
             let is_faster = is_small_batch && batch_workgroups(matmul) >= profile.busy_workgroups();
             is_faster && !transposed && !masked && fits_one_binding && overrides.matvec.is_none()
         }

@@ -5,6 +5,7 @@
 //! differentiated again. Forward mode needs no tape, and shares the slopes of the elementwise operations.
 
 mod activity;
+mod attention;
 mod checkpoint;
 mod convolution;
 mod custom;

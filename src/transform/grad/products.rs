@@ -1,8 +1,7 @@
-//! The gradients of matrix products and of attention.
+//! The gradients of matrix products.
 
 use super::tape::{Entry, Pass, Slot, no_gradient};
-use crate::graph::{Attention, Grouping, Matmul, Op, Routing};
-use crate::ops::attention_by_definition;
+use crate::graph::{Grouping, Matmul, Op, Routing};
 use crate::ops::operand::fixed;
 use crate::{Array, DType, INFER, Quantized, Weight};
 
@@ -72,10 +71,5 @@ impl Pass<'_> {
             let terms = tiled(g.shaped(&[m, n])).t().cotangent_matmul(&tiled(x));
             sum.shaped(&[experts, n, k]).add_trusted(&expert, &terms, 0)
         });
-    }
-
-    /// By attention's definition, which stores the scores.
-    pub(super) fn attention(&mut self, attention: &Attention, inputs: &[Slot], g: &Array) {
-        self.through(inputs, g, |inputs| attention_by_definition(attention, inputs));
     }
 }

@@ -208,7 +208,7 @@ impl<'a> Pass<'a> {
             Op::Reduce(reduce) => self.reduce(reduce, entry, &g),
             Op::Prefix(prefix) => self.prefix(prefix, inputs[0], &g),
             Op::Matmul(product) => self.product(product, entry, &g),
-            Op::Attention(attention) => self.attention(attention, inputs, &g),
+            Op::Attention(attention) => self.attention(attention, entry, &g),
             op => unreachable!("{op:?} gives no active floats"),
         }
     }

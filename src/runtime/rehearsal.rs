@@ -1,0 +1,29 @@
+//! What a plan that overwrites its inputs needs from the pool, so that it has to be rehearsed only once.
+
+use super::{Gpu, Input};
+
+/// The buffers that a rehearsal took, given which inputs were donated.
+pub struct Needs {
+    donated: Vec<bool>,
+    /// Each size, and how many of that.
+    sizes: Vec<(u64, usize)>,
+}
+
+fn donated(inputs: &[Input]) -> impl Iterator<Item = bool> {
+    inputs.iter().map(|input| matches!(input, Input::Buffer { donated: true, .. }))
+}
+
+impl Needs {
+    /// `taken` has the size and the id of each buffer, as often as it was taken.
+    pub fn new(inputs: &[Input], mut taken: Vec<(u64, u64)>) -> Self {
+        taken.sort_unstable();
+        taken.dedup();
+        let sizes = taken.chunk_by(|a, b| a.0 == b.0).map(|same| (same[0].0, same.len())).collect();
+        Self { donated: donated(inputs).collect(), sizes }
+    }
+
+    /// Whether a run on `inputs` would find all its buffers idle.
+    pub fn are_met(&self, gpu: &Gpu, inputs: &[Input]) -> bool {
+        !self.sizes.is_empty() && donated(inputs).eq(self.donated.iter().copied()) && gpu.has_idle(&self.sizes)
+    }
+}
