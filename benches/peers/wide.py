@@ -29,6 +29,8 @@ import torch
 from wide_table import COMPLEX_ROWS, TABLE, decoded, dense_weights
 
 jax.config.update("jax_default_matmul_precision", "highest")
+# By default cuDNN rounds the f32 operands of a convolution to 11 bits.
+torch.backends.cudnn.allow_tf32 = False
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = {
     "f32": torch.float32,

@@ -243,6 +243,8 @@ TABLE: dict[str, tuple[Function, Function | None]] = {
     "take elements": (lambda x, at: x[at], lambda x, at: x.index_select(0, at)),
     "take_along_axis": (lambda x, at: jnp.take_along_axis(x, at, 1), lambda x, at: x.gather(1, at)),
     "update": (lambda x, y: x.at[1 : 1 + len(y)].set(y), lambda x, y: x.slice_scatter(y, 0, 1, 1 + len(y))),
+    "update_at": (lambda x, y: x.at[jnp.arange(len(y)) * 2 + 1].set(y),
+                  lambda x, y: x.index_copy(0, torch.arange(len(y), device=x.device) * 2 + 1, y)),
     "put_along_axis": (lambda x, at, y: jnp.put_along_axis(x, at, y, 1, inplace=False),
                        lambda x, at, y: x.scatter(1, at, y)),
     "scatter_add rows": (lambda x, at, y: x.at[at].add(y), lambda x, at, y: x.index_add(0, at, y)),
