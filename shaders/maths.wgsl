@@ -1,14 +1,13 @@
 // Elementwise functions with NumPy's results for NaN, infinity, zero and large arguments. Every kernel may call these.
 //
 // WGSL promises nothing for those, so special values are found by their bits and chosen by `select`, with the helpers
-// of `arithmetic.wgsl`. Built-ins are called only inside the range in which WGSL states their accuracy.
+// of `arithmetic.wgsl`. A built-in's result is used only in the range in which WGSL states its accuracy.
 
 const PI = 3.14159265358979;
 const LN_2 = 0.693147180559945;
 
 fn ieee_exp(x: f32) -> f32 {
-    let y = select(exp(clamp(x, -104.0, 88.72283)), 0.0, x < -104.0);
-    return select(select(y, infinity(), x > 88.72283), x, is_nan(x));
+    return select(select(exp(x), 0.0, x < -104.0), x * infinity(), (x > 88.72283) | is_nan(x));
 }
 
 fn expm1(x: f32) -> f32 {
@@ -62,10 +61,23 @@ fn sigmoid(x: f32) -> f32 {
     return select(1.0, e, is_negative(x)) / (1.0 + e);
 }
 
-// sin(|x| + quarters * pi / 2). WGSL's sine is accurate only within one turn, so the fraction of a turn is found
-// in fixed point, from the 96 bits of 1 / (2 pi) that matter at this exponent.
-fn sine(x: f32, quarters: u32) -> f32 {
-    let at = max(magnitude(x) >> 23u, 126u) - 118u;
+// An angle as a number of quarter turns, of which only the last two bits count, and a rest of about pi / 4 at most.
+struct Angle { quarters: u32, rest: f32 }
+
+// For an `x` from 0 to 4096, by the method of Cody and Waite. The constants add up to pi / 2, and all but the last are
+// so short that their products are exact.
+fn small_angle(x: f32) -> Angle {
+    // The last place of this sum is 1.
+    let shifted = opaque(x * (2.0 / PI) + 0x1.8p23f);
+    let n = opaque(shifted - 0x1.8p23f);
+    let rest = opaque(opaque(opaque(x - n * 0x1.922p+0f) + n * 0x1.2aep-18f) + n * 0x1.deap-31f);
+    return Angle(bitcast<u32>(shifted), opaque(rest - n * 0x1.184698p-44f));
+}
+
+// For any larger `x`. The fraction of a turn is found in fixed point, from the 96 bits of 1 / (2 pi) that matter at
+// this exponent.
+fn large_angle(x: f32) -> Angle {
+    let at = (magnitude(x) >> 23u) - 118u;
     var bits = vec4u(0u, 0x28be60dbu, 0x9391054au, 0x7f09d5f4u);
     bits = select(bits, vec4u(bits.yzw, 0x7d4d3770u), at >= 32u);
     bits = select(bits, vec4u(bits.yzw, 0x36d8a566u), at >= 64u);
@@ -80,15 +92,20 @@ fn sine(x: f32, quarters: u32) -> f32 {
     let rest = bitcast<i32>(high - (nearest << 30u));
     let flip = bitcast<u32>(rest >> 31u);
     let size = f32(bitcast<u32>(rest) ^ flip) + f32(low ^ flip) * 0x1p-32f;
-    let small = magnitude(x) < 0x3f490000u;
-    let r = select(select(size, -size, rest < 0i) * (PI * 0x1p-31f), abs(x), small);
-    let quadrant = select(nearest, 0u, small) + quarters;
+    return Angle(nearest, select(nan(), select(size, -size, rest < 0i) * (PI * 0x1p-31f), is_finite(x)));
+}
 
+// sin(|x| + quarters * pi / 2). WGSL's sine is accurate only within one turn, and only to 11 bits.
+fn sine(x: f32, quarters: u32) -> f32 {
+    var angle = small_angle(abs(x));
+    if magnitude(x) > 0x45800000u { angle = large_angle(x); }
+    let r = angle.rest;
+    let quadrant = angle.quarters + quarters;
     let z = r * r;
     let sin_r = r + r * z * (-1.6666654611e-1 + z * (8.3321608736e-3 + z * -1.9515295891e-4));
     let cos_r = 1.0 + z * (-0.5 + z * (4.166664568298827e-2 + z * (-1.388731625493765e-3 + z * 2.443315711809948e-5)));
     let y = select(sin_r, cos_r, (quadrant & 1u) == 1u);
-    return select(nan(), select(y, -y, (quadrant & 2u) == 2u), is_finite(x));
+    return from_bits(bitcast<u32>(y) ^ ((quadrant << 30u) & SIGN_BIT));
 }
 
 fn wide_sin(x: f32) -> f32 { return from_bits(bitcast<u32>(sine(x, 0u)) ^ (bitcast<u32>(x) & SIGN_BIT)); }

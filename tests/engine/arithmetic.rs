@@ -155,6 +155,18 @@ fn powers_that_f32_can_hold_are_exact() {
 }
 
 #[test]
+fn sines_keep_their_relative_accuracy_beside_their_zeros() {
+    // These pass 4096, where the angle starts to be reduced in another way.
+    let x = Vec::from_iter((0..4000).map(|quarters| (f64::from(quarters) * std::f64::consts::FRAC_PI_2) as f32));
+    let array = gpu().array(&x, [x.len()]);
+    for (got, exact) in [(array.sin(), f64::sin as fn(f64) -> f64), (array.cos(), f64::cos)] {
+        for (got, want) in values(&got).into_iter().zip(x.iter().map(|&x| exact(x.into()))) {
+            assert!((got - want).abs() <= 3e-7 * want.abs(), "{got} is not {want}");
+        }
+    }
+}
+
+#[test]
 fn pow_and_lgamma_keep_their_relative_accuracy() {
     let mut rng = Rng(5);
     let bases = Vec::from_iter(rng.floats(3000).iter().zip(0..).map(|(x, i)| (x * [30.0, 0.4, 1e-5][i % 3]).exp()));
