@@ -7,8 +7,9 @@ use crate::graph::{LinearAlgebra, Triangular};
 use crate::ops::operand::fixed;
 use crate::{Array, DType, concatenate};
 
-/// The side of a block. Two blocks fit in every adapter's workgroup memory.
-const BLOCK: usize = 32;
+/// The side of a block, and the columns beside it that one workgroup takes. Both fit in every adapter's workgroup memory.
+const BLOCK: usize = 48;
+const PIECE: usize = 16;
 
 impl Array {
     /// The lower triangular `L` with `L @ L.t()` equal to each matrix of `[..., n, n]`.
@@ -71,17 +72,17 @@ fn factor_strip(upper: &mut Array, strip: &Array) {
     factor_strip(upper, &rest);
 }
 
-/// Factors a strip that is one block high. Each block goes with a copy of the diagonal one, so that its workgroup needs
-/// no other's results.
+/// Factors a strip that is one block high. Each piece of it goes with a copy of the diagonal block, so that its
+/// workgroup needs no other's results.
 fn factor_block_row(strip: &Array) -> Array {
-    let (batch, side, count) = (strip.dim(0), strip.dim(1), strip.dim(2) / strip.dim(1));
-    if count == 1 {
+    let (batch, count) = (strip.dim(0), strip.dim(2) / PIECE);
+    if strip.dim(2) == BLOCK {
         return factor_rows(strip.clone());
     }
-    let blocks = strip.shaped(&[batch, side, count, side]).swap_axes(1, 2);
-    let diagonal = blocks.slice(1, ..1).broadcast_to(blocks.shape());
-    let pairs = concatenate(&[diagonal, blocks], -1).shaped(&[batch * count, side, 2 * side]);
-    factor_rows(pairs).slice(-1, side..).shaped(&[batch, count, side, side]).swap_axes(1, 2).shaped(strip.shape())
+    let pieces = strip.shaped(&[batch, BLOCK, count, PIECE]).swap_axes(1, 2);
+    let diagonal = strip.slice(2, ..BLOCK).expand_dims(1).broadcast_to([batch, count, BLOCK, BLOCK]);
+    let pairs = concatenate(&[diagonal, pieces], -1).shaped(&[batch * count, BLOCK, BLOCK + PIECE]);
+    factor_rows(pairs).slice(-1, BLOCK..).shaped(&[batch, count, BLOCK, PIECE]).swap_axes(1, 2).shaped(strip.shape())
 }
 
 /// The rows of `U` for `rows` that start with a diagonal block. What comes out below the diagonal has no meaning.
@@ -92,7 +93,7 @@ fn factor_rows(rows: Array) -> Array {
         let weights =
             positions.less(step).select(-rows.take_trusted(step, 2), positions.equal(step).astype(DType::F32));
         let row = weights.expand_dims(1).matmul(&rows);
-        let row = &row / row.take_trusted(step, 2).expand_dims(2).sqrt();
+        let row = &row * row.take_trusted(step, 2).expand_dims(2).rsqrt();
         ([rows.put_trusted(&step.shaped(&[1, 1, 1]), &row, 1)], [])
     });
     upper

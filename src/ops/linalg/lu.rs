@@ -17,13 +17,18 @@ const PANEL: usize = 16;
 const GROUP: usize = 128;
 /// In the place of a row's number, this says that the row cannot be a pivot.
 const USED: u32 = u32::MAX;
+/// The last bits of a magnitude, which have room for the position of its row in a group.
+const POSITION_BITS: u32 = 0xff;
+/// The panels whose results are written together.
+const PANELS_PER_WRITE: usize = 4;
 
 impl Array {
     /// The factorization `(order, lower, upper)` of each matrix of `[..., n, n]`, with row pivoting.
     ///
     /// `order` is i32 `[..., n]`, and row `i` of `lower @ upper` is row `order[i]` of the matrix. `lower` has ones on
-    /// its diagonal. Up to 128 rows, each pivot is the largest in its column, as in LAPACK. Above that, it is the
-    /// largest among the winners of groups of rows, so elements of `lower` can somewhat exceed 1.
+    /// its diagonal. Up to 128 rows, each pivot is the largest in its column, as in LAPACK, but only the first 16 bits
+    /// are compared. Above that, it is the largest among the winners of groups of rows, so elements of `lower` can
+    /// somewhat exceed 1.
     ///
     /// ```
     /// # let gpu = lazuli::Device::new()?;
@@ -68,17 +73,26 @@ fn nonzero(pivots: &Array) -> Array {
     pivots.equal(fixed(0)).select(fixed(1), pivots)
 }
 
+/// The position of the largest of the `candidates` whose `numbers` are not [`USED`]. It takes one reduction, since each
+/// position takes the place of its magnitude's last bits. So of two that agree in their first 16 bits, the earlier wins.
+fn pivot_position(candidates: &Array, numbers: &Array) -> Array {
+    const SIGN_BIT: u32 = 1 << 31;
+    let positions = candidates.device().iota(candidates.dim(1)).expand_dims(1);
+    let keys = (candidates.bitcast(DType::U32) | fixed(SIGN_BIT | POSITION_BITS)) - &positions;
+    let keys = numbers.equal(fixed(USED)).select(fixed(POSITION_BITS), keys);
+    !keys.max(KeepDims(1)) & fixed(POSITION_BITS)
+}
+
 /// Gaussian elimination with partial pivoting, among those `rows` whose `numbers` are not [`USED`].
 fn eliminate(rows: Array, numbers: Array) -> Pivots {
     let (row, column) = row_and_column(&rows);
     let (_, [numbers, factors]) = scan_steps(rows.dim(2), false, [rows, numbers], |step, [rows, numbers]| {
         let candidates = rows.take_trusted(step, 2).expand_dims(2);
-        let magnitudes = numbers.equal(fixed(USED)).select(fixed(-1), candidates.abs());
-        let best = magnitudes.argmax(KeepDims(1)).astype(DType::U32);
+        let best = pivot_position(&candidates, &numbers);
         let [number, pivot_row] = [&numbers, &rows].map(|all| all.take_along_trusted(&best, 1));
         let multipliers = candidates / nonzero(&pivot_row.take_trusted(step, 2).expand_dims(2));
-        let finished = column.equal(step).select(&multipliers, &rows);
-        let rows = column.greater(step).select(&rows - multipliers * &pivot_row, finished);
+        let reduced = rows - &multipliers * column.greater(step).select(&pivot_row, fixed(0));
+        let rows = column.equal(step).select(multipliers, reduced);
         ([rows, row.equal(best).select(fixed(USED), numbers)], [number.squeeze(1), pivot_row.squeeze(1)])
     });
     Pivots { numbers: numbers.swap_axes(0, 1), factors: factors.swap_axes(0, 1) }
@@ -87,45 +101,66 @@ fn eliminate(rows: Array, numbers: Array) -> Pivots {
 /// The pivots of a `panel`, among the rows whose `numbers` are not [`USED`].
 fn tournament(panel: &Array, numbers: &Array) -> Pivots {
     let (batch, size, width) = (panel.dim(0), panel.dim(1), panel.dim(2));
-    let (group, mut candidates) = (size.next_multiple_of(PANEL).min(GROUP), numbers.clone());
+    let mut candidates = numbers.clone();
     loop {
-        let groups = candidates.dim(1).div_ceil(group);
-        let padded = candidates.pad(1, 0, groups * group - candidates.dim(1), fixed(USED));
-        let rows = panel.take_along_trusted(&padded.equal(fixed(USED)).select(fixed(0), &padded), 1);
-        let winners =
-            eliminate(rows.shaped(&[batch * groups, group, width]), padded.shaped(&[batch * groups, group, 1]));
+        let groups = candidates.dim(1).div_ceil(GROUP);
+        let group = candidates.dim(1).div_ceil(groups).next_multiple_of(PANEL);
+        let [numbers, factors] = in_one_kernel(panel.device(), || {
+            let padded = candidates.pad(1, 0, groups * group - candidates.dim(1), fixed(USED));
+            let rows = panel.take_along_trusted(&padded.minimum(fixed(size - 1)), 1);
+            let winners =
+                eliminate(rows.shaped(&[batch * groups, group, width]), padded.shaped(&[batch * groups, group, 1]));
+            [winners.numbers, winners.factors]
+        });
         if groups == 1 {
-            return winners;
+            return Pivots { numbers, factors };
         }
-        candidates = winners.numbers.shaped(&[batch, groups * width, 1]);
+        candidates = numbers.shaped(&[batch, groups * width, 1]);
     }
 }
 
-fn by_panels(matrices: &Array, mut numbers: Array) -> [Array; 2] {
-    let size = matrices.dim(1);
+/// The multipliers of each row of `panel`, given the packed `factors` of its pivots.
+fn multipliers_of(panel: &Array, factors: &Array) -> Array {
+    let [multipliers] = in_one_kernel(panel.device(), || {
+        let (row, column) = row_and_column(factors);
+        [substitute(&row.equal(column).select(nonzero(factors), factors), Triangular::LOWER, panel.clone())]
+    });
+    multipliers
+}
+
+/// The `pieces` of the panels, joined along `axis` into an array of `shape`. What they do not reach is unspecified.
+fn joined(pieces: &[Array], axis: usize, shape: &[usize]) -> Array {
+    let (mut whole, mut start) = (uninitialized(&pieces[0], shape), 0);
+    for few in pieces.chunks(PANELS_PER_WRITE).map(|few| concatenate(few, axis as isize)) {
+        write(&mut whole, axis, start, &few);
+        start += few.shape()[axis];
+    }
+    whole
+}
+
+fn by_panels(matrices: &Array, numbers: Array) -> [Array; 2] {
+    let (size, mut rest, mut numbers) = (matrices.dim(1), matrices.clone(), copied(&numbers));
     // The multipliers stay in the rows that they were computed for. What is in a used row of them or of `rest` has no
-    // meaning, and is never read. The pivot rows are written in their final order, from their panel's first column on.
-    let [mut multipliers, mut pivot_rows] = [(); 2].map(|()| uninitialized(matrices, matrices.shape()));
-    let (mut rest, mut order) = (matrices.clone(), uninitialized(&numbers, numbers.shape()));
+    // meaning, and is never read. The pivot rows are in their final order, from their panel's first column on.
+    let (mut multipliers, mut pivot_rows, mut order) = (Vec::new(), Vec::new(), Vec::new());
     for start in (0..size).step_by(PANEL) {
         let width = PANEL.min(size - start);
-        let (panel, right) = (rest.slice(2, ..width), rest.slice(2, width..));
+        // Every copy has the same layout, so the panels share their shaders.
+        let (panel, right) = (copied(&rest.slice(2, ..width)), rest.slice(2, width..));
         let Pivots { numbers: chosen, mut factors } = tournament(&panel, &numbers);
         if start + width < size {
-            let (row, column) = row_and_column(&factors);
-            let divisors = row.equal(column).select(nonzero(&factors), &factors);
-            let lower = substitute(&divisors, Triangular::LOWER, panel);
-            let beside = right.take_along_trusted(&chosen, 1);
-            let upper = substitute(&copied(&factors.t()), Triangular::UNIT_LOWER, beside.t()).t();
+            let (lower, beside) = (multipliers_of(&panel, &factors), right.take_along_trusted(&chosen, 1));
+            let upper = substitute(&factors.t(), Triangular::UNIT_LOWER, beside.t()).t();
             rest = right - lower.matmul(&upper);
-            write(&mut multipliers, 2, start, &lower);
+            multipliers.push(lower);
             numbers = numbers.put_trusted(&chosen, &chosen.device().full(chosen.shape(), fixed(USED), DType::U32), 1);
             factors = concatenate(&[factors, upper], 2);
         }
-        write(&mut pivot_rows, 1, start, &factors.pad(2, start, 0, fixed(0)));
-        write(&mut order, 1, start, &chosen);
+        pivot_rows.push(factors.pad(2, start, 0, fixed(0)));
+        order.push(chosen);
     }
-    let (row, column) = row_and_column(matrices);
+    let (order, (row, column)) = (joined(&order, 1, numbers.shape()), row_and_column(matrices));
+    let lower = joined(&multipliers, 2, matrices.shape()).take_along_trusted(&order, 1);
     let is_left_of_panel = column.less(&row - &row % fixed(PANEL));
-    [is_left_of_panel.select(multipliers.take_along_trusted(&order, 1), pivot_rows), order.t()]
+    [is_left_of_panel.select(lower, joined(&pivot_rows, 1, matrices.shape())), order.t()]
 }

@@ -119,13 +119,23 @@ struct Blocked {
 }
 
 impl Blocked {
+    /// [`substitute`] for one block. Each step waits for the last, so the divisions are done before and after the loop.
+    fn solve_block(&self, columns: &Array, sides: &Array) -> Array {
+        let with_unit_diagonal = |columns| substitute(&columns, Triangular { unit: true, ..self.part }, sides.clone());
+        if self.part.unit {
+            return with_unit_diagonal(copied(columns));
+        }
+        let diagonal = columns.diagonal(0, 1, 2);
+        with_unit_diagonal(columns / diagonal.expand_dims(2)) / diagonal.expand_dims(1)
+    }
+
     /// Finds the unknowns from `start` on, as many as `sides` is wide. The terms of those that were found earlier have
     /// been subtracted from `sides`.
     fn solve(&mut self, start: usize, sides: &Array) {
         let end = start + sides.dim(-1);
         if sides.dim(-1) == self.side {
-            let columns = copied(&block(&self.matrices, start..end, start..end).t());
-            return write(&mut self.solutions, 2, start, &substitute(&columns, self.part, sides.clone()));
+            let solutions = self.solve_block(&block(&self.matrices, start..end, start..end).t(), sides);
+            return write(&mut self.solutions, 2, start, &solutions);
         }
         let middle = start + half_of_blocks(end - start, self.side);
         let (first, second) = if self.part.lower { (start..middle, middle..end) } else { (middle..end, start..middle) };
