@@ -40,6 +40,8 @@ fn signs_differ(a: f32, b: f32) -> bool { return (bitcast<u32>(a) ^ bitcast<u32>
 fn copy_sign(size: f32, like: f32) -> f32 { return from_bits(magnitude(size) | (bitcast<u32>(like) & SIGN_BIT)); }
 fn maximum(a: f32, b: f32) -> f32 { return select(nan(), max(a, b), ordered(a, b)); }
 fn minimum(a: f32, b: f32) -> f32 { return select(nan(), min(a, b), ordered(a, b)); }
+// `x`, or NaN if that is the `largest` magnitude of what it was made from.
+fn unless_nan(x: f32, largest: u32) -> f32 { return select(nan(), x, largest <= INFINITY_BITS); }
 
 // As a mask, this costs nothing beyond the `opaque` that comes before it.
 fn zero_where_zero(x: f32, other: f32) -> f32 {

@@ -15,7 +15,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let place = group.x * TILE + thread % TILE;
     var loaded: array<u32, ROUNDS>;
     @unroll for (var i = 0u; i < ROUNDS; i++) {
-        if i * THREADS + thread < LOADED { loaded[i] = load_pair(place / LOADED * LOADED + i * THREADS + thread).x; }
+        if i * THREADS + thread < LOADED { loaded[i] = load_pair(locate(place / LOADED * LOADED + i * THREADS + thread)).x; }
     }
     @unroll for (var i = 0u; i < ROUNDS; i++) {
         if i * THREADS + thread < LOADED { keys[i * THREADS + thread] = loaded[i]; }
@@ -40,6 +40,6 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         @unroll for (var helper = 0u; helper < HELPERS; helper++) {
             position += counts[helper * TILE + thread];
         }
-        store_pair(at.x, position, vec2u(key, at.y));
+        fused::store(at.x, position, vec2u(key, at.y));
     }
 }

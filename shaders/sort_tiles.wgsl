@@ -1,30 +1,51 @@
-// A bitonic sort in workgroup memory. A workgroup takes as many runs as fill its tile.
+// A stable merge sort in workgroup memory. A workgroup takes as many runs as fill its tile.
+//
+// Each thread sorts its own items in registers. Then neighbouring sorted ranges are merged, until they are whole runs.
 
-var<workgroup> tile: array<vec2u, TILE>;
+fn locate_in_tile(number: u32, place: u32) -> vec2u {
+    @if(RUN == TILE) return locate(number * TILE) + vec2u(0u, place);
+    @else return locate(number * TILE + place);
+}
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
-    for (var place = thread; place < TILE; place += THREADS) { tile[place] = load_pair(group.x * TILE + place); }
+    var items: Items;
+    @unroll for (var i = 0u; i < ITEMS; i++) { items[i] = load_pair(locate_in_tile(group.x, i * THREADS + thread)); }
+    @unroll for (var i = 0u; i < ITEMS; i++) { set_pair(i * THREADS + thread, items[i]); }
     workgroupBarrier();
 
-    for (var half = 1u; half < RUN; half *= 2u) {
-        for (var gap = half; gap > 0u; gap /= 2u) {
-            for (var pair = thread; pair < TILE / 2u; pair += THREADS) {
-                let low = 2u * pair - (pair & (gap - 1u));
-                let high = low ^ select(gap, 2u * gap - 1u, gap == half);
-                let a = tile[low];
-                let b = tile[high];
-                if a.x > b.x || (a.x == b.x && a.y > b.y) {
-                    tile[low] = b;
-                    tile[high] = a;
+    let own = thread * ITEMS;
+    // Padding comes last, so a thread that starts with nothing else never has anything else.
+    let has_work = locate_in_tile(group.x, own).y < size::len;
+    if has_work {
+        @unroll for (var i = 0u; i < ITEMS; i++) { items[i] = pair_at(own + i); }
+        // Odd-even transposition exchanges only neighbours, so it is stable.
+        @unroll for (var round = 0u; round < min(ITEMS, RUN); round++) {
+            @unroll for (var i = round % 2u; i + 1u < ITEMS; i += 2u) {
+                @if((i + 1u) % RUN != 0u) {
+                    let a = items[i];
+                    let b = items[i + 1u];
+                    items[i] = select(a, b, b.x < a.x);
+                    items[i + 1u] = select(b, a, b.x < a.x);
                 }
             }
-            workgroupBarrier();
         }
+        set_items(thread, items);
+    }
+    workgroupBarrier();
+
+    let longest = min(RUN, size::len - locate_in_tile(group.x, 0u).y);
+    for (var sorted = ITEMS; sorted < longest; sorted *= 2u) {
+        let before = own & (2u * sorted - 1u);
+        let start = own - before;
+        if has_work { items = merged(start, start + sorted, start + 2u * sorted, before); }
+        workgroupBarrier();
+        if has_work { set_items(thread, items); }
+        workgroupBarrier();
     }
 
-    for (var place = thread; place < TILE; place += THREADS) {
-        let at = locate(group.x * TILE + place);
-        if at.y < size::len { store_pair(at.x, at.y, tile[place]); }
+    @unroll for (var i = 0u; i < ITEMS; i++) {
+        let at = locate_in_tile(group.x, i * THREADS + thread);
+        if at.y < size::len { fused::store(at.x, at.y, pair_at(i * THREADS + thread)); }
     }
 }

@@ -119,7 +119,7 @@ fn one_sort_becomes_a_merge_for_each_doubling() {
         Graph::of(Op::Sort(Sort { rows, keep: 5000 }), &[(U32, 15_000)], U32, 15_000).algorithms(&targets()[0]);
     let [Algorithm::SortRuns { runs, .. }, merges @ ..] = &algorithms[..] else { panic!("{algorithms:?}") };
     assert!(
-        runs.run == 1024 && merges.len() == 3 && merges.iter().all(|it| matches!(it, Algorithm::MergeRuns(_))),
+        runs.run == 2048 && merges.len() == 2 && merges.iter().all(|it| matches!(it, Algorithm::MergeRuns { .. })),
         "{algorithms:?}"
     );
 }

@@ -75,10 +75,11 @@ impl Code {
     /// What `name` was before it was rounded to the half type `dtype`, if the open block did that. Storing it rounds it
     /// too.
     pub fn unrounded(&self, name: &Expr, dtype: DType) -> Expr {
-        let mut definitions = self.scopes.last().into_iter().flat_map(|scope| &scope.names);
+        let mut definitions =
+            self.scopes.last().filter(|_| dtype.size() == 2).into_iter().flat_map(|scope| &scope.names);
         let rounding =
             definitions.find(|(definition, named)| *named == name && *definition.kind() == Kind::Round(dtype));
-        rounding.filter(|_| dtype.size() == 2).map_or(name, |(definition, _)| &definition.operands()[0]).clone()
+        rounding.map_or(name, |(definition, _)| &definition.operands()[0]).clone()
     }
 
     pub fn variable(&mut self, hint: &'static str, start: Expr) -> Expr {

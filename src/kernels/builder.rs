@@ -66,6 +66,8 @@ pub struct Builder<'a> {
     pub(super) params: Vec<Param>,
     /// The slots of the parameters that the current function shares among equal ones.
     shared_params: FxHashMap<Param, usize>,
+    /// The limit and the number of each check of an index, which all its elements share.
+    pub(super) check_params: FxHashMap<Value, [Expr; 2]>,
 
     /// Whether neighbouring elements are about to be asked for, so that loads should take 16 bytes where they can.
     pub(super) loads_wide: bool,
@@ -102,6 +104,7 @@ impl<'a> Builder<'a> {
             // `hidden_zero` reads the first.
             params: vec![Param::Word(0)],
             shared_params: FxHashMap::default(),
+            check_params: FxHashMap::default(),
             loads_wide: false,
             alignment: 1,
             loads_ahead: false,
@@ -165,6 +168,11 @@ impl<'a> Builder<'a> {
     pub(super) fn when(&mut self, condition: Expr, write: impl FnOnce(&mut Self)) {
         let then = self.block(write);
         self.code.push(Statement::If { condition, then, otherwise: Block::new() });
+    }
+
+    pub(super) fn repeat_while(&mut self, condition: Expr, most_trips: usize, write: impl FnOnce(&mut Self)) {
+        let body = self.block(write);
+        self.code.push(Statement::While { condition, most_trips: most_trips as u64, body });
     }
 
     /// A function that takes a u32 in each of `axes`, which its callers guarantee, and then values of the types

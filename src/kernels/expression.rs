@@ -60,6 +60,14 @@ impl Builder<'_> {
         names
     }
 
+    /// [`Self::neighbours`] from a multiple of `count` on.
+    pub(super) fn aligned_neighbours(&mut self, value: Value, first: &Index, count: usize) -> Vec<Expr> {
+        self.alignment = count;
+        let names = self.neighbours(value, first, count);
+        self.alignment = 1;
+        names
+    }
+
     fn is_loaded(&self, value: Value) -> bool {
         match &self.item {
             Some(item) if self.program.region(value) >= item.region => false,
@@ -177,13 +185,17 @@ impl Builder<'_> {
 
     fn checked(&mut self, value: Value, check: &Check, at: &Index) -> Expr {
         let given = self.element(self.program.nodes[value].inputs[0], at);
-        let (limit, number) = (self.runtime_u32(check.limit), self.program.checks[&value]);
+        if !self.check_params.contains_key(&value) {
+            let params = [check.limit, self.program.checks[&value]].map(|number| self.runtime_u32(number));
+            self.check_params.insert(value, params);
+        }
+        let [limit, number] = self.check_params[&value].clone();
         let mut index = given.convert(Type::U32);
         if check.wraps && given.ty() == Type::I32 {
             index = index + given.less(Expr::literal(0, Type::I32)).select(&limit, 0);
         }
         self.reports_status = true;
-        Expr::call("checked", [index, given.convert(Type::U32), limit, self.runtime_u32(number)], Type::U32)
+        Expr::call("checked", [index, given.convert(Type::U32), limit, number], Type::U32)
     }
 
     /// Reads each piece that `at` could be in, at a position that is inside it, and selects the right one.

@@ -152,12 +152,16 @@ impl Builder<'_> {
         self.derived(expression, (0, divisor as i64 - 1))
     }
 
-    /// `index` moved into `range`, which it overlaps.
+    /// `index` where it is in `range`, which it overlaps, and some position in that range elsewhere.
     pub fn clamp(&mut self, index: &Index, range: Range<usize>) -> Index {
         let (low, high) = self.bounds(index);
         let (first, last) = (range.start as i64, range.end as i64 - 1);
         if low >= first && high <= last {
             return index.clone();
+        }
+        if let Some((runs, within)) = self.in_aligned_runs(index, range.start | range.end) {
+            let runs = self.clamp(&runs, range.start / self.alignment..range.end / self.alignment);
+            return &runs * self.alignment as i64 + &within;
         }
         let expression = Expr::call("clamp", [self.computed(index), self.stride(first), self.stride(last)], Type::U32);
         self.derived(expression, (low.max(first), high.min(last)))

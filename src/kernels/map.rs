@@ -5,7 +5,7 @@ use super::index::{flatten, span};
 use super::{Builder, Built, KernelGenerator};
 use crate::graph::Op;
 use crate::ir::{Builtin, Expr, Statement, Type};
-use crate::program::Group;
+use crate::program::{Group, StencilShape};
 use std::ops::Range;
 
 /// A unit is four elements, so that no word is shared between dispatches.
@@ -29,7 +29,7 @@ impl KernelGenerator for Map<'_> {
         let name = if group.outputs.iter().any(updates) { "update" } else { "map" };
         let own_words = group.outputs.iter().any(|output| !updates(output) && b.shares_words(*output));
         b.function("store".into(), std::slice::from_ref(&elements), &[], |b, at, _| {
-            b.store_outputs(group, &at[0], own_words);
+            b.store_outputs(&group.outputs, &at[0], own_words);
             None
         });
         let store = |at: Expr| Statement::Call(Expr::call("store", [at], Type::U32));
@@ -84,13 +84,13 @@ impl KernelGenerator for WideMap<'_> {
         }
         let whole = units.start..(elements.end / width).max(units.start + 1);
         b.function("store_all".into(), &[whole], &[], |b, unit, _| {
-            b.store_neighbours(group, &(&unit[0] * width as i64), width);
+            b.store_chunks(&group.outputs, &[&unit[0] * width as i64], width);
             None
         });
         let instructions = b.instructions() / width as u64;
         // The last unit may be short.
         b.function("store".into(), std::slice::from_ref(&elements), &[], |b, at, _| {
-            b.store_outputs(group, &at[0], true);
+            b.store_outputs(&group.outputs, &at[0], true);
             None
         });
         let (first, end) = (b.runtime_u32(units.start), b.runtime_u32(elements.end));
@@ -112,6 +112,50 @@ impl KernelGenerator for WideMap<'_> {
             workgroups: units.len().div_ceil(threads),
             work: elements.len() as u64 * (1 + instructions),
             iterations: cost.iterations,
+        })
+    }
+}
+
+/// A unit is the block of one thread. The last down the rows overlaps the one before it, and stores the same again.
+pub struct StencilMap<'a> {
+    pub group: &'a Group,
+    pub shape: StencilShape,
+}
+
+impl KernelGenerator for StencilMap<'_> {
+    fn units(&self) -> usize {
+        let StencilShape { rows, columns, height, width } = self.shape;
+        self.group.len / (rows * columns) * rows.div_ceil(height) * (columns / width)
+    }
+
+    fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
+        let (&Self { group, shape: StencilShape { rows, columns, height, width } }, threads) =
+            (self, b.profile.map_threads);
+        let sizes = [units.start, units.end, columns / width, rows.div_ceil(height), rows - height];
+        let [first, end, across, down, last_top] = sizes.map(|size| b.runtime_u32(size));
+        let cost = b.entry_point(threads, |b| {
+            let own = Expr::builtin(Builtin::Workgroup) * threads + Expr::builtin(Builtin::Thread);
+            let unit = b.code.snapshot("unit", first + own);
+            b.code.return_if(unit.at_least(end));
+            let band = b.code.snapshot("band", &unit / &across);
+            let axes = [
+                (&band / &down, group.len / (rows * columns)),
+                ((&band % &down * height).min(last_top), rows - height + 1),
+                (&unit % &across, columns / width),
+            ];
+            let [outer, top, chunk] = axes.map(|(axis, size)| {
+                let axis = b.code.name(axis);
+                b.variable(&axis, 0..size)
+            });
+            let corner = flatten(&[outer, top, &chunk * width as i64], &[rows, columns]);
+            let firsts = Vec::from_iter((0..height).map(|row| corner.clone() + (row * columns) as i64));
+            b.store_chunks(&group.outputs, &firsts, width);
+        });
+        b.finish(Launch {
+            label: format!("stencil map {}", group.len),
+            workgroups: units.len().div_ceil(threads),
+            work: units.len() as u64 * cost.instructions,
+            iterations: 0,
         })
     }
 }
@@ -158,9 +202,7 @@ impl KernelGenerator for TiledMap<'_> {
                 flatten(&axes, &shape[1..])
             });
             let places = Vec::from_iter(places);
-            // All loads come first: a compiler cannot move one past a store.
-            places.iter().for_each(|at| group.outputs.iter().for_each(|&output| drop(b.element(output, at))));
-            places.iter().for_each(|at| b.store_outputs(group, at, false));
+            b.store_chunks(&group.outputs, &places, 1);
         });
         b.finish(Launch {
             label: format!("tiled map {}", group.len),

@@ -79,7 +79,7 @@ impl<'a> StagedMatvec<'a> {
         let body = b.block(|b| {
             let position = b.code.snapshot("position", at.clone());
             let position = b.variable(&position, 0..norm.len);
-            b.store_outputs(norm, &position, false);
+            b.store_outputs(&norm.outputs, &position, false);
             b.code.assign(&at, &at + step);
         });
         b.code.push(Statement::While { condition: at.less(end), most_trips: len.div_ceil(self.threads) as u64, body });

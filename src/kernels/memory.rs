@@ -98,19 +98,12 @@ impl Builder<'_> {
         });
     }
 
-    /// Computes and writes element `at` of each output. With `own_words`, threads take whole words of them.
-    pub(super) fn store_outputs(&mut self, group: &Group, at: &Index, own_words: bool) {
-        let program = self.program;
-        let mut results = Vec::new();
-        for &output in &group.outputs {
-            let node = &program.nodes[output];
-            results.push(match &node.op {
-                Op::Update(place) => (self.element(node.inputs[1], at), Some(self.indexed(place, node.inputs[2], at))),
-                _ => (self.element(output, at), None),
-            });
-        }
+    /// Computes and writes element `at` of each of `outputs`. With `own_words`, threads take whole words of them.
+    pub(super) fn store_outputs(&mut self, outputs: &[Value], at: &Index, own_words: bool) {
         // All loads come first: a compiler cannot move one past a store.
-        for (&output, (x, elsewhere)) in group.outputs.iter().zip(results) {
+        let results = Vec::from_iter(outputs.iter().map(|&output| self.result(output, at)));
+        for (&output, (x, elsewhere)) in outputs.iter().zip(results) {
+            let x = self.code.unrounded(&x, self.program.ty(output).dtype);
             match elsewhere {
                 None if own_words && self.shares_words(output) => self.write_own_word(output, at, &x),
                 _ => self.write(output, elsewhere.as_ref().unwrap_or(at), &x),
@@ -118,13 +111,34 @@ impl Builder<'_> {
         }
     }
 
-    /// Computes `count` elements of each output from `first` on, a multiple of `count`, and writes up to 16 bytes at
-    /// once.
-    pub(super) fn store_neighbours(&mut self, group: &Group, first: &Index, count: usize) {
-        self.alignment = count;
-        let results = Vec::from_iter(group.outputs.iter().map(|&output| self.neighbours(output, first, count)));
-        self.alignment = 1;
-        for (&output, elements) in group.outputs.iter().zip(results) {
+    /// What is stored for element `at` of `output`, and where, if it is an update.
+    fn result(&mut self, output: Value, at: &Index) -> (Expr, Option<Index>) {
+        let node = &self.program.nodes[output];
+        match &node.op {
+            Op::Update(place) => (self.element(node.inputs[1], at), Some(self.indexed(place, node.inputs[2], at))),
+            _ => (self.element(output, at), None),
+        }
+    }
+
+    /// Computes `width` elements of each of `outputs` from each of `firsts` on, and only then writes them. A first is a
+    /// multiple of the width. An update needs a width of 1.
+    pub(super) fn store_chunks(&mut self, outputs: &[Value], firsts: &[Index], width: usize) {
+        for (first, &output) in firsts.iter().flat_map(|first| outputs.iter().map(move |output| (first, output))) {
+            if width == 1 {
+                self.result(output, first);
+            } else {
+                self.aligned_neighbours(output, first, width);
+            }
+        }
+        for first in firsts {
+            if width == 1 { self.store_outputs(outputs, first, false) } else { self.store_wide(outputs, first, width) }
+        }
+    }
+
+    /// Writes `count` elements of each of `outputs` from `first` on, up to 16 bytes at once.
+    fn store_wide(&mut self, outputs: &[Value], first: &Index, count: usize) {
+        for &output in outputs {
+            let elements = self.aligned_neighbours(output, first, count);
             let dtype = self.program.ty(output).dtype;
             let (size, bytes) = (dtype.size(), (count * dtype.size()).min(16));
             let bits = Vec::from_iter(elements.iter().map(|x| to_bits(&self.code.unrounded(x, dtype), dtype)));
@@ -164,7 +178,7 @@ impl Builder<'_> {
                 let result = b.code.name(results[0].part(number).rounded(b.program.ty(anchor).dtype));
                 b.provided.insert(anchor, result);
             }
-            b.store_outputs(group, &flatten(indices, inner), false);
+            b.store_outputs(&group.outputs, &flatten(indices, inner), false);
             None
         });
     }

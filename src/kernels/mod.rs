@@ -1,9 +1,9 @@
 //! Turns a fused group into a shader and its bindings.
 //!
 //! Elementwise work, reductions, running sums, FFTs and loops are generated whole, in the [`ir`](crate::ir). Products,
-//! attention, sorting and quantizing are written by hand, in `shaders/`. They reach their operands and results through
-//! small generated functions, which is where views and elementwise work are fused in. Nothing here chooses an
-//! algorithm.
+//! attention, sorting, histograms and quantizing are written by hand, in `shaders/`. They reach their operands and
+//! results through small generated functions, which is where views and elementwise work are fused in. Nothing here
+//! chooses an algorithm.
 
 mod attention;
 mod bindings;
@@ -12,6 +12,7 @@ mod chunks;
 mod expression;
 mod fft;
 mod gemm;
+mod histogram;
 mod index;
 mod lanes;
 mod loops;
@@ -26,6 +27,7 @@ mod quantize;
 mod ranges;
 mod reduce;
 mod segments;
+mod share;
 mod sort;
 mod staging;
 mod vecmat;
@@ -34,7 +36,7 @@ pub use builder::{Built, Context};
 pub use loops::{LoopKernel, Pace, Packed, Packs, Survey};
 
 use crate::graph::Op;
-use crate::program::{Algorithm, Core, Group, Matrices, Program, Schedule, Value};
+use crate::program::{Algorithm, Group, Matrices, Program, Schedule, Value};
 use builder::Builder;
 use std::ops::Range;
 
@@ -47,16 +49,13 @@ pub trait KernelGenerator {
 
 /// The generator for `group`.
 pub fn for_group<'a>(program: &'a Program, group: &'a Group, schedule: Schedule) -> Box<dyn KernelGenerator + 'a> {
-    let first = match &group.core {
-        Core::Map => {
-            return match schedule {
-                Schedule::TiledMap(shape) => Box::new(map::TiledMap { group, shape }),
-                Schedule::WideMap(width) => Box::new(map::WideMap { group, width }),
-                _ => Box::new(map::Map { group }),
-            };
-        }
-        Core::Reductions { stages, .. } => stages[0],
-        Core::Anchor { anchor, .. } => *anchor,
+    let Some(first) = group.first_kernel() else {
+        return match schedule {
+            Schedule::TiledMap(shape) => Box::new(map::TiledMap { group, shape }),
+            Schedule::StencilMap(shape) => Box::new(map::StencilMap { group, shape }),
+            Schedule::WideMap(width) => Box::new(map::WideMap { group, width }),
+            _ => Box::new(map::Map { group }),
+        };
     };
     let (node, all) = (&program.nodes[first], || Matrices::with_siblings(program, group));
     // Such a pass may have no input.
@@ -78,15 +77,20 @@ pub fn for_group<'a>(program: &'a Program, group: &'a Group, schedule: Schedule)
         (Algorithm::Gemm(tile, grouping), ..) => {
             Box::new(gemm::Gemm { matrices: Matrices::of(program, group), tile, grouping })
         }
-        (Algorithm::Reduce { runs, threads_per_run, joins_runs }, ..) => {
-            Box::new(reduce::Reduce { group, runs, threads_per_run, joins_runs })
+        (Algorithm::Reduce { runs, joins_runs }, _, Schedule::Reduce(shape)) => {
+            Box::new(reduce::Reduce { group, runs, shape, joins_runs })
         }
-        (Algorithm::Prefix { runs, only_last }, Op::Prefix(prefix), _) => {
-            Box::new(prefix::RunningTotals { group, kind: prefix.kind, runs, only_last, input })
+        (Algorithm::Prefix { runs, items, only_last }, Op::Prefix(prefix), _) => {
+            Box::new(prefix::RunningTotals { group, kind: prefix.kind, runs, items, only_last, inputs })
         }
         (Algorithm::RangeSums(rows), ..) => Box::new(ranges::RangeSums { group, rows, inputs }),
-        (Algorithm::SortRuns { runs, by_ranks }, ..) => Box::new(sort::SortRuns { group, runs, by_ranks, input }),
-        (Algorithm::MergeRuns(runs), ..) => Box::new(sort::MergeRuns { group, runs, input }),
+        (Algorithm::Histogram(shape), ..) => Box::new(histogram::Histogram { group, shape, inputs }),
+        (Algorithm::SortRuns { runs, by_ranks, only_positions }, ..) => {
+            Box::new(sort::SortRuns { group, runs, by_ranks, only_positions, input })
+        }
+        (Algorithm::MergeRuns { runs, only_positions }, ..) => {
+            Box::new(sort::MergeRuns { group, runs, only_positions, input })
+        }
         (Algorithm::Attention(shape), &Op::Attention(attention), _) => {
             Box::new(attention::Attend { group, attention, shape, inputs })
         }

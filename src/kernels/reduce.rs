@@ -7,25 +7,32 @@
 //! one run if runs are contiguous, and of neighbouring runs if not. Threads past the last run repeat it and store
 //! nothing, so that every thread reaches every barrier.
 //!
+//! A thread whose share of a run is short has no loop. What it has loaded or computed for one stage is then still in
+//! its registers for the next, so a softmax reads each element once, and takes one exponential of it.
+//!
 //! The runs of a long row can be joined in the same dispatch, in a fixed tree. At each fork, the first thread to arrive
 //! leaves its total in the scratch buffer and ends, and the second goes on with both. So none waits for another.
 
 use super::builder::Launch;
 use super::expression::constant;
 use super::index::Index;
+use super::share::{Chunk, Share};
 use super::{Builder, Built, KernelGenerator};
 use crate::graph::{DType, Op, Reduction, Rows};
 use crate::ir::routines::{Exchange, in_pairs};
-use crate::ir::{Builtin, Code, Expr, Statement, Type};
+use crate::ir::{Builtin, Code, Expr, Type};
 use crate::plan::Caps;
-use crate::program::{Core, Group, Runs, Value};
+use crate::program::{Core, Group, ReduceShape, Runs, Value};
 use std::ops::Range;
+
+/// The elements whose results a thread computes before it stores any. A compiler cannot move a load past a store.
+const STORED_TOGETHER: usize = 8;
 
 /// A unit is one run.
 pub struct Reduce<'a> {
     pub group: &'a Group,
     pub runs: Runs,
-    pub threads_per_run: usize,
+    pub shape: ReduceShape,
     pub joins_runs: bool,
 }
 
@@ -57,6 +64,20 @@ impl Stage {
         Expr::primitive(self.kind.prim(), self.dtype, [a, b])
     }
 
+    /// The total of some `terms` of one thread.
+    fn total_of(&self, terms: &[Expr]) -> Expr {
+        let tree =
+            |name: &'static str, terms: &[Expr]| in_pairs(terms, &|a, b| Expr::call(name, [a, b], terms[0].ty()));
+        let extreme = match self.kind {
+            Reduction::Max if self.dtype.is_float() => tree("max", terms),
+            Reduction::Min if self.dtype.is_float() => tree("min", terms),
+            _ => return in_pairs(terms, &|a, b| self.combine(a, b)),
+        };
+        // One test for NaN serves them all.
+        let magnitudes = Vec::from_iter(terms.iter().map(|term| Expr::call("magnitude", [term.clone()], Type::U32)));
+        Expr::call("unless_nan", [extreme, tree("max", &magnitudes)], Type::F32)
+    }
+
     /// Makes the result of stage `number` from each thread's `own` total.
     ///
     /// Stages take turns with two halves of the memory from `start` on, so one may begin while slower threads still
@@ -82,48 +103,43 @@ impl Stage {
     }
 }
 
-/// The elements of a run that one thread takes.
-struct Share {
-    first: Expr,
-    len: Expr,
-    step: usize,
-    most: usize,
-    unroll: usize,
-}
-
-impl Share {
-    /// Calls `write` for the positions of each trip of a loop: `unroll` at a time while that many are left, and then
-    /// one.
-    fn each(&self, code: &mut Code, write: impl Fn(&mut Code, &[Expr])) {
-        let at = code.variable("k", self.first.clone());
-        let mut left = self.most;
-        for count in [self.unroll, 1].into_iter().skip(usize::from(self.unroll == 1)) {
-            let positions = Vec::from_iter((0..count).map(|item| &at + item * self.step));
-            code.repeat_while(positions[count - 1].less(&self.len), left / count, |code| {
-                write(code, &positions);
-                code.assign(&at, &at + count * self.step);
-            });
-            left = count;
-        }
-    }
-}
-
 impl Reduce<'_> {
-    /// The position of element `k` of `run` in the input.
-    fn locate(&self, b: &mut Builder, run: &Index, k: &Index) -> Index {
+    /// The position of the first element of `run` in the input.
+    fn locate(&self, b: &mut Builder, run: &Index) -> Index {
         let Rows { len, inner, .. } = self.runs.rows;
         let (upper, column) = (b.quotient(run, inner), b.remainder(run, inner));
         let (outer, part) = (b.quotient(&upper, self.runs.per_row()), b.remainder(&upper, self.runs.per_row()));
-        let along = &outer * len as i64 + &(&part * self.runs.run as i64) + k;
+        let along = &outer * len as i64 + &(&part * self.runs.run as i64);
         &along * inner as i64 + &column
     }
 
-    /// The last run of a row may be short.
+    /// Combines the terms of `stage` in these `chunks` with the thread's `own` total.
+    fn add_terms(&self, b: &mut Builder, stage: &Stage, own: &Expr, chunks: &[Chunk]) {
+        let mut terms = vec![own.clone()];
+        for Chunk { first, exists } in chunks {
+            let elements = b.aligned_neighbours(stage.input, first, self.shape.width);
+            terms.extend(elements.into_iter().map(|term| match exists {
+                Some(exists) => b.code.name(exists.select(term, stage.identity())),
+                None => term,
+            }));
+        }
+        b.code.assign(own, stage.total_of(&terms));
+    }
+
+    /// Stores `values` for each element of `chunks`. A chunk that does not exist stores the last one again.
+    fn store(&self, b: &mut Builder, values: &[Value], chunks: &[Chunk]) {
+        let width = self.shape.width;
+        for together in chunks.chunks(STORED_TOGETHER / width) {
+            b.store_chunks(values, &Vec::from_iter(together.iter().map(|chunk| chunk.first.clone())), width);
+        }
+    }
+
+    /// The chunks of `run`. The last run of a row may be short.
     fn length(&self, b: &mut Builder, run: &Index) -> Expr {
         let upper = b.quotient(run, self.runs.rows.inner);
         let start = &b.remainder(&upper, self.runs.per_row()) * self.runs.run as i64;
         let length = (b.runtime_u32(self.runs.rows.len) - b.computed(&start)).min(b.runtime_u32(self.runs.run));
-        b.code.snapshot("len", length)
+        b.code.snapshot("len", length / self.shape.width)
     }
 
     /// Combines the total of `run` with those of the others of its row, and returns unless this thread ends up with
@@ -149,8 +165,9 @@ impl Reduce<'_> {
         code.snapshot("row", run / (&per_row * &inner) * &inner + run % &inner)
     }
 
-    fn exchange(&self, b: &mut Builder, threads: usize) -> Exchange {
-        let (members, is_contiguous) = (self.threads_per_run, self.runs.rows.inner == 1);
+    fn exchange(&self, b: &mut Builder) -> Exchange {
+        let (ReduceShape { threads, threads_per_run: members, .. }, is_contiguous) =
+            (self.shape, self.runs.rows.inner == 1);
         let lanes =
             b.caps.subgroup_size().filter(|_| is_contiguous && (2..=Caps::MAX_SUBGROUP_THREADS).contains(&members));
         let in_subgroups = |lanes| Expr::builtin(Builtin::Subgroup) * lanes + Expr::builtin(Builtin::Lane);
@@ -173,99 +190,46 @@ impl KernelGenerator for Reduce<'_> {
     }
 
     fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
-        let &Self { group, runs, threads_per_run, joins_runs } = self;
+        let &Self { group, runs, shape: shape @ ReduceShape { threads, threads_per_run, .. }, joins_runs } = self;
         let stages =
             if let Core::Reductions { stages, .. } = &group.core { stages.clone() } else { group.anchors().collect() };
-        let (axes, threads) = ([units.clone(), 0..runs.run], threads_per_run.max(Runs::REDUCE_THREADS));
         let stages = Vec::from_iter(stages.iter().map(|&stage| Stage::new(&mut b, stage)));
-        // The last stage loads the passing values with each term. They are stored once a trip has loaded all its terms,
-        // since a compiler cannot move a load past a store.
-        let passing = |number: usize| if number + 1 == stages.len() { &group.passing[..] } else { &[] };
-        for (number, stage) in stages.iter().enumerate() {
-            b.function(format!("load{number}"), &axes, &[], |b, at, _| {
-                let at = self.locate(b, &at[0], &at[1]);
-                let loaded = Vec::from_iter(
-                    [&stage.input].into_iter().chain(passing(number)).map(|&value| b.element(value, &at)),
-                );
-                Some(if let [term] = &loaded[..] {
-                    term.clone()
-                } else {
-                    Expr::array(&Vec::from_iter(loaded.iter().flat_map(Expr::to_words)))
-                })
-            });
-        }
-        let with_passing = Type::U32.array(1 + group.passing.len());
-        if !group.passing.is_empty() {
-            b.function("store_passing".into(), &axes, &[with_passing], |b, at, words| {
-                let at = self.locate(b, &at[0], &at[1]);
-                for (number, &value) in group.passing.iter().enumerate() {
-                    b.write(
-                        value,
-                        &at,
-                        &Expr::from_words(Type::of(b.program.ty(value).dtype), &[words[0].part(1 + number)]),
-                    );
-                }
-                None
-            });
-        }
-        let rows = &(0..group.len);
         let is_per_element = !joins_runs && group.len != runs.count();
-        let results = if joins_runs { std::slice::from_ref(rows) } else { &axes[..1 + usize::from(is_per_element)] };
-        b.function("store".into(), results, &[], |b, at, _| {
-            let at = if is_per_element { self.locate(b, &at[0], &at[1]) } else { at[0].clone() };
-            b.store_outputs(group, &at, false);
-            None
-        });
         b.needs_scratch = joins_runs;
 
-        let (instructions, runs_per_workgroup) = (b.instructions(), threads / threads_per_run);
-        let unroll =
-            (4 * b.profile.unroll_max_cost / instructions).min((runs.run / threads_per_run) as u64).clamp(1, 8);
+        let runs_per_workgroup = threads / threads_per_run;
         let cost = b.entry_point(threads, |b| {
-            let exchange @ Exchange { thread, member, .. } = &self.exchange(b, threads);
+            let exchange @ Exchange { thread, member, .. } = &self.exchange(b);
             let place = if runs.rows.inner == 1 { thread / threads_per_run } else { thread % runs_per_workgroup };
             let wanted = b.runtime_u32(units.start) + Expr::builtin(Builtin::Workgroup) * runs_per_workgroup + place;
             let (wanted, last) = (b.code.snapshot("wanted", wanted), b.runtime_u32(units.end - 1));
             let run = b.code.snapshot("run", wanted.min(last));
             let index = b.variable(&run, units.clone());
-            let (len, most) = (self.length(b, &index), runs.run.div_ceil(threads_per_run));
-            let share = Share { first: member.clone(), len, step: threads_per_run, most, unroll: 1 << unroll.ilog2() };
+            let (start, len) = (self.locate(b, &index), self.length(b, &index));
+            let share = Share::new(b, runs, shape, start, len, member);
 
-            let code = &mut b.code;
-            let memory = Stage::reserve(code, exchange, &stages);
+            let memory = Stage::reserve(&mut b.code, exchange, &stages);
             for (number, stage) in stages.iter().enumerate() {
-                let own = code.variable("own", stage.identity());
-                share.each(code, |code, positions| {
-                    let ty = if passing(number).is_empty() { own.ty() } else { with_passing };
-                    let load = |k: &Expr| Expr::call(format!("load{number}"), [run.clone(), k.clone()], ty);
-                    let mut terms = Vec::from_iter(positions.iter().map(|k| code.snapshot("x", load(k))));
-                    for (k, term) in positions.iter().zip(&mut terms).filter(|_| ty == with_passing) {
-                        code.push(Statement::Call(Expr::call(
-                            "store_passing",
-                            [run.clone(), k.clone(), term.clone()],
-                            Type::U32,
-                        )));
-                        *term = Expr::from_words(own.ty(), &[term.part(0)]);
-                    }
-                    for pair in terms.chunks(2) {
-                        code.assign(&own, stage.combine(own.clone(), in_pairs(pair, &|a, b| stage.combine(a, b))));
-                    }
+                let (own, is_last) = (b.code.variable("own", stage.identity()), number + 1 == stages.len());
+                share.each(b, |b, chunks| {
+                    self.add_terms(b, stage, &own, chunks);
+                    self.store(b, if is_last { &group.passing } else { &[] }, chunks);
                 });
-                stage.finish(code, exchange, own, memory, number, number + 1 == stages.len() && !is_per_element);
+                stage.finish(&mut b.code, exchange, own, memory, number, is_last && !is_per_element);
             }
-            code.return_if(wanted.differs_from(&run));
-            let store = |at: &[&Expr]| Statement::Call(Expr::call("store", at.iter().copied().cloned(), Type::U32));
+            b.code.return_if(wanted.differs_from(&run));
             if is_per_element {
-                return share.each(code, |code, positions| positions.iter().for_each(|k| code.push(store(&[&run, k]))));
+                return share.each(b, |b, chunks| self.store(b, &group.outputs, chunks));
             }
-            code.return_if(member.differs_from(0));
-            let result = if joins_runs { self.join_runs(b, &stages[0], &run) } else { run };
-            b.code.push(store(&[&result]));
+            b.code.return_if(member.differs_from(0));
+            let row = joins_runs.then(|| self.join_runs(b, &stages[0], &run));
+            let at = row.map_or(index, |row| b.variable(&row, 0..group.len));
+            b.store_outputs(&group.outputs, &at, false);
         });
         b.finish(Launch {
             label: format!("reduce {}x{}", runs.count(), runs.run),
             workgroups: units.len().div_ceil(runs_per_workgroup),
-            work: (units.len() * runs.run) as u64 * instructions,
+            work: (units.len() * threads_per_run) as u64 * cost.instructions,
             iterations: cost.iterations,
         })
     }

@@ -31,9 +31,10 @@ impl Array {
     /// Adds `values` where [`take`](Array::take) would read. Values for one position all count, and are added in the
     /// same order on every run.
     ///
-    /// `values` broadcasts to the shape that `take` would give. It costs a sort of the indices and a pass over
-    /// the values. If they are much fewer than this array's elements, it is in place under the same conditions as
-    /// [`update`](Array::update).
+    /// `values` broadcasts to the shape that `take` would give. It costs a sort of the indices and a pass over the
+    /// values. A histogram needs no sort: that is when this array is a vector of up to some ten thousand elements, and
+    /// the values are integers or one number. If the values are much fewer than this array's elements, it is in place
+    /// under the same conditions as [`update`](Array::update).
     ///
     /// ```
     /// # let gpu = lazuli::Device::new()?;

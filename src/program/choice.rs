@@ -18,25 +18,34 @@ pub enum Algorithm {
     /// Combines each run into one element. If it `joins_runs`, it goes on to combine those of each row.
     Reduce {
         runs: Runs,
-        threads_per_run: usize,
         joins_runs: bool,
     },
-    /// Running totals that start again at each run, or `only_last` of each. A run is shared by the threads of a
-    /// workgroup if it is contiguous, and otherwise has one thread.
+    /// `x, totals?, ends?`: running totals, or `only_last` of each run by itself. If a row has several runs, they go on
+    /// from its `ends`, which are the running totals of those `totals`. A run is shared by the threads of a workgroup if
+    /// it is contiguous, and otherwise has one thread. A thread loads so many `items` at a time.
     Prefix {
         runs: Runs,
+        items: usize,
         only_last: bool,
     },
     /// `starts, ends, terms, blocks...`: for each of these rows, the sums of the terms from each start to its end. The
     /// first blocks are the sums of each [`Runs::BLOCK`] terms, and further ones those of as many blocks before.
     RangeSums(Rows),
-    /// Gives a pair of u32 for each key, the key and its position in the row, with each run of pairs in order.
+    /// `places, integers?`: for each run of the places, how often each occurs or the sum of its integers, as
+    /// `[runs, places]`.
+    Histogram(HistogramShape),
+    /// Gives a pair of u32 for each key, the key and its position in the row, with each run of pairs in order. Or it
+    /// gives `only_positions`.
     SortRuns {
         runs: Runs,
         by_ranks: bool,
+        only_positions: bool,
     },
     /// Merges each two neighbouring runs of such pairs.
-    MergeRuns(Runs),
+    MergeRuns {
+        runs: Runs,
+        only_positions: bool,
+    },
     /// A few contiguous vectors times the rows of contiguous weights. If it is staged, it may multiply in `integers`.
     Matvec {
         integers: bool,
@@ -121,20 +130,20 @@ pub struct Runs {
 }
 
 impl Runs {
-    /// The longest run that a workgroup can sort or sum.
-    pub const TILE: usize = 1024;
+    /// The longest run that a workgroup sorts. Its pairs fill the least workgroup memory that an adapter may have.
+    pub const SORT_TILE: usize = 2048;
     /// The terms of a range that are summed beforehand, so that no thread has many to add.
     pub const BLOCK: usize = 32;
-    /// Threads in a workgroup that reduces, unless one run has more.
-    pub const REDUCE_THREADS: usize = 256;
+    /// Threads in a workgroup that makes running totals.
+    pub const PREFIX_THREADS: usize = 256;
 
     pub fn whole(rows: Rows) -> Self {
         Self { rows, run: rows.len }
     }
 
-    /// Contiguous rows, cut into runs that are a power of two and fit in a tile.
-    pub fn tiled(outer: usize, len: usize) -> Self {
-        Self { rows: Rows::new(outer, len, 1), run: len.next_power_of_two().min(Self::TILE) }
+    /// Contiguous rows, cut into runs that are a power of two, and at most `longest`.
+    pub fn tiled(outer: usize, len: usize, longest: usize) -> Self {
+        Self { rows: Rows::new(outer, len, 1), run: len.next_power_of_two().min(longest) }
     }
 
     pub fn per_row(self) -> usize {
@@ -145,6 +154,17 @@ impl Runs {
     pub fn count(self) -> usize {
         self.rows.outer * self.per_row() * self.rows.inner
     }
+}
+
+/// A workgroup takes one run of the values, and counts those that go to one slab of the places.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct HistogramShape {
+    pub runs: Runs,
+    pub places: usize,
+    pub slab: usize,
+    /// The counters of one place. Neighbouring threads use different ones, so that they seldom wait for each other.
+    pub copies: usize,
+    pub threads: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -44,6 +44,15 @@ impl Group {
         let anchors = if let Core::Anchor { anchor, paired } = self.core { [Some(anchor), paired] } else { [None; 2] };
         anchors.into_iter().flatten()
     }
+
+    /// The node whose algorithm is that of its kernel, unless it is only elementwise work.
+    pub fn first_kernel(&self) -> Option<Value> {
+        match &self.core {
+            Core::Map => None,
+            Core::Reductions { stages, .. } => Some(stages[0]),
+            Core::Anchor { anchor, .. } => Some(*anchor),
+        }
+    }
 }
 
 /// The products of one group: by one matrix, or by a pair of the same shape.

@@ -8,12 +8,15 @@ mod loops;
 mod schedule;
 
 pub use choice::{
-    After, Algorithm, AttentionMethod, AttentionShape, Before, Beside, Choice, Contract, Read, Runs, Tile,
+    After, Algorithm, AttentionMethod, AttentionShape, Before, Beside, Choice, Contract, HistogramShape, Read, Runs,
+    Tile,
 };
 pub use fft::{FftMethod, FftPass, FftSink, FftSource};
 pub use group::{Core, Group, Matrices};
 pub use loops::{Body, LoopSchedule, Mapping, Method, Placement, Share, Stage};
-pub use schedule::{BatchShape, Schedule, StagedShape, VecmatShape, can_sum_apart, chunk_values};
+pub use schedule::{
+    BatchShape, ReduceShape, Schedule, StagedShape, StencilShape, VecmatShape, can_sum_apart, chunk_values,
+};
 
 use crate::graph::{Inputs, Layout, Op, Shift, Type};
 use rustc_hash::FxHashMap;

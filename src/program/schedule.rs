@@ -1,4 +1,4 @@
-//! How a group's work is shared among threads. For matvecs that depends on what was fused, so it is chosen last.
+//! How a group's work is shared among threads. That often depends on what was fused, so it is chosen last.
 
 use crate::graph::Matmul;
 use crate::plan::{Caps, MatvecShape};
@@ -12,6 +12,8 @@ pub enum Schedule {
     WideMap(usize),
     /// Elementwise work on `[outer, rows, middle, columns]`, where an input is contiguous along the rows.
     TiledMap([usize; 4]),
+    StencilMap(StencilShape),
+    Reduce(ReduceShape),
     /// A workgroup's `threads` all lie along the rows, and it takes that many `vectors` at a time.
     Matvec {
         threads: usize,
@@ -26,6 +28,32 @@ pub enum Schedule {
     },
     BatchMatvec(BatchShape),
     Vecmat(VecmatShape),
+}
+
+/// Elementwise work on `[outer, rows, columns]` that reads overlapping windows. A thread takes a block of `height` rows
+/// and `width` columns, and loads only once what their windows share.
+#[derive(Clone, Copy)]
+pub struct StencilShape {
+    pub rows: usize,
+    pub columns: usize,
+    /// At most `rows`.
+    pub height: usize,
+    /// It divides `columns`.
+    pub width: usize,
+}
+
+/// How the threads that share a run take its elements.
+#[derive(Clone, Copy)]
+pub struct ReduceShape {
+    /// Those of a workgroup, which takes as many runs as it has threads for.
+    pub threads: usize,
+    pub threads_per_run: usize,
+    /// The elements of a chunk. They are consecutive, and every run is whole chunks.
+    pub width: usize,
+    /// The chunks that a thread has in flight at once.
+    pub chunks: usize,
+    /// If those are all of its share, so that it keeps them in registers: how many are sure to be inside the run.
+    pub resident: Option<usize>,
 }
 
 #[derive(Clone, Copy)]

@@ -38,5 +38,6 @@ files! {
     lanes
     matvec matvec_batch matvec_staged vecmat
     quantize
-    sort_merge sort_ranks sort_runs sort_tiles
+    histogram
+    sort_merge sort_pairs sort_ranks sort_runs sort_tiles
 }

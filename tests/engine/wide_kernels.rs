@@ -1,9 +1,9 @@
-//! The kernels that only large arrays get: wide and tiled maps, running totals of columns, joined reductions, and
-//! top-k.
+//! The kernels that only large arrays get: wide, stencil and tiled maps, running totals in large tiles and of columns, resident
+//! and joined reductions, histograms, merge sorts and top-k.
 
 use crate::common::host::rounded;
 use crate::common::*;
-use lazuli::{Array, DType, Device, KeepDims, Options};
+use lazuli::{Array, Conv, DType, Device, KeepDims, Options};
 
 /// Small whole numbers without a short period.
 fn number(position: usize) -> f64 {
@@ -48,6 +48,34 @@ fn wide_maps_are_right_in_each_dtype_whether_or_not_rows_are_aligned() {
 }
 
 #[test]
+fn padding_several_axes_is_one_wide_map() {
+    for (gpu, channels) in devices().iter().flat_map(|gpu| [(gpu, 24), (gpu, 25)]) {
+        let x = numbers(gpu, &[110, 14, 15, channels], DType::F16);
+        let y = x.pad(1, 1, 2, -1).pad(2, 2, 1, -1);
+        assert_eq!(gpu.plan([&y]).unwrap().dispatches(), 1);
+        assert_all(&y, |i| {
+            let (image, row, column) = (i / channels / (17 * 18), i / channels / 18 % 17, i / channels % 18);
+            let is_inside = (1..15).contains(&row) && (2..17).contains(&column);
+            if is_inside { number(((image * 14 + row - 1) * 15 + column - 2) * channels + i % channels) } else { -1.0 }
+        });
+    }
+}
+
+#[test]
+fn a_thread_of_a_stencil_takes_several_rows() {
+    for (gpu, dtype) in devices().iter().flat_map(|gpu| [(gpu, DType::F32), (gpu, DType::F16)]) {
+        let [images, rows, columns] = [400, 35, 40];
+        let (x, weights) = (numbers(gpu, &[images, rows + 3, columns], dtype), numbers(gpu, &[columns, 4, 1], dtype));
+        let y = x.conv1d(&weights, &Conv::new().groups(columns));
+        assert!(gpu.plan([&y]).unwrap().to_string().contains("stencil map"));
+        assert_all(&y, |i| {
+            let first = i + i / (rows * columns) * 3 * columns;
+            (0..4).map(|tap| number(first + tap * columns) * number(i % columns * 4 + tap)).sum()
+        });
+    }
+}
+
+#[test]
 fn transposes_are_tiled() {
     for gpu in devices() {
         for dtype in [DType::F32, DType::BF16] {
@@ -63,7 +91,7 @@ fn transposes_are_tiled() {
 #[test]
 fn running_totals_of_every_kind_along_long_and_short_columns() {
     for gpu in devices() {
-        for [outer, len, inner] in [[2, 9001, 31], [1, 13, 41_000], [3, 5000, 1], [2, 1500, 3]] {
+        for [outer, len, inner] in [[2, 9001, 31], [1, 13, 41_000], [3, 5000, 1], [2, 1500, 3], [2, 3000, 1]] {
             let x = numbers(&gpu, &[outer, len, inner], DType::F32);
             let running = |term: &dyn Fn(usize) -> f64, combine: fn(f64, f64) -> f64| {
                 let mut totals = Vec::<f64>::new();
@@ -95,9 +123,65 @@ fn running_totals_of_every_kind_along_long_and_short_columns() {
 }
 
 #[test]
+fn running_sums_of_many_rows_take_one_pass_whatever_their_length() {
+    for gpu in devices() {
+        for [rows, len] in [[180_001, 3], [5301, 100], [175, 3001], [140, 9000]] {
+            let sums = numbers(&gpu, &[rows, len], DType::F32).cumsum(1);
+            assert_eq!(gpu.plan([&sums]).unwrap().dispatches(), 1);
+            let running = (0..rows * len).scan(0.0, |total, i| {
+                *total = number(i) + if i % len == 0 { 0.0 } else { *total };
+                Some(*total)
+            });
+            assert_exact(&format!("{sums:?}"), &values(&sums), &Vec::from_iter(running));
+        }
+    }
+}
+
+#[test]
+fn stages_of_a_reduction_agree_whether_rows_are_resident_wide_or_neither() {
+    let cases = [
+        ([3001, 179], DType::F32),
+        ([5301, 100], DType::BF16),
+        ([70_001, 8], DType::U8),
+        ([461, 1160], DType::F16),
+        ([133, 10_355], DType::F32),
+        ([133, 33_000], DType::F16),
+    ];
+    for (gpu, ([rows, len], dtype)) in devices().iter().flat_map(|gpu| cases.map(|case| (gpu, case))) {
+        let (x, gain) = (numbers(gpu, &[rows, len], dtype), numbers(gpu, &[len], dtype));
+        let below = || x.max(KeepDims(1)).astype(DType::I32) - x.astype(DType::I32);
+        let y = ((below().sum(KeepDims(1)) + below()) % 100 + gain.astype(DType::I32)).astype(dtype);
+        assert_eq!(gpu.plan([&y]).unwrap().dispatches(), 1);
+        let row = |row: usize| (row * len..(row + 1) * len).map(number);
+        let largest = Vec::from_iter((0..rows).map(|number| row(number).fold(0.0, f64::max)));
+        let totals = Vec::from_iter((0..rows).map(|number| row(number).map(|x| largest[number] - x).sum::<f64>()));
+        assert_all(&y, |i| (totals[i / len] + largest[i / len] - number(i)) % 100.0 + number(i % len));
+        let (total, below) = (below().sum(1), below());
+        gpu.eval([&below, &total]).unwrap();
+        assert_all(&below, |i| largest[i / len] - number(i));
+        assert_all(&total, |i| totals[i]);
+
+        // One NaN in every other row, at each place in turn.
+        let (row, column) = (gpu.arange(rows).expand_dims(1), gpu.arange(len));
+        let marked = ((&row * 97 % len).equal(column) & (row % 2).equal(0)).select(f32::NAN, x.astype(DType::F32));
+        assert_all(&marked.max(1), |i| if i % 2 == 0 { f64::NAN } else { largest[i] });
+    }
+}
+
+#[test]
+fn long_columns_get_large_workgroups() {
+    for gpu in devices() {
+        for [len, inner] in [[8000, 67], [200_000, 23]] {
+            let sums = numbers(&gpu, &[len, inner], DType::I32).sum(0);
+            assert_all(&sums, |column| (0..len).map(|row| number(row * inner + column)).sum());
+        }
+    }
+}
+
+#[test]
 fn a_long_reduction_is_one_dispatch_that_also_stores_what_it_reads() {
     for gpu in devices() {
-        for [outer, len, inner] in [[1, 100_003, 1], [3, 20_001, 1], [2, 9000, 5]] {
+        for [outer, len, inner] in [[1, 100_003, 1], [1, 600_004, 1], [3, 20_001, 1], [2, 9000, 5]] {
             let x = numbers(&gpu, &[outer, len, inner], DType::F32);
             let doubled = &x * 2;
             let total = doubled.sum(KeepDims(1)) + 1;
@@ -130,6 +214,42 @@ fn scatter_add_sums_segments_of_any_length() {
                 want[(i / (count * inner) * places + place(i / inner % count)) * inner + i % inner] += number(i);
             }
             assert_all(&sums, |i| want[i]);
+        }
+    }
+}
+
+#[test]
+fn counts_and_sums_of_integers_need_no_sort() {
+    for gpu in devices() {
+        for [count, places] in [[5, 3], [70_001, 2], [50_000, 1225], [90_000, 20_001]] {
+            let place = |i: usize| if i.is_multiple_of(3) { places - 1 } else { i * i % 49_999 * 2 % places };
+            let indices = gpu.array(&Vec::from_iter((0..count).map(|i| place(i) as i32)), [count]);
+            let check = |dtype: DType, terms: Array, term: &dyn Fn(usize) -> f64| {
+                let mut sums = numbers(&gpu, &[places], dtype);
+                sums.scatter_add(&indices, &terms, 0);
+                assert!(gpu.plan([&sums]).unwrap().to_string().contains("histogram"));
+                let mut want = Vec::from_iter((0..places).map(number));
+                (0..count).for_each(|i| want[place(i)] += term(i));
+                assert_all(&sums, |i| rounded(want[i], dtype));
+            };
+            check(DType::I32, numbers(&gpu, &[count], DType::I32) - 7, &|i| number(i) - 7.0);
+            check(DType::U8, numbers(&gpu, &[count], DType::U8), &number);
+            check(DType::F16, gpu.scalar(0.5f32).astype(DType::F16), &|_| 0.5);
+            check(DType::F32, gpu.scalar(f32::INFINITY), &|_| f64::INFINITY);
+        }
+    }
+}
+
+#[test]
+fn merge_sorts_are_stable_at_any_length() {
+    for gpu in devices() {
+        for [rows, len] in [[30_001, 3], [27_001, 20], [700, 129], [3, 2049], [131, 4097], [2, 40_961]] {
+            // Many ties, also with the padding, and in the second half of a row only smaller keys than in the first.
+            let key = |i: usize| u32::MAX - number(i) as u32 * (i % 89) as u32 - 2000 * (2 * (i % len) / len) as u32;
+            let order = gpu.from_vec((0..rows * len).map(key).collect(), [rows, len]).argsort(1);
+            let mut want = Vec::from_iter(0..rows * len);
+            want.chunks_mut(len).for_each(|row| row.sort_by_key(|&i| key(i)));
+            assert_all(&order, |i| (want[i] % len) as f64);
         }
     }
 }

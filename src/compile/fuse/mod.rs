@@ -226,7 +226,10 @@ impl Fuser<'_> {
         // Work for a whole row is hoisted by the shader compiler, and conversions are cheaper than their results.
         let is_light = matches!(op, Op::Cast | Op::Dequantize(_));
         let reads: u64 = uses.iter().filter(|used| !matches!(used.path, Path::Row(_))).map(|used| used.reads).sum();
-        let is_cheap = is_light || reads.saturating_sub(ty.len as u64) * cost as u64 <= self.target.profile.free_work;
+        // Up to half as much work again, as padding asks for, costs less than storing and loading the results.
+        let is_cheap = is_light
+            || 2 * reads <= 3 * ty.len as u64
+            || reads.saturating_sub(ty.len as u64) * cost as u64 <= self.target.profile.free_work;
         let is_local = ty.len <= TINY || uses.iter().all(|used| used.group == first.group);
         is_cheap
             && is_local
@@ -268,15 +271,13 @@ impl Fuser<'_> {
     /// results.
     fn is_passing(&self, value: Value, group: usize, own: &[&Use]) -> bool {
         let (Node { op, ty, .. }, group) = (&self.program.nodes[value], &self.groups[group].group);
-        let reduction =
-            if let Core::Reductions { stages, .. } = &group.core { Some(stages[0]) } else { group.anchors().next() };
         let reads_all = |reduction: Value| {
             let node = &self.program.nodes[reduction];
             read_of(node, 0) == Some(Read::InStep) && self.program.ty(node.inputs[0]).len == ty.len
         };
         op.pointwise_cost().is_some()
             && ty.len != group.len
-            && reduction.is_some_and(reads_all)
+            && group.first_kernel().is_some_and(reads_all)
             && own.iter().all(|used| used.path == Path::Same)
     }
 

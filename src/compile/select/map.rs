@@ -1,47 +1,53 @@
 //! How the elements of a large map are dealt to its threads, which depends on how it reads its inputs.
 
-use crate::graph::{Layout, Op};
+use super::workload::Workload;
+use crate::graph::Layout;
 use crate::plan::Target;
-use crate::program::{Group, Program, Schedule};
-use rustc_hash::FxHashSet;
+use crate::program::{Group, Program, Schedule, StencilShape};
+use std::collections::BTreeSet;
 
 /// A shorter axis fills too little of a tile, and its elements are near each other anyway.
 const MIN_TILED_AXIS: usize = 16;
+/// Work whose views read each element of an array this many times is a stencil.
+const MIN_OVERLAP: usize = 2;
+/// The elements of a stencil that one thread takes.
+const STENCIL_BLOCK: usize = 16;
 
 pub fn schedule(program: &Program, Target { caps, profile, .. }: &Target, group: &Group) -> Schedule {
-    if group.len < profile.map_many_elements
-        || group.outputs.iter().any(|&output| matches!(program.nodes[output].op, Op::Update(_)))
-    {
+    if group.len < profile.map_many_elements {
         return Schedule::AsChosen;
     }
-    let (mut pending, mut seen) = (group.outputs.clone(), FxHashSet::default());
-    let (mut cost, mut transposed, mut narrowest, mut needs_windows) = (0, None, 4, false);
-    while let Some(value) = pending.pop() {
-        let node = &program.nodes[value];
-        if !seen.insert(value) {
-            continue;
-        }
-        if program.stored[value] {
-            needs_windows |= node.ty.bytes() > caps.max_binding_bytes;
-            narrowest = narrowest.min(if node.ty.len >= group.len { node.ty.dtype.size() } else { 4 });
-            if !group.outputs.contains(&value) {
-                continue;
-            }
-        }
-        if let (Op::View(layout), true) = (&node.op, node.ty.len == group.len) {
-            transposed = transposed.or(transposed_shape(layout));
-        }
-        cost += node.op.pointwise_cost().unwrap_or(0) as u64;
-        pending.extend(&node.inputs);
-    }
+    let work = Workload::of(program, caps, group, group.len);
     let has_own_words =
         group.outputs.iter().all(|&output| program.ty(output).dtype.size() >= if caps.int16 { 2 } else { 4 });
-    match transposed {
-        _ if needs_windows || cost > profile.unroll_max_cost => Schedule::AsChosen,
+    match work.views.iter().find_map(|layout| transposed_shape(layout)) {
+        _ if work.updates || work.needs_windows || work.cost > profile.unroll_max_cost => Schedule::AsChosen,
         Some(shape) if has_own_words => Schedule::TiledMap(shape),
         Some(_) => Schedule::AsChosen,
-        None => Schedule::WideMap(if narrowest < 4 { 8 } else { 4 }),
+        None => stencil_shape(&work, group.len).map_or(Schedule::WideMap(work.width()), Schedule::StencilMap),
     }
+}
+
+/// Whether `view` is one of several `views` that differ only in their offsets, and overlap as the taps of a window do.
+fn is_tap(view: &Layout, views: &[&Layout]) -> bool {
+    let offsets = BTreeSet::from_iter(views.iter().filter(|other| other.axes == view.axes).map(|other| other.offset));
+    let ((below, above), spread) = (view.reach(), offsets.last().unwrap_or(&0) - offsets.first().unwrap_or(&0));
+    let is_broadcast = view.axes.iter().any(|axis| axis.1 == 0);
+    !is_broadcast && offsets.len() * view.len() >= MIN_OVERLAP * (below + above + spread)
+}
+
+/// The two innermost axes that the views of `work` have among them, if it is a stencil whose rows can be loaded wide.
+fn stencil_shape(work: &Workload, len: usize) -> Option<StencilShape> {
+    work.views.iter().find(|view| is_tap(view, &work.views))?;
+    let mut spans = BTreeSet::from([len]);
+    for view in &work.views {
+        let axes = view.collapsed().axes;
+        spans.extend((0..axes.len()).map(|first| axes[first..].iter().map(|axis| axis.0).product::<usize>()));
+    }
+    let (columns, both, width) = (spans.pop_first()?, spans.pop_first()?, work.width());
+    let (rows, height) = (both / columns, STENCIL_BLOCK / width);
+    let fits = both.is_multiple_of(columns) && columns.is_multiple_of(width) && rows >= height;
+    fits.then_some(StencilShape { rows, columns, height, width })
 }
 
 /// The shape of a view as `[outer, rows, middle, columns]`, if its rows are contiguous in memory and its columns not.

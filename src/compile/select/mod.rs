@@ -2,11 +2,12 @@
 //!
 //! [`select`] rewrites a program so that each node is either elementwise work, or has a [`Choice`] of kernel with its
 //! contract. An operation that takes several kernels becomes several nodes. After fusion, [`schedule`] shares out the
-//! work of each map and matvec, which depends on what was fused with it.
+//! work of each map, reduction and matvec, which depends on what was fused with it.
 
 mod attention;
 mod fft;
 mod gemm;
+mod histogram;
 mod loops;
 mod map;
 mod matmul;
@@ -17,11 +18,12 @@ mod scatter;
 mod shaped;
 mod sort;
 mod vecmat;
+mod workload;
 
 use super::builder::Builder;
 use crate::graph::{Op, Type};
 use crate::plan::Target;
-use crate::program::{After, Algorithm, Choice, Contract, Core, Group, Matrices, Node, Program, Read, Schedule, Value};
+use crate::program::{After, Algorithm, Choice, Contract, Group, Matrices, Node, Program, Read, Schedule, Value};
 
 struct Selector<'a> {
     target: &'a Target,
@@ -59,11 +61,12 @@ pub fn select(meaning: Program, target: &Target) -> Program {
 /// How the work of `group` is shared among threads.
 pub fn schedule(program: &Program, target: &Target, group: &Group) -> Schedule {
     let all = || Matrices::with_siblings(program, group);
-    match group.anchors().next().and_then(|anchor| program.algorithm(anchor)) {
+    match group.first_kernel().and_then(|first| program.algorithm(first)) {
+        Some(Algorithm::Reduce { runs, joins_runs }) => reduce::schedule(program, target, group, runs, joins_runs),
         Some(Algorithm::Matvec { .. }) => matvec::schedule(program, target, &all()),
         Some(Algorithm::BatchMatvec(_)) => matvec::schedule_batch(target, &all()[0]),
         Some(Algorithm::Vecmat { parts }) => vecmat::schedule(target, &all(), parts),
-        None if matches!(group.core, Core::Map) => map::schedule(program, target, group),
+        None => map::schedule(program, target, group),
         _ => Schedule::AsChosen,
     }
 }

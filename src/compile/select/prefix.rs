@@ -1,16 +1,22 @@
 //! Running totals.
 //!
-//! No workgroup may wait for another, so a long row takes three dispatches: the total of each run, the running totals
-//! of those, and then those within each run, which start from the runs before. The input is read twice.
+//! No workgroup may wait for another, so a few long rows take three dispatches: the total of each run, the running
+//! totals of those, and then those within each run, which start from the runs before. The input is read twice.
 
 use super::Selector;
 use super::shaped::Shaped;
-use crate::graph::Prim::{And, Equal, Less, Maximum, Or, Select, ShiftRight, Subtract};
 use crate::graph::{Op, Reduce, Reduction, Rows, Type};
 use crate::program::{Algorithm, Choice, Contract, Read, Runs, Value};
 
 /// The least and the most that one thread takes of a column, unless that is all of it.
 const COLUMN_RUNS: [usize; 2] = [32, 4096];
+/// The elements of a column that a thread loads before it stores any.
+const COLUMN_ITEMS: usize = 8;
+/// The consecutive elements that a thread takes of a small array, and of a large one.
+const ROW_ITEMS: [usize; 2] = [4, 8];
+/// The most tiles that a workgroup takes one after another, and how many take less time than two more dispatches.
+const MAX_TILES: usize = 32;
+const FEW_TILES: usize = 4;
 
 impl Selector<'_> {
     pub(super) fn prefix(&mut self, Reduce { kind, rows }: Reduce, input: Value) -> Value {
@@ -24,10 +30,17 @@ impl Selector<'_> {
         self.move_axis(&totals.reshaped(&along_last.shape), 2, 1).value
     }
 
-    fn runs_of(&self, rows @ Rows { outer, len, inner }: Rows) -> Runs {
-        if inner == 1 {
-            return Runs::tiled(outer, len);
-        }
+    /// The runs of contiguous rows, and the items of a thread.
+    fn runs_of_rows(&self, Rows { outer, len, .. }: Rows) -> (Runs, usize) {
+        let profile = &self.target.profile;
+        let items = ROW_ITEMS[usize::from(outer * len >= profile.map_many_elements)];
+        // Cutting a row costs two more dispatches and a further pass, so it is done only to occupy the GPU.
+        let tile = items * Runs::PREFIX_THREADS;
+        let is_whole = len <= tile * if outer >= profile.cores { MAX_TILES } else { FEW_TILES };
+        (Runs::tiled(outer, len, if is_whole { MAX_TILES * tile } else { tile }), items)
+    }
+
+    fn runs_of_columns(&self, rows @ Rows { outer, len, inner }: Rows) -> Runs {
         // Cutting a column costs a further pass, so it is done only to occupy the GPU.
         let (threads, [least, most]) = (self.target.profile.resident_threads(), COLUMN_RUNS);
         let fills_gpu = outer * inner >= threads / 8;
@@ -40,44 +53,24 @@ impl Selector<'_> {
     /// Along the middle one of the three axes of `x`.
     fn running_totals(&mut self, kind: Reduction, x: &Shaped) -> Shaped {
         let (rows @ Rows { outer, len, inner }, ty) = (Rows::along(&x.shape, 1), self.out.ty(x.value));
-        let runs = self.runs_of(rows);
-        let within_runs = |selector: &mut Self, only_last: bool| {
-            let reads = [Read::Elements { times: 1 }].into_iter().collect();
-            let contract = Contract { reads, workgroup_bytes: 2 * Runs::TILE, ..Contract::default() };
-            let choice = Choice { algorithm: Algorithm::Prefix { runs, only_last }, contract };
+        let (runs, items) =
+            if inner == 1 { self.runs_of_rows(rows) } else { (self.runs_of_columns(rows), COLUMN_ITEMS) };
+        let kernel = |selector: &mut Self, inputs: &[Value], only_last: bool| {
+            let reads = [Read::Elements { times: 1 }, Read::Memory, Read::Memory][..inputs.len()].into();
+            // A tile with its padding, and the totals of its threads.
+            let workgroup_bytes = 4 * (items + 2) * Runs::PREFIX_THREADS;
+            let contract = Contract { reads, workgroup_bytes, ..Contract::default() };
+            let choice = Choice { algorithm: Algorithm::Prefix { runs, items, only_last }, contract };
             let shape = [outer, if only_last { runs.per_row() } else { len }, inner];
             let ty = Type { len: shape.iter().product(), ..ty };
-            let input = if only_last { selector.out.repeated(x.value) } else { x.value };
-            Shaped::new(selector.out.kernel(Op::Prefix(Reduce { kind, rows }), choice, &[input], ty), &shape)
+            Shaped::new(selector.out.kernel(Op::Prefix(Reduce { kind, rows }), choice, inputs, ty), &shape)
         };
         if runs.per_row() == 1 {
-            return within_runs(self, false);
+            return kernel(self, &[x.value], false);
         }
-        let totals = within_runs(self, true);
+        let first_pass = self.out.repeated(x.value);
+        let totals = kernel(self, &[first_pass], true);
         let ends = self.prefix(Reduce { kind, rows: Rows::along(&totals.shape, 1) }, totals.value);
-        let ends = Shaped::new(ends, &totals.shape);
-        let local = within_runs(self, false);
-
-        let [zero, one, bits] = [0, 1, runs.run.ilog2() as usize].map(|number| self.constant(number));
-        let positions = self.iota(len).reshaped(&[1, len, 1]);
-        let positions = self.broadcast(&positions, &x.shape);
-        let run = self.apply(ShiftRight, &[&positions, &bits]);
-        let at_least_one = self.apply(Maximum, &[&run, &one]);
-        let previous = self.apply(Subtract, &[&at_least_one, &one]);
-        let start = self.take_along(&ends, &previous, 1);
-        let (is_first, later) = (self.apply(Equal, &[&run, &zero]), self.apply(kind.prim(), &[&start, &local]));
-        let sum = self.apply(Select, &[&local, &later, &is_first]);
-        if !ty.dtype.is_float() || kind != Reduction::Sum {
-            return sum;
-        }
-        // The sum at a run's end was rounded differently, and is where the next run starts. So an element that has
-        // reached its run's total takes that sum, and one that has not may not pass it. In exact arithmetic this
-        // changes nothing.
-        let (end, total) = (self.take_along(&ends, &run, 1), self.take_along(&totals, &run, 1));
-        let has_reached = self.apply(Equal, &[&local, &total]);
-        let (is_short, is_past) = (self.apply(Less, &[&local, &total]), self.apply(Less, &[&end, &sum]));
-        let overshoots = self.apply(And, &[&is_short, &is_past]);
-        let takes_end = self.apply(Or, &[&has_reached, &overshoots]);
-        self.apply(Select, &[&end, &sum, &takes_end])
+        kernel(self, &[x.value, totals.value, ends], false)
     }
 }

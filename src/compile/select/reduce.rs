@@ -1,13 +1,31 @@
 //! Reductions.
 
 use super::Selector;
+use super::workload::Workload;
 use crate::graph::{Op, Reduce, Reduction, Rows, Type};
-use crate::program::{After, Algorithm, Choice, Contract, Read, Runs, Value};
+use crate::plan::{Target, TuningProfile};
+use crate::program::{
+    After, Algorithm, Choice, Contract, Core, Group, Program, Read, ReduceShape, Runs, Schedule, Value,
+};
 
 /// Keeps one thread's share of a row within every adapter's cap on loops.
 const LONGEST_RUN: usize = 1 << 16;
 /// Up to this many elements, the most that fusion adds to a reduction is within the work of one dispatch.
 const MAX_JOINED: usize = 1 << 22;
+/// A shorter run gives a workgroup too little to do before it joins the others.
+const SHORTEST_JOINED_RUN: usize = 1024;
+/// Memory is read in sectors of this many floats.
+const SECTOR: usize = 8;
+/// The threads that a workgroup usually has, and the most.
+const THREADS: usize = 256;
+const MAX_THREADS: usize = 1024;
+/// The most elements of one array that a thread keeps in registers, and of all arrays that a workgroup does.
+const MAX_RESIDENT: usize = 32;
+const MAX_RESIDENT_IN_WORKGROUP: usize = 32 * 1024;
+/// The most cost of a thread's resident elements. Their code is all written out.
+const MAX_RESIDENT_COST: u64 = 3072;
+/// The most chunks that a thread loads in one trip of a loop.
+const MAX_UNROLL: usize = 8;
 
 impl Selector<'_> {
     /// Long rows are reduced in runs, and then the runs' totals are.
@@ -19,7 +37,7 @@ impl Selector<'_> {
         let is_one_dispatch = ty.len <= MAX_JOINED && self.out.largest_bytes <= self.target.caps.max_binding_bytes;
         let joins_runs = !is_short && is_one_dispatch && ty.dtype.is_float() && self.target.fuse;
         let run = match joins_runs {
-            true => (ty.len / (4 * profile.cores)).next_power_of_two().min(profile.reduce_run).max(Runs::TILE),
+            true => (ty.len / (4 * profile.cores)).next_power_of_two().min(profile.reduce_run).max(SHORTEST_JOINED_RUN),
             false if is_short => rows.len,
             false => profile.reduce_run,
         };
@@ -33,17 +51,15 @@ impl Selector<'_> {
 
     /// The total of each of `runs`, or if it `joins_runs` that of each row.
     pub(super) fn reduce_runs(&mut self, kind: Reduction, runs: Runs, joins_runs: bool, input: Value) -> Value {
-        let threads_per_run =
-            self.threads_per_run(runs).min(if joins_runs { Runs::REDUCE_THREADS } else { usize::MAX });
         let contract = Contract {
             reads: [Read::InStep].into_iter().collect(),
             extra_bindings: usize::from(joins_runs),
             // Two words for each thread.
-            workgroup_bytes: 8 * threads_per_run.max(Runs::REDUCE_THREADS),
+            workgroup_bytes: 8 * MAX_THREADS,
             after: if joins_runs { After::Elementwise } else { After::Runs(runs) },
             ..Contract::default()
         };
-        let choice = Choice { algorithm: Algorithm::Reduce { runs, threads_per_run, joins_runs }, contract };
+        let choice = Choice { algorithm: Algorithm::Reduce { runs, joins_runs }, contract };
         let len = runs.count() / if joins_runs { runs.per_row() } else { 1 };
         self.out.kernel(
             Op::Reduce(Reduce { kind, rows: runs.rows }),
@@ -52,19 +68,71 @@ impl Selector<'_> {
             Type { len, ..self.out.ty(input) },
         )
     }
+}
 
-    /// Enough to fill the GPU and to load whole sectors, but each with work to do.
-    fn threads_per_run(&self, runs @ Runs { rows, run }: Runs) -> usize {
-        let profile = &self.target.profile;
-        let fills = profile.resident_threads() / runs.count().next_power_of_two();
-        let across = Runs::REDUCE_THREADS / rows.inner.next_power_of_two().min(8);
-        let (wanted, most) = match rows.inner {
-            1 if run <= 8 => (1, 1),
-            1 if runs.count() <= 2 * profile.round_cores() => (run / 2, self.target.caps.max_threads.min(1024)),
-            1 => ((run / 16).max(8).min(run / 2), Runs::REDUCE_THREADS),
-            _ if runs.count() * run <= profile.reduce_few_elements => (run, across),
-            _ => (fills.min(run / 16).max(run / 1024), across),
-        };
-        wanted.next_power_of_two().min(most)
+/// How the threads of a `group` of reductions share its `runs`.
+pub fn schedule(program: &Program, target: &Target, group: &Group, runs: Runs, joins_runs: bool) -> Schedule {
+    let (Target { caps, profile, .. }, Runs { rows, run }) = (target, runs);
+    let elements = rows.shape().iter().product();
+    let work = Workload::of(program, caps, group, elements);
+    let stages = if let Core::Reductions { stages, .. } = &group.core { stages.len() } else { 1 };
+    let is_large = elements >= profile.map_many_elements && !work.needs_windows;
+    let has_large_rows = is_large && rows.inner == 1;
+
+    let can_be_wide = has_large_rows && !work.updates && work.cost <= profile.unroll_max_cost;
+    let divides = |width: &usize| can_be_wide && rows.len.is_multiple_of(*width) && run.is_multiple_of(*width);
+    let width = [work.width(), 4].into_iter().find(divides).unwrap_or(1);
+
+    let mut wanted = wanted_threads(profile, runs, width).min((run / width).next_power_of_two());
+    // A run that is read several times gets threads enough to hold it. If it is longer still, fewer runs are then at
+    // work at once, and they stay in the cache.
+    if has_large_rows && (stages > 1 || group.len == elements) {
+        wanted = wanted.max(run.div_ceil(MAX_RESIDENT).next_power_of_two());
     }
+    // Neighbouring columns share a workgroup, so that it uses all of each sector.
+    let columns = rows.inner.next_power_of_two().min(SECTOR);
+    let may_grow = !joins_runs && (is_large || rows.inner == 1);
+    let threads_per_run = wanted.min(if may_grow { caps.max_threads.min(MAX_THREADS) } else { THREADS } / columns);
+    let shape = ReduceShape {
+        threads: THREADS.max(threads_per_run * columns),
+        threads_per_run,
+        width,
+        chunks: 1,
+        resident: None,
+    };
+
+    let resident = as_resident(shape, runs, &work).filter(|_| has_large_rows);
+    Schedule::Reduce(resident.unwrap_or_else(|| {
+        // Each stage may repeat the work of those before it.
+        let affordable = (2 * profile.unroll_max_cost / (work.cost * stages.div_ceil(2) as u64 + 4)) as usize;
+        let unroll = affordable.min(run / threads_per_run).min(MAX_UNROLL * width.min(2)) / width;
+        ReduceShape { chunks: 1 << unroll.max(1).ilog2(), ..shape }
+    }))
+}
+
+/// `shape` with all of a thread's share in its registers, if there is room for that.
+fn as_resident(shape: ReduceShape, runs: Runs, work: &Workload) -> Option<ReduceShape> {
+    let share = (runs.run / shape.width).div_ceil(shape.threads_per_run);
+    // Lengths that are near each other share a shader.
+    let step = (share.next_power_of_two() / 8).max(1);
+    let chunks = share.next_multiple_of(step);
+    let elements = chunks * shape.width;
+    let fits = elements <= MAX_RESIDENT
+        && elements * shape.threads * work.long_inputs <= MAX_RESIDENT_IN_WORKGROUP
+        && elements as u64 * work.cost <= MAX_RESIDENT_COST;
+    let inside = if runs.per_row() == 1 { chunks - step } else { 0 };
+    fits.then_some(ReduceShape { chunks, resident: Some(inside), ..shape })
+}
+
+/// The threads of a run: enough to fill the GPU and to load whole sectors, but each with work to do.
+fn wanted_threads(profile: &TuningProfile, runs @ Runs { rows, run }: Runs, width: usize) -> usize {
+    let fills = profile.resident_threads() / runs.count().next_power_of_two();
+    let wanted = match rows.inner {
+        1 if run <= SECTOR => 1,
+        1 if runs.count() <= 2 * profile.round_cores() => run / 2,
+        1 => (run / (4 * width).max(16)).max(SECTOR).min(run / 2).min(THREADS),
+        _ if runs.count() * run <= profile.reduce_few_elements => run,
+        _ => fills.min(run / 16).max(run / 1024),
+    };
+    wanted.next_power_of_two()
 }

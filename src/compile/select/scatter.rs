@@ -2,7 +2,7 @@
 //!
 //! Atomics would add in a different order on each run. Instead the positions are sorted, so that the values for one
 //! place are a segment. Each place then sums its own segment, or every writer of one place works out the same final
-//! value, and they all write that.
+//! value, and they all write that. Only a [histogram](super::histogram), whose sums are exact, needs no sort.
 
 use super::Selector;
 use super::shaped::Shaped;
@@ -22,9 +22,11 @@ impl Selector<'_> {
         let (target, shape) = (inputs[0], place.base.shape());
         let adds_rows = combine == Combine::Add && scatter.has_one_row_of_indices();
         if adds_rows && shape[axis] > 1 && place.limit <= MAX_PLACES_PER_VALUE * shape[axis] {
-            let ([sorted, order], places) = (self.sorted_row(scatter, inputs[2]), self.iota(place.limit));
-            let bounds = [false, true].map(|inclusive| self.count_before(&sorted, &places, inclusive));
-            let sums = self.segment_sums(scatter, inputs[1], [&sorted, &order], &bounds);
+            let sums = self.histogram(scatter, inputs[1], inputs[2]).unwrap_or_else(|| {
+                let ([sorted, order], places) = (self.sorted_row(scatter, inputs[2]), self.iota(place.limit));
+                let bounds = [false, true].map(|inclusive| self.count_before(&sorted, &places, inclusive));
+                self.segment_sums(scatter, inputs[1], [&sorted, &order], &bounds)
+            });
             let old = self.out.cast(target, self.out.ty(sums.value).dtype);
             let totals = self.out.elementwise(Add, &[old, sums.value]);
             return self.out.cast(totals, self.out.ty(target).dtype);

@@ -6,10 +6,14 @@ use crate::graph::Prim::{
     Add, And, Equal, Less, LessEqual, Minimum, Multiply, Not, Select, ShiftRight, SortKey, Subtract,
 };
 use crate::graph::{DType, Grouping, Op, Reduction, Rows, Sort, Type};
-use crate::program::{Algorithm, Choice, Contract, Read, Runs, Value};
+use crate::program::{After, Algorithm, Choice, Contract, Read, Runs, Value};
 
 /// A row is sorted whole unless it is at least this many times as long as what is kept of it.
 const MIN_RATIO: usize = 16;
+/// The longest row whose ranks are counted.
+const LONGEST_RANKED: usize = 1024;
+/// The longest run of which a few of many take the smallest.
+const LONGEST_SEARCHED: usize = 1024;
 
 impl Selector<'_> {
     pub(super) fn sort(&mut self, Sort { rows, keep }: Sort, keys: Value) -> Value {
@@ -22,12 +26,12 @@ impl Selector<'_> {
     /// one pass finds each run's smallest, and only two short rows are sorted.
     fn smallest(&mut self, keys: &Shaped, keep: usize) -> Shaped {
         let rows @ Rows { outer, len, inner } = Rows::along(&keys.shape, 1);
-        let is_one_quick_sort = len <= Runs::TILE && outer * len * inner < self.target.profile.map_many_elements;
+        let is_one_quick_sort = len <= LONGEST_RANKED && outer * len * inner < self.target.profile.map_many_elements;
         if len < MIN_RATIO * keep || is_one_quick_sort {
-            let [_, order] = self.sorted(keys, 1);
+            let order = self.order(keys, 1);
             return self.slice(&order, 1, 0..keep);
         }
-        let runs = Runs { rows, run: (len / keep).isqrt().next_power_of_two().min(Runs::TILE) };
+        let runs = Runs { rows, run: (len / keep).isqrt().next_power_of_two().min(LONGEST_SEARCHED) };
         let minima = self.reduce_runs(Reduction::Min, runs, false, keys.value);
         let chosen = self.smallest(&Shaped::new(minima, &[outer, runs.per_row(), inner]), keep);
         // In their own order, so that the earlier of two equal keys stays first.
@@ -65,26 +69,49 @@ impl Selector<'_> {
         Shaped { value: self.out.push(node.op, &[taken.value], ty), ..taken }
     }
 
-    /// The u32 `keys` in order along `axis`, and where each came from. Runs are sorted in tiles, and then merged.
+    /// The u32 `keys` in order along `axis`, and where each came from.
     pub(super) fn sorted(&mut self, keys: &Shaped, axis: usize) -> [Shaped; 2] {
-        let (last, len, count) = (keys.shape.len() - 1, keys.shape[axis], self.out.ty(keys.value).len);
-        let (rows, mut runs) = (self.move_axis(keys, axis, last), Runs::tiled(count / len, len));
+        let rows = self.move_axis(keys, axis, keys.shape.len() - 1);
+        let pairs = Shaped::new(self.sorted_rows(&rows, false), &[self.out.ty(keys.value).len, 2]);
+        [0, 1].map(|word| {
+            let words = self.slice(&pairs, 1, word..word + 1);
+            self.move_axis(&words.reshaped(&rows.shape), keys.shape.len() - 1, axis)
+        })
+    }
+
+    /// Only where each came from. What is made of that can be fused with the sort.
+    fn order(&mut self, keys: &Shaped, axis: usize) -> Shaped {
+        let rows = self.move_axis(keys, axis, keys.shape.len() - 1);
+        let positions = Shaped::new(self.sorted_rows(&rows, true), &rows.shape);
+        self.move_axis(&positions, keys.shape.len() - 1, axis)
+    }
+
+    /// The sorted pairs of key and position along the last axis, or `only_positions`. Runs are sorted in tiles, and then
+    /// merged.
+    fn sorted_rows(&mut self, keys: &Shaped, only_positions: bool) -> Value {
+        let (len, count) = (keys.shape[keys.shape.len() - 1], self.out.ty(keys.value).len);
+        let mut runs = Runs::tiled(count / len, len, Runs::SORT_TILE);
+        let comparisons = runs.count() * runs.run * runs.run.max(128);
+        let by_ranks = len <= LONGEST_RANKED && comparisons <= self.target.profile.ranked_pairs;
         let op = Op::Sort(Sort { rows: runs.rows, keep: len });
-        let mut step = |algorithm, read, workgroup_bytes, input| {
-            let contract = Contract { reads: [read].into_iter().collect(), workgroup_bytes, ..Contract::default() };
-            self.out.kernel(op.clone(), Choice { algorithm, contract }, &[input], Type::new(DType::U32, 2 * count))
+        let mut step = |algorithm, read, input, only_positions: bool| {
+            let (reads, workgroup_bytes) = ([read].into_iter().collect(), 8 * Runs::SORT_TILE);
+            let after = if only_positions { After::Elementwise } else { After::Nothing };
+            let contract = Contract { reads, workgroup_bytes, after, ..Contract::default() };
+            let ty = Type::new(DType::U32, if only_positions { count } else { 2 * count });
+            self.out.kernel(op.clone(), Choice { algorithm, contract }, &[input], ty)
         };
-        let by_ranks = runs.count() * runs.run * runs.run.max(128) <= self.target.profile.ranked_pairs;
-        let mut pairs =
-            step(Algorithm::SortRuns { runs, by_ranks }, Read::Elements { times: 1 }, 8 * Runs::TILE, rows.value);
+        let drops_keys = |sorted: usize| only_positions && sorted >= len;
+
+        let only_positions = drops_keys(runs.run);
+        let first = Algorithm::SortRuns { runs, by_ranks, only_positions };
+        let mut sorted = step(first, Read::Elements { times: 1 }, keys.value, only_positions);
         while runs.run < len {
-            pairs = step(Algorithm::MergeRuns(runs), Read::Memory, 0, pairs);
+            let only_positions = drops_keys(2 * runs.run);
+            sorted = step(Algorithm::MergeRuns { runs, only_positions }, Read::Memory, sorted, only_positions);
             runs.run *= 2;
         }
-        [0, 1].map(|word| {
-            let words = self.slice(&Shaped::new(pairs, &[count, 2]), 1, word..word + 1);
-            self.move_axis(&words.reshaped(&rows.shape), last, axis)
-        })
+        sorted
     }
 
     pub(super) fn group_rows(

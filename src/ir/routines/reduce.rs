@@ -77,7 +77,18 @@ impl Exchange {
             code.return_if(member.differs_from(0));
         }
         let first = code.snapshot("first", thread - member * *spacing);
-        gathered(code, combine, start, (0..leaders).map(|leader| &first + leader * spacing), ty)
+        let of_leaders =
+            |code: &mut Code| gathered(code, combine, start, (0..leaders).map(|leader| &first + leader * spacing), ty);
+        if only_first || *members <= 256 {
+            return of_leaders(code);
+        }
+        // With so many members, one more barrier costs less than each of them combining the leaders' totals.
+        code.when(member.equals(0), |code| {
+            let total = of_leaders(code);
+            code.share(start, &first, &total);
+        });
+        code.push(Statement::Barrier);
+        code.shared(start, &first, ty)
     }
 }
 
@@ -90,8 +101,8 @@ fn shuffled(code: &mut Code, own: Expr, combine: Combine, count: usize) -> Expr 
     })
 }
 
-/// The total of what is at these `places` of workgroup memory, in their order.
+/// The total of what is at these `places` of workgroup memory.
 fn gathered(code: &mut Code, combine: Combine, start: usize, places: impl Iterator<Item = Expr>, ty: Type) -> Expr {
     let parts = Vec::from_iter(places.map(|place| code.shared(start, &place, ty)));
-    parts.into_iter().reduce(|total, part| code.snapshot("total", combine(total, part))).expect("a set has members")
+    code.snapshot("total", in_pairs(&parts, combine))
 }

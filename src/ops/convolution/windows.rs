@@ -41,20 +41,18 @@ pub(super) fn padded(x: &Array, placements: &[Placement], fill: f64) -> Array {
         kept = kept.slice(axis as isize, range);
     }
     let background = device.full(&shape, fixed(fill), x.dtype());
-    match Vec::from_iter((0..shape.len()).filter(|&axis| kept.shape()[axis] < shape[axis]))[..] {
-        _ if kept.size() == 0 => background,
-        [] => kept,
-        [axis] if placements[axis].step == 1 => {
-            let before = placements[axis].start.max(0) as usize;
-            kept.pad(axis as isize, before, shape[axis] - before - kept.shape()[axis], fixed(fill))
-        }
-        // Padding one axis after another would store the array once for each.
-        _ => {
-            let index = device.zeros(kept.shape(), DType::U32);
-            let place = Indexed { base: place, stride: 1, limit: 1, varies: vec![false; shape.len()] };
-            device.node(Op::Update(place), &[&background, &kept, &index], x.dtype(), &shape)
-        }
+    if kept.size() == 0 {
+        return background;
     }
+    if placements.iter().all(|placement| placement.step == 1) {
+        return placements.iter().enumerate().fold(kept, |x, (axis, &Placement { start, len, .. })| {
+            let before = start.max(0) as usize;
+            x.pad(axis as isize, before, len - before - x.shape()[axis], fixed(fill))
+        });
+    }
+    let index = device.zeros(kept.shape(), DType::U32);
+    let place = Indexed { base: place, stride: 1, limit: 1, varies: vec![false; shape.len()] };
+    device.node(Op::Update(place), &[&background, &kept, &index], x.dtype(), &shape)
 }
 
 /// A view of `[batch, height, width, ...]` as `[batch, rows, columns, taps down, taps across, ...]`. The array holds
