@@ -24,8 +24,10 @@ const FIRST_WEIGHT = select(5.0, -3.0, IS_GRADIENT);
 // The padding puts the lanes that load or store at once in different banks.
 const FLOAT_PITCH = STEP / 4u + SHARERS;
 const HALF_PITCH = STEP / 4u + 2u;
-var<workgroup> floats: array<Floats, ROWS * FLOAT_PITCH * QUAD_ELEMENTS>;
-var<workgroup> halves: array<Halves, ROWS * HALF_PITCH * QUAD_ELEMENTS>;
+const FLOAT_STRIDE = FLOAT_PITCH * QUAD_ELEMENTS;
+const HALF_STRIDE = HALF_PITCH * QUAD_ELEMENTS;
+var<workgroup> floats: array<Floats, ROWS * FLOAT_STRIDE>;
+var<workgroup> halves: array<Halves, ROWS * HALF_STRIDE>;
 // Those of the own operands, and then of the other ones.
 var<workgroup> peaks: array<atomic<u32>, 4>;
 // Each of the three statistics of the queries of a step.
@@ -62,7 +64,7 @@ fn take_floats(place: Place) -> Quads {
     wait_for_subgroup();
     @unroll for (var q = 0u; q < QUADS; q++) {
         let at = place.row * FLOAT_PITCH + quad_at(place, q);
-        @if(QUAD_ELEMENTS == 1u) quads[q] = floats[at];
+        @if(FRAGMENT == 16u) quads[q] = floats[at];
         @else @unroll for (var i = 0u; i < 4u; i++) { quads[q][i] = floats[4u * at + i]; }
     }
     wait_for_subgroup();
@@ -73,7 +75,8 @@ fn take_floats(place: Place) -> Quads {
 fn shrink_floats(place: Place, shrink: f32) {
     wait_for_subgroup();
     @unroll for (var i = 0u; i < QUADS * QUAD_ELEMENTS; i++) {
-        floats[(place.row * FLOAT_PITCH + quad_at(place, i / QUAD_ELEMENTS)) * QUAD_ELEMENTS + i % QUAD_ELEMENTS] *= shrink;
+        let at = place.row * FLOAT_PITCH + quad_at(place, i / QUAD_ELEMENTS);
+        floats[at * QUAD_ELEMENTS + i % QUAD_ELEMENTS] *= shrink;
     }
     wait_for_subgroup();
 }
@@ -83,7 +86,7 @@ fn put_halves(place: Place, quads: array<vec4<f16>, QUADS>, run: u32) {
     wait_for_subgroup();
     @unroll for (var q = 0u; q < QUADS; q++) {
         let at = place.row * HALF_PITCH + quad_at(place, q / run) * run + q % run;
-        @if(QUAD_ELEMENTS == 1u) halves[at] = quads[q];
+        @if(FRAGMENT == 16u) halves[at] = quads[q];
         @else @unroll for (var i = 0u; i < 4u; i++) { halves[4u * at + i] = quads[q][i]; }
     }
     wait_for_subgroup();
@@ -95,7 +98,9 @@ fn put_halves(place: Place, quads: array<vec4<f16>, QUADS>, run: u32) {
         var most = scores[0];
         @unroll for (var q = 1u; q < QUADS; q++) { most = max(most, scores[q]); }
         var largest = largest_of_four(most);
-        @unroll for (var gap = 1u; gap < SHARERS; gap *= 2u) { largest = max(largest, subgroupShuffleXor(largest, gap)); }
+        @unroll for (var gap = 1u; gap < SHARERS; gap *= 2u) {
+            largest = max(largest, subgroupShuffleXor(largest, gap));
+        }
         return largest;
     }
 }
@@ -144,7 +149,8 @@ fn main(
     @unroll var other_peaks: array<u32, 2>;
 
     // The own rows go through `halves`, STEP features at a time.
-    @unroll var own_fragments: array<array<array<Left, (max(DIM, VALUE_DIM) + FRAGMENT - 1u) / FRAGMENT>, BLOCKS>, PRODUCTS>;
+    const MOST_FRAGMENTS = (max(DIM, VALUE_DIM) + FRAGMENT - 1u) / FRAGMENT;
+    @unroll var own_fragments: array<array<array<Left, MOST_FRAGMENTS>, BLOCKS>, PRODUCTS>;
     @unroll for (var p = 0u; p < PRODUCTS; p++) {
         const CHUNKS = stages[p]::CHUNKS;
         const PIECES = (8u * CHUNKS + STEP - 1u) / STEP;
@@ -161,8 +167,9 @@ fn main(
                 quads[q + 1u] = two[1];
             }
             put_halves(place, quads, 2u);
-            @unroll for (var i = 0u; i < BLOCKS * STEP_FRAGMENTS && piece * STEP + i / BLOCKS * FRAGMENT < 8u * CHUNKS; i++) {
-                let fragment = coopLoadT<Left>(&halves[half_fragment(place, i % BLOCKS, i / BLOCKS)], HALF_PITCH * QUAD_ELEMENTS);
+            const COUNT = BLOCKS * min(STEP_FRAGMENTS, (8u * CHUNKS - piece * STEP + FRAGMENT - 1u) / FRAGMENT);
+            @unroll for (var i = 0u; i < COUNT; i++) {
+                let fragment = coopLoadT<Left>(&halves[half_fragment(place, i % BLOCKS, i / BLOCKS)], HALF_STRIDE);
                 own_fragments[p][i % BLOCKS][piece * STEP_FRAGMENTS + i / BLOCKS] = fragment;
             }
         }
@@ -201,7 +208,8 @@ fn main(
             @unroll for (var i = 0u; i < BLOCKS * STEP_FRAGMENTS; i++) { parts[i % BLOCKS][i / BLOCKS] = Sum(); }
             @unroll for (var k = 0u; k * FRAGMENT < 8u * stages[p]::CHUNKS; k++) {
                 @unroll for (var j = 0u; j < STEP_FRAGMENTS; j++) {
-                    let right = coopLoad<Right>(&staged[stages[p]::fragment_at(j * FRAGMENT, k * FRAGMENT)], stages[p]::STRIDE);
+                    let right =
+                        coopLoad<Right>(&staged[stages[p]::fragment_at(j * FRAGMENT, k * FRAGMENT)], stages[p]::STRIDE);
                     @unroll for (var i = 0u; i < BLOCKS; i++) {
                         parts[i][j] = coopMultiplyAdd(own_fragments[p][i][k], right, parts[i][j]);
                     }
@@ -209,14 +217,16 @@ fn main(
             }
             @unroll for (var i = 0u; i < BLOCKS * STEP_FRAGMENTS; i++) {
                 let at = float_fragment(place, i % BLOCKS, i / BLOCKS);
-                coopStoreT(parts[i % BLOCKS][i / BLOCKS], &floats[at], FLOAT_PITCH * QUAD_ELEMENTS);
+                coopStoreT(parts[i % BLOCKS][i / BLOCKS], &floats[at], FLOAT_STRIDE);
             }
             products[p] = take_floats(place);
         }
         var scores: Quads;
         @unroll for (var q = 0u; q < QUADS; q++) { scores[q] = scores_of(products[0][q], masks[q]); }
         if start < met_last.x || start + STEP > met_first.y {
-            @unroll for (var q = 0u; q < QUADS; q++) { scores[q] = only_partners(scores[q], start + 4u * quad_at(place, q), met); }
+            @unroll for (var q = 0u; q < QUADS; q++) {
+                scores[q] = only_partners(scores[q], start + 4u * quad_at(place, q), met);
+            }
         }
 
         @if(!BY_KEYS) {
@@ -229,12 +239,12 @@ fn main(
                         const COUNT = BLOCKS * min(STEP_FRAGMENTS, RESULT_FRAGMENTS - first);
                         @unroll for (var i = 0u; i < COUNT; i++) {
                             let at = float_fragment(place, i % BLOCKS, i / BLOCKS);
-                            coopStoreT(sums[i % BLOCKS][first + i / BLOCKS], &floats[at], FLOAT_PITCH * QUAD_ELEMENTS);
+                            coopStoreT(sums[i % BLOCKS][first + i / BLOCKS], &floats[at], FLOAT_STRIDE);
                         }
                         shrink_floats(place, shrink);
                         @unroll for (var i = 0u; i < COUNT; i++) {
                             let at = float_fragment(place, i % BLOCKS, i / BLOCKS);
-                            sums[i % BLOCKS][first + i / BLOCKS] = coopLoadT<Sum>(&floats[at], FLOAT_PITCH * QUAD_ELEMENTS);
+                            sums[i % BLOCKS][first + i / BLOCKS] = coopLoadT<Sum>(&floats[at], FLOAT_STRIDE);
                         }
                         wait_for_subgroup();
                     }
@@ -247,7 +257,8 @@ fn main(
         @unroll for (var q = 0u; q < QUADS; q++) {
             @if(BY_KEYS) {
                 let means = four_statistics(0u, quad_at(place, q));
-                var quad = probabilities(scores[q], four_statistics(1u, quad_at(place, q)), four_statistics(2u, quad_at(place, q)));
+                let shifts = four_statistics(1u, quad_at(place, q));
+                var quad = probabilities(scores[q], shifts, four_statistics(2u, quad_at(place, q)));
             } @else {
                 @if(IS_GRADIENT) let means = vec4f(mean);
                 var quad = exp(scores[q] - softmax.largest);
@@ -257,14 +268,16 @@ fn main(
             @if(IS_GRADIENT) bound += abs(quad);
             weights[q] = vec4<f16>(quad);
         }
-        @if(IS_GRADIENT) if any(bitcast<vec4u>(bound) >= bitcast<vec4u>(vec4f(65504.0))) { own_peaks[0] = INFINITY_BITS; }
+        @if(IS_GRADIENT) if any(bitcast<vec4u>(bound) >= bitcast<vec4u>(vec4f(65504.0))) {
+            own_peaks[0] = INFINITY_BITS;
+        }
         put_halves(place, weights, 1u);
 
         let first_feature = select(tile.first_column, 0u, stages[SUMMED]::IS_SLICED);
         @unroll for (var k = 0u; k < STEP_FRAGMENTS; k++) {
             @unroll var left: array<Left, BLOCKS>;
             @unroll for (var i = 0u; i < BLOCKS; i++) {
-                left[i] = coopLoadT<Left>(&halves[half_fragment(place, i, k)], HALF_PITCH * QUAD_ELEMENTS);
+                left[i] = coopLoadT<Left>(&halves[half_fragment(place, i, k)], HALF_STRIDE);
             }
             @unroll for (var j = 0u; j < RESULT_FRAGMENTS; j++) {
                 let at = stages[SUMMED]::fragment_at(k * FRAGMENT, first_feature + j * FRAGMENT);
@@ -280,15 +293,18 @@ fn main(
         rows_in_floats(tile, tile.first + place.first_row, lane);
         return;
     }
-    @unroll for (var gap = 1u; gap < SHARERS && !BY_KEYS; gap *= 2u) { softmax.total += subgroupShuffleXor(softmax.total, gap); }
+    @unroll for (var gap = 1u; gap < SHARERS && !BY_KEYS; gap *= 2u) {
+        softmax.total += subgroupShuffleXor(softmax.total, gap);
+    }
     // One copy of the epilogue serves every piece. Neighbouring lanes store neighbouring columns.
     for (var piece = 0u; piece * STEP < WIDTH && tile.first + place.first_row < own_count(); piece++) {
         switch piece {
             @unroll for (var n = 0u; n * STEP < WIDTH; n++) {
                 case n {
-                    @unroll for (var i = 0u; i < BLOCKS * min(STEP_FRAGMENTS, RESULT_FRAGMENTS - n * STEP_FRAGMENTS); i++) {
+                    const COUNT = BLOCKS * min(STEP_FRAGMENTS, RESULT_FRAGMENTS - n * STEP_FRAGMENTS);
+                    @unroll for (var i = 0u; i < COUNT; i++) {
                         let at = float_fragment(place, i % BLOCKS, i / BLOCKS);
-                        coopStoreT(sums[i % BLOCKS][n * STEP_FRAGMENTS + i / BLOCKS], &floats[at], FLOAT_PITCH * QUAD_ELEMENTS);
+                        coopStoreT(sums[i % BLOCKS][n * STEP_FRAGMENTS + i / BLOCKS], &floats[at], FLOAT_STRIDE);
                     }
                 }
             }
@@ -298,11 +314,14 @@ fn main(
         for (var cell = lane; cell < OWN * STEP / 4u; cell += LANES) {
             let row = cell / (STEP / 4u);
             let at = (place.first_row + row) * FLOAT_PITCH + cell % (STEP / 4u);
-            let of_row = Softmax(subgroupShuffle(softmax.largest, row * SHARERS), subgroupShuffle(softmax.total, row * SHARERS));
+            let of_row =
+                Softmax(subgroupShuffle(softmax.largest, row * SHARERS), subgroupShuffle(softmax.total, row * SHARERS));
             @unroll for (var i = 0u; i < 4u; i++) {
-                @if(QUAD_ELEMENTS == 1u) let sum = floats[at][i];
+                @if(FRAGMENT == 16u) let sum = floats[at][i];
                 @else let sum = floats[4u * at + i];
-                store_column(tile, tile.first + place.first_row + row, piece * STEP + cell % (STEP / 4u) * 4u + i, sum, of_row);
+                store_column(
+                    tile, tile.first + place.first_row + row, piece * STEP + cell % (STEP / 4u) * 4u + i, sum, of_row,
+                );
             }
         }
         wait_for_subgroup();

@@ -107,7 +107,9 @@ fn add_step(sums: ptr<function, Sums>, tile: Tile, start: u32, first: others[SUM
 
 // Turns scores into weights that are relative to each row's largest score so far, and shrinks the sums to match.
 @if(!BY_KEYS)
-fn weigh_rows(softmaxes: ptr<function, array<Softmax, 4>>, sums: ptr<function, Sums>, scores: mat4x4f, x: u32, y: u32) -> mat4x4f {
+fn weigh_rows(
+    softmaxes: ptr<function, array<Softmax, 4>>, sums: ptr<function, Sums>, scores: mat4x4f, x: u32, y: u32,
+) -> mat4x4f {
     @unroll for (var i = 0u; i < 4u; i++) {
         across[(SIDE * i + y) * WEIGHT_PITCH + x] = largest_of_four(scores[i]);
     }
@@ -169,7 +171,9 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
             var of_queries: mat4x3f;
             @unroll for (var j = 0u; j < 4u; j++) { of_queries[j] = statistics_of(other_row(tile, first + j)); }
             let statistics = transpose(of_queries);
-            @unroll for (var i = 0u; i < 4u; i++) { weights[i] = probabilities(weights[i], statistics[1], statistics[2]); }
+            @unroll for (var i = 0u; i < 4u; i++) {
+                weights[i] = probabilities(weights[i], statistics[1], statistics[2]);
+            }
         } @else {
             weights = weigh_rows(&softmaxes, &sums, weights, x, y);
         }

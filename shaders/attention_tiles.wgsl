@@ -1,7 +1,7 @@
 // How attention for many queries, and its gradient, are cut into tiles.
 //
-// A workgroup has ROWS rows of its own, and walks those other rows that they meet. It gives each pair a weight, and adds
-// up other rows with those weights. No score is stored.
+// A workgroup has ROWS rows of its own, and walks those other rows that they meet. It gives each pair a weight, and
+// adds up other rows with those weights. No score is stored.
 //
 // | Result               | Own rows            | Other rows          | Weight    | Adds up    |
 // |----------------------|---------------------|---------------------|-----------|------------|
@@ -10,9 +10,9 @@
 // | Gradient of keys     | keys, values        | queries, cotangents | p (t - m) | queries    |
 // | Gradient of values   | keys                | queries             | p         | cotangents |
 //
-// The probability p comes from the product of a query and a key. If there are two PRODUCTS, t is that of a cotangent and
-// a value, and m is the query's mean of t. A tile of queries works out its softmax on the way. A tile that goes BY_KEYS
-// is given what that found.
+// The probability p comes from the product of a query and a key. If there are two PRODUCTS, t is that of a cotangent
+// and a value, and m is the query's mean of t. A tile of queries works out its softmax on the way. A tile that goes
+// BY_KEYS is given what that found.
 //
 // Rows are named by their position. The queries of the GROUP heads that share a key head take turns, so that a tile of
 // them has few different ones. A workgroup makes WIDTH columns of the result, from one of several splits of its walk.
@@ -52,7 +52,9 @@ fn tile_of(group: u32, step: u32) -> Tile {
     let start = partners(head, first).x;
     let end = max(partners(head, min(first + ROWS, own_count()) - 1u).y, start);
     let len = (end - start + step * size::splits - 1u) / (step * size::splits) * step;
-    return Tile(number, head, split, slice % SLICES * WIDTH, first, start + split * len, min(start + (split + 1u) * len, end));
+    return Tile(
+        number, head, split, slice % SLICES * WIDTH, first, start + split * len, min(start + (split + 1u) * len, end),
+    );
 }
 
 fn query_row(tile: Tile, position: u32) -> u32 {
@@ -64,7 +66,9 @@ fn query_row(tile: Tile, position: u32) -> u32 {
 fn walked(tile: Tile, other: u32) -> u32 { return min(other, max(tile.end, 1u) - 1u); }
 
 // A key that no query sees may hold anything, so the nearest other one stands for it.
-fn nearest_used(head: KeyHead, key: u32) -> u32 { return min(max(key, first_visible(head, 0u)), max(head.valid, 1u) - 1u); }
+fn nearest_used(head: KeyHead, key: u32) -> u32 {
+    return min(max(key, first_visible(head, 0u)), max(head.valid, 1u) - 1u);
+}
 
 // Where the operands have a position.
 fn own_row(tile: Tile, own: u32) -> u32 {

@@ -1,4 +1,5 @@
-//! Attention that never stores its scores: in tiles for many queries and for gradients, and split over the keys for few.
+//! Attention that never stores its scores: in tiles for many queries and for gradients, and split over the keys for
+//! few.
 
 use super::builder::Launch;
 use super::index::{span, wrapped};
@@ -128,12 +129,11 @@ impl Attend<'_> {
     fn include_fragments(&self, b: &mut Builder, tiles: Module, operands: Operands, tile: FragmentTile) {
         let FragmentTile { fragment, lanes, subgroups, own, step, features } = tile;
         let (Attention { dim, value_dim, result, .. }, quads) = (self.attention, tile.staged_quads());
-        let (summed, shape) = (2 - result.products(), [("THREADS", subgroups * lanes), ("STEP", step)]);
+        let (summed, shape) =
+            (2 - result.products(), [("THREADS", subgroups * lanes), ("STEP", step), ("FRAGMENT", fragment)]);
         b.enable_fragments();
-        let tiles = tiles
-            .numbers(shape)
-            .numbers([("FRAGMENT", fragment), ("LANES", lanes), ("OWN", own)])
-            .flags([("IS_SOFTWARE", b.caps.is_software)]);
+        let tiles =
+            tiles.numbers(shape).numbers([("LANES", lanes), ("OWN", own)]).flags([("IS_SOFTWARE", b.caps.is_software)]);
         let tiles = [b.include(tiles, &["fragments"])];
         let mut with_halves = |operands: Vec<Rc<Module>>, summed: Option<usize>| {
             Vec::from_iter(operands.into_iter().enumerate().map(|(number, operand)| {

@@ -235,3 +235,19 @@ fn with_unified_memory_weights_need_no_staging_and_a_used_buffer_is_still_writte
     assert_eq!(gpu.from_vec(numbers(3), [300_001]).to_vec::<u32>().unwrap(), numbers(3));
     assert_eq!(sum.to_vec::<u32>().unwrap(), Vec::from_iter(numbers(0).iter().map(|x| 2 * x + 7)));
 }
+
+#[test]
+fn work_on_a_shorter_length_makes_no_buffer() {
+    let gpu = fresh();
+    let weights = Rng(1).array(&gpu, &[64, 64]);
+    let work = |len: usize| {
+        let hidden = (gpu.arange(len * 64).reshape([len, 64]) % 7).astype(DType::F32).matmul(&weights).tanh();
+        hidden.matmul(&weights).softmax(0).max(0).to_vec::<f32>().unwrap()
+    };
+    work(3000);
+    let before = gpu.counters().buffers_created;
+    let shorter = [2900, 2222, 1500].map(work);
+    assert_eq!(gpu.counters().buffers_created, before);
+    gpu.trim().unwrap();
+    assert_eq!(shorter[2], work(1500));
+}

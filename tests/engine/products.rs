@@ -246,3 +246,22 @@ fn rows_of_a_quantized_table() {
     let indices = gpu().array(&[49, 0, 7, 7], [2, 2]);
     assert_exact("rows", &values(&table.rows(&indices, DType::F32)), &values(&table.to_dense().take(&indices, 0)));
 }
+
+#[test]
+fn products_of_one_vector_share_a_dispatch_in_any_order() {
+    let (gpu, mut rng) = (gpu(), Rng(4));
+    let (x, [keys, values]) = (rng.array(gpu, &[1, 256]), [(); 2].map(|()| rng.array(gpu, &[64, 256])));
+    let mut caches = [(); 2].map(|()| rng.array(gpu, &[9, 64]));
+    gpu.eval([&x, &keys, &values].into_iter().chain(&caches)).unwrap();
+    let want = [x.matmul(keys.t()).flip(1), x.matmul(values.t())].map(|row| crate::common::values(&row));
+    let rows = [&keys, &values].map(|weights| x.matmul(weights.t()));
+    // The keys are needed before the values' own kernel, which writes them into their cache, would run.
+    caches[0].update(0, 3, &rows[0].flip(1));
+    caches[1].update(0, 3, &rows[1]);
+    drop(rows);
+    assert_eq!(gpu.plan(&caches).unwrap().dispatches(), 2, "{}", gpu.plan(&caches).unwrap());
+    gpu.eval(&caches).unwrap();
+    for (cache, want) in caches.iter().zip(want) {
+        assert_within("row", &crate::common::values(&cache.at(0, 3)), &want, |_| 1e-5);
+    }
+}
