@@ -12,7 +12,7 @@ use std::process::ExitCode;
 use xshell::{Shell, cmd};
 
 const USAGE: &str = "usage: cargo xtask TASK
-  demo                         scan, quantize and multiply sparsely, and watch the memory go back
+  demo                         scan, sample, quantize and multiply sparsely, and watch the memory go back
   test [FILTER]                run all the tests that need no download
   test-adapters [--all]        after `test`: run kernels as other adapters would, and list any that no test ran
   test-fast-math               run the MSL of kernels on the CPU, compiled by clang with fast maths
@@ -34,7 +34,7 @@ fn main() -> Result<ExitCode> {
     let whole = rest.iter().any(|flag| flag == "--all");
     let seconds = || rest.first().map(|text| text.parse().context("that is not a number of seconds")).transpose();
     let run: &dyn Fn(&Shell) -> Result<()> = match task {
-        "demo" => &|sh| Ok(cmd!(sh, "cargo run --example demo").run()?),
+        "demo" => &|sh| Ok(cmd!(sh, "cargo run --package demo --profile demo").run()?),
         "test" => &|sh| tests::all(sh, rest),
         "test-adapters" => &|sh| tests::adapters(sh, whole),
         "test-fast-math" => &tests::fast_math,
