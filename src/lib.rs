@@ -81,6 +81,7 @@ pub use wgpu;
 /// The Rust in the manual, as tests.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/bayesian-model.md")]
 #[doc = include_str!("../docs/arrays.md")]
 #[doc = include_str!("../docs/arithmetic.md")]
 #[doc = include_str!("../docs/memory.md")]
