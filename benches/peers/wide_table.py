@@ -90,6 +90,13 @@ def attention(causal: bool) -> tuple[Function, Function]:
     )
 
 
+def windowed_attention(xp: Any, q: Any, k: Any, v: Any) -> Any:
+    """Neither peer's fused attention has sinks. Capped scores are too small to overflow."""
+    weights = xp.exp(4 * xp.tanh(q @ k.swapaxes(2, 3) / (4 * q.shape[3] ** 0.5)))
+    weights = xp.triu(xp.tril(weights), 1 - k.shape[2] // 4)
+    return weights / (1 + weights.sum(-1)[..., None]) @ v
+
+
 def channels_last(function: Function) -> Function:
     """PyTorch takes these views as its channels-last format, and copies nothing."""
     return lambda *x: function(*(y.movedim(-1, 1) for y in x)).movedim(1, -1)
@@ -327,6 +334,10 @@ TABLE: dict[str, tuple[Function, Function | None]] = {
     "unique": (lambda x: jnp.unique(x, return_counts=True, size=32)[1], lambda x: x.unique(return_counts=True)[1]),
     "interp": (lambda x, values: jnp.interp(x, jnp.arange(130) / 16, values), None),
     "std": (lambda x: x.std(1), lambda x: x.std(1, correction=0)),
+    "matmul_to_f32": (
+        lambda x, w: jnp.matmul(x, w, preferred_element_type=jnp.float32),
+        lambda x, w: torch.mm(x, w, out_dtype=torch.float32),
+    ),
     "tensordot": with_module(lambda xp, a, b: xp.tensordot(a, b, ([1, 2], [1, 0]))),
 
     **dict.fromkeys(["conv2d", "conv2d in groups", "depthwise 3x3", "depthwise 7x7", "conv1d"], convolution(1)),
@@ -342,7 +353,8 @@ TABLE: dict[str, tuple[Function, Function | None]] = {
 
     "attention": attention(False),
     "causal attention": attention(True),
-    "attention of one query": attention(False),
+    "attention with a window, a cap and sinks": with_module(windowed_attention),
+    **dict.fromkeys(["attention of one query", "attention over pages"], attention(False)),
 
     **dict.fromkeys(["cholesky of many", "cholesky of medium ones", "cholesky of one"], CHOLESKY),
     **dict.fromkeys(["solve many", "solve medium ones", "solve one"], SOLVE),

@@ -13,7 +13,7 @@ pub trait Network: Parameters + DynClone + Send + Sync {
     /// Maps u32 `tokens` of `[batch, tokens]` to the last hidden states, `[batch, tokens, width]`, after any last norm.
     fn hidden(&self, tokens: &Array, context: &mut Context) -> Array;
 
-    /// Maps hidden states of `[..., width]` to f32 logits of `[..., vocabulary]`.
+    /// Maps hidden states of `[..., width]`, in any float dtype, to f32 logits of `[..., vocabulary]`.
     fn logits(&self, hidden: &Array) -> Array;
 }
 

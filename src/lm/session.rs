@@ -108,7 +108,12 @@ impl Session {
                 std::mem::replace(&mut fence, next).map(Pending::wait).transpose()?;
             }
             progress(done, self.len())?;
-            let hidden = self.read(done..self.len(), |hidden| Ok(hidden.slice(0, hidden.dim(0) - last..)))?;
+            let hidden = self.read(done..self.len(), |hidden| {
+                // A copy, so that the other rows are a temporary, for which a new length needs no new buffer.
+                let rows = hidden.slice(0, hidden.dim(0) - last..) * 1;
+                drop(hidden);
+                rows.eval_async().map(|()| rows)
+            })?;
             progress(self.len(), self.len()).map(|()| self.model.head(&hidden))
         };
         read().inspect_err(|_| self.roll_back(before))

@@ -2,7 +2,7 @@
 
 use super::operand::common_shape;
 use crate::graph::{Matmul, Op};
-use crate::{Array, Weight};
+use crate::{Array, DType, Weight};
 
 impl Array {
     /// The matrix product, as in NumPy: leading axes broadcast, and a vector counts as one row or one column.
@@ -21,16 +21,35 @@ impl Array {
     #[track_caller]
     pub fn matmul(&self, other: impl Into<Weight>) -> Array {
         let other = other.into();
+        self.matmul_as(other.result_dtype("matmul", self), other)
+    }
+
+    /// [`Array::matmul`] with a result in f32. Half types are multiplied as they are, so they may use matrix units, but
+    /// their sums are not rounded to a half type. It is JAX's `preferred_element_type=float32`.
+    ///
+    /// ```
+    /// # let gpu = lazuli::Device::new()?;
+    /// let x = gpu.ones([1, 3001], lazuli::DType::BF16);
+    /// assert_eq!(x.matmul_to_f32(x.t()).item::<f32>()?, 3001.0);
+    /// # Ok::<(), lazuli::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn matmul_to_f32(&self, other: impl Into<Weight>) -> Array {
+        self.matmul_as(DType::F32, other.into())
+    }
+
+    #[track_caller]
+    fn matmul_as(&self, dtype: DType, other: Weight) -> Array {
         let shape = other.shape();
         let inner = shape.get(shape.len().saturating_sub(2));
         assert!(inner.is_some() && self.shape().last() == inner, "matmul: {self:?} cannot be multiplied by {shape:?}");
         match other {
-            Weight::Dense(vector) if vector.ndim() == 1 => self.matmul(vector.expand_dims(1)).squeeze(-1),
-            Weight::Quantized(vector) if shape.len() == 1 => {
-                self.matmul(vector.dequantize()).astype(self.dtype().floating())
+            Weight::Dense(vector) if vector.ndim() == 1 => {
+                self.matmul_as(dtype, vector.expand_dims(1).into()).squeeze(-1)
             }
-            _ if self.ndim() == 1 => self.expand_dims(0).matmul(other).squeeze(-2),
-            _ => self.product("matmul", &other.t(), None, false),
+            Weight::Quantized(vector) if shape.len() == 1 => self.matmul_to_f32(vector.dequantize()).astype(dtype),
+            _ if self.ndim() == 1 => self.expand_dims(0).matmul_as(dtype, other).squeeze(-2),
+            _ => self.product_as(dtype, "matmul", &other.t(), None, false),
         }
     }
 
@@ -43,7 +62,19 @@ impl Array {
     /// `[..., m, k]` times the transpose of `[..., n, k]`. Only the outputs where `keep` is true are computed.
     #[track_caller]
     pub(crate) fn product(&self, operation: &str, weights: &Weight, keep: Option<&Array>, skips_zeros: bool) -> Array {
-        let (dtype, format) = (weights.result_dtype(operation, self), weights.format());
+        self.product_as(weights.result_dtype(operation, self), operation, weights, keep, skips_zeros)
+    }
+
+    #[track_caller]
+    fn product_as(
+        &self,
+        dtype: DType,
+        operation: &str,
+        weights: &Weight,
+        keep: Option<&Array>,
+        skips_zeros: bool,
+    ) -> Array {
+        let format = weights.format();
         let transposed = matches!(weights, Weight::Quantized(packed) if packed.is_transposed());
         let weight_shape = weights.shape();
         let ((own_batch, &[m, k]), (other_batch, &[n, _])) = (split_matrix(self.shape()), split_matrix(&weight_shape));

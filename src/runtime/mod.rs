@@ -7,6 +7,7 @@ mod deferred;
 mod exchange;
 mod faults;
 mod gpu;
+mod lease;
 mod marker;
 #[cfg(target_os = "macos")]
 mod metal;
@@ -33,7 +34,7 @@ pub use deferred::Deferred;
 pub use exchange::check_fits;
 pub use faults::Fault;
 pub use gpu::Gpu;
-pub use pool::Lease;
+pub use lease::Lease;
 pub use profile::{KernelTime, Profile};
 pub use readback::{Fence, Readback};
 pub use runner::{Executable, Input, Outputs, Runner};

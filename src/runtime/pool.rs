@@ -4,14 +4,13 @@
 
 use super::outbox::Submission;
 use super::residency::Residency;
-use super::{Gpu, Memory, lock};
+use super::{Gpu, Lease, Memory, lock};
 use crate::{Error, Result};
 use lru::LruCache;
 use rustc_hash::{FxBuildHasher, FxHashSet};
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
-use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard};
 use wgpu::BufferUsages;
 
@@ -33,10 +32,10 @@ pub enum Usage {
 /// Sorted so that the oldest buffer of a size is taken first. Repeated work then gets the same buffers in the same
 /// places, and finds its bind groups again.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Key {
+pub struct Key {
     usage: Usage,
-    bytes: u64,
-    id: u64,
+    pub bytes: u64,
+    pub id: u64,
 }
 
 struct Idle {
@@ -65,13 +64,26 @@ pub struct Pool {
     running: bool,
     /// The bytes that the last evaluation took from the pool.
     working_set: u64,
+    /// The bytes of buffers that are lent out, beyond those that were asked for. They count as pooled.
+    slack: u64,
 }
 
 impl Default for Pool {
     fn default() -> Self {
         let (idle, memory) = Default::default();
         let groups = LruCache::unbounded_with_hasher(FxBuildHasher);
-        Self { idle, groups, memory, clock: 0, cap: 0, budget: u64::MAX, evaluation: 0, running: false, working_set: 0 }
+        Self {
+            idle,
+            groups,
+            memory,
+            clock: 0,
+            cap: 0,
+            budget: u64::MAX,
+            evaluation: 0,
+            running: false,
+            working_set: 0,
+            slack: 0,
+        }
     }
 }
 
@@ -103,7 +115,7 @@ impl Pool {
 
     fn room_after(&self, bytes: u64) -> Result<u64> {
         let live = self.memory.live_bytes;
-        self.budget.checked_sub(live + bytes).ok_or(Error::OutOfMemory { bytes, live })
+        self.budget.checked_sub(live + self.slack + bytes).ok_or(Error::OutOfMemory { bytes, live })
     }
 
     fn shrink(&mut self) -> Evicted {
@@ -116,12 +128,13 @@ impl Pool {
         idle
     }
 
-    fn lend(&mut self, gpu: &Arc<Gpu>, key: Key, buffer: wgpu::Buffer, last_taken: Option<u64>) -> Lease {
+    fn lend(&mut self, gpu: &Arc<Gpu>, key: Key, buffer: wgpu::Buffer, last_taken: Option<u64>, slack: u64) -> Lease {
         if last_taken != Some(self.evaluation) {
             self.working_set += key.bytes;
         }
         if key.usage == Usage::Storage {
-            self.memory.live_bytes += key.bytes;
+            self.slack += slack;
+            self.memory.live_bytes += key.bytes - slack;
             self.memory.live_buffers += 1;
             self.memory.peak_bytes = self.memory.peak_bytes.max(self.memory.live_bytes);
         }
@@ -133,84 +146,16 @@ impl Pool {
             evaluation,
             abandoned: Mutex::default(),
             is_unused,
-            is_stand_in: false,
+            slack,
             rest: Vec::new(),
         }
     }
 
-    fn lend_idle(&mut self, gpu: &Arc<Gpu>, key: Key) -> Lease {
+    fn lend_idle(&mut self, gpu: &Arc<Gpu>, key: Key, slack: u64) -> Lease {
         let idle = self.remove(key);
-        let mut lease = self.lend(gpu, key, idle.buffer, Some(idle.evaluation));
+        let mut lease = self.lend(gpu, key, idle.buffer, Some(idle.evaluation), slack);
         (lease.abandoned, lease.is_unused) = (idle.abandoned.into(), idle.is_unused.into());
         lease
-    }
-}
-
-/// A buffer that goes back to the pool when it is dropped, and any more that its array takes.
-pub struct Lease {
-    gpu: Arc<Gpu>,
-    key: Key,
-    pub(super) buffer: wgpu::Buffer,
-    evaluation: u64,
-    /// The submission of a read through it that was given up before it arrived.
-    pub(super) abandoned: Mutex<Option<Submission>>,
-    /// Whether no command has ever named the buffer.
-    is_unused: AtomicBool,
-    /// Whether a smaller buffer was asked for.
-    pub(super) is_stand_in: bool,
-    rest: Vec<Lease>,
-}
-
-impl Lease {
-    pub(super) fn id(&self) -> u64 {
-        self.key.id
-    }
-
-    pub(super) fn bytes(&self) -> u64 {
-        self.key.bytes
-    }
-
-    /// Notes that commands may name its own buffer from now on, and tells whether none did before.
-    pub(super) fn start_using(&self) -> bool {
-        self.is_unused.swap(false, Ordering::Relaxed)
-    }
-
-    /// Its buffers, each with the offset in the array at which it starts.
-    pub(super) fn pieces(&self) -> impl Iterator<Item = (&Lease, u64)> {
-        [self].into_iter().chain(&self.rest).zip(0..).map(|(piece, number)| (piece, number * self.gpu.piece_bytes))
-    }
-
-    /// The buffer that has the byte at `offset` of the array, and where that is in it.
-    pub(super) fn locate(&self, offset: u64) -> (&Lease, u64) {
-        let (piece, start) = self.pieces().take_while(|piece| piece.1 <= offset).last().expect("the first starts at 0");
-        (piece, offset - start)
-    }
-
-    /// The buffers that have the first `bytes` of the array, each with its range of those.
-    pub(super) fn covering(&self, bytes: u64) -> impl Iterator<Item = (&Lease, Range<u64>)> {
-        let most = if self.rest.is_empty() { bytes } else { self.gpu.piece_bytes };
-        self.pieces().map(move |(piece, start)| (piece, start..bytes.min(start + most)))
-    }
-
-    pub(super) fn gpu(&self) -> &Gpu {
-        &self.gpu
-    }
-}
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        let (buffer, abandoned) = (self.buffer.clone(), lock(&self.abandoned).take());
-        let mut pool = lock(&self.gpu.pool);
-        if self.key.usage == Usage::Storage {
-            pool.memory.live_bytes -= self.key.bytes;
-            pool.memory.live_buffers -= 1;
-        }
-        pool.memory.pooled_bytes += self.key.bytes;
-        pool.clock += 1;
-        let (returned_at, is_unused) = (pool.clock, *self.is_unused.get_mut());
-        let (evaluation, was_stand_in) = (self.evaluation, self.is_stand_in);
-        pool.idle.insert(self.key, Idle { buffer, returned_at, evaluation, abandoned, is_unused, was_stand_in });
-        self.gpu.shrink(pool);
     }
 }
 
@@ -231,6 +176,22 @@ impl Gpu {
     pub fn set_cap(&self, cap: u64) {
         let mut pool = lock(&self.pool);
         pool.cap = cap;
+        self.shrink(pool);
+    }
+
+    pub(super) fn take_back(&self, lease: &Lease) {
+        let (&Lease { key, evaluation, slack, .. }, buffer) = (lease, lease.buffer.clone());
+        let (abandoned, is_unused) = (lock(&lease.abandoned).take(), lease.is_unused.load(Ordering::Relaxed));
+        let mut pool = lock(&self.pool);
+        if key.usage == Usage::Storage {
+            pool.slack -= slack;
+            pool.memory.live_bytes -= key.bytes - slack;
+            pool.memory.live_buffers -= 1;
+        }
+        pool.memory.pooled_bytes += key.bytes;
+        pool.clock += 1;
+        let (returned_at, was_stand_in) = (pool.clock, lease.is_stand_in());
+        pool.idle.insert(key, Idle { buffer, returned_at, evaluation, abandoned, is_unused, was_stand_in });
         self.shrink(pool);
     }
 
@@ -261,7 +222,8 @@ impl Gpu {
         let wgpu = self.device.get_internal_counters().hal;
         let (wgpu_buffers, wgpu_bytes) = (wgpu.buffers.read() as usize, wgpu.buffer_memory.read() as u64);
         let pool = lock(&self.pool);
-        Memory { pooled_buffers: pool.idle.len(), wgpu_buffers, wgpu_bytes, ..pool.memory }
+        let pooled_bytes = pool.memory.pooled_bytes + pool.slack;
+        Memory { pooled_bytes, pooled_buffers: pool.idle.len(), wgpu_buffers, wgpu_bytes, ..pool.memory }
     }
 
     pub fn reset_peak(&self) {
@@ -310,11 +272,7 @@ impl Gpu {
         let is_free =
             |(key, idle): &(&Key, &Idle)| key.bytes == size || idle.was_stand_in || idle.evaluation != pool.evaluation;
         let (&key, _) = pool.idle.range(first..=Key { bytes: size + slack, id: u64::MAX, ..first }).find(is_free)?;
-        (key.bytes > size).then(|| {
-            let mut lease = pool.lend_idle(self, key);
-            lease.is_stand_in = true;
-            lease
-        })
+        (key.bytes > size).then(|| pool.lend_idle(self, key, key.bytes - size))
     }
 
     pub(super) fn acquire(self: &Arc<Self>, usage: Usage, bytes: u64) -> Result<Lease> {
@@ -336,7 +294,7 @@ impl Gpu {
         let room = if usage == Usage::Storage { pool.room_after(bytes)? } else { pool.room_after(0).unwrap_or(0) };
         let first = Key { usage, bytes, id: 0 };
         if let Some((&key, _)) = pool.idle.range(first..=Key { id: u64::MAX, ..first }).next() {
-            return Ok(pool.lend_idle(self, key));
+            return Ok(pool.lend_idle(self, key, 0));
         }
         pool.clock += 1;
         let key = Key { id: pool.clock, ..first };
@@ -356,7 +314,7 @@ impl Gpu {
             self.create_buffer(bytes, usages)
         })?;
         self.residency.iter().for_each(|residency| residency.add(&buffer));
-        Ok(lock(&self.pool).lend(self, key, buffer, None))
+        Ok(lock(&self.pool).lend(self, key, buffer, None, 0))
     }
 
     pub(super) fn bind_group(&self, key: &GroupKey, create: impl FnOnce() -> wgpu::BindGroup) -> wgpu::BindGroup {

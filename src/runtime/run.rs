@@ -113,7 +113,7 @@ impl<'a> Run<'a> {
                         self.stream.submit()?;
                         self.stream.gpu.acquire(Usage::Storage, bytes)
                     })?;
-                self.taken.take_if(|_| lease.is_stand_in);
+                self.taken.take_if(|_| lease.is_stand_in());
                 self.taken
                     .iter_mut()
                     .for_each(|taken| taken.extend(lease.pieces().map(|(it, _)| (it.bytes(), it.id()))));
@@ -130,7 +130,7 @@ impl<'a> Run<'a> {
         let is_spare = |held: &Rc<Held>| {
             let is_temporary =
                 Rc::strong_count(held) == 1 && held.input.is_none() && Arc::strong_count(&held.lease) == 1;
-            is_temporary && held.lease.bytes() <= MAX_SPARE_BYTES && !held.lease.is_stand_in
+            is_temporary && held.lease.bytes() <= MAX_SPARE_BYTES && !held.lease.is_stand_in()
         };
         self.spares.extend(self.slots[slot].take().filter(is_spare));
         if self.spares.len() > MAX_SPARES {

@@ -240,10 +240,11 @@ fn with_unified_memory_weights_need_no_staging_and_a_used_buffer_is_still_writte
 fn work_on_a_shorter_length_makes_no_buffer() {
     let gpu = fresh();
     let weights = Rng(1).array(&gpu, &[64, 64]);
-    let work = |len: usize| {
+    let peaks = |len: usize| {
         let hidden = (gpu.arange(len * 64).reshape([len, 64]) % 7).astype(DType::F32).matmul(&weights).tanh();
-        hidden.matmul(&weights).softmax(0).max(0).to_vec::<f32>().unwrap()
+        hidden.matmul(&weights).softmax(0).max(0)
     };
+    let work = |len: usize| peaks(len).to_vec::<f32>().unwrap();
     work(3000);
     let before = gpu.counters().buffers_created;
     let shorter = [2900, 2222, 1500].map(work);

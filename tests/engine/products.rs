@@ -265,3 +265,31 @@ fn products_of_one_vector_share_a_dispatch_in_any_order() {
         assert_within("row", &crate::common::values(&cache.at(0, 3)), &want, |_| 1e-5);
     }
 }
+
+#[test]
+fn a_product_to_f32_keeps_what_a_half_type_would_round_away() {
+    let mut rng = Rng(6);
+    for (m, format) in [(1, None), (40, None), (3, Some(Format::Q8_0)), (40, Some(Format::Q8_0))] {
+        let (x, weight) = (
+            rng.array(gpu(), &[m, 2048]).astype(DType::BF16),
+            random_weight(&mut rng, gpu(), format, DType::BF16, &[70, 2048]),
+        );
+        let (got, want) = (x.matmul_to_f32(weight.t()), values(&x.astype(DType::F32).matmul(weight.t())));
+        let peak = want.iter().fold(0.0f64, |peak, y| peak.max(y.abs()));
+        assert_eq!(got.dtype(), DType::F32);
+        assert_within(&format!("{m} rows, {format:?}"), &values(&got), &want, |_| last_place(peak, DType::BF16) / 8.0);
+    }
+}
+
+#[test]
+fn large_operands_that_are_transposed_or_ragged_are_copied_first() {
+    let mut rng = Rng(8);
+    for k in [2104, 2101] {
+        let (x, w) = (rng.array(gpu(), &[k, 512]), rng.array(gpu(), &[k, 500]));
+        gpu().eval([&x, &w]).unwrap();
+        let got = x.t().matmul(&w);
+        assert!(gpu().plan([&got]).unwrap().dispatches() >= 3, "{}", gpu().plan([&got]).unwrap());
+        let want = product(&values(&x.t().slice(0, 510..)), &values(&w.t()), k);
+        assert_within("last rows", &values(&got.slice(0, 510..)), &want, |_| 1e-4);
+    }
+}

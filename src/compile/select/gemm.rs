@@ -38,7 +38,7 @@ fn finishers(caps: &Caps, shape: TileShape, fragment: Option<usize>) -> usize {
     counts.max_by_key(|&count| resident(caps, shape, fragment, count)).expect("there is a subgroup")
 }
 
-/// The best tile for a product whose result has `dtype`, with at most `most_parts`.
+/// The best tile for a product with the accuracy of `dtype`, with at most `most_parts`.
 pub fn tile(target: &Target, matmul: Matmul, dtype: DType, grouping: Option<Grouping>, most_parts: usize) -> Tile {
     let (Target { caps, profile, overrides, .. }, Matmul { m, k, format, routing, .. }) = (target, matmul);
     let fragment = caps.matrix_side.filter(|_| dtype != DType::F32);
@@ -65,12 +65,12 @@ pub fn tile(target: &Target, matmul: Matmul, dtype: DType, grouping: Option<Grou
     let tiles = shapes.into_iter().flat_map(|shape| {
         // A tile with few rows does too little in one step to hide a load.
         let steps_ahead = if shape.rows <= 32 { 2 } else { 1 };
+        let tile = Tile { shape, fragment, steps_ahead, finishers: finishers(caps, shape, fragment), parts: 1 };
+        // No part may be empty, so there can be a few fewer than were wanted.
+        let cut = move |parts| Tile { parts: k.div_ceil(shape.depth * Tile { parts, ..tile }.part_steps(k)), ..tile };
+        // Each count of parts takes another shader to add them up, so only powers of two are tried.
         let most_parts = most_parts.min(k / LEAST_PART).min(8 * profile.cores / workgroups(matmul, shape, grouping));
-        let counts = std::iter::successors(Some(least_parts), |parts| Some(parts + parts.div_ceil(4)));
-        counts.take_while(move |&parts| parts <= most_parts.max(least_parts)).map(move |parts| {
-            let tile = Tile { shape, fragment, steps_ahead, finishers: finishers(caps, shape, fragment), parts };
-            Tile { parts: k.div_ceil(shape.depth * tile.part_steps(k)), ..tile }
-        })
+        (0..=(most_parts / least_parts).max(1).ilog2()).map(move |power| cut(least_parts << power))
     });
     tiles.min_by_key(|&tile| cycles(target, matmul, tile, grouping)).expect("the smallest tiles always fit")
 }

@@ -12,6 +12,8 @@ pub const LONGEST_PRODUCT: usize = 1 << 16;
 const THIN_PATCHES: usize = 2;
 /// An operand is worth a copy that loads faster if the other one has this many rows, each of which it meets.
 const COPY_FROM_ROWS: usize = 192;
+/// A product of fewer multiplications takes little longer than the dispatch of such a copy.
+const COPY_FROM_TERMS: usize = 1 << 29;
 /// Up to this many partial sums are added by elementwise work, which fuses with whatever comes next.
 const MAX_FUSED_PARTS: usize = 16;
 /// From this many routed rows, with at least two for each expert, rows are grouped by expert.
@@ -102,10 +104,11 @@ impl Selector<'_> {
         let (Matmul { batch, m, n, k, format, transposed, masked, routing, .. }, profile) =
             (matmul, &self.target.profile);
         let (keep, terms) = (masked.then(|| inputs.pop()).flatten(), (batch * m * n).saturating_mul(k));
+        let precision = self.precision(matmul, &inputs, ty);
         let thin = if self.has_patches(&inputs) {
             THIN_PATCHES
         } else {
-            profile.thin_product.min(matvec::most_vectors(self.target, matmul, ty.dtype))
+            profile.thin_product.min(matvec::most_vectors(self.target, matmul, precision))
         };
         let is_small = format.is_none() && (m.min(n) <= thin || terms <= profile.small_product) || n <= thin;
         let is_untiled = is_small && terms <= MAX_ELEMENTS && routing.is_none() || masked && transposed;
@@ -121,9 +124,15 @@ impl Selector<'_> {
         }
         let result = match is_untiled {
             true => self.as_sum(plain, [inputs[0], inputs[1]], keep.filter(|_| transposed), ty.dtype),
-            false => self.tiled(plain, inputs, ty, grouping),
+            false => self.tiled(plain, inputs, ty, precision, grouping),
         };
         keep.filter(|_| !transposed).map_or(result, |keep| self.out.or_zero(result, keep))
+    }
+
+    /// The dtype whose accuracy a product must have: that of its result, unless both its operands are narrower.
+    fn precision(&self, matmul: Matmul, inputs: &[Value], ty: Type) -> DType {
+        let [vectors, weights] = [0, 1].map(|number| self.out.ty(inputs[number]).dtype);
+        if matmul.format.is_some() || vectors == weights { vectors } else { ty.dtype }
     }
 
     /// Whether one of a product's two `inputs` comes from an overlapping view, as the patches of a convolution do.
@@ -134,13 +143,22 @@ impl Selector<'_> {
     }
 
     /// The tiled product. Long sums with few results, as in the gradient of a weight, are cut up to fill the GPU.
-    fn tiled(&mut self, mut matmul: Matmul, mut inputs: Vec<Value>, ty: Type, grouping: Option<Grouping>) -> Value {
+    fn tiled(
+        &mut self,
+        mut matmul: Matmul,
+        mut inputs: Vec<Value>,
+        ty: Type,
+        precision: DType,
+        grouping: Option<Grouping>,
+    ) -> Value {
         let is_unpacked = matches!(self.out.program.nodes[self.out.program.base(inputs[1])].op, Op::Dequantize(_));
-        if matmul.format.is_none() && matmul.routing.is_none() && !is_unpacked && !self.has_patches(&inputs) {
+        let is_plain =
+            matmul.format.is_none() && matmul.routing.is_none() && !is_unpacked && !self.has_patches(&inputs);
+        if is_plain && ty.len.saturating_mul(matmul.k) >= COPY_FROM_TERMS {
             self.lay_out_operands(&mut matmul, &mut inputs);
         }
         let most_parts = self.target.caps.max_binding_bytes as usize / (4 * ty.len);
-        let tile = gemm::tile(self.target, matmul, ty.dtype, grouping, most_parts);
+        let tile = gemm::tile(self.target, matmul, precision, grouping, most_parts);
         let mut choice = gemm::choice(matmul, tile, grouping);
         if is_unpacked {
             choice.contract.reads[1] = Read::Elements { times: 1 };

@@ -259,7 +259,9 @@ impl<S: BorrowMut<Session>> Batch<S> {
             return Ok(None);
         }
         pool.step(&ids, [tokens.dim(0), 1], |addresses, state| {
-            let logits = session.model().head(&session.model().step(tokens.clone(), addresses, state).squeeze(1));
+            let (model, hidden) = (session.model(), session.model().step(tokens.clone(), addresses, state).squeeze(1));
+            // One row is limited by reading the output layer's weights, but several need the speed of a half type.
+            let logits = model.head(&if entries.len() > 1 { hidden.astype(model.dtype()) } else { hidden });
             // The network's plan is large. Apart from the choice, it stays the same whatever the requests ask for.
             if entries.len() > 1 {
                 logits.eval_async()?;

@@ -2,7 +2,7 @@
 
 use super::Family;
 use crate::checkpoint::Files;
-use crate::lm::layers::{Activation, Heads, activation, linear};
+use crate::lm::layers::{Activation, Heads, activation, linear, output_layer};
 use crate::lm::weights::rename;
 use crate::lm::{Config, Context, Network, Weights};
 use crate::nn::{Embedding, LayerNorm, LoraLinear};
@@ -75,7 +75,7 @@ impl Network for Gpt2 {
     }
 
     fn logits(&self, hidden: &Array) -> Array {
-        self.lm_head.as_ref().map_or_else(|| self.tokens.logits(hidden), |head| head.forward(hidden))
+        output_layer(hidden, &self.tokens, self.lm_head.as_ref())
     }
 }
 

@@ -104,10 +104,18 @@ impl Network for Decoder {
         self.norm.forward(&last)
     }
 
-    /// In f32, because half types are too coarse to tell likely tokens apart.
     fn logits(&self, hidden: &Array) -> Array {
-        let plain = self.lm_head.as_ref().map_or_else(|| self.embed_tokens.logits(hidden), |head| head.forward(hidden));
-        let logits = plain * self.logit_gain;
+        let logits = output_layer(hidden, &self.embed_tokens, self.lm_head.as_ref()) * self.logit_gain;
         self.logit_cap.map_or(logits.clone(), |cap| (logits / cap).tanh() * cap)
+    }
+}
+
+/// The logits of the `head`, or without one of the `tied` embedding. They are f32, because half types are too coarse to
+/// tell likely tokens apart.
+#[track_caller]
+pub fn output_layer(hidden: &Array, tied: &Embedding, head: Option<&LoraLinear>) -> Array {
+    match head {
+        Some(head) if head.lora.is_some() || head.base.bias.is_some() => head.forward(&hidden.astype(DType::F32)),
+        _ => hidden.matmul_to_f32(head.map_or(&tied.weight, |head| &head.base.weight).t()),
     }
 }

@@ -8,7 +8,7 @@ mod feed_forward;
 mod rotation;
 
 pub use attention::{GroupedAttention, Heads};
-pub use decoder::{Block, Decoder};
+pub use decoder::{Block, Decoder, output_layer};
 pub use feed_forward::{Activation, GatedMlp, Mixture, activation};
 pub use rotation::Rotation;
 pub(super) use rotation::rope_settings;

@@ -2,7 +2,7 @@
 
 use super::*;
 use lazuli::quant::Format;
-use lazuli::{Array, Attention, Quantized, Sparsity};
+use lazuli::{Array, Attention, INFER, Quantized, Sparsity};
 use std::ops::Range;
 
 fn side(draw: &mut Draw) -> usize {
@@ -34,6 +34,7 @@ pub fn dense() -> Vec<Row> {
         row("matmul by a transpose", FLOATS, |d| by_rows(side(d), side(d), side(d)), transposed, product_by_rows),
         row("matmul of a transpose", FLOATS, |d| { let k = side(d); vec![signed([k, side(d)]), signed([k, side(d)])] },
             |x| x[0].t().matmul(&x[1]), |x, at| dot(x[0].column(at[0]), x[1].column(at[1]))),
+        row("matmul_to_f32", FLOATS, |d| by(side(d), side(d), side(d)), |x| x[0].matmul_to_f32(&x[1]), product),
         row("one vector by rows", FLOATS, |d| by_rows(1, 2 * side(d), 2 * side(d)), transposed, product_by_rows),
         row("one vector by columns", FLOATS, |d| by(1, 2 * side(d), 2 * side(d)), plain, product),
         row("a few vectors", FLOATS, |d| by_rows(d.among(2..48), 2 * side(d), 2 * side(d)), transposed, product_by_rows),
@@ -113,13 +114,24 @@ fn heads(draw: &mut Draw, shared: usize, queries: Option<usize>, keys: Range<usi
     vec![between([batch, heads * shared, queries.unwrap_or(stored.shape[2]), dim], -2.0, 2.0), stored.clone(), stored]
 }
 
-fn attend(x: &[Host], at: &[usize], keys: usize) -> f64 {
+/// Over some `keys`, with each scaled score changed by `shaped`, and with one more score that is the `sink`.
+fn attend_with(x: &[Host], at: &[usize], keys: Range<usize>, shaped: fn(f64) -> f64, sink: f64) -> f64 {
     let (query, head) = (x[0].row(&at[..3]), at[1] / (x[0].dim(1) / x[1].dim(1)));
-    let scores = Vec::from_iter(
-        (0..keys).map(|key| dot(query.clone(), x[1].row(&[at[0], head, key])) / (query.len() as f64).sqrt()),
-    );
+    let score = |key| shaped(dot(query.clone(), x[1].row(&[at[0], head, key])) / (query.len() as f64).sqrt());
+    let scores = Vec::from_iter(keys.clone().map(score).chain([sink]));
     let total = log_sum_exp(&scores);
-    sum(scores.iter().enumerate().map(|(key, score)| (score - total).exp() * x[2].at(&[at[0], head, key, at[3]])))
+    sum(keys.zip(scores).map(|(key, score)| (score - total).exp() * x[2].at(&[at[0], head, key, at[3]])))
+}
+
+fn attend(x: &[Host], at: &[usize], keys: usize) -> f64 {
+    attend_with(x, at, 0..keys, |score| score, f64::NEG_INFINITY)
+}
+
+/// Each sequence's keys and values are one page.
+fn in_pages(x: &[Array]) -> Array {
+    let [keys, values] = [&x[1], &x[2]].map(|x| x.swap_axes(0, 1).reshape([1, x.dim(1), INFER, x.dim(3)]));
+    let table = x[0].device().arange(x[0].dim(0)).expand_dims(1);
+    x[0].attention(&keys, &values, &Attention::new().pages(&table, x[1].dim(2)))
 }
 
 #[rustfmt::skip]
@@ -129,6 +141,10 @@ pub fn attention() -> Vec<Row> {
         row("attention", FLOATS, |d| heads(d, 1, None, 500..2000), plain, |x, at| attend(x, at, x[1].dim(2))),
         row("causal attention", FLOATS, |d| heads(d, 2, None, 500..2000), |x| x[0].attention(&x[1], &x[2], &Attention::new().causal()),
             |x, at| attend(x, at, at[2] + 1)),
+        row("attention with a window, a cap and sinks", FLOATS, |d| heads(d, 1, None, 500..2000),
+            |x| x[0].attention(&x[1], &x[2], &Attention::new().window(x[1].dim(2) / 4).soft_cap(4.0).sinks(&x[0].device().scalar(0.0))),
+            |x, at| attend_with(x, at, (at[2] + 1).saturating_sub(x[1].dim(2) / 4)..at[2] + 1, |score| 4.0 * (score / 4.0).tanh(), 0.0)),
+        row("attention over pages", FLOATS, |d| heads(d, 4, Some(1), 1000..16_000), in_pages, |x, at| attend(x, at, x[1].dim(2))).without_gradient(),
         row("attention of one query", FLOATS, |d| heads(d, 4, Some(1), 1000..16_000), plain, |x, at| attend(x, at, x[1].dim(2))).without_gradient(),
     ]
 }
