@@ -8,8 +8,8 @@ mod loops;
 mod schedule;
 
 pub use choice::{
-    After, Algorithm, AttentionMethod, AttentionShape, Before, Beside, Choice, Contract, HistogramShape, Read, Runs,
-    Tile,
+    After, Algorithm, AttentionMethod, AttentionShape, Before, Beside, Choice, Contract, FragmentTile, HistogramShape,
+    Read, Runs, Tile,
 };
 pub use fft::{FftMethod, FftPass, FftSink, FftSource};
 pub use group::{Core, Group, Matrices};
