@@ -84,18 +84,29 @@ fn pivot_position(candidates: &Array, numbers: &Array) -> Array {
 }
 
 /// Gaussian elimination with partial pivoting, among those `rows` whose `numbers` are not [`USED`].
+///
+/// This is Crout's order: a step makes one column of `L` and one row of `U`, each by a product with the finished ones,
+/// and writes nothing else. The column takes the place of the one that it was made from.
 fn eliminate(rows: Array, numbers: Array) -> Pivots {
-    let (row, column) = row_and_column(&rows);
-    let (_, [numbers, factors]) = scan_steps(rows.dim(2), false, [rows, numbers], |step, [rows, numbers]| {
-        let candidates = rows.take_trusted(step, 2).expand_dims(2);
+    let (batch, width, (row, column)) = (rows.dim(0), rows.dim(2), row_and_column(&rows));
+    let inits = [rows.t(), rows.device().zeros([batch, width, width], DType::F32), numbers];
+    let ([_, factors, _], [numbers]) = scan_steps(width, false, inits, |step, [columns, factors, numbers]| {
+        let (is_done, is_now, here) = (column.less(step), column.equal(step), step.shaped(&[1, 1, 1]));
+        // This column, less each finished column times that one's element of `U`.
+        let weights = is_done.select(-factors.take_trusted(step, 2), is_now.astype(DType::F32));
+        let candidates = weights.expand_dims(1).matmul(&columns).t();
         let best = pivot_position(&candidates, &numbers);
-        let [number, pivot_row] = [&numbers, &rows].map(|all| all.take_along_trusted(&best, 1));
-        let multipliers = candidates / nonzero(&pivot_row.take_trusted(step, 2).expand_dims(2));
-        let reduced = rows - &multipliers * column.greater(step).select(&pivot_row, fixed(0));
-        let rows = column.equal(step).select(multipliers, reduced);
-        ([rows, row.equal(best).select(fixed(USED), numbers)], [number.squeeze(1), pivot_row.squeeze(1)])
+        let [number, pivot] = [&numbers, &candidates].map(|all| all.take_along_trusted(&best, 1));
+
+        // The pivot's row has its multipliers, and then elements that no step has touched.
+        let own = columns.take_along_trusted(&best, 2).t();
+        let reduced = &own - is_done.select(&own, fixed(0)).matmul(&factors);
+        let pivot_row = is_done.select(own, is_now.select(&pivot, reduced));
+        let columns = columns.put_trusted(&here, &(candidates / nonzero(&pivot)).t(), 1);
+        let numbers = row.equal(best).select(fixed(USED), numbers);
+        ([columns, factors.put_trusted(&here, &pivot_row, 1), numbers], [number.squeeze(1)])
     });
-    Pivots { numbers: numbers.swap_axes(0, 1), factors: factors.swap_axes(0, 1) }
+    Pivots { numbers: numbers.swap_axes(0, 1), factors }
 }
 
 /// The pivots of a `panel`, among the rows whose `numbers` are not [`USED`].
