@@ -11,13 +11,16 @@ alias InFlight = array<operand::Chunk, SLOTS>;
 
 var<workgroup> staged: array<tiles::Halves, STAGED_QUADS * tiles::QUAD_ELEMENTS>;
 
-fn chunk_of(tile: tiles::Tile, slot: u32) -> u32 { return select(0u, tile.first_column / 8u, IS_SLICED) + slot % ROW_CHUNKS; }
+fn chunk_of(tile: tiles::Tile, slot: u32) -> u32 {
+    return select(0u, tile.first_column / 8u, IS_SLICED) + slot % ROW_CHUNKS;
+}
 
 fn fetch_step(tile: tiles::Tile, start: u32, thread: u32) -> InFlight {
     var chunks: InFlight;
     @unroll for (var s = 0u; s < SLOTS; s++) {
         let slot = s * THREADS + thread;
-        chunks[s] = operand::fetch(tiles::other_row(tile, start + slot / ROW_CHUNKS), min(chunk_of(tile, slot), CHUNKS - 1u));
+        chunks[s] =
+            operand::fetch(tiles::other_row(tile, start + slot / ROW_CHUNKS), min(chunk_of(tile, slot), CHUNKS - 1u));
     }
     return chunks;
 }
@@ -26,10 +29,11 @@ fn stage(tile: tiles::Tile, chunks: InFlight, thread: u32, peak: ptr<function, u
     @unroll for (var s = 0u; s < SLOTS; s++) {
         let slot = s * THREADS + thread;
         // The columns of a slice past the end are never stored, so they need not be zeros.
-        let halves = operand::to_halves(chunks[s], IS_SLICED || CHUNKS == ROW_CHUNKS || slot % ROW_CHUNKS < CHUNKS, peak);
+        let halves =
+            operand::to_halves(chunks[s], IS_SLICED || CHUNKS == ROW_CHUNKS || slot % ROW_CHUNKS < CHUNKS, peak);
         if (s + 1u) * THREADS <= STEP * ROW_CHUNKS || slot < STEP * ROW_CHUNKS {
             let at = FIRST + slot / ROW_CHUNKS * PITCH + slot % ROW_CHUNKS * 2u;
-            @if(tiles::QUAD_ELEMENTS == 1u) @unroll for (var q = 0u; q < 2u; q++) { staged[at + q] = halves[q]; }
+            @if(FRAGMENT == 16u) @unroll for (var q = 0u; q < 2u; q++) { staged[at + q] = halves[q]; }
             @else @unroll for (var i = 0u; i < 8u; i++) { staged[4u * at + i] = halves[i / 4u][i % 4u]; }
         }
     }

@@ -35,7 +35,7 @@ const MAY_REPEAT = MAY_SCALE || SKIPS_ZEROS;
     fn finished_run(at: u32) -> array<f32, RUN> {
         var run: array<f32, RUN>;
         @unroll for (var i = 0u; i < RUN; i++) {
-            @if(QUAD_ELEMENTS == 1u) run[i] = finished[at / 4u + i / 4u][select(at % 4u, 0u, RUN >= 4u) + i % 4u];
+            @if(FRAGMENT == 16u) run[i] = finished[at / 4u + i / 4u][select(at % 4u, 0u, RUN >= 4u) + i % 4u];
             @else run[i] = finished[at + i];
         }
         return run;
@@ -223,7 +223,9 @@ fn run(unit: u32, thread: u32, @if(FRAGMENT > 0u) { own_subgroup: u32, subgroups
                     }
                     let row = output_row(band, i);
                     let column = first_column + j;
-                    if is_last && row != NONE && column < size::columns { fused::store(part, row, column / RUN, results); }
+                    if is_last && row != NONE && column < size::columns {
+                        fused::store(part, row, column / RUN, results);
+                    }
                 }
                 workgroupBarrier();
             }

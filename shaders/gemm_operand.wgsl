@@ -100,8 +100,11 @@ fn quads_of(chunk: operand::Chunk, values: operand::Values, inside: bool) -> Qua
         }
     }
     // The left values take the order in which `gemm_codes.wgsl` gives the right ones.
-    @if(CODE_BITS == 4u) return array(vec4(quads[0].x, quads[1].x, quads[0].y, quads[1].y), vec4(quads[0].z, quads[1].z, quads[0].w, quads[1].w));
-    @else @if(CODE_BITS == 8u) return array(quads[0].xzyw, quads[1].xzyw);
+    @if(CODE_BITS == 4u) {
+        let low = quads[0];
+        let high = quads[1];
+        return array(vec4(low.x, high.x, low.y, high.y), vec4(low.z, high.z, low.w, high.w));
+    } @else @if(CODE_BITS == 8u) return array(quads[0].xzyw, quads[1].xzyw);
     @else return quads;
 }
 
@@ -116,7 +119,8 @@ fn stage(slots: ptr<function, Slots>, chunks: Step, step: u32, skips_dead_terms:
                 (*slots)[s].magnitudes += sum_of_magnitudes(values);
             }
             @if(IS_WATCHED && IS_LEFT) (*slots)[s].seen = scaling::watch(slot.seen, values, inside);
-            @else @if(IS_WATCHED && operand::IS_QUANTIZED) (*slots)[s].peak = max(slot.peak, operand::peak_of(chunks[s]));
+            @else @if(IS_WATCHED && operand::IS_QUANTIZED)
+            (*slots)[s].peak = max(slot.peak, operand::peak_of(chunks[s]));
             @else @if(IS_WATCHED) (*slots)[s].peak = max(slot.peak, scaling::largest_magnitude(values));
             @if(IS_LEFT || CODE_BITS == 0u) put(slot, quads_of(chunks[s], values, inside));
             @else put(slot, decode_halves(chunks[s], slot.gain, inside));

@@ -44,5 +44,8 @@ fn weighted_mean(sum: f32, total: f32) -> f32 {
 // logarithm of the sum of exponentials, and the factor makes up for its rounding. It is 0 for a query that sees no key.
 fn normalizer(softmax: Softmax) -> vec2f {
     let shift = opaque(softmax.largest + ieee_log(softmax.total));
-    return select(vec2f(shift, ieee_exp(opaque(shift - softmax.largest)) / softmax.total), vec2f(), magnitude(softmax.total) == 0u);
+    return select(
+        vec2f(shift, ieee_exp(opaque(shift - softmax.largest)) / softmax.total), vec2f(),
+            magnitude(softmax.total) == 0u,
+    );
 }

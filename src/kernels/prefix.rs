@@ -1,12 +1,12 @@
 //! Running totals, one run of a row at a time.
 //!
-//! Contiguous runs are a power of two long, and the last of a row is padded. A workgroup takes as many as fill its tile,
-//! or one longer run a tile at a time. Each thread totals a few consecutive elements, and then adds what the threads
-//! before it have. The elements come and go through workgroup memory, so that neighbouring threads load and store
-//! neighbouring ones.
+//! Contiguous runs are a power of two long, and the last of a row is padded. A workgroup takes as many as fill its
+//! tile, or one longer run a tile at a time. Each thread totals a few consecutive elements, and then adds what the
+//! threads before it have. The elements come and go through workgroup memory, so that neighbouring threads load and
+//! store neighbouring ones.
 //!
-//! Any other run has one thread, and neighbouring threads take neighbouring columns. Either order never lets the sums of
-//! non-negative values fall, and lets a zero leave them exactly as they were.
+//! Any other run has one thread, and neighbouring threads take neighbouring columns. Either order never lets the sums
+//! of non-negative values fall, and lets a zero leave them exactly as they were.
 
 use super::builder::Launch;
 use super::expression::{constant, elementwise};
@@ -135,8 +135,8 @@ impl RunningTotals<'_> {
         });
     }
 
-    /// Stores the running totals of one tile, and gives [`Prefix::total`]. If it is part of a whole row, `earlier` is the
-    /// length and the total of the tiles before it.
+    /// Stores the running totals of one tile, and gives [`Prefix::total`]. If it is part of a whole row, `earlier` is
+    /// the length and the total of the tiles before it.
     fn one_tile(
         &self,
         code: &mut Code,

@@ -21,8 +21,8 @@ pub enum Algorithm {
         joins_runs: bool,
     },
     /// `x, totals?, ends?`: running totals, or `only_last` of each run by itself. If a row has several runs, they go on
-    /// from its `ends`, which are the running totals of those `totals`. A run is shared by the threads of a workgroup if
-    /// it is contiguous, and otherwise has one thread. A thread loads so many `items` at a time.
+    /// from its `ends`, which are the running totals of those `totals`. A run is shared by the threads of a workgroup
+    /// if it is contiguous, and otherwise has one thread. A thread loads so many `items` at a time.
     Prefix {
         runs: Runs,
         items: usize,

@@ -63,6 +63,9 @@ fn variants(gpu: &Device) -> Vec<Array> {
         all.extend(pullback.call(y));
         for (queries, dim) in [(3, 80), (70, 20)] {
             let (q, k) = (of(&[1, 4, queries, dim], dtype), of(&[1, 2, 90, dim], dtype));
+            let (y, pullback) =
+                lazuli::vjp([q.clone(), k.clone()], |[q, k]| q.attention(&k, &k, &Attention::new().window(9)));
+            all.extend(pullback.call(y));
             let paged = Attention::new().pages(&gpu.array(&[2, 0, 1], [1, 3]), 30).sinks(&of(&[4], dtype));
             all.extend(
                 [
@@ -138,8 +141,8 @@ fn every_branch_of_every_file_was_in_a_shader_that_ran() {
     for (path, source) in files("shaders".as_ref()) {
         for (line, number) in source.lines().zip(1..) {
             let mark = format!("{}:{number}", path.file_stem().unwrap().display());
-            // No software adapter has such fragments. The compiler's own tests validate the three types of that branch.
-            let can_run = !line.contains("@if(FRAGMENT == 16u)");
+            // No software adapter has such fragments or barriers. The compiler's own tests validate those branches.
+            let can_run = !["@if(FRAGMENT == 16u)", "@if(!IS_SOFTWARE)"].iter().any(|start| line.contains(start));
             let is_branch = ["@if", "@else", "@unroll for"].iter().any(|word| line.contains(word));
             if is_branch && can_run && !marks.contains(&*mark) {
                 missed.push(format!("{mark}: {}", line.trim()));

@@ -31,12 +31,14 @@ pub const CHECKS: &[Check] = &[
     ("tiled product, f32", |gpu| product(gpu, 150, DType::F32, None, 1.0)),
     ("tiled product, f16", |gpu| product(gpu, 150, DType::F16, None, 1.0)),
     ("tiled product, large bf16", |gpu| product(gpu, 150, DType::BF16, FOUR_BITS, 1e6)),
+    ("tiled product, a few rows by 8 bits", |gpu| product(gpu, 20, DType::F16, Some(Format::Q8_0), 1.0)),
     ("sparse products", sparse),
     ("experts, few tokens", |gpu| experts(gpu, 2)),
     ("experts, a few tokens each", |gpu| experts(gpu, 33)),
     ("experts, many tokens", |gpu| experts(gpu, 70)),
-    ("attention, decoding", |gpu| attention(gpu, 1)),
-    ("attention, prefill", |gpu| attention(gpu, 70)),
+    ("attention, decoding", |gpu| attention(gpu, 1, DType::F32)),
+    ("attention, prefill", |gpu| attention(gpu, 70, DType::F32)),
+    ("attention, prefill in f16", |gpu| attention(gpu, 70, DType::F16)),
     ("a user's kernel", own_kernel),
     ("a bad index", bad_index),
 ];
@@ -228,8 +230,8 @@ fn experts(gpu: &Device, tokens: usize) -> Result<()> {
     compare("product", &x.gather_matmul(weight.t(), None, Some(&(gpu.arange(tokens) % 7))), want, 2e-3)
 }
 
-fn attention(gpu: &Device, queries: usize) -> Result<()> {
-    let (q, cache) = (noise(gpu, &[1, 2, queries, 64]), noise(gpu, &[1, 1, 200, 64]));
+fn attention(gpu: &Device, queries: usize, dtype: DType) -> Result<()> {
+    let [q, cache] = [[1, 2, queries, 64], [1, 1, 200, 64]].map(|shape| noise(gpu, &shape).astype(dtype));
     let (host, keys, mut want) = (read(&q)?, read(&cache)?, Vec::new());
     for (row, query) in host.chunks(64).enumerate() {
         let seen = keys.chunks(64).take(150 - queries + row % queries + 1);
@@ -238,7 +240,8 @@ fn attention(gpu: &Device, queries: usize) -> Result<()> {
             |feature: usize| weights.iter().zip(keys.chunks(64)).map(|(w, value)| w * value[feature]).sum::<f64>();
         want.extend((0..64).map(|feature| sum(feature) / weights.iter().sum::<f64>()));
     }
-    compare("attention", &q.attention(&cache, &cache, &Attention::new().causal().length(150)), want, 2e-5)
+    let tolerance = if dtype == DType::F32 { 2e-5 } else { 2e-3 };
+    compare("attention", &q.attention(&cache, &cache, &Attention::new().causal().length(150)), want, tolerance)
 }
 
 fn own_kernel(gpu: &Device) -> Result<()> {

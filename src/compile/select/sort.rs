@@ -86,8 +86,8 @@ impl Selector<'_> {
         self.move_axis(&positions, keys.shape.len() - 1, axis)
     }
 
-    /// The sorted pairs of key and position along the last axis, or `only_positions`. Runs are sorted in tiles, and then
-    /// merged.
+    /// The sorted pairs of key and position along the last axis, or `only_positions`. Runs are sorted in tiles, and
+    /// then merged.
     fn sorted_rows(&mut self, keys: &Shaped, only_positions: bool) -> Value {
         let (len, count) = (keys.shape[keys.shape.len() - 1], self.out.ty(keys.value).len);
         let mut runs = Runs::tiled(count / len, len, Runs::SORT_TILE);

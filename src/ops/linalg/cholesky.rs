@@ -7,7 +7,8 @@ use crate::graph::{LinearAlgebra, Triangular};
 use crate::ops::operand::fixed;
 use crate::{Array, DType, concatenate};
 
-/// The side of a block, and the columns beside it that one workgroup takes. Both fit in every adapter's workgroup memory.
+/// The side of a block, and the columns beside it that one workgroup takes. Both fit in every adapter's workgroup
+/// memory.
 const BLOCK: usize = 48;
 const PIECE: usize = 16;
 

@@ -74,7 +74,8 @@ fn nonzero(pivots: &Array) -> Array {
 }
 
 /// The position of the largest of the `candidates` whose `numbers` are not [`USED`]. It takes one reduction, since each
-/// position takes the place of its magnitude's last bits. So of two that agree in their first 16 bits, the earlier wins.
+/// position takes the place of its magnitude's last bits. So of two that agree in their first 16 bits, the earlier
+/// wins.
 fn pivot_position(candidates: &Array, numbers: &Array) -> Array {
     const SIGN_BIT: u32 = 1 << 31;
     let positions = candidates.device().iota(candidates.dim(1)).expand_dims(1);
