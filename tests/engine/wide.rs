@@ -45,7 +45,7 @@ fn a_wrong_result_a_wrong_gradient_and_a_wrong_mean_are_noticed() {
 fn each_public_operation_has_a_row_and_each_row_has_a_peer() {
     // These only describe or move arrays, or are another spelling of an operation that has a row.
     let others = "new scale length mask array from_vec from_source zeros stop_gradient call from_ggml format codes biases arrays \
-        is_transposed with_frequencies pairs threshold row_map to_dense rows uniform \
+        is_transposed with_frequencies scaled pairs threshold row_map to_dense rows uniform \
         uneven_padding dilation output_padding";
     let table = String::from_iter(sources("benches/bench/wide/table".as_ref()).into_iter().map(|file| file.1));
     for (path, source) in [
