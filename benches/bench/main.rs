@@ -5,6 +5,7 @@
 //! The group `wide` also takes `--seed NUMBER`, and `--only TEXT` for part of the name of a row or a family.
 //! So does `models`, and `--scale NUMBER` multiplies its numbers of chains, systems and particles.
 
+mod attention;
 mod experts;
 mod fusion;
 mod gemm;
@@ -36,6 +37,7 @@ const GROUPS: &[Group] = &[
     ("formats", matvec::formats, true),
     ("sparse", matvec::sparse, true),
     ("gemm", gemm::run, true),
+    ("attention", attention::run, true),
     ("moe", experts::layer, true),
     ("host-history", experts::host_history, true),
     ("upload", upload::run, true),

@@ -104,7 +104,7 @@ fn one_product_gets_another_algorithm_on_each_adapter() {
     });
     assert_eq!(fragments, [None, Some(8), Some(16), Some(16)]);
 
-    let small_batch = Graph::product(matmul([5, 9000, 2048], Some(Format::Q4_0)), F16);
+    let small_batch = Graph::product(matmul([4, 9000, 2048], Some(Format::Q4_0)), F16);
     let in_floats = Algorithm::Matvec { integers: false };
     assert_eq!(
         targets().map(|target| small_batch.algorithms(&target)),

@@ -112,7 +112,7 @@ fn shape(target @ Target { caps, profile, .. }: &Target, attention: Attention, a
     let cores = profile.round_cores();
     let to_fill_gpu = match method {
         // Up to here, a second dispatch would take longer than it saves.
-        Subgroups { .. } if others <= 512 => 1,
+        Subgroups { .. } | Fragments(_) if others <= 512 => 1,
         Subgroups { .. } | Tiled { .. } => (2 * cores / tiles).min(others / 128),
         Fragments(_) => (cores / tiles).min(others / 128),
         Portable { .. } => (4 * cores / tiles).min(others / 32),

@@ -6,7 +6,7 @@ use crate::plan::{Caps, Target, TileShape};
 use crate::program::{Algorithm, Beside, Choice, Contract, Read, Tile};
 
 /// The fewest terms of a part of a sum.
-const LEAST_PART: usize = 128;
+const LEAST_PART: usize = 256;
 /// The most threads for a tile of more than 8 subgroups. More would be short of registers.
 const MAX_THREADS: usize = 512;
 
@@ -84,13 +84,14 @@ fn cycles(Target { caps, profile, .. }: &Target, matmul: Matmul, tile: Tile, gro
     let Tile { shape: shape @ TileShape { rows, columns, depth, .. }, fragment, steps_ahead, parts, finishers } = tile;
     let on_core = (workgroups(matmul, shape, grouping) * parts).div_ceil(profile.cores);
     let rounds = on_core.div_ceil(resident(caps, shape, fragment, finishers));
-    // Matrix units hide behind the staging of their operands.
-    let busy = depth
-        * ((rows + columns) / STAGED_A_CYCLE + if fragment.is_some() { 0 } else { rows * columns / PRODUCTS_A_CYCLE });
+    // Matrix units hide behind the staging of their operands. Without them, each thread also loads what it multiplies.
+    let staging = (rows + columns) / STAGED_A_CYCLE;
+    let busy = depth * if fragment.is_some() { staging } else { 3 * staging + rows * columns / PRODUCTS_A_CYCLE };
     let step = (on_core * busy).max(rounds * (LOAD_CYCLES / steps_ahead + busy / 2));
     let ends = on_core * rows * columns / RESULTS_A_CYCLE + rounds * 4 * LOAD_CYCLES;
+    // Each partial sum is stored and loaded.
     let adding = profile.dispatch_cycles as usize
-        + parts * matmul.batch * matmul.m * matmul.n / (RESULTS_A_CYCLE * profile.cores);
+        + 2 * parts * matmul.batch * matmul.m * matmul.n / (RESULTS_A_CYCLE * profile.cores);
     tile.part_steps(matmul.k) * step + ends + if parts > 1 { adding } else { 0 }
 }
 
