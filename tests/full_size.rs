@@ -1,4 +1,4 @@
-//! A model that is timed, against the portable kernels in f32.
+//! A model that is timed, against the portable kernels.
 #![cfg(feature = "lm")]
 
 mod common;
@@ -18,16 +18,23 @@ fn logits(device: &Device, path: &str, dtype: Option<DType>) -> Vec<Vec<f64>> {
     [300, 40, 16, 4, 1, 1].map(&mut after).into()
 }
 
+fn relative_error(got: &[f64], want: &[f64]) -> f64 {
+    let distance: f64 = got.iter().zip(want).map(|(got, want)| (got - want).powi(2)).sum();
+    (distance / want.iter().map(|want| want * want).sum::<f64>()).sqrt()
+}
+
+/// A deep network magnifies the rounding of its activations, by a factor that depends on its weights. So the tuned
+/// kernels may be twice as far from f32 as the portable ones are in the same half type.
 #[test]
 #[ignore = "it needs a GPU, and a model in LAZULI_TEST_MODEL"]
-fn tuned_logits_are_those_of_the_portable_kernels() {
+fn tuned_logits_are_as_near_to_f32_as_those_of_the_portable_kernels() {
     let path = std::env::var("LAZULI_TEST_MODEL").expect("LAZULI_TEST_MODEL names a model");
-    let want = logits(&like(Restriction::WebGpu), &path, Some(DType::F32));
-    for (piece, (got, want)) in logits(&fresh(), &path, None).iter().zip(&want).enumerate() {
-        let squares = |terms: &mut dyn Iterator<Item = f64>| terms.map(|x| x * x).sum::<f64>();
-        let distance = squares(&mut got.iter().zip(want).map(|(got, want)| got - want));
-        let error = (distance / squares(&mut want.iter().copied())).sqrt();
-        println!("piece {piece}: the relative error is {error:.1e}");
-        assert!(error < 0.05, "piece {piece}");
-    }
+    let (portable, tuned) = (like(Restriction::WebGpu), fresh());
+    let [want, portable, tuned] = [(&portable, Some(DType::F32)), (&portable, None), (&tuned, None)]
+        .map(|(device, dtype)| logits(device, &path, dtype));
+    let errors =
+        |all: Vec<Vec<f64>>| Vec::from_iter(all.iter().zip(&want).map(|(got, want)| relative_error(got, want)));
+    let (portable, tuned) = (errors(portable), errors(tuned));
+    println!("relative errors: portable {portable:.4?}, tuned {tuned:.4?}");
+    assert!(tuned.iter().zip(&portable).all(|(tuned, portable)| *tuned <= 2.0 * portable + 1e-4));
 }

@@ -72,7 +72,7 @@ fn plain_by_sequence(case: &Case, [q, k, v, sinks]: &[Array; 4]) -> Array {
         let scores = case.cap.map_or(scores.clone(), |cap| (scores / cap).tanh() * cap);
         let age = device.arange(queries).expand_dims(1) + (length - queries) - device.arange(length);
         let is_seen = age.greater_equal(0) & age.less(case.window.unwrap_or(length));
-        let sinks = if case.has_sinks { sinks.clone() } else { sinks * 0 + f32::NEG_INFINITY };
+        let sinks = if case.has_sinks { sinks.clone() } else { sinks.zeros_like() + f32::NEG_INFINITY };
         let sinks = sinks.reshape([q.dim(1), 1, 1]).broadcast_to([q.dim(1), queries, 1]);
         concatenate(&[is_seen.select(scores, f32::NEG_INFINITY), sinks], -1).softmax(-1).slice(-1, ..length).matmul(v)
     });

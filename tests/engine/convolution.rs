@@ -180,7 +180,9 @@ fn a_layer_and_its_activation_are_one_kernel_with_wide_loads() {
     let plan = gpu().plan([&y]).unwrap();
     assert_eq!(plan.dispatches(), 1);
     let shader = plan.shaders().next().unwrap();
-    assert_eq!(shader.lines().filter(|line| line.contains("var<storage") && line.contains("vec4")).count(), 2);
+    // With matrix units, the bias and the result are wide too.
+    let wide = if shader.contains("coopLoad") { 4 } else { 2 };
+    assert_eq!(shader.lines().filter(|line| line.contains("var<storage") && line.contains("vec4")).count(), wide);
 }
 
 #[test]

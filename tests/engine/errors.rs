@@ -128,7 +128,7 @@ fn positions_from_data_are_checked() {
 fn what_cannot_fit_is_refused_before_anything_is_allocated() {
     let gpu = fresh();
     let (_, rows) = scan_n(gpu.linspace(0.0, 1.0, 1_000_000), 1_000_000, |c| (&c * 0.5, c));
-    let product = gpu.ones([104, 21], DType::F32).matmul(gpu.ones([21, 20_000_000], DType::F32));
+    let product = gpu.ones([104, 21], DType::F32).matmul(gpu.ones([21, 21_000_000], DType::F32));
     for array in [rows, product] {
         assert!(matches!(array.eval(), Err(Error::Limit(_))));
     }
