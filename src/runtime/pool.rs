@@ -275,6 +275,14 @@ impl Gpu {
         (key.bytes > size).then(|| pool.lend_idle(self, key, key.bytes - size))
     }
 
+    /// An idle buffer of exactly the size `larger`, for a temporary of `bytes`.
+    pub(super) fn stand_in_of(self: &Arc<Self>, larger: u64, bytes: u64) -> Option<Lease> {
+        let (first, mut pool) = (Key { usage: Usage::Storage, bytes: larger, id: 0 }, lock(&self.pool));
+        pool.room_after(larger).ok()?;
+        let (&key, _) = pool.idle.range(first..=Key { id: u64::MAX, ..first }).next()?;
+        Some(pool.lend_idle(self, key, larger - self.size_class(bytes)))
+    }
+
     pub(super) fn acquire(self: &Arc<Self>, usage: Usage, bytes: u64) -> Result<Lease> {
         if bytes <= self.max_buffer_bytes {
             return self.acquire_buffer(usage, bytes);

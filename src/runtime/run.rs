@@ -6,6 +6,7 @@ use super::stream::{Bound, Stream};
 use super::{Executable, Input, Lease, Source};
 use crate::Result;
 use crate::plan::{Binding, Caps, Dispatch, Param, Repeat, Slot, Step};
+use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -50,6 +51,11 @@ pub struct Run<'a> {
     pub spent: Vec<usize>,
     /// The size and the id of each buffer that a rehearsal has taken, unless it needed more than those.
     pub taken: Option<Vec<(u64, u64)>>,
+    /// The size of each stand-in that the rehearsal took, by the number of its request. A run that has been rehearsed
+    /// takes those and no others: the pool has changed since, so choosing afresh could leave it short.
+    pub stand_ins: Option<FxHashMap<usize, u64>>,
+    /// The buffers asked for so far, outside loops.
+    requests: usize,
     slots: Vec<Option<Rc<Held>>>,
     spares: VecDeque<Rc<Held>>,
     counters: Vec<u32>,
@@ -72,9 +78,23 @@ impl<'a> Run<'a> {
             };
             slots[slot] = Some(Rc::new(Held { lease: lease.clone(), input: Some(input) }));
         }
-        let (spent, spares, counters, params) = Default::default();
-        let taken = is_rehearsal.then(Vec::new);
-        Self { executable, inputs, stream, reports, is_rehearsal, spent, taken, slots, spares, counters, params }
+        let (spent, requests, spares, counters, params) = Default::default();
+        let (taken, stand_ins) = (is_rehearsal.then(Vec::new), is_rehearsal.then(FxHashMap::default));
+        Self {
+            executable,
+            inputs,
+            stream,
+            reports,
+            is_rehearsal,
+            spent,
+            taken,
+            stand_ins,
+            requests,
+            slots,
+            spares,
+            counters,
+            params,
+        }
     }
 
     /// Records all the steps, and gives the outputs.
@@ -97,7 +117,22 @@ impl<'a> Run<'a> {
         Ok(held)
     }
 
+    /// A larger buffer for the latest request.
+    fn stand_in(&mut self, bytes: u64) -> Option<Lease> {
+        let gpu = &self.stream.gpu;
+        match &mut self.stand_ins {
+            None => gpu.stand_in(bytes),
+            // A rehearsal has fewer trips.
+            Some(_) if !self.counters.is_empty() => None,
+            Some(sizes) if self.is_rehearsal => {
+                gpu.stand_in(bytes).inspect(|lease| _ = sizes.insert(self.requests, lease.bytes()))
+            }
+            Some(sizes) => gpu.stand_in_of(*sizes.get(&self.requests)?, bytes),
+        }
+    }
+
     fn acquire(&mut self, slot: Slot, bytes: u64) -> Result<Rc<Held>> {
+        self.requests += usize::from(self.counters.is_empty());
         let size = self.stream.gpu.size_class(bytes);
         let spare = self.spares.iter().position(|spare| spare.lease.bytes() == size);
         let held = match spare.and_then(|spare| self.spares.remove(spare)) {
@@ -106,8 +141,8 @@ impl<'a> Run<'a> {
                 if !self.spares.is_empty() && self.stream.gpu.check_budget(size).is_err() {
                     self.spares.clear();
                 }
+                let stand_in = (!self.executable.is_kept[slot]).then(|| self.stand_in(bytes)).flatten();
                 // Batches that are not yet submitted keep alive the buffers that the pool has let go of.
-                let stand_in = (!self.executable.is_kept[slot]).then(|| self.stream.gpu.stand_in(bytes)).flatten();
                 let lease =
                     stand_in.map_or_else(|| self.stream.gpu.acquire(Usage::Storage, bytes), Ok).or_else(|_| {
                         self.stream.submit()?;

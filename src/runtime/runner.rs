@@ -129,11 +129,13 @@ impl Runner {
         stream.is_long = executable.is_long;
         let checks = plan.check_dependents.checks.len();
         let mut reports = (checks > 0).then(|| Reports::prepare(reports, stream, checks)).transpose()?;
+        let mut stand_ins = None;
         if executable.overwrites && inputs.iter().any(|input| matches!(input, Input::Buffer { donated: true, .. })) {
-            let mut needs = lock(&executable.needs);
+            let (mut needs, stand_ins) = (lock(&executable.needs), stand_ins.insert(Default::default()));
             if !needs.as_ref().is_some_and(|(trims, needs)| trims == own_trims && needs.are_met(&stream.gpu, inputs)) {
                 let mut rehearsal = Run::new(executable, inputs, stream, None, true);
                 rehearsal.all()?;
+                *stand_ins = rehearsal.stand_ins.unwrap_or_default();
                 *needs = rehearsal.taken.map(|taken| (*own_trims, Needs::new(inputs, taken)));
             }
         }
@@ -141,6 +143,7 @@ impl Runner {
             stream.clear(&reports.buffer, reports.buffer.size());
         }
         let mut run = Run::new(executable, inputs, stream, reports.as_deref_mut(), false);
+        run.stand_ins = stand_ins;
         let buffers = run.all();
         *spent = run.spent;
         Ok(Outputs {

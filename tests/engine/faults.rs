@@ -46,6 +46,24 @@ fn after_any_failed_allocation_a_retry_gives_the_same_bits() {
 }
 
 #[test]
+fn a_failed_allocation_loses_no_input_when_a_temporary_borrows_a_buffer() {
+    let gpu = fresh();
+    sweep(1, |spared| {
+        gpu.trim().unwrap();
+        let mut x = gpu.linspace(0.0, 1.0, 20_000) * 1;
+        gpu.eval([&x, &(gpu.arange(60_000) + 1)]).unwrap();
+        x.update(0, 0, &gpu.scalar(5.0f32).reshape([1]));
+        // The temporary borrows the idle buffer, and the result then makes one of just the temporary's size.
+        let y = x.reshape([200, 100]).cumsum(1).t().cumsum(1);
+        gpu.inject(Some((Fault::OutOfMemory, spared))).unwrap();
+        let outcome = gpu.eval([&x, &y]);
+        gpu.inject(None).unwrap();
+        assert_eq!(try_values(&x).map(|x| x[0]), Ok(5.0), "{spared}");
+        outcome.is_err()
+    });
+}
+
+#[test]
 fn past_any_budget_a_retry_gives_the_same_bits() {
     let (gpu, want) = (fresh(), values(&work(gpu())));
     sweep(20, |room| {
