@@ -152,6 +152,21 @@ fn the_gradient_has_a_gradient() {
 }
 
 #[test]
+fn the_gradient_of_a_half_gradient_is_right_at_small_cotangents() {
+    for (dtype, gain, weight) in [(F16, 1e-4, 1.0), (F16, 0.0, 1.0), (BF16, 0.0, 1e-8)] {
+        let [q, k, v, g] = operands(gpu(), [1, 1, 16, 16, 8, 8]).map(|x| x.astype(dtype));
+        let [got, want] = [dtype, F32].map(|dtype| {
+            values(&grad((&g * gain).astype(dtype), |cotangent| {
+                let operands = [&q, &k, &v, &cotangent].map(|x| x.astype(dtype));
+                let [.., of_values] = with_gradients(operands, |q, k, v| q.attention(k, v, &Attention::new()));
+                (of_values.astype(F32) * &g * weight).sum(..)
+            }))
+        });
+        assert_relative(&format!("{dtype} at {gain}"), &got, &want, 2.0 * last_place(1.0, dtype));
+    }
+}
+
+#[test]
 fn the_gradient_stores_no_scores() {
     let device = fresh();
     let operands = operands(&device, [1, 1, 1500, 1500, 8, 8]);

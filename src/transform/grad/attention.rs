@@ -16,10 +16,11 @@ const COTANGENT_PEAK: f32 = 64.0;
 const PROBABILITY_GAIN: f32 = 1024.0;
 
 /// For each key head, the power of two at or below the largest finite magnitude of `x`, kept within `least` and its
-/// inverse.
+/// inverse. It is 1 for zeros, since a gradient of the gradient would lose its range to any other.
 fn power_of_peak(x: &Array, least: f32) -> Array {
     let magnitudes = x.isfinite().select(x.abs(), fixed(0)).stop_gradient();
-    let peak = magnitudes.max(KeepDims(-1)).max(KeepDims(-2)).clip(fixed(least), fixed(least.recip()));
+    let peak = magnitudes.max(KeepDims(-1)).max(KeepDims(-2));
+    let peak = peak.equal(fixed(0)).select(fixed(1), peak.clip(fixed(least), fixed(least.recip())));
     (peak.bitcast(DType::U32) & fixed(f32::INFINITY.to_bits())).bitcast(DType::F32)
 }
 

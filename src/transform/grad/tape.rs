@@ -149,8 +149,10 @@ impl<'a> Pass<'a> {
     pub fn through(&mut self, inputs: &[Slot], cotangent: &Array, definition: impl FnOnce(&[Array]) -> Array) {
         let mut values = Vec::from_iter(inputs.iter().map(|&input| self.tape.value(input).clone()));
         let wanted = Vec::from_iter((0..inputs.len()).filter(|&number| self.needs_cotangent(inputs[number])));
-        let (_, pullback) = vjp(Vec::from_iter(wanted.iter().map(|&number| values[number].clone())), |varied| {
-            wanted.iter().zip(varied).for_each(|(&number, value)| values[number] = value);
+        // `vjp` rounds a gradient to the dtype of its input, and one that is only on its way may not fit a half type.
+        let wide = Vec::from_iter(wanted.iter().map(|&number| values[number].astype(DType::F32)));
+        let (_, pullback) = vjp(wide, |varied| {
+            wanted.iter().zip(varied).for_each(|(&number, x)| values[number] = x.astype(values[number].dtype()));
             definition(&values).flatten()
         });
         let gradients = pullback.call(cotangent.clone());
