@@ -162,7 +162,7 @@ pub fn capabilities(
     let may_be_weak = cfg!(windows) && class == Class::Large && matrix_side.is_none();
     Ok(Caps {
         max_buffer_bytes: aligned(limits.max_buffer_size),
-        max_binding_bytes: aligned(limits.max_storage_buffer_binding_size.min(1 << 31)),
+        max_binding_bytes: aligned(limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(1 << 31)),
         max_bindings: limits.max_storage_buffers_per_shader_stage.min(places - u32::from(guarded)) as usize,
         max_workgroups: limits.max_compute_workgroups_per_dimension.into(),
         max_threads: limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x) as usize,

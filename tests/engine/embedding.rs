@@ -145,3 +145,19 @@ fn buffers_go_both_ways_on_the_gpu_and_are_never_shared() {
     }
     assert_eq!((x.sum(..).item::<i32>(), application.calls()), (Ok(6), [0, 0]));
 }
+
+#[test]
+fn buffers_may_be_smaller_than_bindings() {
+    let application = Application::new(|_| wgpu::DeviceDescriptor {
+        required_limits: wgpu::Limits { max_buffer_size: 1 << 24, ..Default::default() },
+        ..Default::default()
+    });
+    let gpu = application.lend().unwrap();
+    let counts = Vec::from_iter(0..5_000_000);
+    let mut x = gpu.from_vec(counts.clone(), [counts.len()]).flip(0) + 1;
+    x.eval().unwrap();
+    x.update(0, (1 << 22) - 1, &gpu.from_vec(vec![-1, -2], [2]));
+    let mut want = Vec::from_iter(counts.iter().rev().map(|count| count + 1));
+    want[(1 << 22) - 1..][..2].copy_from_slice(&[-1, -2]);
+    assert!(x.to_vec::<i32>().unwrap() == want);
+}
