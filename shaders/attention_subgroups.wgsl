@@ -1,7 +1,8 @@
-// What `attention_portable.wgsl` does, for adapters whose subgroups have a known size, with no barrier between keys.
+// What `attention_portable.wgsl` does, for adapters with subgroups, with no barrier between keys.
 //
 // A set of KEY_THREADS lanes takes every so many keys, four at a time, and each lane eight features of them. A set
-// keeps running sums of its own, and those of all sets are merged at the end.
+// keeps running sums of its own, and those of all sets are merged at the end. A subgroup here is a cluster of
+// `lanes.wgsl`, which no shuffle leaves.
 
 const SUBGROUPS = THREADS / LANES;
 const SETS = THREADS / KEY_THREADS;
@@ -49,7 +50,7 @@ fn largest_of_row(r: u32) -> f32 {
 // All sets first agree on the largest score, so that their sums can simply be added.
 fn merge_sets(softmaxes: array<Softmax, ROWS>, sums: array<Features, ROWS>, subgroup: u32, lane: u32) {
     @unroll for (var r = 0u; r < ROWS; r++) {
-        let peak = subgroupMax(softmaxes[r].largest);
+        let peak = lanes::largest_float(softmaxes[r].largest);
         if lane == 0u { peaks[r * SUBGROUPS + subgroup] = peak; }
     }
     workgroupBarrier();
@@ -76,9 +77,13 @@ fn merge_sets(softmaxes: array<Softmax, ROWS>, sums: array<Features, ROWS>, subg
 @compute @workgroup_size(THREADS)
 fn main(
     @builtin(workgroup_id) group: vec3u,
-    @builtin(subgroup_id) subgroup: u32,
-    @builtin(subgroup_invocation_id) lane: u32,
+    @builtin(subgroup_id) real_subgroup: u32,
+    @builtin(subgroup_invocation_id) real_lane: u32,
+    @builtin(subgroup_size) real_size: u32,
 ) {
+    let place = lanes::enter(real_subgroup, real_lane, real_size);
+    let subgroup = place.x;
+    let lane = place.y;
     let thread = subgroup * LANES + lane;
     let own_set = thread / KEY_THREADS;
     let member = thread % KEY_THREADS;

@@ -8,6 +8,7 @@
     fn enter(subgroup: u32, lane: u32, size: u32) -> vec2u { return vec2u(subgroup, lane); }
     fn sum(x: f32) -> f32 { return subgroupAdd(x); }
     fn largest(x: u32) -> u32 { return subgroupMax(x); }
+    fn largest_float(x: f32) -> f32 { return subgroupMax(x); }
     fn ballot(is_set: bool) -> vec4u { return subgroupBallot(is_set); }
     fn shuffle(x: u32, lane: u32) -> u32 { return subgroupShuffle(x, lane); }
 } @else {
@@ -29,6 +30,14 @@
     }
 
     fn largest(x: u32) -> u32 {
+        var most = x;
+        @unroll for (var gap = 1u; gap < LANES; gap *= 2u) {
+            most = max(most, subgroupShuffleXor(most, gap));
+        }
+        return most;
+    }
+
+    fn largest_float(x: f32) -> f32 {
         var most = x;
         @unroll for (var gap = 1u; gap < LANES; gap *= 2u) {
             most = max(most, subgroupShuffleXor(most, gap));

@@ -1,25 +1,41 @@
 //! What only shows over time or at size. `cargo xtask soak` runs these, one at a time, since they watch the heap.
-#![cfg(feature = "lm")]
+#![cfg(feature = "speech")]
 
 mod common;
 #[path = "common/heap.rs"]
 mod heap;
 
 use common::*;
-use lazuli::lm::{LoadOptions, Model, Sampling};
+use lazuli::lm::{Batch, Event, LoadOptions, Model, Request, Sampling};
 use lazuli::quant::Format;
-use lazuli::{Array, DType, Device, Sparsity, checkpoint, grad, scan_n};
+use lazuli::random::Key;
+use lazuli::speech::{Audio, TranscribeOptions, Whisper};
+use lazuli::{Array, DType, Device, Sparsity, checkpoint, grad, scan, scan_n, vmap};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 const DATA: &str = "tests/reference/data";
 
-fn scan(gpu: &Device, rng: &mut Rng) {
+fn stack_rows(gpu: &Device, rng: &mut Rng) {
     let (lanes, steps) = (1 + rng.below(20_000) as i32, 1 + rng.below(60) as i32);
     let is_replayed = rng.below(2) == 0;
     let step = |c: Array| (if is_replayed { c.flip(0) } else { c.clone() } + 1, c);
     let rows = scan_n(gpu.arange(lanes as usize), steps as usize, step).1;
     assert_eq!(rows.max(..).item::<i32>(), Ok(lanes + steps - 2));
+}
+
+/// Langevin chains for the mean of some observations, whose posterior is centred on the observations' mean.
+fn sample(gpu: &Device, rng: &mut Rng) {
+    let (chains, count) = (64 + rng.below(200), rng.pick(&[20, 100, 300]));
+    let (observations, rate) = (rng.array(gpu, &[count]) + 3, 0.5 / count as f32);
+    let log_density = |mean: Array| -0.5 * (&observations - mean).square().sum(..);
+    let step = |mean: Array, key: Key| {
+        let mean = &mean + rate * grad(mean.clone(), log_density) + (2.0 * rate).sqrt() * key.normal([]);
+        (mean.clone(), mean)
+    };
+    let keys = Key::new(gpu, rng.bits()).split_n(chains);
+    let draws = vmap(keys, |key: Key| scan(key.normal([]), key.split_n(40), step).1);
+    assert!((draws.slice(1, 20..).mean(..) - observations.mean(..)).abs().item::<f32>().unwrap() < 0.1);
 }
 
 fn sparse(gpu: &Device, rng: &mut Rng) {
@@ -40,6 +56,32 @@ fn generate(gpu: &Device, rng: &mut Rng) {
     assert_eq!(tokens.take(count).map(Result::unwrap).count(), count);
 }
 
+/// Forks of one session, each rewound by its own amount, answer in a batch. Sometimes that is dropped half-way.
+fn converse(model: &Model, rng: &mut Rng) {
+    let (mut session, mut batch, forks) = (model.session(), Batch::new(), 1 + rng.below(4));
+    let prompt = Vec::from_iter((0..1 + rng.below(100)).map(|_| 3 + rng.below(50) as u32));
+    session.prefill(&prompt).unwrap();
+    for _ in 0..forks {
+        let mut fork = session.fork();
+        fork.truncate(rng.below(prompt.len()));
+        batch.add(fork, Request { max_tokens: 1 + rng.below(6), ..Request::new(&[7]) }).unwrap();
+    }
+    let (steps, mut finished) = (rng.pick(&[2, 100]), 0);
+    for (_, event) in (0..steps).flat_map(|_| batch.step()) {
+        if let Event::Finished(end) = event {
+            end.reason.unwrap();
+            finished += 1;
+        }
+    }
+    assert!(finished == forks || !batch.is_empty());
+}
+
+fn transcribe(gpu: &Device) {
+    let whisper = Whisper::load(gpu, format!("{DATA}/speech/whisper"), &LoadOptions::default()).unwrap();
+    let audio = Audio::open(format!("{DATA}/speech/french.flac")).unwrap();
+    assert!(!whisper.transcribe(&audio, &TranscribeOptions::default()).unwrap().text.is_empty());
+}
+
 /// Work that is never finished: dropped unevaluated, abandoned on its way back, or failed.
 fn abandon(gpu: &Device, rng: &mut Rng) {
     let file = checkpoint::load(gpu, format!("{DATA}/grad.safetensors")).unwrap();
@@ -58,6 +100,7 @@ fn resident_bytes() -> usize {
 #[ignore = "`cargo xtask soak` runs it"]
 fn mixed_work_on_several_threads_levels_off() {
     let (gpu, rounds) = (fresh(), AtomicU64::new(0));
+    let model = Model::load(&gpu, format!("{DATA}/tiny_llama"), &LoadOptions::default()).unwrap();
     let usual = if gpu.adapter().software { 600 } else { 180 };
     let length = Duration::from_secs(std::env::var("LAZULI_TEST_SECONDS").map_or(usual, |text| text.parse().unwrap()));
     // The most of each in each quarter of the time.
@@ -65,10 +108,14 @@ fn mixed_work_on_several_threads_levels_off() {
     let (start, mut most) = (Instant::now(), [[0; 7]; 4]);
     std::thread::scope(|scope| {
         for thread in 0..4 {
-            let (gpu, rounds, mut rng) = (&gpu, &rounds, Rng(thread));
+            let (gpu, model, rounds, mut rng) = (&gpu, &model, &rounds, Rng(thread));
             scope.spawn(move || {
                 while start.elapsed() < length {
-                    rng.pick(&[scan, sparse, generate, abandon])(gpu, &mut rng);
+                    match rng.below(20) {
+                        0 => transcribe(gpu),
+                        1..5 => converse(model, &mut rng),
+                        _ => rng.pick(&[stack_rows, sample, sparse, generate, abandon])(gpu, &mut rng),
+                    }
                     rounds.fetch_add(1, Relaxed);
                 }
             });
@@ -98,6 +145,7 @@ fn mixed_work_on_several_threads_levels_off() {
     for (name, [first, second, _, last]) in rows {
         assert!(last <= first.max(second) * 5 / 4, "{name} did not level off");
     }
+    drop(model);
     gpu.trim().unwrap();
     let memory = gpu.memory();
     assert_eq!((memory.nodes, memory.live_bytes, memory.pooled_bytes), (0, 0, 0));
@@ -121,16 +169,11 @@ fn building_and_planning_a_million_nodes_take_linear_memory() {
 }
 
 #[test]
-#[cfg(feature = "speech")]
 #[ignore = "`cargo xtask soak` runs it"]
 fn two_hundred_rounds_of_loading_and_transcribing_leave_nothing_behind() {
-    use lazuli::speech::{Audio, TranscribeOptions, Whisper};
     let gpu = fresh();
     let round = || {
-        let whisper = Whisper::load(&gpu, format!("{DATA}/speech/whisper"), &LoadOptions::default()).unwrap();
-        let audio = Audio::open(format!("{DATA}/speech/french.flac")).unwrap();
-        assert!(!whisper.transcribe(&audio, &TranscribeOptions::default()).unwrap().text.is_empty());
-        drop((whisper, audio));
+        transcribe(&gpu);
         gpu.trim().unwrap();
         let memory = gpu.memory();
         assert_eq!((memory.nodes, memory.live_bytes, memory.pooled_bytes), (0, 0, 0));

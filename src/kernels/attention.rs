@@ -193,6 +193,7 @@ impl KernelGenerator for Attend<'_> {
             }
             Subgroups { lanes, threads, threads_per_key } => {
                 let module = module.numbers([("LANES", lanes), ("THREADS", threads), ("KEY_THREADS", threads_per_key)]);
+                let module = module.import("lanes", &[b.lanes_module()]);
                 self.include_share(&mut b, module, &key_heads, "attention_subgroups");
             }
             Portable { threads_per_key } => {

@@ -81,7 +81,8 @@ impl Array {
     /// `self @ weights.t()` for the neurons that `sparsity` keeps, and exactly 0 for the others.
     ///
     /// This array is `[..., width]`, the weights `[rows, width]`, and the result `[..., neurons]`. The rows that are
-    /// skipped are not read, provided that the weights are contiguous and their width a multiple of 8.
+    /// skipped are not read, provided that the weights are contiguous and their width a multiple of 8. Many tokens in a
+    /// half type go to the matrix units if there are any, which compute every row sooner. The result is the same.
     ///
     /// ```text
     /// for each token b and stored row g, with r = row_map[g]:

@@ -1,6 +1,7 @@
 //! What the compiler may assume of an adapter.
 
 use super::{Class, Tuning, TuningProfile};
+use crate::graph::DType;
 use std::ops::RangeInclusive;
 
 /// An adapter's limits and features.
@@ -68,6 +69,11 @@ impl Caps {
     /// GPUs that have matrix units for f16 elsewhere have all of IEEE's format.
     pub fn keeps_subnormal_halves(&self) -> bool {
         self.matrix_side.is_some()
+    }
+
+    /// Whether the tiled product of operands of this dtype runs on matrix units.
+    pub fn has_units_for(&self, dtype: DType) -> bool {
+        self.matrix_side.is_some() && dtype != DType::F32
     }
 
     /// The size of every subgroup, if it is always the same.

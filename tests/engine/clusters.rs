@@ -12,7 +12,8 @@ use lazuli::{DType, Restriction, Sparsity};
 #[test]
 fn decoding_is_right() {
     let gpu = like(Restriction::VaryingSubgroups);
-    let names = ["matvec of one half vector", "matvec after a norm", "experts, a few tokens each"];
+    let names =
+        ["matvec of one half vector", "matvec after a norm", "experts, a few tokens each", "attention, decoding"];
     for name in names {
         let (_, check) = CHECKS.iter().find(|check| check.0 == name).unwrap();
         check(&gpu).unwrap_or_else(|error| panic!("{name}: {error}"));
@@ -35,7 +36,7 @@ fn clusters_that_keep_different_numbers_of_rows_are_right() {
 #[test]
 fn rows_with_and_without_outliers_are_right() {
     let (gpu, mut rng) = (like(Restriction::VaryingSubgroups), Rng(1));
-    for [m, n] in [[1, 300], [7, 7700]] {
+    for [m, n] in [[1, 300], [4, 7700]] {
         let weight = random_weight(&mut rng, &gpu, Some(Format::Q4_0), DType::F16, &[n, 512]);
         let mut x = rng.floats(m * 512);
         (0..m).step_by(3).for_each(|row| x[row * 512 + 37 * row] = 1e9);

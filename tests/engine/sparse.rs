@@ -246,6 +246,23 @@ fn sparse_products_with_a_new_mask_each_time_allocate_nothing() {
 }
 
 #[test]
+fn many_tokens_take_the_matrix_units_where_skipped_rows_spoil_nothing_either() {
+    let (gpu, mut rng) = (gpu(), Rng(8));
+    let (x, mut w) = (rng.array(gpu, &[70, 256]).astype(DType::F16), rng.floats(300 * 256));
+    let mut scores = rng.floats(70 * 300);
+    let clean = gpu.array(&w, [300, 256]).astype(DType::F16).into();
+    for (row, poison) in [(5, f32::NAN), (170, f32::INFINITY)] {
+        w[row * 256 + 9] = poison;
+        scores.iter_mut().skip(row).step_by(300).for_each(|score| *score = -1.0);
+    }
+    let (w, scores) = (gpu.from_vec(w, [300, 256]).astype(DType::F16), gpu.from_vec(scores, [70, 300]));
+    let (got, kept) = (x.sparse_matmul(&w, &Sparsity::new(scores.clone())), values(&scores.greater_equal(0)));
+    let is_tiled = |y: &Array| gpu.plan([y]).unwrap().shaders().any(|shader| shader.contains("coopMultiplyAdd"));
+    assert_eq!(is_tiled(&got), is_tiled(&x.matmul(w.t())));
+    assert_defined(&got, &x, &clean, |x, w| kept_products(x, w, &kept, 256));
+}
+
+#[test]
 fn skipped_rows_cannot_spoil_a_sparse_product_and_bad_maps_are_errors() {
     let w = gpu().array(&[1.0, f32::NAN, 2.0], [3, 1]).broadcast_to([3, 64]).astype(DType::F16);
     let (x, sparsity) = (gpu().ones([64], DType::F32), Sparsity::new(gpu().array(&[1.0f32, -1.0, 0.0], [3])));

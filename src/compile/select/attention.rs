@@ -91,11 +91,9 @@ fn method(target: &Target, attention: Attention, are_halves: bool) -> (Attention
     }
     // A thread has eight features.
     let threads_per_key = dim.max(value_dim).div_ceil(8).next_power_of_two();
-    let in_subgroups = caps.subgroup_size().filter(|&lanes| threads_per_key <= lanes).map(|lanes| Subgroups {
-        lanes,
-        threads: (profile.attention_subgroups * lanes).min(Caps::MAX_SUBGROUP_THREADS),
-        threads_per_key,
-    });
+    let in_subgroups = (caps.lanes().zip(caps.threads_in_clusters(profile.attention_subgroups)))
+        .filter(|&(lanes, _)| threads_per_key <= lanes)
+        .map(|(lanes, threads)| Subgroups { lanes, threads, threads_per_key });
     let (method, room) = match in_subgroups.map(|it| (it, caps.workgroup_bytes / workgroup_bytes(attention, it, 1))) {
         Some((method, room @ 1..)) => (method, room),
         _ => (Portable { threads_per_key: value_dim.div_ceil(8).next_power_of_two().max(4) }, 1024 / dim),

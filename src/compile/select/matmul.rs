@@ -72,7 +72,7 @@ impl Selector<'_> {
 
     fn has_few_vectors(
         &self,
-        matmul @ Matmul { m, n, k, format, masked, routing, .. }: Matmul,
+        matmul @ Matmul { m, n, k, format, transposed, masked, routing, .. }: Matmul,
         vectors: DType,
         grouping: Option<Grouping>,
     ) -> bool {
@@ -83,7 +83,8 @@ impl Selector<'_> {
         );
         match format {
             _ if routing.is_some() => grouping.is_none(),
-            _ if masked => true,
+            // Many tokens keep nearly every row between them, and matrix units gain more than skipping a few does.
+            _ if masked => transposed || m <= profile.matvec_max_vectors || !self.target.caps.has_units_for(vectors),
             Some(_) => is_few,
             None => (is_few || is_small) && k >= profile.matvec_min_width,
         }

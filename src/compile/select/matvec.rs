@@ -21,7 +21,7 @@ const SLAB_CHUNK_BYTES: usize = 640;
 
 /// The most vectors for which these kernels beat the tiled product.
 pub fn most_vectors(Target { caps, profile, .. }: &Target, matmul: Matmul, vectors: DType) -> usize {
-    let has_units = caps.matrix_side.is_some() && vectors != DType::F32 && !matmul.transposed;
+    let has_units = caps.has_units_for(vectors) && !matmul.transposed;
     if has_units { profile.matvec_max_half_vectors } else { profile.matvec_max_vectors }
 }
 
