@@ -7,10 +7,12 @@
 //! | [`select`] | Chooses an algorithm for each operation that needs a kernel of its own |
 //! | [`checks`] | Finds the outputs that depend on each check of an index |
 //! | [`fuse`] | Decides which values get a buffer, and which kernel computes the rest |
+//! | [`bundle`] | Puts small kernels that do not need each other into one dispatch |
 //! | [`emit`] | Generates each kernel, cuts it to the adapter's limits, and orders the steps |
 //! | [`release`] | Returns each buffer after its last use |
 
 mod builder;
+mod bundle;
 mod checks;
 mod emit;
 mod fuse;
@@ -34,7 +36,10 @@ const MAX_ELEMENTS: usize = 1 << 31;
 pub fn plan(function: &Function, roles: &[Role], target: &Target) -> Result<Plan> {
     let mut program = selected(function, roles, target)?;
     let check_dependents = checks::number_checks(&mut program, target.caps.guarded).into();
-    let regions = fuse::fuse(&mut program, target);
+    let mut regions = fuse::fuse(&mut program, target);
+    for items in regions.values_mut().filter(|_| target.fuse) {
+        *items = bundle::bundle(&program, target, std::mem::take(items));
+    }
     let plan = Plan { check_dependents, ..emit::emit(&program, &regions, target)? };
     assert_eq!(plan.check(), Ok(()), "the compiler made an unbalanced plan:\n{plan}");
     Ok(plan)

@@ -4,7 +4,7 @@
 use super::builder::Launch;
 use super::index::{span, wrapped};
 use super::operand::Operand;
-use super::{Builder, Built, KernelGenerator};
+use super::{Builder, KernelGenerator};
 use crate::graph::{Attention, AttentionResult};
 use crate::program::AttentionMethod::{Fragments, Portable, Subgroups, Tiled};
 use crate::program::{AttentionShape, FragmentTile, Group, Value};
@@ -159,7 +159,7 @@ impl KernelGenerator for Attend<'_> {
         self.attention.batch * self.attention.kv_heads * self.tiles().1
     }
 
-    fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
+    fn write(&self, b: &mut Builder, units: Range<usize>) -> Launch {
         let attention @ Attention { heads, queries, keys, dim, value_dim, result, .. } = self.attention;
         let (AttentionShape { method, rows, width, splits, iterations }, (tiles, per_key_head)) =
             (self.shape, self.tiles());
@@ -168,7 +168,7 @@ impl KernelGenerator for Attend<'_> {
         b.go_unchecked();
 
         let scores = if matches!(method, Portable { .. }) { 1 } else { 4 };
-        let mut module = self.keys_module(&mut b, &key_heads).numbers([("ROWS", rows), ("SCORES", scores)]);
+        let mut module = self.keys_module(b, &key_heads).numbers([("ROWS", rows), ("SCORES", scores)]);
         module = module.flags([("HAS_HALF_WEIGHTS", matches!(method, Fragments(_)))]);
         for (name, size) in [
             ("first", units.start),
@@ -181,24 +181,24 @@ impl KernelGenerator for Attend<'_> {
         }
         match method {
             Tiled { side } => {
-                let (module, Operands { owns, others }) = self.include_tiles(&mut b, module, &key_heads);
+                let (module, Operands { owns, others }) = self.include_tiles(b, module, &key_heads);
                 b.include(
                     module.numbers([("SIDE", side)]).import("owns", &owns).import("others", &others),
                     &["attention_tiled"],
                 );
             }
             Fragments(tile) => {
-                let (module, operands) = self.include_tiles(&mut b, module, &key_heads);
-                self.include_fragments(&mut b, module, operands, tile);
+                let (module, operands) = self.include_tiles(b, module, &key_heads);
+                self.include_fragments(b, module, operands, tile);
             }
             Subgroups { lanes, threads, threads_per_key } => {
                 let module = module.numbers([("LANES", lanes), ("THREADS", threads), ("KEY_THREADS", threads_per_key)]);
                 let module = module.import("lanes", &[b.lanes_module()]);
-                self.include_share(&mut b, module, &key_heads, "attention_subgroups");
+                self.include_share(b, module, &key_heads, "attention_subgroups");
             }
             Portable { threads_per_key } => {
                 self.include_share(
-                    &mut b,
+                    b,
                     module.numbers([("KEY_THREADS", threads_per_key)]),
                     &key_heads,
                     "attention_portable",
@@ -214,12 +214,12 @@ impl KernelGenerator for Attend<'_> {
         let pairs = units.len() * rows * attention.own_and_other_rows().1.div_ceil(splits);
         let per_pair =
             (dim + (result.products() - 1) * value_dim + width).div_ceil(if let Fragments(_) = method { 4 } else { 1 });
-        b.finish(Launch {
+        Launch {
             label: format!("{name} {heads}x{queries}x{keys}x{dim}"),
             workgroups: units.len(),
             work: (pairs * per_pair) as u64,
             iterations,
-        })
+        }
     }
 }
 
@@ -236,7 +236,7 @@ impl KernelGenerator for Merge<'_> {
         self.attention.batch * self.attention.heads * self.attention.queries
     }
 
-    fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
+    fn write(&self, b: &mut Builder, units: Range<usize>) -> Launch {
         let &Self { group, attention, splits, input } = self;
         let (dim, width) = (attention.result_dim(), attention.result_width());
         let module = Module::new("merge")
@@ -246,11 +246,11 @@ impl KernelGenerator for Merge<'_> {
         b.loader(module.function("load"), input, &[units.clone(), 0..splits, 0..dim + 2], &[splits, dim + 2]);
         b.epilogue(module.function("store"), group, &[units.clone(), 0..width], &[width]);
         b.include(module, &["online_softmax", "attention_merge"]);
-        b.finish(Launch {
+        Launch {
             label: format!("merge {splits} parts of attention"),
             workgroups: units.len(),
             work: (units.len() * splits * dim) as u64 * 4,
             iterations: 8,
-        })
+        }
     }
 }

@@ -85,7 +85,7 @@ impl Builder<'_> {
         self.reach_through(&accesses, &windows);
         let extra_windows = bindings.len() - accesses.len();
         for (is_needed, binding, name) in
-            [(self.needs_scratch, Binding::Scratch, "scratch"), (self.reports_status, Binding::Status, "status")]
+            [(self.scratch_words > 0, Binding::Scratch, "scratch"), (self.reports_status, Binding::Status, "status")]
         {
             if is_needed {
                 bindings.push(binding);

@@ -80,7 +80,10 @@ pub struct Builder<'a> {
     /// Whether each [`Self::weight_dim`] is written into the shader.
     pub(super) has_fixed_weight_dims: bool,
     pub(super) reports_status: bool,
-    pub(super) needs_scratch: bool,
+    /// The words of the scratch buffer that it uses.
+    pub(super) scratch_words: usize,
+    /// For [`Built::state_bytes`].
+    pub(super) state_bytes: u64,
     checks: Checks,
 }
 
@@ -111,7 +114,8 @@ impl<'a> Builder<'a> {
             single_width_loads: false,
             has_fixed_weight_dims: false,
             reports_status: target.caps.guarded,
-            needs_scratch: false,
+            scratch_words: 0,
+            state_bytes: 0,
             checks: Checks::Usual,
         }
     }
@@ -247,7 +251,8 @@ impl<'a> Builder<'a> {
     /// Runs the passes, and puts the shader together.
     pub(super) fn finish(mut self, launch: Launch) -> Built {
         self.code.shader.functions.iter_mut().for_each(passes::add_rounding);
-        let helpers = [(self.reports_status, "checks"), (self.caps.guarded, "guards"), (self.needs_scratch, "scratch")];
+        let helpers =
+            [(self.reports_status, "checks"), (self.caps.guarded, "guards"), (self.scratch_words > 0, "scratch")];
         for (_, file) in helpers.into_iter().filter(|helper| helper.0) {
             let module = Module::new("").flags([("GUARDED", self.caps.guarded)]);
             self.include(module.numbers([("SCRATCH_WORDS", Caps::SCRATCH_BYTES / 4)]), &[file]);
@@ -263,7 +268,7 @@ impl<'a> Builder<'a> {
             params: self.params,
             launch,
             extra_windows: bound.extra_windows,
-            state_bytes: 0,
+            state_bytes: self.state_bytes,
         }
     }
 }

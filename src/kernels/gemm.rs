@@ -4,7 +4,7 @@ use super::builder::Launch;
 use super::index::{span, wrapped};
 use super::operand::Operand;
 use super::segments::{Segment, Segments};
-use super::{Builder, Built, KernelGenerator};
+use super::{Builder, KernelGenerator};
 use crate::graph::{DType, Grouping, Matmul, Op};
 use crate::ir::{Builtin, Expr};
 use crate::plan::TileShape;
@@ -147,7 +147,7 @@ impl KernelGenerator for Gemm<'_> {
         self.segments.units()
     }
 
-    fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
+    fn write(&self, b: &mut Builder, units: Range<usize>) -> Launch {
         let (Tile { shape, fragment, .. }, Matmul { k, skips_zeros, .. }) = (self.tile, self.segments.first().matmul);
         // wgpu's checks cost this kernel 15 to 20% of its speed on an H200.
         b.go_unchecked();
@@ -156,7 +156,7 @@ impl KernelGenerator for Gemm<'_> {
             b.enable_fragments();
             builtins.extend([Builtin::Subgroup, Builtin::Subgroups]);
         }
-        let included = self.segments.include(&units, |name, segment, units| self.include(&mut b, name, segment, units));
+        let included = self.segments.include(&units, |name, segment, units| self.include(b, name, segment, units));
         let instructions = b.instructions();
         b.entry_point(self.threads(&b), |b| {
             let unit = b.runtime_u32(units.start) + Expr::builtin(Builtin::Workgroup);
@@ -166,12 +166,11 @@ impl KernelGenerator for Gemm<'_> {
         let passes = 1 + usize::from(skips_zeros) + if fragment.is_some() { MAX_SCALED_PASSES } else { 0 };
         let steps = self.segments.most(|it| it.shape.part_steps(k));
         let per_result = (steps * shape.depth) as u64 / if fragment.is_some() { 16 } else { 4 } + instructions / 16;
-        let launch = Launch {
+        Launch {
             label: self.segments.label(b.program, "gemm"),
             workgroups: units.len(),
             work: (units.len() * shape.rows * shape.columns) as u64 * per_result,
             iterations: (passes * (steps + 512)) as u64,
-        };
-        b.finish(launch)
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use super::builder::Launch;
 use super::index::{span, wrapped};
-use super::{Builder, Built, KernelGenerator};
+use super::{Builder, KernelGenerator};
 use crate::graph::DType;
 use crate::program::{Group, HistogramShape, Value};
 use crate::wgsl::Module;
@@ -26,7 +26,7 @@ impl KernelGenerator for Histogram<'_> {
         self.shape.runs.count() * self.slabs()
     }
 
-    fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
+    fn write(&self, b: &mut Builder, units: Range<usize>) -> Launch {
         let (HistogramShape { runs, places, slab, copies, threads }, slabs) = (self.shape, self.slabs());
         let (len, run, values) = (runs.rows.len, runs.run, self.inputs.get(1));
         let is_signed = values.is_some_and(|&values| b.program.ty(values).dtype == DType::I32);
@@ -46,6 +46,6 @@ impl KernelGenerator for Histogram<'_> {
         let visited = run + 2 * slab * copies;
         let work = (units.len() * visited) as u64 * (20 + b.instructions());
         let (label, iterations) = (format!("histogram {len} into {places}"), (visited / threads + 8) as u64);
-        b.finish(Launch { label, workgroups: units.len(), work, iterations })
+        Launch { label, workgroups: units.len(), work, iterations }
     }
 }

@@ -2,7 +2,7 @@
 
 use super::builder::Launch;
 use super::index::{flatten, span};
-use super::{Builder, Built, KernelGenerator};
+use super::{Builder, KernelGenerator};
 use crate::graph::Op;
 use crate::ir::{Builtin, Expr, Statement, Type};
 use crate::program::{Group, StencilShape};
@@ -16,6 +16,7 @@ const PATCH: usize = 8;
 
 pub struct Map<'a> {
     pub group: &'a Group,
+    pub threads: usize,
 }
 
 impl KernelGenerator for Map<'_> {
@@ -23,8 +24,8 @@ impl KernelGenerator for Map<'_> {
         self.group.len.div_ceil(UNIT)
     }
 
-    fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
-        let (group, threads, elements) = (self.group, b.profile.map_threads, span(&units, 1, UNIT, self.group.len));
+    fn write(&self, b: &mut Builder, units: Range<usize>) -> Launch {
+        let (&Self { group, threads }, elements) = (self, span(&units, 1, UNIT, self.group.len));
         let updates = |output: &usize| matches!(b.program.nodes[*output].op, Op::Update(_));
         let name = if group.outputs.iter().any(updates) { "update" } else { "map" };
         let own_words = group.outputs.iter().any(|output| !updates(output) && b.shares_words(*output));
@@ -56,12 +57,12 @@ impl KernelGenerator for Map<'_> {
                 });
             }
         });
-        b.finish(Launch {
+        Launch {
             label: format!("{name} {}", group.len),
             workgroups: elements.len().div_ceil(threads * items),
             work: elements.len() as u64 * instructions,
             iterations: cost.iterations,
-        })
+        }
     }
 }
 
@@ -76,11 +77,11 @@ impl KernelGenerator for WideMap<'_> {
         self.group.len.div_ceil(self.width)
     }
 
-    fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
+    fn write(&self, b: &mut Builder, units: Range<usize>) -> Launch {
         let (&Self { group, width }, threads) = (self, b.profile.map_threads);
         let elements = span(&units, 1, width, group.len);
         if b.single_width_loads {
-            return Map { group }.build(b, elements.start / UNIT..elements.end.div_ceil(UNIT));
+            return Map { group, threads }.write(b, elements.start / UNIT..elements.end.div_ceil(UNIT));
         }
         let whole = units.start..(elements.end / width).max(units.start + 1);
         b.function("store_all".into(), &[whole], &[], |b, unit, _| {
@@ -107,12 +108,12 @@ impl KernelGenerator for WideMap<'_> {
                 code.assign(&at, &at + 1);
             });
         });
-        b.finish(Launch {
+        Launch {
             label: format!("map {}", group.len),
             workgroups: units.len().div_ceil(threads),
             work: elements.len() as u64 * (1 + instructions),
             iterations: cost.iterations,
-        })
+        }
     }
 }
 
@@ -128,7 +129,7 @@ impl KernelGenerator for StencilMap<'_> {
         self.group.len / (rows * columns) * rows.div_ceil(height) * (columns / width)
     }
 
-    fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
+    fn write(&self, b: &mut Builder, units: Range<usize>) -> Launch {
         let (&Self { group, shape: StencilShape { rows, columns, height, width } }, threads) =
             (self, b.profile.map_threads);
         let sizes = [units.start, units.end, columns / width, rows.div_ceil(height), rows - height];
@@ -151,12 +152,12 @@ impl KernelGenerator for StencilMap<'_> {
             let firsts = Vec::from_iter((0..height).map(|row| corner.clone() + (row * columns) as i64));
             b.store_chunks(&group.outputs, &firsts, width);
         });
-        b.finish(Launch {
+        Launch {
             label: format!("stencil map {}", group.len),
             workgroups: units.len().div_ceil(threads),
             work: units.len() as u64 * cost.instructions,
             iterations: 0,
-        })
+        }
     }
 }
 
@@ -176,7 +177,7 @@ impl KernelGenerator for TiledMap<'_> {
         outer * rows.div_ceil(TILE) * middle * columns.div_ceil(TILE)
     }
 
-    fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
+    fn write(&self, b: &mut Builder, units: Range<usize>) -> Launch {
         let (&Self { group, shape: shape @ [_, rows, middle, columns] }, threads) = (self, TILE * TILE / UNIT);
         let sizes = [units.start, rows.div_ceil(TILE), middle, columns.div_ceil(TILE), rows - 1, columns - 1];
         let [first, down, middles, across, last_row, last_column] = sizes.map(|size| b.runtime_u32(size));
@@ -204,11 +205,11 @@ impl KernelGenerator for TiledMap<'_> {
             let places = Vec::from_iter(places);
             b.store_chunks(&group.outputs, &places, 1);
         });
-        b.finish(Launch {
+        Launch {
             label: format!("tiled map {}", group.len),
             workgroups: units.len(),
             work: (units.len() * threads) as u64 * cost.instructions,
             iterations: 0,
-        })
+        }
     }
 }

@@ -4,7 +4,7 @@ use super::builder::Launch;
 use super::index::{span, wrapped};
 use super::operand::Operand;
 use super::segments::{Segment, Segments};
-use super::{Builder, Built, KernelGenerator};
+use super::{Builder, KernelGenerator};
 use crate::graph::Matmul;
 use crate::ir::{Builtin, Expr, Type};
 use crate::plan::MatvecShape;
@@ -100,8 +100,8 @@ impl KernelGenerator for Matvec<'_> {
         self.segments.units()
     }
 
-    fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
-        let segments = self.segments.include(&units, |name, segment, units| self.include(&mut b, name, segment, units));
+    fn write(&self, b: &mut Builder, units: Range<usize>) -> Launch {
+        let segments = self.segments.include(&units, |name, segment, units| self.include(b, name, segment, units));
         let (k, instructions, thread) =
             (self.segments.first().matmul.k, b.instructions(), Expr::builtin(Builtin::Thread));
         b.entry_point(self.threads, |b| {
@@ -112,12 +112,11 @@ impl KernelGenerator for Matvec<'_> {
             let unit = b.runtime_u32(units.start) + Expr::builtin(Builtin::Workgroup);
             segments.run(b, unit, &[thread, subgroup, lane, subgroups]);
         });
-        let launch = Launch {
+        Launch {
             label: self.segments.label(b.program, "matvec"),
             workgroups: units.len(),
             work: (units.len() * self.most_sums()) as u64 * (4 * k as u64 + instructions),
             iterations: (k / 8 / self.threads) as u64 + 8,
-        };
-        b.finish(launch)
+        }
     }
 }

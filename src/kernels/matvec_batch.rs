@@ -4,7 +4,7 @@ use super::builder::Launch;
 use super::index::{span, wrapped};
 use super::operand::Operand;
 use super::staging::Staging;
-use super::{Builder, Built, KernelGenerator};
+use super::{Builder, KernelGenerator};
 use crate::graph::{Grouping, Matmul};
 use crate::program::{BatchShape, Matrices, chunk_values};
 use crate::wgsl::Module;
@@ -38,7 +38,7 @@ impl KernelGenerator for BatchMatvec<'_> {
         rows.div_ceil(BatchShape::ROWS) * self.strips()
     }
 
-    fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
+    fn write(&self, b: &mut Builder, units: Range<usize>) -> Launch {
         let &Self { ref matrices, grouping, shape: BatchShape { threads_per_column, steps, slab } } = self;
         let (Matmul { m, n, k, format, .. }, strips, module) = (matrices.matmul, self.strips(), Module::new("batch"));
         let (bands, columns) =
@@ -66,7 +66,7 @@ impl KernelGenerator for BatchMatvec<'_> {
             pitch: chunks + 2,
             room: [(chunks + 2) * chunk / 8, chunks],
         }
-        .import(&mut b, module, matrices, weight_rows, vectors)
+        .import(b, module, matrices, weight_rows, vectors)
         .numbers([("THREADS", BatchShape::THREADS), ("MEMBERS", threads_per_column)])
         .numbers([("COLUMNS", self.own_columns()), ("SLAB_STEPS", slab)])
         .flags([("GROUPED", grouping.is_some()), ("HAS_SHORT_STEP", !k.is_multiple_of(threads_per_column * chunk))])
@@ -76,12 +76,11 @@ impl KernelGenerator for BatchMatvec<'_> {
         .sizes([("chunks", b.weight_dim(k / chunk)), ("eights", b.weight_dim(k / 8))]);
         b.include(module, &["matvec_batch"]);
         let results = units.len() * BatchShape::ROWS * self.strip_columns();
-        let launch = Launch {
+        Launch {
             label: matrices.label(b.program, "matvec", matrices.columns()),
             workgroups: units.len(),
             work: results as u64 * ((matrices.weights.len() * k) as u64 + b.instructions()),
             iterations: BatchShape::iterations(k),
-        };
-        b.finish(launch)
+        }
     }
 }

@@ -5,7 +5,7 @@ use super::index::{span, wrapped};
 use super::reduce::Stage;
 use super::segments::{Segment, Segments};
 use super::staging::Staging;
-use super::{Builder, Built, KernelGenerator};
+use super::{Builder, KernelGenerator};
 use crate::graph::Matmul;
 use crate::ir::routines::{Exchange, in_pairs};
 use crate::ir::{Builtin, Expr, Statement, Type};
@@ -117,17 +117,17 @@ impl KernelGenerator for StagedMatvec<'_> {
         self.segments.units()
     }
 
-    fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
+    fn write(&self, b: &mut Builder, units: Range<usize>) -> Launch {
         let (Self { segments, threads, lanes }, Matmul { m, k, routing, .. }) = (self, self.segments.first().matmul);
         let has_integers = segments.most(|it| it.shape.integers.into()) > 0;
         b.has_fixed_weight_dims = has_integers && m <= ONE_TOKEN_EXPERTS && units.len() == self.units();
         // wgpu's checks cost decoding 4% of its speed on an H200.
         b.go_unchecked();
-        self.norm().into_iter().for_each(|norm| self.norm_function(&mut b, norm));
+        self.norm().into_iter().for_each(|norm| self.norm_function(b, norm));
         let vectors = b.computed_vectors(segments.first().vectors, routing.map_or(1, |routing| routing.sources), k);
         let imports = [vectors, b.lanes_module()];
-        let included = segments
-            .include(&units, |name, segment, units| self.include(&mut b, name, segment, units, imports.clone()));
+        let included =
+            segments.include(&units, |name, segment, units| self.include(b, name, segment, units, imports.clone()));
 
         let instructions = b.instructions();
         let cost = b.entry_point(*threads, |b| {
@@ -139,13 +139,12 @@ impl KernelGenerator for StagedMatvec<'_> {
             }
         });
         let rows = segments.most(|it| it.shape.share * it.matrices.weights.len()) * threads / lanes;
-        let launch = Launch {
+        Launch {
             label: segments.label(b.program, "matvec"),
             workgroups: units.len(),
             work: (units.len() * k) as u64 * (4 * rows as u64 + instructions / 8),
             iterations: (14 * segments.most(|it| it.shape.share * it.shape.chunks.div_ceil(*lanes)) + 128) as u64
                 + cost.iterations,
-        };
-        b.finish(launch)
+        }
     }
 }

@@ -8,6 +8,7 @@
 mod attention;
 mod bindings;
 mod builder;
+mod bundle;
 mod chunks;
 mod expression;
 mod fft;
@@ -33,18 +34,20 @@ mod staging;
 mod vecmat;
 
 pub use builder::{Built, Context};
+pub use bundle::Bundle;
 pub use loops::{LoopKernel, Pace, Packed, Packs, Survey};
 
 use crate::graph::Op;
 use crate::program::{Algorithm, Group, Matrices, Program, Schedule, Value};
-use builder::Builder;
+use builder::{Builder, Launch};
 use std::ops::Range;
 
 /// Writes a kernel whose work comes in units that separate dispatches can share.
 pub trait KernelGenerator {
     fn units(&self) -> usize;
 
-    fn build(&self, builder: Builder, units: Range<usize>) -> Built;
+    /// Writes the functions of the shader that does some `units`.
+    fn write(&self, builder: &mut Builder, units: Range<usize>) -> Launch;
 }
 
 /// The generator for `group`.
@@ -54,7 +57,8 @@ pub fn for_group<'a>(program: &'a Program, group: &'a Group, schedule: Schedule)
             Schedule::TiledMap(shape) => Box::new(map::TiledMap { group, shape }),
             Schedule::StencilMap(shape) => Box::new(map::StencilMap { group, shape }),
             Schedule::WideMap(width) => Box::new(map::WideMap { group, width }),
-            _ => Box::new(map::Map { group }),
+            Schedule::Map { threads } => Box::new(map::Map { group, threads }),
+            _ => unreachable!("elementwise work has a schedule of its own"),
         };
     };
     let (node, all) = (&program.nodes[first], || Matrices::with_siblings(program, group));
@@ -104,11 +108,12 @@ pub fn for_group<'a>(program: &'a Program, group: &'a Group, schedule: Schedule)
 
 /// The shader for some `units` of `kernel`, which makes the values `computed`.
 pub fn build(context: Context, kernel: &dyn KernelGenerator, computed: &[Value], units: Range<usize>) -> Built {
-    let built = kernel.build(Builder::new(context, computed), units.clone());
-    if !context.target.caps.is_short_of(built.bindings.len()) {
-        return built;
-    }
-    let mut builder = Builder::new(context, computed);
-    builder.single_width_loads = true;
-    kernel.build(builder, units)
+    let build = |single_width_loads: bool| {
+        let mut builder = Builder::new(context, computed);
+        builder.single_width_loads = single_width_loads;
+        let launch = kernel.write(&mut builder, units.clone());
+        builder.finish(launch)
+    };
+    let built = build(false);
+    if context.target.caps.is_short_of(built.bindings.len()) { build(true) } else { built }
 }

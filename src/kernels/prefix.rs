@@ -11,7 +11,7 @@
 use super::builder::Launch;
 use super::expression::{constant, elementwise};
 use super::index::{span, wrapped};
-use super::{Builder, Built, KernelGenerator};
+use super::{Builder, KernelGenerator};
 use crate::graph::{DType, Prim, Reduction, Rows};
 use crate::ir::routines::{Combine, Prefix};
 use crate::ir::{Builtin, Code, Expr, Statement, Type};
@@ -232,7 +232,7 @@ impl KernelGenerator for RunningTotals<'_> {
         self.runs.count()
     }
 
-    fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
+    fn write(&self, b: &mut Builder, units: Range<usize>) -> Launch {
         let (Runs { rows: Rows { outer, len, inner }, run }, per_row) = (self.runs, self.runs.per_row());
         let (rows, columns) = (span(&units, per_row * inner, 1, outer), wrapped(&units, inner));
         let parts = wrapped(&span(&units, inner, 1, outer * per_row), per_row);
@@ -256,11 +256,11 @@ impl KernelGenerator for RunningTotals<'_> {
             1 => self.in_tiles(&mut b.code, &sizes, &nothing, &combine),
             _ => self.in_columns(&mut b.code, &sizes, &nothing, &combine),
         });
-        b.finish(Launch {
+        Launch {
             label: format!("prefix {}x{len}", outer * inner),
             workgroups: units.len().div_ceil(self.runs_per_workgroup()),
             work: (units.len() * run.min(len)) as u64 * (10 * self.kind.prim().cost() as u64 + 30 + instructions),
             iterations: cost.iterations,
-        })
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use super::builder::Launch;
 use super::index::flatten;
-use super::{Builder, Built, KernelGenerator};
+use super::{Builder, KernelGenerator};
 use crate::graph::Op;
 use crate::ir::Type;
 use crate::program::{Group, Value};
@@ -25,7 +25,7 @@ impl KernelGenerator for Quantize<'_> {
         self.groups
     }
 
-    fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
+    fn write(&self, b: &mut Builder, units: Range<usize>) -> Launch {
         let (spec, program) = (self.format.spec(), b.program);
         let rules = [("IS_AFFINE", Rule::Affine), ("IS_EXPONENT", Rule::Exponent), ("IS_SYMMETRIC", Rule::Symmetric)];
         let module = Module::new("quantize")
@@ -44,12 +44,11 @@ impl KernelGenerator for Quantize<'_> {
             });
         }
         b.include(module, &["quantize"]);
-        let launch = Launch {
+        Launch {
             label: format!("quantize {}", self.format),
             workgroups: units.len().div_ceil(THREADS),
             work: (units.len() * spec.group_size) as u64 * (60 + 2 * b.instructions()),
             iterations: 3 * spec.group_size as u64,
-        };
-        b.finish(launch)
+        }
     }
 }

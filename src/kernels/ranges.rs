@@ -6,7 +6,7 @@
 use super::builder::Launch;
 use super::expression::{constant, elementwise};
 use super::index::{span, wrapped};
-use super::{Builder, Built, KernelGenerator};
+use super::{Builder, KernelGenerator};
 use crate::graph::{Prim, Reduction, Rows};
 use crate::ir::{Builtin, Expr, Statement, Type};
 use crate::program::{Group, Runs, Value};
@@ -27,7 +27,7 @@ impl KernelGenerator for RangeSums<'_> {
         self.group.len
     }
 
-    fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
+    fn write(&self, b: &mut Builder, units: Range<usize>) -> Launch {
         let (Rows { outer, inner, .. }, [starts, ends, levels @ ..]) = (self.rows, self.inputs) else {
             unreachable!("there are bounds")
         };
@@ -82,11 +82,11 @@ impl KernelGenerator for RangeSums<'_> {
             }
             code.push(Statement::Call(Expr::call("store", [row, range, column, total], Type::U32)));
         });
-        b.finish(Launch {
+        Launch {
             label: format!("range sums {}x{inner}", outer * ranges),
             workgroups: units.len().div_ceil(threads),
             work: units.len() as u64 * instructions * (1 + self.rows.len / ranges).min(2 * Runs::BLOCK) as u64,
             iterations: cost.iterations,
-        })
+        }
     }
 }

@@ -17,7 +17,7 @@ use super::builder::Launch;
 use super::expression::constant;
 use super::index::Index;
 use super::share::{Chunk, Share};
-use super::{Builder, Built, KernelGenerator};
+use super::{Builder, KernelGenerator};
 use crate::graph::{DType, Op, Reduction, Rows};
 use crate::ir::routines::{Exchange, in_pairs};
 use crate::ir::{Builtin, Code, Expr, Type};
@@ -146,13 +146,15 @@ impl Reduce<'_> {
     /// them all. It gives the row.
     fn join_runs(&self, b: &mut Builder, stage: &Stage, run: &Expr) -> Expr {
         let (per_row, inner) = (b.runtime_u32(self.runs.per_row()), b.runtime_u32(self.runs.rows.inner));
+        let first_word = b.runtime_u32(b.scratch_words);
+        b.scratch_words += self.runs.count();
         let (code, levels) = (&mut b.code, self.runs.per_row().next_power_of_two().ilog2() as usize);
         let (part, width) = (code.snapshot("part", run / &inner % &per_row), code.variable("width", 1.into()));
         code.repeat_while(width.less(&per_row), levels, |code| {
             // A fork is named by the first run of its right side.
             let right = code.snapshot("right", ((&part / &width) | 1) * &width);
             code.when(right.less(&per_row), |code| {
-                let place = run + (&right - &part) * &inner;
+                let place = &first_word + run + (&right - &part) * &inner;
                 let other = code.snapshot("other", Expr::call("meet_float", [place, stage.total.clone()], Type::U32));
                 code.return_if(other.equals(0));
                 let (other, own) = (Expr::call("met_float", [other], Type::F32), &stage.total);
@@ -189,13 +191,12 @@ impl KernelGenerator for Reduce<'_> {
         self.runs.count()
     }
 
-    fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
+    fn write(&self, b: &mut Builder, units: Range<usize>) -> Launch {
         let &Self { group, runs, shape: shape @ ReduceShape { threads, threads_per_run, .. }, joins_runs } = self;
         let stages =
             if let Core::Reductions { stages, .. } = &group.core { stages.clone() } else { group.anchors().collect() };
-        let stages = Vec::from_iter(stages.iter().map(|&stage| Stage::new(&mut b, stage)));
+        let stages = Vec::from_iter(stages.iter().map(|&stage| Stage::new(b, stage)));
         let is_per_element = !joins_runs && group.len != runs.count();
-        b.needs_scratch = joins_runs;
 
         let runs_per_workgroup = threads / threads_per_run;
         let cost = b.entry_point(threads, |b| {
@@ -226,11 +227,11 @@ impl KernelGenerator for Reduce<'_> {
             let at = row.map_or(index, |row| b.variable(&row, 0..group.len));
             b.store_outputs(&group.outputs, &at, false);
         });
-        b.finish(Launch {
+        Launch {
             label: format!("reduce {}x{}", runs.count(), runs.run),
             workgroups: units.len().div_ceil(runs_per_workgroup),
             work: (units.len() * threads_per_run) as u64 * cost.instructions,
             iterations: cost.iterations,
-        })
+        }
     }
 }

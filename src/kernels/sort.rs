@@ -3,7 +3,7 @@
 use super::bindings::{Mode, element_type};
 use super::builder::Launch;
 use super::index::{Index, flatten, span, wrapped};
-use super::{Builder, Built, KernelGenerator};
+use super::{Builder, KernelGenerator};
 use crate::graph::Rows;
 use crate::ir::{Expr, Memory, Statement};
 use crate::program::{Group, Runs, Value};
@@ -59,7 +59,7 @@ impl KernelGenerator for SortRuns<'_> {
         self.runs.count()
     }
 
-    fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
+    fn write(&self, b: &mut Builder, units: Range<usize>) -> Launch {
         let (Runs { rows: Rows { outer, len, .. }, run }, per_row) = (self.runs, self.runs.per_row());
         let sizes = [("first", units.start), ("end", units.end), ("len", len), ("runs", per_row)];
         let tile = if self.by_ranks { RANKED } else { run.max(SMALLEST_TILE) };
@@ -70,18 +70,18 @@ impl KernelGenerator for SortRuns<'_> {
             .sizes(sizes.map(|(name, size)| (name, b.runtime_u32(size))));
         let axes = [span(&units, per_row, 1, outer), span(&wrapped(&units, per_row), 1, run, len)];
         b.loader(module.function("load"), self.input, &axes, &[len]);
-        write_store(&mut b, module.function("store"), self.group, &axes, len, self.only_positions);
+        write_store(b, module.function("store"), self.group, &axes, len, self.only_positions);
         match self.by_ranks {
             true => b.include(module, &["sort_runs", "sort_ranks"]),
             false => b.include(module, &["sort_runs", "sort_pairs", "sort_tiles"]),
         };
         let work = (units.len() * run) as u64 * (10 * MERGE_COST + b.instructions());
-        b.finish(Launch {
+        Launch {
             label: format!("sort {outer}x{len}"),
             workgroups: (units.len() * run).div_ceil(tile),
             work,
             iterations: 512,
-        })
+        }
     }
 }
 
@@ -104,7 +104,7 @@ impl KernelGenerator for MergeRuns<'_> {
         self.runs.rows.outer * self.tiles_per_row()
     }
 
-    fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
+    fn write(&self, b: &mut Builder, units: Range<usize>) -> Launch {
         let (Runs { rows: Rows { outer, len, .. }, run }, tiles) = (self.runs, self.tiles_per_row());
         let sizes = [("first", units.start), ("tiles", tiles), ("len", len), ("run", run)];
         let module = Module::new("merge")
@@ -117,9 +117,9 @@ impl KernelGenerator for MergeRuns<'_> {
             let (memory, index) = locate_pair(b, self.input, Mode::Read, place, len);
             Some(Expr::load(memory, index, element_type(PAIR_BYTES)))
         });
-        write_store(&mut b, module.function("store"), self.group, &[rows, positions], len, self.only_positions);
+        write_store(b, module.function("store"), self.group, &[rows, positions], len, self.only_positions);
         b.include(module, &["sort_pairs", "sort_merge"]);
         let work = (units.len() * Runs::SORT_TILE) as u64 * (2 * MERGE_COST + b.instructions());
-        b.finish(Launch { label: format!("merge {outer}x{len}"), workgroups: units.len(), work, iterations: 64 })
+        Launch { label: format!("merge {outer}x{len}"), workgroups: units.len(), work, iterations: 64 }
     }
 }

@@ -4,7 +4,7 @@ use super::builder::Launch;
 use super::index::{span, wrapped};
 use super::operand::{Halves, Operand};
 use super::segments::{Segment, Segments};
-use super::{Builder, Built, KernelGenerator};
+use super::{Builder, KernelGenerator};
 use crate::graph::Matmul;
 use crate::ir::routines::Prefix;
 use crate::ir::{Builtin, Expr, Type};
@@ -84,25 +84,24 @@ impl KernelGenerator for Vecmat<'_> {
         self.segments.units()
     }
 
-    fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
+    fn write(&self, b: &mut Builder, units: Range<usize>) -> Launch {
         let VecmatShape { columns, slices, slice_rows, .. } = self.shape;
-        b.needs_scratch = slices > 1;
+        b.scratch_words = if slices > 1 { units.len() * VecmatShape::THREADS } else { 0 };
         b.go_unchecked();
         if self.segments.first().matmul.masked {
-            prefix_function(&mut b);
+            prefix_function(b);
         }
-        let segments = self.segments.include(&units, |name, segment, units| self.include(&mut b, name, segment, units));
+        let segments = self.segments.include(&units, |name, segment, units| self.include(b, name, segment, units));
         b.entry_point(THREADS, |b| {
             let [workgroup, thread] = [Builtin::Workgroup, Builtin::Thread].map(Expr::builtin);
             let unit = b.runtime_u32(units.start) + &workgroup / slices;
             segments.run(b, unit, &[workgroup, thread]);
         });
-        let launch = Launch {
+        Launch {
             label: self.segments.label(b.program, "vecmat"),
             workgroups: units.len() * slices,
             work: (units.len() * slices * slice_rows * columns) as u64 * 5,
             iterations: slice_rows as u64 / 2 + 128,
-        };
-        b.finish(launch)
+        }
     }
 }

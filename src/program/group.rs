@@ -39,6 +39,12 @@ impl Group {
         [self].into_iter().chain(&self.siblings)
     }
 
+    /// All the values that its dispatch stores.
+    pub fn results(&self) -> impl Iterator<Item = Value> {
+        let all = self.with_siblings().chain(self.prologue.as_deref());
+        all.flat_map(|group| group.outputs.iter().chain(&group.passing).copied())
+    }
+
     /// The nodes that its kernel is built around, if it has any.
     pub fn anchors(&self) -> impl Iterator<Item = Value> + use<> {
         let anchors = if let Core::Anchor { anchor, paired } = self.core { [Some(anchor), paired] } else { [None; 2] };

@@ -8,6 +8,10 @@ use crate::quant::Format;
 pub enum Schedule {
     /// The algorithm says it all.
     AsChosen,
+    /// Elementwise work, in workgroups of so many threads.
+    Map {
+        threads: usize,
+    },
     /// Elementwise work in which each thread takes this many consecutive elements, and loads and stores them at once.
     WideMap(usize),
     /// Elementwise work on `[outer, rows, middle, columns]`, where an input is contiguous along the rows.

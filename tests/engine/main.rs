@@ -7,6 +7,7 @@ mod arithmetic;
 mod attention;
 mod attention_tiles;
 mod bodies;
+mod bundles;
 mod clusters;
 mod conditions;
 mod convolution;

@@ -6,7 +6,7 @@ use super::fuse::Item;
 use super::release::with_releases;
 use super::{MAX_ELEMENTS, select};
 use crate::graph::Op;
-use crate::kernels::{self, Built, Context, KernelGenerator};
+use crate::kernels::{self, Built, Bundle, Context, KernelGenerator};
 use crate::plan::{Binding, Checks, Dispatch, Kernel, Plan, Slot, Step, Target};
 use crate::program::{Group, Node, Program, Role, Value};
 use crate::{Error, Result};
@@ -78,7 +78,7 @@ impl Emitter<'_> {
         for item in self.regions.get(&region).into_iter().flatten() {
             match item {
                 Item::Blank(value) => steps.push(self.acquire(*value)),
-                Item::Group(group) => self.group(group, steps)?,
+                Item::Groups(groups) => self.groups(groups, steps)?,
                 Item::Custom(value) => self.custom(*value, steps)?,
                 Item::Loop(value) => self.repeat(*value, steps)?,
             }
@@ -86,13 +86,9 @@ impl Emitter<'_> {
         Ok(())
     }
 
-    fn group(&mut self, group: &Group, steps: &mut Vec<Step>) -> Result<()> {
-        let outputs: Vec<Value> = group
-            .with_siblings()
-            .chain(group.prologue.as_deref())
-            .flat_map(|group| group.outputs.iter().chain(&group.passing).copied())
-            .collect();
-        for &slot in &outputs {
+    /// Gives each of `outputs` a buffer. That of an update is the one that it overwrites.
+    fn prepare(&self, outputs: &[Value], steps: &mut Vec<Step>) {
+        for &slot in outputs {
             match &self.program.nodes[slot] {
                 Node { op: Op::Update(_), inputs, ty, .. } => {
                     steps.extend([Step::Share { from: inputs[0], to: slot }, Step::Own { slot, bytes: ty.bytes() }]);
@@ -100,8 +96,26 @@ impl Emitter<'_> {
                 _ => steps.push(self.acquire(slot)),
             }
         }
-        let kernel = kernels::for_group(self.program, group, select::schedule(self.program, self.target, group));
-        self.dispatch(&*kernel, &outputs, 0..kernel.units(), steps).map(drop)
+    }
+
+    /// One group is cut to the adapter's limits. Several share a dispatch if that is within them, and are halved if not.
+    fn groups(&mut self, groups: &[Group], steps: &mut Vec<Step>) -> Result<()> {
+        let (program, target) = (self.program, self.target);
+        let outputs = Vec::from_iter(groups.iter().flat_map(Group::results));
+        let schedules = select::schedules(program, target, groups);
+        let mut kernels =
+            Vec::from_iter(groups.iter().zip(schedules).map(|(group, it)| kernels::for_group(program, group, it)));
+        if groups.len() == 1 {
+            let kernel = kernels.remove(0);
+            self.prepare(&outputs, steps);
+            return self.dispatch(&*kernel, &outputs, 0..kernel.units(), steps).map(drop);
+        }
+        let built = kernels::build(self.context(), &Bundle(kernels), &outputs, 0..1);
+        if self.is_too_large(&built) || built.extra_windows > 0 {
+            return groups.chunks(groups.len().div_ceil(2)).try_for_each(|half| self.groups(half, steps));
+        }
+        self.prepare(&outputs, steps);
+        self.launch(built, steps)
     }
 
     fn custom(&mut self, value: Value, steps: &mut Vec<Step>) -> Result<()> {
@@ -156,23 +170,33 @@ impl Emitter<'_> {
         units: Range<usize>,
         steps: &mut Vec<Step>,
     ) -> Result<u64> {
-        let (caps, context) = (&self.target.caps, self.context());
-        let Built { kernel: shader, bindings, params, launch, extra_windows, state_bytes } =
-            kernels::build(context, kernel, computed, units.clone());
-        let binds_too_many = caps.is_short_of(bindings.len());
-        let too_large = binds_too_many
-            || launch.workgroups as u64 > caps.max_workgroups
-            || launch.work > caps.max_work && launch.workgroups > 1;
+        let context = self.context();
+        let built @ Built { extra_windows, state_bytes, .. } = kernels::build(context, kernel, computed, units.clone());
         let middle = units.start + units.len() / 2;
         let half_is_simpler =
             || kernels::build(context, kernel, computed, units.start..middle).extra_windows < extra_windows;
-        if units.len() > 1 && (too_large || extra_windows > 0 && half_is_simpler()) {
+        if units.len() > 1 && (self.is_too_large(&built) || extra_windows > 0 && half_is_simpler()) {
             let first = self.dispatch(kernel, computed, units.start..middle, steps)?;
             return Ok(first.max(self.dispatch(kernel, computed, middle..units.end, steps)?));
         }
+        self.launch(built, steps).map(|()| state_bytes)
+    }
 
-        let label = launch.label;
-        if binds_too_many {
+    fn is_too_large(&self, Built { bindings, launch, .. }: &Built) -> bool {
+        let caps = &self.target.caps;
+        caps.is_short_of(bindings.len())
+            || launch.workgroups as u64 > caps.max_workgroups
+            || launch.work > caps.max_work && launch.workgroups > 1
+    }
+
+    /// Adds the step that runs a kernel, unless that is past a limit which no cutting can help.
+    fn launch(
+        &mut self,
+        Built { kernel: shader, bindings, params, launch, .. }: Built,
+        steps: &mut Vec<Step>,
+    ) -> Result<()> {
+        let (caps, label) = (&self.target.caps, launch.label);
+        if caps.is_short_of(bindings.len()) {
             let (most, bytes) = (caps.max_bindings, caps.max_binding_bytes);
             return Err(Error::Limit(format!(
                 "`{label}` reads more at once than {most} bindings of {bytes} bytes can hold"
@@ -187,6 +211,6 @@ impl Emitter<'_> {
         let kernel = self.number(shader);
         let (workgroups, work) = ([launch.workgroups as u32, 1, 1], launch.work);
         steps.push(Step::Dispatch(Dispatch { kernel, label: label.into(), bindings, params, workgroups, work }));
-        Ok(state_bytes)
+        Ok(())
     }
 }

@@ -29,7 +29,8 @@ const TINY: usize = 16;
 
 /// What a region does, in order.
 pub enum Item {
-    Group(Group),
+    /// Groups that do not need each other, and can share a dispatch.
+    Groups(Vec<Group>),
     Loop(Value),
     /// A user's shader.
     Custom(Value),
@@ -101,7 +102,7 @@ pub fn fuse(program: &mut Program, target: &Target) -> FxHashMap<usize, Vec<Item
         }) {
             maps::join(earlier, &mut growing);
         }
-        items.push((growing.position, Item::Group(growing.group)));
+        items.push((growing.position, Item::Groups(vec![growing.group])));
     }
     items.sort_by_key(|item| item.0);
     let mut regions: FxHashMap<usize, Vec<Item>> = FxHashMap::default();

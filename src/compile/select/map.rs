@@ -14,16 +14,17 @@ const MIN_OVERLAP: usize = 2;
 const STENCIL_BLOCK: usize = 16;
 
 pub fn schedule(program: &Program, Target { caps, profile, .. }: &Target, group: &Group) -> Schedule {
+    let plain = Schedule::Map { threads: profile.map_threads };
     if group.len < profile.map_many_elements {
-        return Schedule::AsChosen;
+        return plain;
     }
     let work = Workload::of(program, caps, group, group.len);
     let has_own_words =
         group.outputs.iter().all(|&output| program.ty(output).dtype.size() >= if caps.int16 { 2 } else { 4 });
     match work.views.iter().find_map(|layout| transposed_shape(layout)) {
-        _ if work.updates || work.needs_windows || work.cost > profile.unroll_max_cost => Schedule::AsChosen,
+        _ if work.updates || work.needs_windows || work.cost > profile.unroll_max_cost => plain,
         Some(shape) if has_own_words => Schedule::TiledMap(shape),
-        Some(_) => Schedule::AsChosen,
+        Some(_) => plain,
         None => stencil_shape(&work, group.len).map_or(Schedule::WideMap(work.width()), Schedule::StencilMap),
     }
 }

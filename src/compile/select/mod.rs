@@ -71,6 +71,18 @@ pub fn schedule(program: &Program, target: &Target, group: &Group) -> Schedule {
     }
 }
 
+/// The schedule of each of the `groups` of one dispatch. Elementwise work takes the workgroups that reductions need.
+pub fn schedules(program: &Program, target: &Target, groups: &[Group]) -> Vec<Schedule> {
+    let mut all = Vec::from_iter(groups.iter().map(|group| schedule(program, target, group)));
+    let needed = all.iter().find_map(|it| if let Schedule::Reduce(shape) = it { Some(shape.threads) } else { None });
+    for schedule in &mut all {
+        if let (Schedule::Map { threads }, Some(needed)) = (schedule, needed) {
+            *threads = needed;
+        }
+    }
+    all
+}
+
 impl Selector<'_> {
     fn operation(&mut self, mut node: Node) -> Value {
         let (inputs, ty) = (&node.inputs[..], node.ty);

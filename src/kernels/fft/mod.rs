@@ -12,7 +12,7 @@ mod stage;
 
 use super::builder::Launch;
 use super::index::{span, wrapped};
-use super::{Builder, Built, KernelGenerator};
+use super::{Builder, KernelGenerator};
 use crate::ir::{Builtin, Code, Expr, Statement, Type};
 use crate::program::{FftPass, Group, Value};
 use crate::wgsl::Module;
@@ -32,11 +32,11 @@ impl KernelGenerator for Fft<'_> {
         self.pass.line_count()
     }
 
-    fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
+    fn write(&self, b: &mut Builder, units: Range<usize>) -> Launch {
         let (pass, rows) = (self.pass, self.pass.rows);
         let axes = [span(&units, pass.lines_per_row() * rows.inner, 1, rows.outer), wrapped(&units, rows.inner)];
-        ends::write_load(&mut b, pass, self.inputs, &axes);
-        ends::write_store(&mut b, pass, self.group, &axes);
+        ends::write_load(b, pass, self.inputs, &axes);
+        ends::write_store(b, pass, self.group, &axes);
         let per_element = b.instructions() + 60 + 10 * u64::from(pass.len.ilog2());
 
         let [first, last] = [units.start, units.end - 1].map(|line| b.runtime_u32(line));
@@ -48,12 +48,12 @@ impl KernelGenerator for Fft<'_> {
         });
         b.include(Module::new(""), &["complex"]);
         b.go_unchecked();
-        b.finish(Launch {
+        Launch {
             label: format!("fft {}x{}", pass.line_count(), pass.len),
             workgroups: units.len().div_ceil(pass.lines),
             work: (units.len() * pass.len) as u64 * per_element,
             iterations: 0,
-        })
+        }
     }
 }
 

@@ -14,7 +14,7 @@ pub use item::Item;
 use super::bindings::{Access, Mode};
 use super::builder::Launch;
 use super::index::Index;
-use super::{Builder, Built, Context, KernelGenerator};
+use super::{Builder, Context, KernelGenerator};
 use crate::ir::passes::{self, Budget, Cost, SavedState};
 use crate::ir::{Builtin, Expr, Memory};
 use crate::plan::{Param, Slot};
@@ -170,7 +170,7 @@ impl KernelGenerator for LoopKernel<'_> {
         self.schedule.items
     }
 
-    fn build(&self, mut b: Builder, units: Range<usize>) -> Built {
+    fn write(&self, b: &mut Builder, units: Range<usize>) -> Launch {
         let (&LoopSchedule { items, threads, workgroup, .. }, mut limited) = (self.schedule, None);
         b.packs = self.packs.clone();
         b.go_unchecked();
@@ -182,12 +182,12 @@ impl KernelGenerator for LoopKernel<'_> {
             }
         });
         let (state_bytes, cost) = limited.unwrap_or((0, cost));
-        let built = b.finish(Launch {
+        b.state_bytes = state_bytes;
+        Launch {
             label: format!("loop of {items}x{threads} threads"),
             workgroups: (units.len() * threads).div_ceil(workgroup),
             work: ((units.len() * threads) as u64).saturating_mul(cost.instructions),
             iterations: cost.iterations,
-        });
-        Built { state_bytes, ..built }
+        }
     }
 }
