@@ -13,7 +13,7 @@ use crate::graph::Op;
 use crate::plan::Target;
 use crate::program::{After, Core, Group, Node, Placement, Program, Read, Role, Value};
 use rustc_hash::{FxHashMap, FxHashSet};
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use uses::{Path, Use, read_of};
 
 /// Bounds on one kernel, for the shader compiler's time and for our stack.
@@ -46,6 +46,23 @@ pub struct FusionGroup {
     pub reads: FxHashSet<Value>,
     pub cost: usize,
     nodes: usize,
+}
+
+impl FusionGroup {
+    fn outputs(&self) -> impl Iterator<Item = Value> {
+        self.group.with_siblings().flat_map(|group| group.outputs.iter().copied())
+    }
+
+    /// The arrays that it updates in place.
+    fn targets(&self, program: &Program) -> impl Iterator<Item = Value> {
+        let nodes = self.outputs().map(|output| &program.nodes[output]);
+        nodes.filter(|node| matches!(node.op, Op::Update(_))).map(|node| node.inputs[0])
+    }
+
+    /// The arrays that must exist before it runs.
+    fn needs(&self, program: &Program) -> impl Iterator<Item = Value> {
+        self.reads.iter().copied().chain(self.targets(program)).map(|value| program.base(value))
+    }
 }
 
 struct Fuser<'a> {
@@ -85,20 +102,19 @@ pub fn fuse(program: &mut Program, target: &Target) -> FxHashMap<usize, Vec<Item
     let groups =
         if target.fuse { siblings::merge(fuser.program, target, fuser.groups, &mut first_use) } else { fuser.groups };
     let others = BTreeSet::from_iter(items.iter().map(|item| item.0));
-    let mut groups = groups.into_iter().peekable();
-    while let Some(mut growing) = groups.next() {
-        let region = program.region(growing.position);
-        let comes_just_before = |program: &Program, earlier: &FusionGroup, later: &FusionGroup| {
-            program.region(earlier.position) == region
-                && others.range(earlier.position..later.position).next().is_none()
+    let mut groups = VecDeque::from(groups);
+    while let Some(mut growing) = groups.pop_front() {
+        // Whether only groups run between an earlier one and this.
+        let (region, position) = (program.region(growing.position), growing.position);
+        let is_near = |program: &Program, earlier: &FusionGroup| {
+            program.region(earlier.position) == region && others.range(earlier.position..position).next().is_none()
         };
-        if let Some(norm) = groups.next_if(|norm| {
-            comes_just_before(program, norm, &growing) && prologue::fits(program, target, norm, &growing)
-        }) {
+        let before = groups.iter().take_while(|earlier| is_near(program, earlier));
+        if let Some(norm) = prologue::find(program, target, before, &growing).and_then(|place| groups.remove(place)) {
             prologue::join(program, norm, &mut growing);
         }
-        while let Some(earlier) = groups.next_if(|earlier| {
-            comes_just_before(program, earlier, &growing) && maps::fit(program, target, earlier, &growing, &first_use)
+        while let Some(earlier) = groups.pop_front_if(|earlier| {
+            is_near(program, earlier) && maps::fit(program, target, earlier, &growing, &first_use)
         }) {
             maps::join(earlier, &mut growing);
         }

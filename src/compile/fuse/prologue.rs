@@ -9,9 +9,28 @@ use rustc_hash::FxHashSet;
 /// Every workgroup repeats the work, so it has to be light.
 const MAX_COST: usize = 64;
 const MAX_READS: usize = 6;
+/// A norm waits for its matvec past at most this many other groups, such as those that make the matvec's mask.
+const REACH: usize = 4;
 
-/// Whether the group `matvec` can do the group `norm`, which comes just before it.
-pub fn fits(program: &Program, Target { caps, .. }: &Target, norm: &FusionGroup, matvec: &FusionGroup) -> bool {
+/// Which of the groups `before` the group `matvec`, nearest first, it can do itself.
+pub fn find<'a>(
+    program: &Program,
+    target: &Target,
+    before: impl Iterator<Item = &'a FusionGroup>,
+    matvec: &FusionGroup,
+) -> Option<usize> {
+    let before = Vec::from_iter(before.take(1 + REACH));
+    let place = before.iter().position(|norm| fits(program, target, norm, matvec))?;
+    let norm = before[place];
+    let is_in_the_way = |between: &&FusionGroup| {
+        between.needs(program).any(|value| norm.group.results().any(|result| result == value))
+            || between.targets(program).any(|target| norm.needs(program).any(|value| value == target))
+    };
+    (!before[..place].iter().any(is_in_the_way)).then_some(place)
+}
+
+/// Whether the group `matvec` can do the group `norm`.
+fn fits(program: &Program, Target { caps, .. }: &Target, norm: &FusionGroup, matvec: &FusionGroup) -> bool {
     let (Core::Reductions { runs, stages }, Some(anchor)) = (&norm.group.core, matvec.group.anchors().next()) else {
         return false;
     };
@@ -29,18 +48,16 @@ pub fn fits(program: &Program, Target { caps, .. }: &Target, norm: &FusionGroup,
     // Weights, masks and choices of experts are read before the norm is known. What is updated in place must be in
     // memory already, and cannot be read as well.
     let groups = || matvec.group.with_siblings();
-    let outputs = || groups().flat_map(|group| &group.outputs).map(|&output| &program.nodes[output]);
     let early = groups().flat_map(|group| group.anchors()).flat_map(|anchor| &program.nodes[anchor].inputs[1..]);
-    let targets = || outputs().filter(|node| matches!(node.op, Op::Update(_))).map(|node| &node.inputs[0]);
-    let updates = norm.group.outputs.iter().any(|&output| matches!(program.nodes[output].op, Op::Update(_)));
+    let targets = || matvec.targets(program);
 
     // The norm's arrays are read at two widths, and there may be a status buffer.
-    let bindings = 2 * norm.reads.len() + norm.group.outputs.len() + matvec.reads.len() + outputs().count() + 1;
+    let bindings = 2 * norm.reads.len() + norm.group.outputs.len() + matvec.reads.len() + matvec.outputs().count() + 1;
     let is_bound_whole = |&value: &Value| program.ty(program.base(value)).bytes() <= caps.max_binding_bytes;
     is_norm
-        && !updates
-        && !targets().any(|target| norm.reads.contains(target))
-        && !is_made_from(program, early.chain(targets()).copied().collect(), &norm.group.outputs)
+        && norm.targets(program).next().is_none()
+        && !targets().any(|target| norm.reads.contains(&target))
+        && !is_made_from(program, early.copied().chain(targets()).collect(), &norm.group.outputs)
         && norm.cost <= MAX_COST
         && norm.reads.len() <= MAX_READS
         && bindings <= caps.max_bindings

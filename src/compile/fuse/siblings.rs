@@ -1,7 +1,6 @@
 //! Lets products of the same few vectors, such as the queries, keys and values of attention, share a dispatch.
 
 use super::FusionGroup;
-use crate::graph::Op;
 use crate::plan::Target;
 use crate::program::{Program, Value};
 use rustc_hash::FxHashMap;
@@ -34,20 +33,20 @@ pub fn merge(
         let own_bindings = contract.map_or(0, |contract| contract.extra_bindings) + 1;
         let fits = |later: &FusionGroup| {
             let bindings =
-                later.reads.union(&earlier.reads).count() + outputs(later).count() + outputs(&earlier).count();
+                later.reads.union(&earlier.reads).count() + later.outputs().count() + earlier.outputs().count();
             bindings + own_bindings <= target.caps.max_bindings && later.group.siblings.len() + 1 < MAX_SEGMENTS
         };
         let place = key.and_then(|key| latest.get(&key)).map(|&place| &mut merged[place]);
         if let Some(place) = place.filter(|place| place.as_ref().is_some_and(fits)) {
             let can_wait =
-                |later: &&mut FusionGroup| outputs(&earlier).all(|output| first_use[output] > later.position);
+                |later: &&mut FusionGroup| earlier.outputs().all(|output| first_use[output] > later.position);
             if let Some(later) = place.as_mut().filter(can_wait) {
-                made_at.extend(outputs(&earlier).map(|output| (output, later.position)));
+                made_at.extend(earlier.outputs().map(|output| (output, later.position)));
                 join(later, earlier);
                 continue;
             }
             if let Some(later) = place.take_if(|later| can_run_at(program, later, earlier.position, &made_at)) {
-                for read in needs(program, &later) {
+                for read in later.needs(program) {
                     first_use[read] = first_use[read].min(earlier.position);
                 }
                 join(&mut earlier, later);
@@ -59,26 +58,10 @@ pub fn merge(
     merged.into_iter().flatten().collect()
 }
 
-fn outputs(all: &FusionGroup) -> impl Iterator<Item = Value> {
-    all.group.with_siblings().flat_map(|group| group.outputs.iter().copied())
-}
-
-/// The arrays that it updates in place.
-fn targets(program: &Program, all: &FusionGroup) -> impl Iterator<Item = Value> {
-    outputs(all)
-        .map(|output| &program.nodes[output])
-        .filter(|node| matches!(node.op, Op::Update(_)))
-        .map(|node| node.inputs[0])
-}
-
-fn needs(program: &Program, all: &FusionGroup) -> impl Iterator<Item = Value> {
-    all.reads.iter().copied().chain(targets(program, all)).map(|value| program.base(value))
-}
-
 /// Whether all that `later` needs is there before `position`, and nothing else needs what it overwrites.
 fn can_run_at(program: &Program, later: &FusionGroup, position: Value, made_at: &FxHashMap<Value, Value>) -> bool {
     let is_ready = |value: Value| made_at.get(&value).copied().unwrap_or(value) < position || !program.stored[value];
-    needs(program, later).all(is_ready) && targets(program, later).all(|target| program.uses[target] == 1)
+    later.needs(program).all(is_ready) && later.targets(program).all(|target| program.uses[target] == 1)
 }
 
 fn join(host: &mut FusionGroup, mut guest: FusionGroup) {

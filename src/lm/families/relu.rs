@@ -89,7 +89,7 @@ impl Layer for PredictedBlock {
         let (mlp, dtype) = (&self.mlp, context.dtype());
         let x = x + self.self_attn.forward(&self.input_layernorm.forward(x).astype(dtype), context);
         // The predictor sees the residual stream before the norm.
-        let sparsity = Sparsity::new(mlp.scores(&x).astype(DType::F32)).threshold(mlp.threshold);
+        let sparsity = Sparsity::new(mlp.scores(&x.astype(dtype)).astype(DType::F32)).threshold(mlp.threshold);
         let normal = self.post_attention_layernorm.forward(&x).astype(dtype);
         let gate = normal.sparse_matmul(mlp.gate.as_ref().expect("it is gated"), &sparsity);
         let up = normal.sparse_matmul(&mlp.up, &sparsity);
