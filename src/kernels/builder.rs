@@ -6,7 +6,7 @@ use super::loops::{Item, Packs};
 use crate::ir::{Block, Code, Expr, Function, Kind, Statement, Type, passes};
 use crate::plan::{Binding, Caps, Checks, Kernel, Param, Target, TuningProfile};
 use crate::program::{Program, Value};
-use crate::wgsl::{LIBRARY, Module, Specializer};
+use crate::wgsl::{Module, Specializer};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -261,7 +261,7 @@ impl<'a> Builder<'a> {
         let directives = String::from_iter(self.directives.iter().flat_map(|line| [*line, "\n"]));
         let source = format!("{directives}{}{}{}", bound.declarations, self.code.shader, self.handwritten.text);
         let (writes, uniform, param_bytes) = (bound.writes, bound.uniform, 4 * self.params.len() as u32);
-        let kernel = Kernel { source, library: LIBRARY, writes, param_bytes, uniform, checks: self.checks };
+        let kernel = Kernel { source, writes, param_bytes, uniform, checks: self.checks };
         Built {
             kernel,
             bindings: bound.bindings,

@@ -9,6 +9,7 @@ mod display;
 pub mod imagined;
 mod tuning;
 
+use crate::wgsl::with_library;
 pub use caps::{Caps, Target};
 pub use class::Class;
 pub use dependents::{Cause, CheckDependents, Origin};
@@ -129,8 +130,6 @@ pub enum Param {
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub struct Kernel {
     pub(crate) source: String,
-    /// Functions that every kernel may call.
-    pub(crate) library: &'static str,
     /// For each storage binding, whether the shader writes it.
     pub(crate) writes: Vec<bool>,
     /// A multiple of 16.
@@ -153,8 +152,9 @@ pub enum Checks {
 }
 
 impl Kernel {
+    /// The whole shader. A user's own does not get the library.
     pub fn wgsl(&self) -> String {
-        format!("{}\n{}", self.source, self.library)
+        if self.checks == Checks::All { self.source.clone() } else { with_library(&self.source) }
     }
 }
 

@@ -25,8 +25,7 @@ pub struct Marker {
 impl Marker {
     pub fn new(gpu: &Gpu) -> Result<Self> {
         let source = include_str!("../../shaders/marker.wgsl").to_owned();
-        let kernel =
-            Kernel { source, library: "", writes: vec![true], param_bytes: 0, uniform: false, checks: Checks::Usual };
+        let kernel = Kernel { source, writes: vec![true], param_bytes: 0, uniform: false, checks: Checks::Usual };
         let pipeline = compile(gpu, &kernel)?;
         let place = || -> Result<_> {
             let buffer =

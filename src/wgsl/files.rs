@@ -3,16 +3,6 @@
 use super::tokens::File;
 use std::sync::OnceLock;
 
-/// The functions that every kernel may call. These are plain WGSL.
-pub const LIBRARY: &str = concat!(
-    include_str!("../../shaders/dtypes.wgsl"),
-    include_str!("../../shaders/codes.wgsl"),
-    include_str!("../../shaders/arithmetic.wgsl"),
-    include_str!("../../shaders/maths.wgsl"),
-    include_str!("../../shaders/special.wgsl"),
-    include_str!("../../shaders/random.wgsl"),
-);
-
 macro_rules! files {
     ($($name:ident)*) => {
         /// The file `shaders/NAME.wgsl`.

@@ -15,10 +15,11 @@
 
 mod constants;
 mod files;
+mod library;
 mod specialize;
 mod tokens;
 
-pub use files::LIBRARY;
+pub use library::with_library;
 pub use specialize::Specializer;
 
 use constants::Constant;

@@ -16,7 +16,7 @@ pub struct File {
     pub tokens: Vec<Token>,
 }
 
-fn is_word(c: char) -> bool {
+pub fn is_word(c: char) -> bool {
     c.is_ascii_alphanumeric() || c == '_'
 }
 

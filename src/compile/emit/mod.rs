@@ -144,8 +144,7 @@ impl Emitter<'_> {
             bindings.push(Binding::Window(if writes { output } else { input }, 0..bytes.next_multiple_of(4)));
         }
         let (source, writes) = (custom.source.to_string(), custom.writes.clone());
-        let kernel =
-            self.number(Kernel { source, library: "", writes, param_bytes: 0, uniform: false, checks: Checks::All });
+        let kernel = self.number(Kernel { source, writes, param_bytes: 0, uniform: false, checks: Checks::All });
         // What it does is unknown, so this guesses at some work for each byte.
         let (workgroups, work) = (custom.workgroups.map(|count| count as u32), 64 * sizes.iter().sum::<u64>());
         let label = custom.name.as_str().into();
