@@ -1,4 +1,4 @@
-"""Run every benchmark beside its peers, and write results.jsonl, results.md and speed.svg.
+"""Run every benchmark beside its peers, and write results.jsonl, results.md, speed.svg, models.txt and wide.txt.
 
 It needs an NVIDIA GPU with JAX and PyTorch, numpy, gguf, matplotlib, and 25 GB for the models. It does not need cargo.
 """
@@ -6,6 +6,7 @@ It needs an NVIDIA GPU with JAX and PyTorch, numpy, gguf, matplotlib, and 25 GB 
 import argparse
 import json
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -79,6 +80,15 @@ def measure(arguments: argparse.Namespace) -> Iterator[Result]:
     bench.check_returncode()
 
 
+def compare_group(arguments: argparse.Namespace, group: str) -> None:
+    """Write the table of a group whose sizes or data come from the seed, and whose peer has a script of its own."""
+    # The peer starts when lazuli has finished, so that they do not share the GPU.
+    rows = output(arguments.bench, group, "--json", "--seed", arguments.seed)
+    with (arguments.folder / f"{group}.txt").open("w", encoding="utf-8") as file:
+        print(f"seed {arguments.seed}", file=file, flush=True)
+        subprocess.run([sys.executable, HERE / f"{group}.py"], input=rows, stdout=file, check=True, text=True)
+
+
 def pairs(results: list[Result]) -> Iterator[tuple[Result, Result | None]]:
     """Each of lazuli's results with each peer's for the same workload, or with none."""
     for ours in results:
@@ -125,6 +135,7 @@ def main() -> None:
     parser.add_argument("--llama-bench", type=Path, default="llama-bench")
     parser.add_argument("--peer", type=Path, action="append", default=[], help="another program that prints results")
     parser.add_argument("--models", type=Path, help="a folder with SHAPE.gguf for each, to save writing them")
+    parser.add_argument("--seed", type=int, default=secrets.randbits(31), help="by default a fresh one")
     parser.add_argument("--redraw", action="store_true", help="use the folder's results.jsonl, and run nothing")
     arguments = parser.parse_args()
 
@@ -134,6 +145,8 @@ def main() -> None:
             with (arguments.folder / "results.jsonl").open("w") as file:
                 for result in measure(arguments):
                     print(json.dumps(result), file=file, flush=True)
+            for group in ["models", "wide"]:
+                compare_group(arguments, group)
     finally:
         draw(arguments.folder)
 
