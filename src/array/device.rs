@@ -82,7 +82,7 @@ impl Device {
         caps.max_workgroups = caps.max_workgroups.min(options.max_workgroups.unwrap_or(u32::MAX).max(1).into());
         let adapter = connection.describe(caps.max_buffer_bytes);
         let (system, is_tested) = (System::of(&connection.device), connection.is_tested());
-        let gpu = Gpu::new(connection, &caps, system);
+        let gpu = Gpu::new(connection, &caps, system, options.tuning_folder.as_deref());
         if !is_tested {
             let unchecked = Self::assemble(gpu.sibling(), Target::new(caps), adapter.clone(), None)?;
             caps = unchecked.trusted_caps(options.tuning_folder.as_deref())?;

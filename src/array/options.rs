@@ -30,7 +30,8 @@ pub struct Options {
     /// Where [`Device::tune`](crate::Device::tune) stores its profile, and where a device looks for one. By default it
     /// is `lazuli` in the user's cache folder. With `None`, the built-in tuning is used.
     ///
-    /// The outcome of the check of a driver that lazuli has not been tested on is kept there too.
+    /// Compiled kernels are kept there too, and so is the outcome of the check of a driver that lazuli has not been
+    /// tested on. Other users must not be able to write to it, since the GPU runs what it finds there.
     pub tuning_folder: Option<PathBuf>,
 }
 

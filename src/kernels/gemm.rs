@@ -158,7 +158,7 @@ impl KernelGenerator for Gemm<'_> {
         }
         let included = self.segments.include(&units, |name, segment, units| self.include(b, name, segment, units));
         let instructions = b.instructions();
-        b.entry_point(self.threads(&b), |b| {
+        b.entry_point(self.threads(b), |b| {
             let unit = b.runtime_u32(units.start) + Expr::builtin(Builtin::Workgroup);
             included.run(b, unit, &Vec::from_iter(builtins.into_iter().map(Expr::builtin)));
         });

@@ -21,13 +21,14 @@ pub enum Restriction {
     VaryingSubgroups,
 }
 
-/// The stable features that kernels are faster with, or that profiles need.
+/// The stable features with which kernels run or compile faster, or that profiles need.
 const USEFUL: Features = Features::IMMEDIATES
     .union(Features::SUBGROUP)
     .union(Features::SUBGROUP_BARRIER)
     .union(Features::SHADER_F16)
     .union(Features::SHADER_I16)
     .union(Features::TIMESTAMP_QUERY)
+    .union(Features::PIPELINE_CACHE)
     .union(Features::COMPUTE_PIPELINE_SUBGROUP_SIZE);
 
 pub const MATRICES: Features = Features::EXPERIMENTAL_COOPERATIVE_MATRIX

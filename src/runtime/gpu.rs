@@ -4,10 +4,12 @@ use super::faults::{Fault, Injected};
 use super::outbox::{Outbox, Submission};
 use super::pool::Pool;
 use super::residency::Residency;
+use super::stored_pipelines::StoredPipelines;
 use super::{Connection, Counters, System, lock};
 use crate::plan::Caps;
 use crate::{Error, Result};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -31,6 +33,7 @@ pub struct Gpu {
     /// The budget unless another is set.
     pub(super) working_set: Option<u64>,
     pub(super) residency: Option<Residency>,
+    pub(super) stored_pipelines: Option<StoredPipelines>,
     pub(super) injected: Injected,
     counters: Mutex<Counters>,
     /// The first thing that went wrong with the device. No result can be trusted after it.
@@ -43,7 +46,9 @@ pub struct Gpu {
 pub(super) type Mapped = Arc<OnceLock<Result<(), wgpu::BufferAsyncError>>>;
 
 impl Gpu {
-    pub fn new(Connection { device, queue, is_borrowed, .. }: Connection, caps: &Caps, system: System) -> Self {
+    /// Compiled kernels are kept under `folder`.
+    pub fn new(connection: Connection, caps: &Caps, system: System, folder: Option<&Path>) -> Self {
+        let Connection { device, queue, is_borrowed, .. } = connection;
         let fault = Arc::new(OnceLock::new());
         if !is_borrowed {
             let (on_error, on_loss) = (fault.clone(), fault.clone());
@@ -55,6 +60,7 @@ impl Gpu {
         let (working_set, residency) = (system.working_set, system.residency.and_then(Residency::start));
         let gpu = Self {
             outbox: Outbox::new(&queue, &fault),
+            stored_pipelines: folder.and_then(|folder| StoredPipelines::new(folder, &device)),
             device,
             queue,
             pool,
@@ -78,8 +84,9 @@ impl Gpu {
     pub fn sibling(&self) -> Self {
         let (device, queue, fault) = (self.device.clone(), self.queue.clone(), self.fault.clone());
         let (pool, injected, counters) = Default::default();
-        let outbox = Outbox::new(&queue, &fault);
-        let sibling = Self { outbox, device, queue, pool, injected, counters, fault, residency: None, ..*self };
+        let (outbox, stored_pipelines, residency) = (Outbox::new(&queue, &fault), self.stored_pipelines.clone(), None);
+        let sibling =
+            Self { outbox, device, queue, pool, injected, counters, fault, residency, stored_pipelines, ..*self };
         sibling.set_budget(self.check_budget(0).ok().or(Some(0)));
         sibling
     }

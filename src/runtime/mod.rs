@@ -22,6 +22,7 @@ mod run;
 mod runner;
 mod scratch;
 mod status;
+mod stored_pipelines;
 mod stored_tuning;
 mod stream;
 mod system;

@@ -63,7 +63,7 @@ pub fn compile(gpu: &Gpu, kernel: &Kernel) -> Result<Arc<Pipeline>> {
 
     let device = &gpu.device;
     let mut shader = None;
-    let create = || {
+    let mut create_with = |cache: Option<&wgpu::PipelineCache>| {
         let layout =
             device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label: None, entries: &entries });
         let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
@@ -80,9 +80,13 @@ pub fn compile(gpu: &Gpu, kernel: &Kernel) -> Result<Arc<Pipeline>> {
                 zero_initialize_workgroup_memory: is_users,
                 ..Default::default()
             },
-            cache: None,
+            cache,
         });
         Arc::new(Pipeline { pipeline, layout, layout_id })
+    };
+    let create = || match &gpu.stored_pipelines {
+        Some(stored) => stored.compile(device, (&wgsl, kernel.checks), |cache| create_with(Some(cache))),
+        None => create_with(None),
     };
     let compiled =
         gpu.watched(|| gpu.scoped(wgpu::ErrorFilter::Internal, || gpu.scoped(wgpu::ErrorFilter::Validation, create)));

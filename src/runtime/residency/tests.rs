@@ -51,7 +51,7 @@ fn recorder() -> (Box<dyn ResidencySet>, Receiver<Call>) {
 fn gpu_on(system: System) -> Arc<Gpu> {
     let connection = open(None, false).unwrap();
     let caps = capabilities(&connection, None, false).unwrap();
-    Arc::new(Gpu::new(connection, &caps, system))
+    Arc::new(Gpu::new(connection, &caps, system, None))
 }
 
 #[test]
