@@ -261,7 +261,8 @@ impl<'a> Builder<'a> {
         let directives = String::from_iter(self.directives.iter().flat_map(|line| [*line, "\n"]));
         let source = format!("{directives}{}{}{}", bound.declarations, self.code.shader, self.handwritten.text);
         let (writes, uniform, param_bytes) = (bound.writes, bound.uniform, 4 * self.params.len() as u32);
-        let kernel = Kernel { source, writes, param_bytes, uniform, checks: self.checks };
+        let checks = if self.caps.is_on_trial { Checks::Trial } else { self.checks };
+        let kernel = Kernel { source, writes, param_bytes, uniform, checks };
         Built {
             kernel,
             bindings: bound.bindings,

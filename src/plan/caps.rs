@@ -36,6 +36,8 @@ pub struct Caps {
     pub is_software: bool,
     /// Whether kernels check each access to a buffer, and buffers start full of NaN.
     pub guarded: bool,
+    /// Whether its features are being checked, and so may not be what they claim.
+    pub is_on_trial: bool,
     /// Instructions in one dispatch and in one submission: a fraction of a second, well inside the watchdogs of Windows
     /// and macOS.
     pub max_work: u64,

@@ -21,6 +21,7 @@ pub fn adapters() -> [(&'static str, Target); 4] {
         unified_memory: false,
         is_software: false,
         guarded: false,
+        is_on_trial: false,
         max_work: Class::Large.max_work(),
         class: Class::Large,
     };

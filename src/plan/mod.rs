@@ -146,6 +146,8 @@ pub enum Checks {
     Fewest,
     /// Indices are bounded too.
     Usual,
+    /// Workgroup memory is zeroed too. If the adapter is not what it claims, the result is wrong but does no harm.
+    Trial,
     /// For a user's shader: loops are bounded and workgroup memory is zeroed too, and bindings may be as short as its
     /// arrays.
     All,

@@ -181,6 +181,7 @@ pub fn capabilities(
         unified_memory: has_unified_memory(&info, restriction) && features.contains(Features::MAPPABLE_PRIMARY_BUFFERS),
         is_software: info.device_type == wgpu::DeviceType::Cpu,
         guarded,
+        is_on_trial: false,
         max_work: class.max_work() / if may_be_weak { 4 } else { 1 },
         class,
     })

@@ -77,7 +77,7 @@ pub fn compile(gpu: &Gpu, kernel: &Kernel) -> Result<Arc<Pipeline>> {
             entry_point: None,
             // Our own kernels write their workgroup memory before reading it.
             compilation_options: wgpu::PipelineCompilationOptions {
-                zero_initialize_workgroup_memory: is_users,
+                zero_initialize_workgroup_memory: is_users || kernel.checks == Checks::Trial,
                 ..Default::default()
             },
             cache,
@@ -104,7 +104,7 @@ fn module(device: &wgpu::Device, wgsl: &str, checks: Checks) -> wgpu::ShaderModu
     if checks == Checks::All {
         return device.create_shader_module(descriptor);
     }
-    let bounds_checks = checks == Checks::Usual;
+    let bounds_checks = checks != Checks::Fewest;
     let checks = wgpu::ShaderRuntimeChecks { bounds_checks, force_loop_bounding: false, ..Default::default() };
     // SAFETY: every loop of our own kernels is bounded by sizes. Only products and attention go without checks of
     // indices. An index from data has passed its own check before it gets there, and the tests run them on a guarded

@@ -92,7 +92,7 @@ fn of_byte_dots(gpu: &Device) -> Vec<Array> {
 impl Device {
     /// The results of the cases of `feature` with the kernels that `caps` allow.
     fn results(&self, feature: &Feature, caps: Caps) -> Result<Vec<Values>> {
-        let device = self.sibling(Target::new(caps))?;
+        let device = self.sibling(Target::new(Caps { is_on_trial: true, ..caps }))?;
         let cases = (feature.cases)(&device);
         // In one evaluation, so that their kernels are compiled in parallel.
         device.eval(&cases)?;
