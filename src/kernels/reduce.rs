@@ -28,7 +28,8 @@ use std::ops::Range;
 /// The elements whose results a thread computes before it stores any. A compiler cannot move a load past a store.
 const STORED_TOGETHER: usize = 8;
 
-/// A unit is one run.
+/// A unit is one run. Runs that are joined are one unit together, because they meet in the scratch buffer of their
+/// dispatch.
 pub struct Reduce<'a> {
     pub group: &'a Group,
     pub runs: Runs,
@@ -188,11 +189,12 @@ impl Reduce<'_> {
 
 impl KernelGenerator for Reduce<'_> {
     fn units(&self) -> usize {
-        self.runs.count()
+        if self.joins_runs { 1 } else { self.runs.count() }
     }
 
     fn write(&self, b: &mut Builder, units: Range<usize>) -> Launch {
         let &Self { group, runs, shape: shape @ ReduceShape { threads, threads_per_run, .. }, joins_runs } = self;
+        let units = if joins_runs { 0..runs.count() } else { units };
         let stages =
             if let Core::Reductions { stages, .. } = &group.core { stages.clone() } else { group.anchors().collect() };
         let stages = Vec::from_iter(stages.iter().map(|&stage| Stage::new(b, stage)));

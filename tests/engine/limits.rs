@@ -2,7 +2,7 @@
 
 use crate::common::*;
 use crate::scans::is_kernel;
-use lazuli::{Array, Attention, DType, Error, KeepDims, Restriction, fori_loop, scan_n};
+use lazuli::{Array, Attention, DType, Error, KeepDims, Options, Restriction, fori_loop, scan_n};
 
 #[test]
 fn operations_hide_no_loops_from_the_cap() {
@@ -85,4 +85,19 @@ fn a_chain_that_cannot_be_evaluated_is_not_planned_at_every_other_evaluation() {
     }
     assert_eq!((gpu.counters() - before).plans_created, 0);
     assert_eq!(chain[350].eval(), Err(Error::Invalid("it is broken".into())));
+}
+
+#[test]
+fn the_sum_of_a_long_row_is_right_when_one_dispatch_cannot_do_it() {
+    let few = |count| with(Options { max_workgroups: Some(count), ..Options::default() });
+    for (gpu, len, sines) in [(few(5), 70_003, 1), (few(80), 300_000, 1), (like(Restriction::Metal), 1 << 22, 30)] {
+        let (x, want) = (gpu.array(&vec![1f32; len], [len]), (0..sines).fold(1f64, |x, _| x.sin()) * len as f64);
+        x.eval().unwrap();
+        // The second time finds the scratch buffer as the first left it.
+        for _ in 0..2 {
+            let sum = (0..sines).fold(x.clone(), |x, _| x.sin()).sum(0);
+            assert_relative("the sum", &values(&sum), &[want], 1e-4);
+            assert_eq!(x.slice(0, ..30_001).sum(0).item::<f32>(), Ok(30_001.0));
+        }
+    }
 }

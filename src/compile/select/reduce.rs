@@ -10,8 +10,8 @@ use crate::program::{
 
 /// Keeps one thread's share of a row within every adapter's cap on loops.
 const LONGEST_RUN: usize = 1 << 16;
-/// Up to this many elements, the most that fusion adds to a reduction is within the work of one dispatch.
-const MAX_JOINED: usize = 1 << 22;
+/// The most work that fusion adds to a reduction, for each element.
+const MAX_FUSED_WORK: u64 = 1 << 13;
 /// A shorter run gives a workgroup too little to do before it joins the others.
 const SHORTEST_JOINED_RUN: usize = 1024;
 /// Memory is read in sectors of this many floats.
@@ -30,14 +30,18 @@ const MAX_UNROLL: usize = 8;
 impl Selector<'_> {
     /// Long rows are reduced in runs, and then the runs' totals are.
     pub(super) fn reduce(&mut self, Reduce { kind, rows }: Reduce, input: Value) -> Value {
-        let (profile, ty) = (&self.target.profile, self.out.ty(input));
+        let (Target { caps, profile, .. }, ty) = (self.target, self.out.ty(input));
         let fills_gpu = rows.inner == 1 && rows.outer >= profile.round_cores() && rows.len <= LONGEST_RUN;
         let is_short = rows.len <= profile.reduce_one_stage || fills_gpu;
-        // The workgroups of one dispatch can hand each other a float, so the dispatch must not have to be split.
-        let is_one_dispatch = ty.len <= MAX_JOINED && self.out.largest_bytes <= self.target.caps.max_binding_bytes;
+        let joined_run =
+            (ty.len / (4 * profile.cores)).next_power_of_two().min(profile.reduce_run).max(SHORTEST_JOINED_RUN);
+        // Only the workgroups of one dispatch can hand each other a float, so it must be within every limit uncut.
+        let is_one_dispatch = ty.len as u64 <= caps.max_work / MAX_FUSED_WORK
+            && Runs { rows, run: joined_run }.count() as u64 <= caps.max_workgroups
+            && self.out.largest_bytes <= caps.max_binding_bytes;
         let joins_runs = !is_short && is_one_dispatch && ty.dtype.is_float() && self.target.fuse;
         let run = match joins_runs {
-            true => (ty.len / (4 * profile.cores)).next_power_of_two().min(profile.reduce_run).max(SHORTEST_JOINED_RUN),
+            true => joined_run,
             false if is_short => rows.len,
             false => profile.reduce_run,
         };
