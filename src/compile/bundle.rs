@@ -7,12 +7,15 @@ use super::fuse::Item;
 use super::select;
 use crate::graph::Op;
 use crate::plan::Target;
-use crate::program::{Group, Program, Schedule, Value};
+use crate::program::{Group, Program, Role, Schedule, Value};
 use rustc_hash::FxHashSet;
 
 /// More would make a shader that is slow to compile, for little gain.
 const MAX_MEMBERS: usize = 8;
 const MAX_COST: usize = 2048;
+/// An array that is shared is copied before it is updated, and a bundle's copies all exist at once. This many are
+/// enough for a cache's keys and values.
+const MAX_LARGE_UPDATES: usize = 2;
 /// A kernel moves past at most this many others, which bounds both the search and how long its buffers wait.
 const REACH: usize = 8;
 
@@ -65,6 +68,8 @@ struct Small {
     threads: Option<usize>,
     /// Whether it reads only small arrays. If it ran later, it would keep them for longer.
     can_wait: bool,
+    /// How many large arrays it updates.
+    large_updates: usize,
 }
 
 impl Small {
@@ -75,7 +80,14 @@ impl Small {
             Schedule::Reduce(shape) if is_small(program.nodes[group.first_kernel()?].inputs[0]) => Some(shape.threads),
             _ => return None,
         };
-        Some(Self { threads, can_wait: footprint.reads.difference(&footprint.overwrites).copied().all(is_small) })
+        // An upload is part of the work of its first reader, and a bundle would hold all of its members' at once.
+        let is_large_upload = |value: Value| matches!(program.nodes[value].role, Role::Host(_)) && !is_small(value);
+        let Footprint { reads, overwrites, .. } = footprint;
+        (!reads.iter().copied().any(is_large_upload)).then(|| Self {
+            threads,
+            can_wait: reads.difference(overwrites).copied().all(is_small),
+            large_updates: overwrites.iter().filter(|&&value| !is_small(value)).count(),
+        })
     }
 }
 
@@ -122,6 +134,7 @@ impl Entry {
         let results = own.writes.len() + other.writes.len() - own.overwrites.len() - other.overwrites.len();
         own.reads.union(&other.reads).count() + results + 2 <= target.caps.max_bindings
             && groups.len() < MAX_MEMBERS
+            && own_needs.large_updates + other_needs.large_updates <= MAX_LARGE_UPDATES
             && own.cost + other.cost <= MAX_COST
             && own_needs.threads.zip(other_needs.threads).is_none_or(|(own, other)| own == other)
             && !own.follows(other)
@@ -135,8 +148,11 @@ impl Entry {
         };
         own.extend(others);
         self.footprint.get_or_insert_default().absorb(footprint);
-        self.small = (self.small)
-            .map(|own| Small { threads: own.threads.or(needs.threads), can_wait: own.can_wait && needs.can_wait });
+        self.small = self.small.map(|own| Small {
+            threads: own.threads.or(needs.threads),
+            can_wait: own.can_wait && needs.can_wait,
+            large_updates: own.large_updates + needs.large_updates,
+        });
     }
 }
 

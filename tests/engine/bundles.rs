@@ -77,3 +77,26 @@ fn a_bad_index_fails_only_the_kernel_that_has_it() {
     assert!(matches!(gpu.eval([&bad, &good]), Err(Error::Index(_))));
     assert_eq!(good.item::<i32>(), Ok(45));
 }
+
+#[test]
+fn small_kernels_on_large_arrays_do_not_hold_them_all_at_once() {
+    const LEN: usize = 1 << 20;
+    /// The sum of the first four elements of an array of `LEN` ones, which has to be uploaded or copied.
+    type Case = fn(&Device, &Array) -> Array;
+    let cases: [Case; 2] = [
+        |gpu, _| gpu.array(&vec![1f32; LEN], [LEN]).slice(0, ..4).sum(0),
+        |gpu, shared| changed(shared, |it| it.update(0, 9, &gpu.zeros([1], DType::F32))).slice(0, ..4).sum(0),
+    ];
+    for (number, case) in cases.into_iter().enumerate() {
+        let gpu = unrestricted(Options::default());
+        let shared = [(); 8].map(|()| gpu.array(&vec![1f32; LEN], [LEN]));
+        gpu.eval(&shared).unwrap();
+        let sums = shared.each_ref().map(|shared| case(&gpu, shared));
+        gpu.reset_peak();
+        let before = gpu.memory().live_bytes;
+        gpu.eval(&sums).unwrap();
+        let arrays = (gpu.memory().peak_bytes - before) / (4 * LEN as u64);
+        assert!(arrays <= 4, "case {number} held {arrays} large arrays");
+        sums.iter().for_each(|sum| assert_eq!(sum.item::<f32>(), Ok(4.0)));
+    }
+}
