@@ -24,7 +24,7 @@ fn one_half_vector_by_every_format_over_several_passes() {
 fn a_matvec_does_the_norm_before_it_and_keeps_what_else_is_needed() {
     /// The sum of two vectors, its norm, and two matrices.
     type Case = fn(Array, Array, &[Weight; 2]) -> Vec<Array>;
-    let cases: [(Case, u64); 11] = [
+    let cases: [(Case, u64); 12] = [
         (|_, y, [a, _]| vec![y.astype(DType::BF16).matmul(a.t())], 1),
         (|_, y, [a, b]| vec![y.matmul(a.t()), y.matmul(b.t())], 1),
         (|x, _, [a, _]| vec![x.layer_norm(None, None, 1e-5).matmul(a.t())], 1),
@@ -40,8 +40,9 @@ fn a_matvec_does_the_norm_before_it_and_keeps_what_else_is_needed() {
             2,
         ),
         // The norm waits for the mask, unless that needs it.
-        (|x, y, [a, b]| vec![y.sparse_matmul(a, &Sparsity::new(x.abs().matmul(b.t())))], 2),
-        (|_, y, [a, b]| vec![y.sparse_matmul(a, &Sparsity::new(y.abs().matmul(b.t())))], 3),
+        (|_, y, [a, b]| vec![y.sparse_matmul(a, &Sparsity::new(b.to_dense().slice(0, ..1).matmul_to_f32(b.t())))], 2),
+        (|_, y, [a, b]| vec![y.sparse_matmul(a, &Sparsity::new(y.abs().matmul(b.t())))], 2),
+        (|_, y, [a, _]| vec![y.sparse_matmul(a, &Sparsity::new(y.cumsum(1)))], 3),
         (|_, y, [a, _]| vec![changed(&y, |y| y.update(0, 0, &y.matmul(a.t())))], 2),
     ];
     let device = unrestricted(Options::default());
