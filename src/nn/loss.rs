@@ -47,6 +47,10 @@ pub fn huber(predictions: &Array, targets: &Array, delta: f32) -> Array {
 #[track_caller]
 pub fn cross_entropy(logits: &Array, targets: &Array) -> Array {
     if targets.dtype().is_float() {
+        assert!(
+            targets.shape() == logits.shape(),
+            "cross_entropy: {targets:?} must be integer classes, or probabilities in the shape of {logits:?}"
+        );
         let (logits, targets) = pair("cross_entropy", logits, targets);
         return -weighted(&targets, &logits.log_softmax(-1)).sum(-1);
     }

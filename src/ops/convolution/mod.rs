@@ -121,7 +121,8 @@ fn describe<const N: usize>(
         return Err(format!("{made} output channels do not divide into {groups} groups"));
     }
     if given.checked_mul(groups) != Some(input[N + 1]) {
-        return Err(format!("the input's last axis should hold {groups} × {given} channels"));
+        let channels = if groups == 1 { given.to_string() } else { format!("{groups} × {given}") };
+        return Err(format!("the input's last axis should hold {channels} channels"));
     }
     let (sizes, taps) = (&input[1..=N], &weights[1..=N]);
     let (windows, inputs, outputs) = match result {

@@ -141,6 +141,7 @@ impl Pass<'_> {
         carried.iter().zip(&lasts[1..]).for_each(|(&param, last)| self.add(inputs[param - 1], || last.clone()));
     }
 
+    #[track_caller]
     pub(super) fn repeat(&mut self, repeated: &Loop, entry: &Entry, cotangents: &[Option<Array>]) {
         let Trips::Counted { steps, reverse } = repeated.trips else {
             panic!(

@@ -115,6 +115,7 @@ impl<X: Tree, Y: Tree> Pullback<X, Y> {
     }
 
     /// The gradient, given the cotangents of the first results.
+    #[track_caller]
     fn pull(&self, cotangents: Vec<Array>) -> X {
         let mut pass = Pass::new(&self.tape);
         self.results.iter().zip(cotangents).for_each(|(&result, cotangent)| pass.add(result, || cotangent));

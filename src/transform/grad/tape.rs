@@ -101,6 +101,7 @@ impl Tape {
     }
 }
 
+#[track_caller]
 pub fn no_gradient(name: &str) -> ! {
     panic!("grad: {name} has no gradient: put `stop_gradient` on what goes into it, or give it one with `custom_vjp`")
 }
@@ -160,6 +161,7 @@ impl<'a> Pass<'a> {
     }
 
     /// Carries the cotangents that have been added back to the tape's inputs.
+    #[track_caller]
     pub fn run(&mut self) {
         for (slot, entry) in self.tape.entries.iter().enumerate().rev() {
             if entry.op.has_parts() {
@@ -175,6 +177,7 @@ impl<'a> Pass<'a> {
         }
     }
 
+    #[track_caller]
     fn back_from_parts(&mut self, entry: &Entry, cotangents: &[Option<Array>]) {
         match &entry.op {
             Op::Call(_, Callee::WithGradient(rule)) => self.custom(rule, &entry.inputs, &entry.parts, cotangents),
