@@ -58,10 +58,10 @@ template <class T, int N> struct vec : parts<T, N> {
     }
     constexpr const T& operator[](uint i) const { return const_cast<vec&>(*this)[i]; }
     // C++ has no swizzles, so `as_cpp` makes calls of them.
-    vec<T, 2> xy() const { return {this->x, this->y}; }
-    vec<T, 2> zw() const { return {this->z, this->w}; }
-    vec<T, 3> xyz() const { return {this->x, this->y, this->z}; }
-    vec<T, 3> yzw() const { return {this->y, this->z, this->w}; }
+    template <int... Place> vec<T, sizeof...(Place)> swizzle() const {
+        static_assert(((Place < N) && ...));
+        return {(*this)[Place]...};
+    }
 
     void operator-=(vec other) { *this = *this - other; }
     vec operator-() const { EACH(T, -(*this)[i]) }
@@ -77,15 +77,20 @@ template <class T, int N> struct vec : parts<T, N> {
 #define VECTORS(T) typedef vec<T, 2> T##2; typedef vec<T, 3> T##3; typedef vec<T, 4> T##4;
 VECTORS(bool) VECTORS(int) VECTORS(uint) VECTORS(half) VECTORS(float)
 
-struct float4x4 {
-    float4 columns[4];
-    float4x4() = default;
-    float4x4(float4 a, float4 b, float4 c, float4 d) : columns{a, b, c, d} {}
-    float4& operator[](uint i) { return columns[i]; }
+template <int Columns, int Rows> struct matrix {
+    vec<float, Rows> columns[Columns];
+    matrix() = default;
+    template <class... Rest> matrix(vec<float, Rows> first, Rest... rest) : columns{first, rest...} {
+        static_assert(1 + sizeof...(Rest) == Columns);
+    }
+    vec<float, Rows>& operator[](uint i) { return columns[i]; }
 };
-inline float4x4 transpose(float4x4 m) {
-    float4x4 result;
-    for (int i = 0; i < 16; i++) result[i / 4][i % 4] = m[i % 4][i / 4];
+typedef matrix<3, 4> float3x4;
+typedef matrix<4, 3> float4x3;
+typedef matrix<4, 4> float4x4;
+template <int Columns, int Rows> matrix<Rows, Columns> transpose(matrix<Columns, Rows> m) {
+    matrix<Rows, Columns> result{};
+    for (int i = 0; i < Columns * Rows; i++) result[i / Columns][i % Columns] = m[i % Columns][i / Columns];
     return result;
 }
 
@@ -129,6 +134,8 @@ template <class T> T simd_max(T);
 template <class T> T simd_shuffle(T, uint);
 template <class T> T simd_shuffle_xor(T, uint);
 uint64_t simd_ballot(bool);
+bool simd_any(bool);
+bool simd_all(bool);
 enum mem_flags { mem_none, mem_device, mem_threadgroup };
 void threadgroup_barrier(mem_flags);
 

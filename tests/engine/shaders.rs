@@ -141,8 +141,10 @@ fn every_branch_of_every_file_was_in_a_shader_that_ran() {
     for (path, source) in files("shaders".as_ref()) {
         for (line, number) in source.lines().zip(1..) {
             let mark = format!("{}:{number}", path.file_stem().unwrap().display());
-            // No software adapter has such fragments or barriers. The compiler's own tests validate those branches.
-            let can_run = !["@if(FRAGMENT == 16u)", "@if(!IS_SOFTWARE)"].iter().any(|start| line.contains(start));
+            // No software adapter has such fragments or barriers, or matrix units in a subgroup that is wide enough for
+            // lanes to share a row. The compiler's own tests validate those branches.
+            let needs_gpu = ["@if(FRAGMENT == 16u)", "@if(!IS_SOFTWARE)", "gap < SHARERS"];
+            let can_run = !needs_gpu.iter().any(|text| line.contains(text));
             let is_branch = ["@if", "@else", "@unroll for"].iter().any(|word| line.contains(word));
             if is_branch && can_run && !marks.contains(&*mark) {
                 missed.push(format!("{mark}: {}", line.trim()));

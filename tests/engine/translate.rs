@@ -43,8 +43,11 @@ pub fn as_cpp(msl: &str, number: usize) -> String {
     let mut cpp = String::new();
     for piece in msl.replace("#include", "//").split_inclusive('.') {
         let word = piece.split(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap_or_default();
-        let is_swizzle = ["xy", "zw", "xyz", "yzw"].contains(&word);
-        cpp.extend([word, if is_swizzle { "()" } else { "" }, &piece[word.len()..]]);
+        let places: Option<Vec<_>> = word.chars().map(|letter| Some("xyzw".find(letter)?.to_string())).collect();
+        match places.filter(|places| places.len() > 1) {
+            Some(places) => cpp += &format!("swizzle<{}>(){}", places.join(", "), &piece[word.len()..]),
+            None => cpp += piece,
+        }
     }
     format!("namespace shader{number} {{\n{cpp}}}\n")
 }
