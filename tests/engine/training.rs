@@ -47,6 +47,8 @@ fn losses_follow_their_formulas() {
     table.iter().for_each(|(got, want)| assert_within("loss", &values(got), want, |i| 1e-6 * want[i]));
     let message = panic_message(|| loss::squared_error(&x.expand_dims(1), &t));
     assert_eq!(message, "squared_error: f32[2, 1] and f32[2] differ in shape");
+    let message = panic_message(|| loss::cross_entropy(&x.expand_dims(1), &t));
+    assert_eq!(message, "cross_entropy: f32[2] must be integer classes, or probabilities in the shape of f32[2, 1]");
 }
 
 #[test]
