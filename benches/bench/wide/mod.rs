@@ -10,16 +10,20 @@ mod table;
 use crate::harness::{Bench, Outcome, ensure, median};
 use case::{Case, Samples};
 use lazuli::{Array, Compiled, DType, Device, compile};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-/// Cases are checked this many at a time, and then timed. Checking leaves a GPU idle, and it lowers its clocks.
+/// Cases are compiled this many at a time, and then timed. Compiling leaves a GPU idle, and it lowers its clocks.
 const BATCH: usize = 48;
+/// Each thread that checks cases needs GPU memory for a large one.
+const MAX_CHECKERS: usize = 16;
+
+type CompiledCase = Compiled<Vec<Array>, Vec<Array>>;
 
 /// A case that has been found right.
 struct Checked {
     family: &'static str,
     case: Case,
-    compiled: Compiled<Vec<Array>, Vec<Array>>,
     samples: Samples,
 }
 
@@ -31,13 +35,40 @@ struct Timed {
     speeds: [f64; 2],
 }
 
+fn compiled(case: &Case) -> CompiledCase {
+    let case = case.clone();
+    compile(move |arguments: Vec<Array>| case.run(&arguments))
+}
+
 fn check(gpu: &Device, family: &'static str, case: &Case) -> Outcome<Checked> {
-    let (arguments, own) = (case.arguments(gpu), case.clone());
+    let (arguments, compiled) = (case.arguments(gpu), compiled(case));
     gpu.eval(&arguments)?;
-    let compiled = compile(move |arguments: Vec<Array>| own.run(&arguments));
     let samples =
         case.check(&arguments, &[&|arguments| case.run(arguments), &|arguments| compiled.call(arguments.to_vec())])?;
-    Ok(Checked { family, case: case.clone(), compiled, samples })
+    Ok(Checked { family, case: case.clone(), samples })
+}
+
+/// The `cases` that are right, in their order. Checking is mostly compiling, which a device does for one evaluation at
+/// a time, so each thread has a device of its own.
+fn check_all(cases: &[(&'static str, Case)]) -> Outcome<Vec<Checked>> {
+    let threads = std::thread::available_parallelism()?.get().min(MAX_CHECKERS).min(cases.len());
+    let devices = (0..threads).map(|_| Device::new()).collect::<Result<Vec<_>, _>>()?;
+    let next = AtomicUsize::new(0);
+    let take_turns = |gpu: Device| {
+        let numbers = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+        let right = numbers.take_while(|&number| number < cases.len()).filter_map(|number| {
+            let (family, case) = &cases[number];
+            let checked = check(&gpu, family, case).map_err(|error| eprintln!("WRONG {}: {error}", case.title()));
+            Some((number, checked.ok()?))
+        });
+        Vec::from_iter(right)
+    };
+    let mut right = std::thread::scope(|scope| {
+        let checkers = Vec::from_iter(devices.into_iter().map(|gpu| scope.spawn(|| take_turns(gpu))));
+        Vec::from_iter(checkers.into_iter().flat_map(|checker| checker.join().expect("no case panics")))
+    });
+    right.sort_by_key(|&(number, _)| number);
+    Ok(right.into_iter().map(|(_, checked)| checked).collect())
 }
 
 /// The median microseconds to build what `work` gives, evaluate it and wait.
@@ -54,11 +85,18 @@ fn time(gpu: &Device, work: impl Fn() -> Vec<Array>) -> Outcome<f64> {
 
 fn time_batch(bench: &Bench, batch: &[Checked]) -> Outcome<Vec<Timed>> {
     let (gpu, len) = (&bench.gpu, bench.sized(1 << 26, 1 << 20));
+    let prepare = |Checked { case, .. }: &Checked| {
+        let (arguments, compiled) = (case.arguments(gpu), compiled(case));
+        gpu.eval(&arguments)?;
+        gpu.eval(&case.run(&arguments))?;
+        gpu.eval(&compiled.call(arguments)).map(|()| compiled)
+    };
+    let all_compiled = batch.iter().map(prepare).collect::<Result<Vec<_>, _>>()?;
     let [tiny, large] = [1, len].map(|len| gpu.ones([len], DType::F32));
     gpu.eval([&tiny, &large])?;
     // The time of a copy is a line through these two. The first also warms the GPU up.
     let (most, least) = (bench.time(|| vec![&large + 1])?, time(gpu, || vec![&tiny + 1])?);
-    let timed = |Checked { family, case, compiled, samples }: &Checked| {
+    let timed = |(Checked { family, case, samples }, compiled): (&Checked, CompiledCase)| {
         let arguments = case.arguments(gpu);
         gpu.eval(&arguments)?;
         let bytes: u64 = arguments.iter().chain(&case.run(&arguments)).map(Array::bytes).sum();
@@ -74,7 +112,7 @@ fn time_batch(bench: &Bench, batch: &[Checked]) -> Outcome<Vec<Timed>> {
         let copy = least + (most - least) * bytes as f64 / (8 * len) as f64;
         Ok(Timed { family, title: case.title(), micros, speeds: micros.map(|micros| copy / micros) })
     };
-    batch.iter().map(timed).collect()
+    batch.iter().zip(all_compiled).map(timed).collect()
 }
 
 fn print_tables(mut all: Vec<Timed>) {
@@ -99,11 +137,8 @@ pub fn run(bench: &Bench) -> Outcome {
     }
     ensure(!cases.is_empty(), || format!("no row or family has `{only}` in its name"))?;
     let mut timed = Vec::new();
-    for batch in cases.chunks(BATCH) {
-        let right = batch.iter().filter_map(|(family, case)| {
-            check(&bench.gpu, family, case).map_err(|error| eprintln!("WRONG {}: {error}", case.title())).ok()
-        });
-        timed.extend(time_batch(bench, &Vec::from_iter(right))?);
+    for batch in check_all(&cases)?.chunks(BATCH) {
+        timed.extend(time_batch(bench, batch)?);
     }
     let wrong = cases.len() - timed.len();
     if !bench.json {
