@@ -4,12 +4,14 @@
 //! many bytes, which only products and sorts have a reason to be far from.
 
 mod case;
+mod copies;
 mod inputs;
 mod table;
 
 use crate::harness::{Bench, Outcome, ensure, median};
 use case::{Case, Samples};
-use lazuli::{Array, Compiled, DType, Device, compile};
+use copies::Copies;
+use lazuli::{Array, Compiled, Device, compile};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
@@ -83,8 +85,8 @@ fn time(gpu: &Device, work: impl Fn() -> Vec<Array>) -> Outcome<f64> {
     Ok(median(times))
 }
 
-fn time_batch(bench: &Bench, batch: &[Checked]) -> Outcome<Vec<Timed>> {
-    let (gpu, len) = (&bench.gpu, bench.sized(1 << 26, 1 << 20));
+fn time_batch(bench: &Bench, copies: &Copies, batch: &[Checked]) -> Outcome<Vec<Timed>> {
+    let gpu = &bench.gpu;
     let prepare = |Checked { case, .. }: &Checked| {
         let (arguments, compiled) = (case.arguments(gpu), compiled(case));
         gpu.eval(&arguments)?;
@@ -92,14 +94,11 @@ fn time_batch(bench: &Bench, batch: &[Checked]) -> Outcome<Vec<Timed>> {
         gpu.eval(&compiled.call(arguments)).map(|()| compiled)
     };
     let all_compiled = batch.iter().map(prepare).collect::<Result<Vec<_>, _>>()?;
-    let [tiny, large] = [1, len].map(|len| gpu.ones([len], DType::F32));
-    gpu.eval([&tiny, &large])?;
-    // The time of a copy is a line through these two. The first also warms the GPU up.
-    let (most, least) = (bench.time(|| vec![&large + 1])?, time(gpu, || vec![&tiny + 1])?);
     let timed = |(Checked { family, case, samples }, compiled): (&Checked, CompiledCase)| {
         let arguments = case.arguments(gpu);
         gpu.eval(&arguments)?;
         let bytes: u64 = arguments.iter().chain(&case.run(&arguments)).map(Array::bytes).sum();
+        copies.raise_clocks()?;
         let micros = [time(gpu, || case.run(&arguments))?, time(gpu, || compiled.call(arguments.clone()))?];
         if bench.json {
             let line = serde_json::json!({
@@ -109,7 +108,7 @@ fn time_batch(bench: &Bench, batch: &[Checked]) -> Outcome<Vec<Timed>> {
             });
             println!("{line}");
         }
-        let copy = least + (most - least) * bytes as f64 / (8 * len) as f64;
+        let copy = copies.micros(bytes);
         Ok(Timed { family, title: case.title(), micros, speeds: micros.map(|micros| copy / micros) })
     };
     batch.iter().zip(all_compiled).map(timed).collect()
@@ -137,8 +136,9 @@ pub fn run(bench: &Bench) -> Outcome {
     }
     ensure(!cases.is_empty(), || format!("no row or family has `{only}` in its name"))?;
     let mut timed = Vec::new();
-    for batch in check_all(&cases)?.chunks(BATCH) {
-        timed.extend(time_batch(bench, batch)?);
+    let (right, copies) = (check_all(&cases)?, Copies::measure(bench)?);
+    for batch in right.chunks(BATCH) {
+        timed.extend(time_batch(bench, &copies, batch)?);
     }
     let wrong = cases.len() - timed.len();
     if !bench.json {

@@ -25,7 +25,7 @@ pub struct Arguments {
     /// Decode so many sequences together, each after a prompt of its own, and report their tokens in total
     #[arg(long)]
     batch: Option<NonZeroU16>,
-    /// Timed runs, after half a second to warm up. The median is reported
+    /// Timed runs, after a second to warm up. The median is reported
     #[arg(short, long, default_value = "5")]
     repetitions: NonZeroUsize,
     /// Also print where the GPU's time goes
@@ -33,13 +33,13 @@ pub struct Arguments {
     profile: bool,
 }
 
-/// The median of the times that `run` gives. It is run for half a second first.
+/// The median of the times that `run` gives. It is run for a second first.
 fn median_seconds(repetitions: usize, mut run: impl FnMut() -> Result<Duration>) -> Result<f64> {
     let (mut seconds, mut warmed) = (Vec::new(), None);
     while seconds.len() < repetitions {
         let (start, time) = (Instant::now(), run()?);
         // The first run compiles, and the GPU then takes a moment to raise its clocks.
-        if start > *warmed.get_or_insert(Instant::now() + Duration::from_millis(500)) {
+        if start > *warmed.get_or_insert(Instant::now() + Duration::from_secs(1)) {
             seconds.push(time.as_secs_f64());
         }
     }
