@@ -2,6 +2,7 @@
 
 mod adapter;
 mod capabilities;
+mod copy;
 mod counters;
 mod deferred;
 mod exchange;

@@ -215,11 +215,11 @@ impl<'a> Run<'a> {
             return Ok(());
         }
         let copy = self.fill(slot, bytes)?;
-        for (_, piece) in copy.lease.covering(bytes) {
-            self.copy((&old, piece.start), (&copy, piece.start), piece.end - piece.start);
+        if self.is_rehearsal {
+            return self.stream.prepare_copy(bytes).map(drop);
         }
-        self.stream.gpu.count(|counters| counters.copied_bytes += bytes * u64::from(!self.is_rehearsal));
-        Ok(())
+        self.stream.gpu.count(|counters| counters.copied_bytes += bytes);
+        self.stream.copy_array(&old.lease, &copy.lease, bytes)
     }
 
     fn copy(&mut self, from: (&Held, u64), to: (&Held, u64), bytes: u64) {

@@ -42,6 +42,7 @@ pub struct Stream {
     pub scratch: Scratch,
     pub profiler: Option<Profiler>,
     pub marker: Option<Marker>,
+    pub copy_kernel: Option<Arc<Pipeline>>,
     /// Whether the evaluation has enough dispatches to be worth waking other threads for.
     pub is_long: bool,
     /// Whether the last command is a copy.
@@ -70,6 +71,7 @@ impl Stream {
             scratch: Scratch::default(),
             profiler,
             marker: None,
+            copy_kernel: None,
             is_long: false,
             is_copying: false,
             is_killed: false,

@@ -176,6 +176,21 @@ fn updates_are_in_place_unless_the_old_value_is_needed() {
 }
 
 #[test]
+fn a_large_array_that_is_still_needed_is_copied_whole() {
+    let windowed = with(Options { max_binding_bytes: Some(1 << 18), ..Options::default() });
+    for (gpu, len) in [(gpu(), (1 << 21) + 3), (&windowed, 1 << 20), (&windowed, 1_300_001)] {
+        let old = (gpu.arange(len) % 251).astype(DType::U8);
+        old.eval().unwrap();
+        let new = changed(&old, |x| x.update(0, 5, &gpu.full([1], 255, DType::U8)));
+        let mut want = Vec::from_iter((0..len).map(|i| (i % 251) as u8));
+        let got = new.to_vec::<u8>().unwrap();
+        assert!(old.to_vec::<u8>().unwrap() == want);
+        want[5] = 255;
+        assert!(got == want);
+    }
+}
+
+#[test]
 fn recycled_buffers_change_no_result() {
     let work = |gpu: &Device| {
         let mut rng = Rng(1);
