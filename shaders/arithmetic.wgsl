@@ -59,9 +59,28 @@ fn sort_key(x: f32) -> u32 {
     return select(select(SIGN_BIT + magnitude(x), SIGN_BIT - magnitude(x), is_negative(x)), 0xffffffffu, is_nan(x));
 }
 
-// a / b, correctly rounded unless the result is subnormal. WGSL's division may be off by 2.5 units in the last place,
-// so it only gives an estimate of the mantissa, which integer arithmetic corrects.
+// a / b, correctly rounded unless the result is subnormal. WGSL's division may be off by 2.5 units in the last place.
+//
+// One step of Newton's method nearly always finds the nearest float, if `fma` rounds once. WGSL does not promise that,
+// so the remainder of the mantissas has to prove it. That is small, so its low 32 bits are enough.
 fn ieee_divide(a: f32, b: f32) -> f32 {
+    let inverse = opaque(1.0 / abs(b));
+    let estimate = opaque(abs(a) * inverse);
+    let sizes = vec3u(magnitude(a), magnitude(b), magnitude(fma(fma(-abs(b), estimate, abs(a)), inverse, estimate)));
+    let exponents = sizes >> vec3u(23u);
+    let mantissas = (sizes & vec3u(0x7fffffu)) | vec3u(0x800000u);
+    let remainder = (sizes.x << (exponents.x + 150u - exponents.y - exponents.z)) - mantissas.y * mantissas.z;
+    let is_nearest = 2u * remainder + mantissas.y < 2u * mantissas.y;
+    // From 2^-126 to 2^126, numbers and their inverses are normal.
+    let is_usual = sizes - LEAST_NORMAL_BITS < vec3u(0x7e000000u);
+    if is_usual.y & ((is_usual.x & is_usual.z & is_nearest) | (sizes.x == 0u)) {
+        return from_bits(sizes.z | ((bitcast<u32>(a) ^ bitcast<u32>(b)) & SIGN_BIT));
+    }
+    return long_divide(a, b);
+}
+
+// The same for any operands, at twice the cost. Integer arithmetic corrects an estimate of the mantissa.
+fn long_divide(a: f32, b: f32) -> f32 {
     // If this makes one operand overflow, the quotient is out of range anyway.
     let gain = select(1.0, 0x1p24f, min(magnitude(a), magnitude(b)) < LEAST_NORMAL_BITS);
     let sizes = vec2u(magnitude(a * gain), magnitude(b * gain));

@@ -3,11 +3,20 @@
 
 const SQRT_2 = 1.41421356237310;
 
-// exp(x + rest), for x within 208 of 0 and a small rest. The built-in's error grows with x, and this one's does not.
-fn wide_exp(x: f32, rest: f32) -> f32 {
+// (x + rest) / log(2), as an exact product and a small rest. The two constants add up to 1 / log(2).
+fn in_octaves(x: f32, rest: f32) -> vec2f {
     let upper = upper_half(x);
-    // The two constants add up to 1 / log(2).
-    return wide_exp2(opaque(upper * 0x1.714p0f), opaque(upper * 3.12228389e-4 + opaque(opaque(x - upper) + rest) / LN_2));
+    return vec2f(opaque(upper * 0x1.714p0f), opaque(upper * 3.12228389e-4 + opaque(opaque(x - upper) + rest) / LN_2));
+}
+
+// exp(x + rest), for x from -208 to 0 and a small rest. The built-in's error grows with x, so it gets only a fraction.
+fn decay(x: f32, rest: f32) -> f32 {
+    let octaves = in_octaves(x, rest);
+    // The last place of this sum is 1, and its low bits are the exponent of 2^64 times the result.
+    const SHIFT = 0x1.8p23f + 191.0;
+    let shifted = opaque(opaque(max(octaves.x + octaves.y, -190.0)) + SHIFT);
+    let fraction = opaque(octaves.x - opaque(shifted - SHIFT)) + octaves.y;
+    return opaque(exp2(fraction) * from_bits(bitcast<u32>(shifted) << 23u)) * 0x1p-64f;
 }
 
 fn ieee_atan2(y: f32, x: f32) -> f32 {
@@ -27,7 +36,8 @@ fn other_leg(x: f32) -> f32 { return ieee_sqrt(opaque(1.0 - x) * opaque(1.0 + x)
 
 // (exp(|x|) + sign * exp(-|x|)) / 2. It squares exp(|x| / 2), so that it overflows only if the result does.
 fn mean_of_exps(x: f32, sign: f32) -> f32 {
-    let root = opaque(wide_exp(0.5 * min(abs(x), 100.0), 0.0));
+    let octaves = in_octaves(0.5 * min(abs(x), 100.0), 0.0);
+    let root = opaque(wide_exp2(octaves.x, octaves.y));
     let inverse = 1.0 / root;
     return select(opaque(0.5 * root) * root + sign * 0.5 * inverse * inverse, x, is_nan(x));
 }
@@ -62,14 +72,14 @@ fn erfcx(x: f32) -> f32 {
     let q = opaque(2.0 * s - 1.0);
     let tail = 1.318247338e-2 + q * (4.160918934e-3 + q * (-2.081126926e-3 + q * (-6.679186204e-4 + q * 3.037849314e-4)));
     let fit = 0.5539568054 + q * (-0.7394828998 + q * (0.4074193943 + q * (-7.934879031e-2 + q * (-2.906353908e-2 + q * tail))));
-    return ieee_divide(0.5 + 0.5 * s * fit, opaque(x + 0.5));
+    return (0.5 + 0.5 * s * fit) / opaque(x + 0.5);
 }
 
 // erfc(x * sqrt(scale)), for a scale of 1 or 1/2. The square is split, because the tail would magnify its rounding.
 fn scaled_erfc(x: f32, scale: f32) -> f32 {
     let size = opaque(min(abs(x), 14.4));
     let upper = upper_half(size);
-    let gaussian = wide_exp(opaque(-scale * upper * upper), -scale * opaque(size - upper) * (size + upper));
+    let gaussian = decay(opaque(-scale * upper * upper), -scale * opaque(size - upper) * (size + upper));
     let tail = opaque(opaque(gaussian) * erfcx(size * select(0.5 * SQRT_2, 1.0, scale == 1.0)));
     return select(select(tail, 2.0 - tail, is_negative(x)), x, is_nan(x));
 }

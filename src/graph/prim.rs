@@ -50,11 +50,11 @@ prims! {
     Atanh 60: "ieee_atanh($a)";
     Sigmoid 12: "sigmoid($a)";
     Erf 24: "erf($a)";
-    Erfc 100: "scaled_erfc($a, 1.0)";
-    Erfcx 50: "erfcx($a)";
+    Erfc 60: "scaled_erfc($a, 1.0)";
+    Erfcx 24: "erfcx($a)";
     Erfinv 40: "erfinv($a)";
-    Ndtr 100: "ndtr($a)";
-    LogNdtr 180: "log_ndtr($a)";
+    Ndtr 60: "ndtr($a)";
+    LogNdtr 120: "log_ndtr($a)";
     Ndtri 70: "ndtri($a)";
     Lgamma 160: "lgamma($a)";
     Digamma 200: "digamma($a)";

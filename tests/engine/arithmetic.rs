@@ -218,3 +218,32 @@ fn every_operation_treats_a_subnormal_number_alike() {
         assert_relative(name, &values(&got), &[twin(counts_as)], 1e-5);
     }
 }
+
+#[test]
+fn quotients_are_the_nearest_floats() {
+    let mut rng = Rng(5);
+    let mut pair = |number: usize| {
+        let [a, b] = [(); 2].map(|()| f32::from_bits(rng.bits() as u32));
+        let near = |x: f32| f32::from_bits(x.to_bits() & 0x81ff_ffff | 0x3e00_0000);
+        match number % 5 {
+            0 => (a, b),
+            1 => (near(a), near(b)),
+            // The quotient is next to the midpoint of two floats, or to a power of two.
+            2 => {
+                let midpoint = (f64::from(near(a)) + f64::from(near(a).next_up())) / 2.0;
+                ((midpoint * f64::from(near(b))) as f32, near(b))
+            }
+            3 => (f32::from_bits(b.to_bits() ^ a.to_bits() & 0x8180_0003), b),
+            _ => (0f32.copysign(a), b),
+        }
+    };
+    let is_decided = |(a, b): &(f32, f32)| {
+        let exact = (f64::from(*a) / f64::from(*b)).abs();
+        !a.is_subnormal() && !b.is_subnormal() && (exact == 0.0 || exact >= f64::from(f32::MIN_POSITIVE))
+    };
+    let (a, b): (Vec<f32>, Vec<f32>) = (0..2_000_000).map(&mut pair).filter(is_decided).unzip();
+    let quotients = (floats(&a) / floats(&b)).to_vec::<f32>().unwrap();
+    for ((a, b), got) in a.iter().zip(b).zip(quotients) {
+        assert_eq!(got.to_bits(), (a / b).to_bits(), "{a:e} / {b:e}");
+    }
+}
