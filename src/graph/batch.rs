@@ -12,7 +12,8 @@ impl Layout {
 impl Indexed {
     /// These places in each of `lanes` arrays that lie `stride` apart. The index may vary from lane to lane.
     pub fn batched(&self, lanes: usize, stride: usize, index_varies: bool) -> Self {
-        Self { base: self.base.batched(lanes, stride), varies: [&[index_varies], &self.varies[..]].concat(), ..*self }
+        let (base, varies) = (self.base.batched(lanes, stride), [&[index_varies], &self.varies[..]].concat());
+        Self { base, varies, is_distinct: self.is_distinct && stride > 0, ..*self }
     }
 }
 

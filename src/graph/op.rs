@@ -145,6 +145,8 @@ pub struct Indexed {
     pub limit: usize,
     /// For each axis of `base`, whether the index can change along it.
     pub varies: Vec<bool>,
+    /// Whether the indices are known to put no two elements at one place, as those of a sort do.
+    pub is_distinct: bool,
 }
 
 impl Indexed {
@@ -157,7 +159,17 @@ impl Indexed {
         let (limit, stride) = axes[axis];
         axes.splice(axis..=axis, vec![(1, 0); rank]);
         let axes = axes.iter().zip(shape).map(|(&(own, stride), &size)| (size, if own == 1 { 0 } else { stride }));
-        Self { base: Layout::new(axes.collect()), stride: stride as usize, limit, varies }
+        Self { base: Layout::new(axes.collect()), stride: stride as usize, limit, varies, is_distinct: false }
+    }
+
+    /// The places of `base`, all moved by one index.
+    pub fn shifted(base: Layout, stride: usize, limit: usize) -> Self {
+        Self { varies: vec![false; base.axes.len()], base, stride, limit, is_distinct: false }
+    }
+
+    /// Whether two elements may be at one place.
+    pub fn can_collide(&self) -> bool {
+        !self.is_distinct && self.base.axes.iter().any(|&(size, stride)| size > 1 && stride == 0)
     }
 }
 

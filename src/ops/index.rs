@@ -76,6 +76,14 @@ impl Array {
         )
     }
 
+    /// The same, for `indices` of which none repeats along `axis`, and whose other axes are this array's. Its gradient
+    /// has nothing to add up.
+    #[track_caller]
+    pub(crate) fn take_distinct(&self, indices: &Array, axis: usize) -> Array {
+        let place = Indexed { is_distinct: true, ..self.indexed(indices, axis, indices.shape(), 1) };
+        self.device().node(Op::Gather(place), &[self, indices], self.dtype(), indices.shape())
+    }
+
     /// Picks along `axis` separately for each position of the other axes, as the result of
     /// [`argsort`](Array::argsort) asks. `indices` has this array's rank, and the other axes broadcast.
     ///
@@ -115,8 +123,8 @@ impl Array {
             start.into().position("update", self, limit, "update: the start is {index}, and must be below {limit}");
         base.axes[number].0 = len;
         let values = values.broadcast_to(base.shape());
-        let place = Indexed { stride: base.axes[number].1 as usize, base, limit, varies: vec![false; self.ndim()] };
-        *self = self.updated(place, &start, &values);
+        let stride = base.axes[number].1 as usize;
+        *self = self.updated(Indexed::shifted(base, stride, limit), &start, &values);
     }
 
     /// Overwrites what [`take`](Array::take) would read with `values`, which broadcast to the shape that it would give.

@@ -46,7 +46,7 @@ impl Array {
     #[track_caller]
     pub fn sort(&self, axis: isize) -> Array {
         let axis = self.axis("sort", axis);
-        self.take_along_trusted(&self.sort_key().order(axis), axis)
+        self.take_distinct(&self.sort_key().order(axis), axis)
     }
 
     /// The `k` largest elements along `axis`, largest first, and their i32 positions.
@@ -58,7 +58,7 @@ impl Array {
         let number = self.axis("top_k", axis);
         assert!(k <= self.shape()[number], "top_k: axis {axis} of {self:?} has fewer than {k} elements");
         let positions = (!self.sort_key()).first_in_order(k, number);
-        (self.take_along_trusted(&positions, number), positions.astype(DType::I32))
+        (self.take_distinct(&positions, number), positions.astype(DType::I32))
     }
 
     /// Where each of `values` would go in this array, whose last axis is sorted, as i32 from 0 to that axis's size.

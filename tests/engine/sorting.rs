@@ -2,7 +2,7 @@
 
 use crate::common::host::Host;
 use crate::common::*;
-use lazuli::{DType, Error, Side};
+use lazuli::{DType, Error, Side, grad, vmap};
 
 /// NumPy's order: NaN last, and the zeros equal.
 fn order(a: &f64, b: &f64) -> std::cmp::Ordering {
@@ -195,4 +195,20 @@ fn cholesky_and_solve_undo_products() {
         );
     }
     assert!(values(&gpu().array(&[1.0f32, 2.0, 2.0, 1.0], [2, 2]).cholesky())[3].is_nan());
+}
+
+#[test]
+fn gradients_of_sorts_sort_only_once() {
+    let (mut rng, rows, len) = (Rng(9), 7, 40);
+    let orders = Vec::from_iter((0..rows).flat_map(|_| rng.permutation(len)).map(|rank| rank as f32));
+    let (x, ranks) = (gpu().array(&orders, [rows, len]), gpu().arange(len));
+    let gradient = grad(x.clone(), |x| (x.sort(1) * &ranks).sum(..));
+    assert_eq!(gpu().plan([&gradient]).unwrap().to_string().matches("sort").count(), 1);
+    assert_eq!(gradient.to_vec::<f32>().unwrap(), orders);
+
+    // Every lane picks the same two elements of what they share.
+    let (first, shifts) = (x.at(0, 0), gpu().arange(3).astype(DType::F32));
+    let gradient = grad(first, |first| vmap(shifts, |shift| (&first + shift).top_k(2, 0).0).sum(..));
+    let want = Vec::from_iter(orders[..len].iter().map(|&rank| if rank >= len as f32 - 2.0 { 3.0 } else { 0.0 }));
+    assert_eq!(values(&gradient), want);
 }

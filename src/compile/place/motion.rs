@@ -155,7 +155,7 @@ fn rebuilt(
         new.push(if let Some(&(all, step, limit)) = products.get(&value) {
             let (len, base) = (node.ty.len, Layout::contiguous(&[node.ty.len]));
             let index = out.view(new[step], Layout::strided(&[(len, 0)]));
-            out.push(Op::Gather(Indexed { base, stride: len, limit, varies: vec![false] }), &[all, index], node.ty)
+            out.push(Op::Gather(Indexed::shifted(base, len, limit)), &[all, index], node.ty)
         } else if let Some(old) = program.bodies.get(&value) {
             let whole = out.append(copy);
             let mut body = Body {

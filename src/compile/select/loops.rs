@@ -113,7 +113,7 @@ impl Selector<'_> {
             self.out.in_region(body.region, |out| {
                 let (stack, step) = (out.input(ty, Role::Carry), out.view(body.step, Layout::strided(&[(len, 0)])));
                 let place =
-                    Indexed { base: Layout::contiguous(&[len]), stride: len, limit: steps, varies: vec![false] };
+                    Indexed::shifted(Layout::contiguous(&[len]), len, steps);
                 body.next.push(out.unique(Op::Update(place), &[stack, row, step], ty));
                 body.carries.push(stack);
             });

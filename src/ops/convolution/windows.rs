@@ -51,7 +51,7 @@ pub(super) fn padded(x: &Array, placements: &[Placement], fill: f64) -> Array {
         });
     }
     let index = device.zeros(kept.shape(), DType::U32);
-    let place = Indexed { base: place, stride: 1, limit: 1, varies: vec![false; shape.len()] };
+    let place = Indexed::shifted(place, 1, 1);
     device.node(Op::Update(place), &[&background, &kept, &index], x.dtype(), &shape)
 }
 

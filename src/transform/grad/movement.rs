@@ -48,7 +48,7 @@ impl Pass<'_> {
         }
         self.add(inputs[1], || {
             let gathered = gather(g, place, index);
-            if !can_collide(&place.base) {
+            if !place.can_collide() {
                 return gathered;
             }
             // The same operation on the writers' numbers shows whose value stayed in each place.
@@ -80,10 +80,6 @@ fn spread(x: &Array, rows: usize, axes: &[(usize, isize)], offset: usize, len: u
     placed.slice(1, ..kept).pad(1, before, len - before - kept, fixed(0))
 }
 
-fn can_collide(base: &Layout) -> bool {
-    base.axes.iter().any(|&(size, stride)| size > 1 && stride == 0)
-}
-
 fn gather(source: &Array, place: &Indexed, index: &Array) -> Array {
     source.device().node(Op::Gather(place.clone()), &[source, index], source.dtype(), index.shape())
 }
@@ -99,7 +95,7 @@ fn add_at(sum: &Array, place: &Indexed, index: &Array, values: &Array) -> Array 
     let values = values.shaped(&shape).sum(KeepDims(&numbers(&axes, |axis| *axis == (0, false))[..]));
     let index = numbers(&axes, |axis| !axis.1).iter().fold(index.shaped(&shape), |index, &axis| index.slice(axis, ..1));
     place.base.axes.iter_mut().zip(values.shape()).for_each(|(axis, &size)| axis.0 = size);
-    if !can_collide(&place.base) {
+    if !place.can_collide() {
         let index = index.broadcast_to(values.shape());
         return updated(sum, &place, &index, &(gather(sum, &place, &index) + values));
     }

@@ -134,7 +134,7 @@ impl Batcher {
             let by_rows = source.shaped(&[lanes, rows, width]).swap_axes(0, 1);
             let base = Layout::contiguous(&[lanes * width]);
             return (
-                Op::Gather(Indexed { base, stride: lanes * width, limit: rows, varies: vec![false] }),
+                Op::Gather(Indexed::shifted(base, lanes * width, rows)),
                 [by_rows, indices],
             );
         }
