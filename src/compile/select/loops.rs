@@ -112,8 +112,7 @@ impl Selector<'_> {
             body.inits.push(self.out.unique(Op::Empty, &[], ty));
             self.out.in_region(body.region, |out| {
                 let (stack, step) = (out.input(ty, Role::Carry), out.view(body.step, Layout::strided(&[(len, 0)])));
-                let place =
-                    Indexed::shifted(Layout::contiguous(&[len]), len, steps);
+                let place = Indexed::shifted(Layout::contiguous(&[len]), len, steps);
                 body.next.push(out.unique(Op::Update(place), &[stack, row, step], ty));
                 body.carries.push(stack);
             });

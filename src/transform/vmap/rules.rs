@@ -133,10 +133,7 @@ impl Batcher {
         {
             let by_rows = source.shaped(&[lanes, rows, width]).swap_axes(0, 1);
             let base = Layout::contiguous(&[lanes * width]);
-            return (
-                Op::Gather(Indexed::shifted(base, lanes * width, rows)),
-                [by_rows, indices],
-            );
+            return (Op::Gather(Indexed::shifted(base, lanes * width, rows)), [by_rows, indices]);
         }
         let place = place.batched(lanes, if source.is_own() { len } else { 0 }, index.is_own());
         (Op::Gather(place), [source.array().clone(), indices])
