@@ -171,11 +171,19 @@ fn stages_of_a_reduction_agree_whether_rows_are_resident_wide_or_neither() {
 #[test]
 fn long_columns_get_large_workgroups() {
     for gpu in devices() {
-        for [len, inner] in [[8000, 67], [200_000, 23]] {
+        for [len, inner] in [[8000, 67], [200_000, 23], [601, 2207], [50_000, 181]] {
             let sums = numbers(&gpu, &[len, inner], DType::I32).sum(0);
             assert_all(&sums, |column| (0..len).map(|row| number(row * inner + column)).sum());
         }
     }
+}
+
+#[test]
+fn a_large_outer_product_fuses_with_what_reads_it() {
+    let (rows, columns) = (2100, 2051);
+    let product = numbers(gpu(), &[rows, 1], DType::F32).matmul(numbers(gpu(), &[1, columns], DType::F32)).t() + 1;
+    assert_eq!(gpu().plan([&product]).unwrap().dispatches(), 1);
+    assert_all(&product, |i| number(i % rows) * number(i / rows) + 1.0);
 }
 
 #[test]

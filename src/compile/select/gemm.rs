@@ -38,25 +38,40 @@ fn finishers(caps: &Caps, shape: TileShape, fragment: Option<usize>) -> usize {
     counts.max_by_key(|&count| resident(caps, shape, fragment, count)).expect("there is a subgroup")
 }
 
+/// The side of the fragments for a product with the accuracy of `dtype`, and the usual tiles for that.
+fn usual_shapes(Target { caps, profile, .. }: &Target, dtype: DType) -> (Option<usize>, &[TileShape]) {
+    match caps.matrix_side.filter(|_| dtype != DType::F32) {
+        Some(16) => (Some(16), &profile.tiles_16),
+        Some(side) => (Some(side), &profile.tiles_8),
+        None => (None, &profile.tiles_plain),
+    }
+}
+
+/// `shape`, made deep enough for the weights of `matmul`, if the adapter can run it.
+fn fitted(caps: &Caps, matmul: Matmul, fragment: Option<usize>, shape: &TileShape) -> Option<TileShape> {
+    let least_depth = matmul.format.map_or(16, |format| format.spec().aligned_values());
+    let shape = TileShape { depth: shape.depth.max(least_depth), ..*shape };
+    let threads = shape.down * shape.across * caps.subgroups.as_ref().map_or(0, |lanes| *lanes.end()).max(32);
+    let has_threads = shape.down * shape.across <= 8 || threads <= caps.max_threads.min(MAX_THREADS);
+    (has_threads && resident(caps, shape, fragment, 1) > 0).then_some(shape)
+}
+
+/// The most rows that a tile can have.
+pub fn most_rows(target: &Target, matmul: Matmul, dtype: DType) -> usize {
+    let (fragment, usual) = usual_shapes(target, dtype);
+    let shapes = usual.iter().filter_map(|shape| fitted(&target.caps, matmul, fragment, shape));
+    shapes.map(|shape| shape.rows).max().expect("the smallest tiles always fit")
+}
+
 /// The best tile for a product with the accuracy of `dtype`, with at most `most_parts`.
 pub fn tile(target: &Target, matmul: Matmul, dtype: DType, grouping: Option<Grouping>, most_parts: usize) -> Tile {
-    let (Target { caps, profile, overrides, .. }, Matmul { m, k, format, routing, .. }) = (target, matmul);
-    let fragment = caps.matrix_side.filter(|_| dtype != DType::F32);
+    let (Target { caps, profile, overrides, .. }, Matmul { m, k, routing, .. }) = (target, matmul);
+    let (fragment, usual) = usual_shapes(target, dtype);
     let first = if dtype == DType::F32 { profile.first_f32_tile } else { profile.first_half_tile };
-    let usual = match fragment {
-        Some(16) => &profile.tiles_16,
-        Some(_) => &profile.tiles_8,
-        None => &profile.tiles_plain,
-    };
-    let least_depth = format.map_or(16, |format| format.spec().aligned_values());
     let height = routing.map(|_| grouping.map_or(16, |grouping| grouping.tile_rows));
-    let suitable = |shape: &TileShape| {
-        let shape = TileShape { depth: shape.depth.max(least_depth), ..*shape };
-        let has_height = height.map_or(shape.rows <= m.next_power_of_two().max(16), |rows| shape.rows == rows);
-        let threads = shape.down * shape.across * caps.subgroups.as_ref().map_or(0, |lanes| *lanes.end()).max(32);
-        let has_threads = shape.down * shape.across <= 8 || threads <= caps.max_threads.min(MAX_THREADS);
-        (has_height && has_threads && resident(caps, shape, fragment, 1) > 0).then_some(shape)
-    };
+    let has_height =
+        |shape: &TileShape| height.map_or(shape.rows <= m.next_power_of_two().max(16), |rows| shape.rows == rows);
+    let suitable = |shape: &TileShape| fitted(caps, matmul, fragment, shape).filter(has_height);
     let fills_gpu = |shape: &TileShape| workgroups(matmul, *shape, grouping) >= profile.busy_workgroups();
     let preferred = overrides.tile.iter().chain(&first).filter_map(suitable).find(fills_gpu);
     let shapes = preferred.map_or_else(|| Vec::from_iter(usual.iter().filter_map(suitable)), |shape| vec![shape]);

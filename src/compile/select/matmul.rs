@@ -25,9 +25,10 @@ pub fn reads(matmul: Matmul, vectors: Read, extras: Read) -> SmallVec<[Read; 6]>
     [vectors].into_iter().chain(matmul.weights().map(|_| Read::Memory)).chain((0..count).map(|_| extras)).collect()
 }
 
-fn grouping(Matmul { m, routing, .. }: Matmul) -> Option<Grouping> {
+/// Most experts' rows fit in one tile, unless that would need more than `most_rows`.
+fn grouping(Matmul { m, routing, .. }: Matmul, most_rows: usize) -> Option<Grouping> {
     let groups = routing?.experts;
-    let tile_rows = (3 * m / (2 * groups)).next_power_of_two().clamp(16, 64);
+    let tile_rows = (3 * m / (2 * groups)).next_power_of_two().clamp(16, most_rows);
     (m >= GROUP_FROM_ROWS.max(2 * groups)).then_some(Grouping { rows: m, groups, tile_rows })
 }
 
@@ -44,7 +45,8 @@ impl Selector<'_> {
         if matmul.format.is_some() {
             inputs[1] = self.out.contiguous(inputs[1]);
         }
-        let grouping = grouping(matmul);
+        let most_rows = gemm::most_rows(self.target, matmul, self.precision(matmul, &inputs, ty));
+        let grouping = grouping(matmul, most_rows);
         if let (Some(grouping), Some(experts)) = (grouping, inputs.last_mut()) {
             *experts = self.group_rows(grouping, *experts);
         }
@@ -111,7 +113,8 @@ impl Selector<'_> {
         } else {
             profile.thin_product.min(matvec::most_vectors(self.target, matmul, precision))
         };
-        let is_small = format.is_none() && (m.min(n) <= thin || terms <= profile.small_product) || n <= thin;
+        let is_small = m.min(n) <= thin || k == 1 || terms <= profile.small_product;
+        let is_small = format.is_none() && is_small || n <= thin;
         let is_untiled = is_small && terms <= MAX_ELEMENTS && routing.is_none() || masked && transposed;
         let mut plain = Matmul { transposed: false, masked: false, ..matmul };
         if let Some(format) = format.filter(|_| is_untiled || transposed) {
@@ -246,7 +249,7 @@ impl Selector<'_> {
         }
         let terms = out.elementwise(Prim::Multiply, &factors);
         let terms = keep.map_or(terms, |keep| out.or_zero(terms, keep));
-        let sums = self.sum(terms, rows);
+        let sums = if k == 1 { terms } else { self.sum(terms, rows) };
         self.out.cast(sums, dtype)
     }
 }

@@ -14,8 +14,9 @@ const LONGEST_RUN: usize = 1 << 16;
 const MAX_FUSED_WORK: u64 = 1 << 13;
 /// A shorter run gives a workgroup too little to do before it joins the others.
 const SHORTEST_JOINED_RUN: usize = 1024;
-/// Memory is read in sectors of this many floats.
+/// Memory is read in sectors of this many floats, and cached in lines of so many.
 const SECTOR: usize = 8;
+const LINE: usize = 32;
 /// The threads that a workgroup usually has, and the most.
 const THREADS: usize = 256;
 const MAX_THREADS: usize = 1024;
@@ -93,8 +94,10 @@ pub fn schedule(program: &Program, target: &Target, group: &Group, runs: Runs, j
     if has_large_rows && (stages > 1 || group.len == elements) {
         wanted = wanted.max(run.div_ceil(MAX_RESIDENT).next_power_of_two());
     }
-    // Neighbouring columns share a workgroup, so that it uses all of each sector.
-    let columns = rows.inner.next_power_of_two().min(SECTOR);
+    // Neighbouring columns share a workgroup, so that it uses all of each sector, or of each line if there are many.
+    let has_many_columns =
+        is_large && !joins_runs && caps.max_threads >= MAX_THREADS && runs.count() / LINE >= profile.cores / 2;
+    let columns = rows.inner.next_power_of_two().min(if has_many_columns { LINE } else { SECTOR });
     let may_grow = !joins_runs && (is_large || rows.inner == 1);
     let threads_per_run = wanted.min(if may_grow { caps.max_threads.min(MAX_THREADS) } else { THREADS } / columns);
     let shape = ReduceShape {
