@@ -64,10 +64,7 @@ impl Selector<'_> {
         let reads = inputs.iter().map(|_| Read::Elements { times: places.div_ceil(slab) }).collect();
         let contract = Contract { reads, workgroup_bytes: 4 * slab * copies, ..Contract::default() };
         let (choice, rows) = (Choice { algorithm: Algorithm::Histogram(shape), contract }, runs.count());
-        let mut sums = self.out.kernel(Op::Scatter(scatter.clone()), choice, inputs, Type::new(dtype, rows * places));
-        if rows > 1 {
-            sums = self.reduce(Reduce { kind: Reduction::Sum, rows: Rows::new(1, rows, places) }, sums);
-        }
-        Shaped::new(sums, &[places])
+        let sums = self.out.kernel(Op::Scatter(scatter.clone()), choice, inputs, Type::new(dtype, rows * places));
+        Shaped::new(self.reduce(Reduce { kind: Reduction::Sum, rows: Rows::new(1, rows, places) }, sums), &[places])
     }
 }

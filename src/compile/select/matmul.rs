@@ -25,13 +25,6 @@ pub fn reads(matmul: Matmul, vectors: Read, extras: Read) -> SmallVec<[Read; 6]>
     [vectors].into_iter().chain(matmul.weights().map(|_| Read::Memory)).chain((0..count).map(|_| extras)).collect()
 }
 
-/// Most experts' rows fit in one tile, unless that would need more than `most_rows`.
-fn grouping(Matmul { m, routing, .. }: Matmul, most_rows: usize) -> Option<Grouping> {
-    let groups = routing?.experts;
-    let tile_rows = (3 * m / (2 * groups)).next_power_of_two().clamp(16, most_rows);
-    (m >= GROUP_FROM_ROWS.max(2 * groups)).then_some(Grouping { rows: m, groups, tile_rows })
-}
-
 impl Selector<'_> {
     pub(super) fn matmul(&mut self, mut matmul: Matmul, mut inputs: Vec<Value>, ty: Type) -> Value {
         let is_symmetric = matmul.format.is_none() && !matmul.masked && !matmul.skips_zeros && matmul.routing.is_none();
@@ -45,8 +38,7 @@ impl Selector<'_> {
         if matmul.format.is_some() {
             inputs[1] = self.out.contiguous(inputs[1]);
         }
-        let most_rows = gemm::most_rows(self.target, matmul, self.precision(matmul, &inputs, ty));
-        let grouping = grouping(matmul, most_rows);
+        let grouping = self.grouping(matmul, &inputs, ty);
         if let (Some(grouping), Some(experts)) = (grouping, inputs.last_mut()) {
             *experts = self.group_rows(grouping, *experts);
         }
@@ -64,6 +56,14 @@ impl Selector<'_> {
         };
         inputs[0] = self.out.contiguous(inputs[0]);
         self.out.kernel(Op::Matmul(matmul), choice, &inputs, ty)
+    }
+
+    /// Most experts' rows fit in one tile, unless no tile is that tall.
+    fn grouping(&self, matmul @ Matmul { m, routing, .. }: Matmul, inputs: &[Value], ty: Type) -> Option<Grouping> {
+        let groups = routing?.experts;
+        let most_rows = gemm::most_rows(self.target, matmul, self.precision(matmul, inputs, ty));
+        let tile_rows = (3 * m / (2 * groups)).next_power_of_two().clamp(16, most_rows);
+        (m >= GROUP_FROM_ROWS.max(2 * groups)).then_some(Grouping { rows: m, groups, tile_rows })
     }
 
     /// The kernels for a few vectors read whole stored rows, in chunks.
@@ -249,7 +249,7 @@ impl Selector<'_> {
         }
         let terms = out.elementwise(Prim::Multiply, &factors);
         let terms = keep.map_or(terms, |keep| out.or_zero(terms, keep));
-        let sums = if k == 1 { terms } else { self.sum(terms, rows) };
+        let sums = self.sum(terms, rows);
         self.out.cast(sums, dtype)
     }
 }

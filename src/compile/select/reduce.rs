@@ -31,6 +31,9 @@ const MAX_UNROLL: usize = 8;
 impl Selector<'_> {
     /// Long rows are reduced in runs, and then the runs' totals are.
     pub(super) fn reduce(&mut self, Reduce { kind, rows }: Reduce, input: Value) -> Value {
+        if rows.len == 1 {
+            return input;
+        }
         let (Target { caps, profile, .. }, ty) = (self.target, self.out.ty(input));
         let fills_gpu = rows.inner == 1 && rows.outer >= profile.round_cores() && rows.len <= LONGEST_RUN;
         let is_short = rows.len <= profile.reduce_one_stage || fills_gpu;
