@@ -1,6 +1,6 @@
 //! Operations on several copies of their inputs at once.
 
-use super::{Fourier, Indexed, Layout, Matmul, Op, Reduce, Rows, Scatter, Sort};
+use super::{Fourier, Indexed, Layout, Matmul, Op, Prefix, Reduce, Rows, Scatter, Sort};
 
 impl Layout {
     /// This layout for each of `lanes` values that lie `stride` apart.
@@ -34,7 +34,7 @@ impl Op {
                 Self::Scatter(Scatter { place: place.batched(lanes, len, true), axis: axis + 1, combine })
             }
             &Self::Reduce(Reduce { kind, rows }) => Self::Reduce(Reduce { kind, rows: taller(rows) }),
-            &Self::Prefix(Reduce { kind, rows }) => Self::Prefix(Reduce { kind, rows: taller(rows) }),
+            &Self::Prefix(prefix) => Self::Prefix(Prefix { rows: taller(prefix.rows), ..prefix }),
             &Self::Sort(Sort { rows, keep }) => Self::Sort(Sort { rows: taller(rows), keep }),
             &Self::Fourier(fourier) => Self::Fourier(Fourier { rows: taller(fourier.rows), ..fourier }),
             &Self::Matmul(matmul @ Matmul { batch, masked: false, routing: None, .. }) => {

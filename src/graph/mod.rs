@@ -16,6 +16,7 @@ mod layout;
 mod linalg;
 mod offsets;
 mod op;
+mod prefix;
 mod prim;
 
 pub use arena::{Arena, Escaped, Id, Trace};
@@ -31,4 +32,5 @@ pub use op::{
     Callee, Check, Combine, Composite, Custom, Grouping, Indexed, Matmul, Op, Reduce, Reduction, Routing, Rows,
     Scatter, Search, Sort,
 };
+pub use prefix::{Factors, Prefix, Running};
 pub use prim::Prim;

@@ -1,6 +1,6 @@
 //! The operations that a node can be. They say what is computed, and never how.
 
-use super::{Attention, Convolution, DType, Fourier, Function, Layout, LinearAlgebra, Loop, Pooling, Prim};
+use super::{Attention, Convolution, DType, Fourier, Function, Layout, LinearAlgebra, Loop, Pooling, Prefix, Prim};
 use crate::quant::Format;
 use std::ops::Range;
 use std::sync::Arc;
@@ -47,8 +47,8 @@ pub enum Op {
     Scatter(Scatter),
     /// `x`
     Reduce(Reduce),
-    /// `x`: the running totals of each row.
-    Prefix(Reduce),
+    /// `x, factors?`: the running totals of each row, or a recurrence along it.
+    Prefix(Prefix),
     /// `keys`, which are u32: the positions of the smallest of each row, in order.
     Sort(Sort),
     /// `group of each row`: a table that deals the rows into tiles.

@@ -27,6 +27,7 @@ mod prefix;
 mod quantize;
 mod ranges;
 mod reduce;
+mod running;
 mod segments;
 mod share;
 mod sort;
@@ -37,7 +38,7 @@ pub use builder::{Built, Context};
 pub use bundle::Bundle;
 pub use loops::{LoopKernel, Pace, Packed, Packs, Survey};
 
-use crate::graph::Op;
+use crate::graph::{Op, Prefix};
 use crate::program::{Algorithm, Group, Matrices, Program, Schedule, Value};
 use builder::{Builder, Launch};
 use std::ops::Range;
@@ -82,8 +83,8 @@ pub fn for_group<'a>(program: &'a Program, group: &'a Group, schedule: Schedule)
         (Algorithm::Reduce { runs, joins_runs }, _, Schedule::Reduce(shape)) => {
             Box::new(reduce::Reduce { group, runs, shape, joins_runs })
         }
-        (Algorithm::Prefix { runs, items, only_last }, Op::Prefix(prefix), _) => {
-            Box::new(prefix::RunningTotals { group, kind: prefix.kind, runs, items, only_last, inputs })
+        (Algorithm::Prefix { runs, items, only_last }, &Op::Prefix(Prefix { kind, reverse, .. }), _) => {
+            Box::new(prefix::RunningTotals { group, kind, reverse, runs, items, only_last, inputs })
         }
         (Algorithm::RangeSums(rows), ..) => Box::new(ranges::RangeSums { group, rows, inputs }),
         (Algorithm::Histogram(shape), ..) => Box::new(histogram::Histogram { group, shape, inputs }),

@@ -1,4 +1,4 @@
-//! Running totals, one run of a row at a time.
+//! Running totals and recurrences, one run of a row at a time.
 //!
 //! Contiguous runs are a power of two long, and the last of a row is padded. A workgroup takes as many as fill its
 //! tile, or one longer run a tile at a time. Each thread totals a few consecutive elements, and then adds what the
@@ -9,10 +9,10 @@
 //! of non-negative values fall, and lets a zero leave them exactly as they were.
 
 use super::builder::Launch;
-use super::expression::{constant, elementwise};
-use super::index::{span, wrapped};
+use super::index::{flatten, span, wrapped};
+use super::running::{empty_state, join_states};
 use super::{Builder, KernelGenerator};
-use crate::graph::{DType, Prim, Reduction, Rows};
+use crate::graph::{DType, Prim, Reduction, Rows, Running};
 use crate::ir::routines::{Combine, Prefix};
 use crate::ir::{Builtin, Code, Expr, Statement, Type};
 use crate::program::{Group, Runs, Value};
@@ -25,7 +25,8 @@ const BANKS: usize = 32;
 /// A unit is one run.
 pub struct RunningTotals<'a> {
     pub group: &'a Group,
-    pub kind: Reduction,
+    pub kind: Running,
+    pub reverse: bool,
     pub runs: Runs,
     pub items: usize,
     pub only_last: bool,
@@ -43,7 +44,7 @@ struct Sizes {
 
 fn store(code: &mut Code, condition: Expr, place: [Expr; 3], total: Expr) {
     code.when(condition, |code| {
-        code.push(Statement::Call(Expr::call("store", place.into_iter().chain([total]), Type::U32)))
+        code.push(Statement::Call(Expr::call("store", place.into_iter().chain([total.part(0)]), Type::U32)))
     });
 }
 
@@ -78,11 +79,17 @@ impl RunningTotals<'_> {
         if self.runs.rows.inner == 1 { (self.tile() / self.runs.run).max(1) } else { THREADS }
     }
 
+    /// Where the element that is computed at this `position` of its row lies in memory.
+    fn in_memory(&self, sizes: &Sizes, position: Expr) -> Expr {
+        if self.reverse { &sizes.last_position - position } else { position }
+    }
+
     /// Loads that for run `part` of a row, if the row has other runs to go on from.
     fn among(&self, code: &mut Code, [row, part, column]: [&Expr; 3], nothing: &Expr) -> Option<Among> {
+        let nothing = nothing.part(0);
         let load = |name: &'static str, part: Expr| Expr::call(name, [row.clone(), part, column.clone()], nothing.ty());
-        (self.inputs.len() > 1).then(|| Among {
-            start: code.name(part.equals(0).select(nothing, load("end", part - part.min(1)))),
+        (self.inputs.len() > self.kind.inputs()).then(|| Among {
+            start: code.name(part.equals(0).select(&nothing, load("end", part - part.min(1)))),
             end: code.name(load("end", part.clone())),
             total: code.name(load("total", part.clone())),
         })
@@ -92,8 +99,12 @@ impl RunningTotals<'_> {
     fn in_row(&self, code: &mut Code, among: Option<&Among>, local: Expr, combine: Combine) -> Expr {
         let Some(Among { start, end, total }) = among else { return local };
         let local = code.snapshot("local", local);
+        if let Running::Recurrence(_) = self.kind {
+            // No result depends on the factors of the runs before, so any number can stand for them.
+            return code.name(combine(Expr::vector(&[start.clone(), start.clone()]), local));
+        }
         let sum = code.name(combine(start.clone(), local.clone()));
-        if local.ty() != Type::F32 || self.kind != Reduction::Sum {
+        if local.ty() != Type::F32 || self.kind != Running::Totals(Reduction::Sum) {
             return sum;
         }
         // The sum at a run's end was rounded differently, and is where the next run starts. So an element that has
@@ -120,7 +131,8 @@ impl RunningTotals<'_> {
 
     fn in_tiles(&self, code: &mut Code, sizes: &Sizes, nothing: &Expr, combine: Combine) {
         let (run, tile) = (self.runs.run, self.tile());
-        let memory = [tile + tile / BANKS, Prefix::words(THREADS, nothing.ty())].map(|words| code.reserve_words(words));
+        let words = [(tile + tile / BANKS) * nothing.ty().words(), Prefix::words(THREADS, nothing.ty())];
+        let memory = words.map(|words| code.reserve_words(words));
         if run <= tile {
             self.one_tile(code, sizes, None, memory, nothing, combine);
             return;
@@ -155,7 +167,8 @@ impl RunningTotals<'_> {
         let places = Vec::from_iter((0..items).map(|item| self.place(code, sizes, &offset, &thread + item * THREADS)));
 
         let loaded = Vec::from_iter(places.iter().map(|Place { row, position, .. }| {
-            let x = Expr::call("load", [row.clone(), position.min(last), 0.into()], nothing.ty());
+            let x =
+                Expr::call("load", [row.clone(), self.in_memory(sizes, position.min(last)), 0.into()], nothing.ty());
             code.snapshot("x", last.at_least(position).select(x, nothing))
         }));
         let among = self.among(code, [&places[0].row, &places[0].part, &0.into()], nothing);
@@ -192,7 +205,7 @@ impl RunningTotals<'_> {
         code.push(Statement::Barrier);
         for (item, Place { row, position, has_run, .. }) in places.into_iter().enumerate() {
             let total = code.shared(of_tile, &spread(item), nothing.ty());
-            store(code, has_run & last.at_least(&position), [row, position, 0.into()], total);
+            store(code, has_run & last.at_least(&position), [row, self.in_memory(sizes, position), 0.into()], total);
         }
         before?.total
     }
@@ -209,20 +222,20 @@ impl RunningTotals<'_> {
         let (total, at) = (code.variable("total", nothing.clone()), code.variable("at", &part * run));
         code.repeat_while(last.at_least(&at), run.min(self.runs.rows.len).div_ceil(self.items), |code| {
             let positions = Vec::from_iter((0..self.items).map(|ahead| code.snapshot("position", &at + ahead)));
-            let load =
-                |position: &Expr| Expr::call("load", [row.clone(), position.min(&last), column.clone()], nothing.ty());
+            let place = |position: Expr| [row.clone(), self.in_memory(sizes, position), column.clone()];
+            let load = |position: &Expr| Expr::call("load", place(position.min(&last)), nothing.ty());
             let terms = Vec::from_iter(positions.iter().map(|position| code.snapshot("x", load(position))));
             for (position, x) in positions.into_iter().zip(terms) {
                 code.assign(&total, combine(total.clone(), last.at_least(&position).select(x, nothing)));
                 if !self.only_last {
                     let result = self.in_row(code, among.as_ref(), total.clone(), combine);
-                    store(code, last.at_least(&position), [row.clone(), position, column.clone()], result);
+                    store(code, last.at_least(&position), place(position), result);
                 }
             }
             code.assign(&at, &at + self.items);
         });
         if self.only_last {
-            code.push(Statement::Call(Expr::call("store", [row, part, column, total], Type::U32)));
+            code.push(Statement::Call(Expr::call("store", [row, part, column, total.part(0)], Type::U32)));
         }
     }
 }
@@ -236,9 +249,12 @@ impl KernelGenerator for RunningTotals<'_> {
         let (Runs { rows: Rows { outer, len, inner }, run }, per_row) = (self.runs, self.runs.per_row());
         let (rows, columns) = (span(&units, per_row * inner, 1, outer), wrapped(&units, inner));
         let parts = wrapped(&span(&units, inner, 1, outer * per_row), per_row);
-        let axes = [rows.clone(), span(&parts, 1, run, len), columns.clone()];
-        b.loader("load".into(), self.inputs[0], &axes, &[len, inner]);
-        for (name, &input) in ["total", "end"].into_iter().zip(&self.inputs[1..]) {
+        let positions = span(&parts, 1, run, len);
+        let positions = if self.reverse { len - positions.end..len - positions.start } else { positions };
+        let axes = [rows.clone(), positions, columns.clone()];
+        let (elements, of_runs) = self.inputs.split_at(self.kind.inputs());
+        b.function("load".into(), &axes, &[], |b, at, _| Some(b.state_at(elements, &flatten(at, &[len, inner]))));
+        for (name, &input) in ["total", "end"].into_iter().zip(of_runs) {
             b.loader(name.into(), input, &[rows.clone(), 0..per_row, columns.clone()], &[per_row, inner]);
         }
         match self.only_last {
@@ -250,16 +266,19 @@ impl KernelGenerator for RunningTotals<'_> {
         let sizes = Sizes { first_run, last_run, per_row, last_position, inner: b.runtime_u32(inner) };
         let (instructions, dtype) = (b.instructions(), b.program.ty(self.inputs[0]).dtype);
 
-        let (nothing, combine) =
-            (constant(self.kind.padding(dtype), dtype), |a, b| elementwise(self.kind.prim(), dtype, [a, b]));
+        let (nothing, combine) = (empty_state(self.kind, dtype), |a, b| join_states(self.kind, dtype, a, b));
         let cost = b.entry_point(THREADS, |b| match inner {
             1 => self.in_tiles(&mut b.code, &sizes, &nothing, &combine),
             _ => self.in_columns(&mut b.code, &sizes, &nothing, &combine),
         });
+        let join_cost = match self.kind {
+            Running::Totals(reduction) => reduction.prim().cost(),
+            Running::Recurrence(_) => Prim::LogAddExp.cost(),
+        };
         Launch {
             label: format!("prefix {}x{len}", outer * inner),
             workgroups: units.len().div_ceil(self.runs_per_workgroup()),
-            work: (units.len() * run.min(len)) as u64 * (10 * self.kind.prim().cost() as u64 + 30 + instructions),
+            work: (units.len() * run.min(len)) as u64 * (10 * join_cost as u64 + 30 + instructions),
             iterations: cost.iterations,
         }
     }

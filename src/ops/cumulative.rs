@@ -1,7 +1,13 @@
 //! Running totals.
 
-use crate::graph::{Op, Reduce, Reduction, Rows};
+use crate::graph::{Op, Prefix, Reduction, Rows, Running};
 use crate::{Array, DType};
+
+/// Computes `prefix` of `inputs`, in the shape of the first.
+pub(crate) fn along_rows(prefix: Prefix, inputs: &[&Array]) -> Array {
+    let x = inputs[0];
+    if prefix.rows.len <= 1 { x.clone() } else { x.device().node(Op::Prefix(prefix), inputs, x.dtype(), x.shape()) }
+}
 
 impl Array {
     /// The running totals along `axis` in the dtype in which this array's accumulate.
@@ -9,11 +15,7 @@ impl Array {
     fn running(&self, operation: &str, kind: Reduction, axis: isize) -> Array {
         let (x, rows) =
             (self.astype(self.dtype().accumulator()), Rows::along(self.shape(), self.axis(operation, axis)));
-        let totals = if rows.len <= 1 {
-            x
-        } else {
-            self.device().node(Op::Prefix(Reduce { kind, rows }), &[&x], x.dtype(), x.shape())
-        };
+        let totals = along_rows(Prefix { kind: Running::Totals(kind), rows, reverse: false }, &[&x]);
         if self.dtype().is_float() { totals.astype(self.dtype()) } else { totals }
     }
 

@@ -7,7 +7,7 @@ mod composite;
 mod contractions;
 mod convolution;
 mod create;
-mod cumulative;
+pub(crate) mod cumulative;
 mod display;
 pub(crate) mod elementwise;
 mod experts;

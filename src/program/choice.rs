@@ -20,9 +20,10 @@ pub enum Algorithm {
         runs: Runs,
         joins_runs: bool,
     },
-    /// `x, totals?, ends?`: running totals, or `only_last` of each run by itself. If a row has several runs, they go on
-    /// from its `ends`, which are the running totals of those `totals`. A run is shared by the threads of a workgroup
-    /// if it is contiguous, and otherwise has one thread. A thread loads so many `items` at a time.
+    /// `x, factors?, totals?, ends?`: running totals, or `only_last` of each run by itself. If a row has several runs,
+    /// they go on from its `ends`, which are the running totals of those `totals`. A run is shared by the threads of a
+    /// workgroup if it is contiguous, and otherwise has one thread. A thread loads so many `items` at a time. Runs are
+    /// numbered in the order in which they are computed, so the first run of a reversed row is at its end.
     Prefix {
         runs: Runs,
         items: usize,

@@ -85,9 +85,9 @@ impl LoopSchedule {
         if self.threads > 1 { self.workgroup / self.threads } else { 1 }
     }
 
-    /// The memory through which `threads` exchange their parts of a sum.
-    pub fn scratch_words(threads: usize) -> usize {
-        if threads > 1 { threads + threads.div_ceil(16) } else { 0 }
+    /// The memory through which `threads` exchange their parts of a sum, which each have so many `words`.
+    pub fn scratch_words(threads: usize, words: usize) -> usize {
+        if threads > 1 { words * (threads + threads.div_ceil(16)) } else { 0 }
     }
 }
 

@@ -15,6 +15,7 @@ const SOURCE: &str = concat!(
     include_str!("../../shaders/maths.wgsl"),
     include_str!("../../shaders/special.wgsl"),
     include_str!("../../shaders/random.wgsl"),
+    include_str!("../../shaders/recurrence.wgsl"),
 );
 
 /// A function, a constant or a struct.

@@ -37,6 +37,7 @@ mod operations;
 mod outliers;
 mod products;
 mod random;
+mod running_gradients;
 mod scans;
 mod shaders;
 mod sorting;

@@ -119,7 +119,6 @@ fn running_totals_of_every_kind_along_long_and_short_columns() {
     for totals in [x.cummax(0), x.logcumsumexp(0)] {
         assert_exact("edges", &values(&totals), &[f64::NEG_INFINITY, f64::NEG_INFINITY, 1.0, f64::NAN, f64::NAN]);
     }
-    assert_eq!(values(&lazuli::grad(gpu().array(&[2.0f32, 0.0, 3.0], [3]), |x| x.cumprod(0).sum(..))), [1.0, 8.0, 0.0]);
 }
 
 #[test]

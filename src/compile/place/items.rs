@@ -4,7 +4,7 @@
 //! own part of a value, every item computes the whole of that value. So each cut is right, and they differ only in how
 //! much work they repeat.
 
-use crate::graph::{Indexed, Layout, Matmul, Op, Reduce, Rows, Scatter, Search};
+use crate::graph::{Indexed, Layout, Matmul, Op, Prefix, Rows, Scatter, Search};
 use crate::program::{Body, Node, Program, Share, Value};
 use rustc_hash::FxHashMap;
 use std::cmp::Reverse;
@@ -226,8 +226,9 @@ impl Cut<'_> {
                 let Rows { outer, len, inner } = reduce.rows;
                 vec![through(0, &[(outer, len * inner), (inner, 1)], (len, inner))]
             }
-            &Op::Prefix(Reduce { rows: Rows { outer, len, inner }, .. }) => {
-                (through(0, &[(outer, len * inner), (len, 0), (inner, 1)], (len, inner)) == need).then(|| vec![need])?
+            &Op::Prefix(Prefix { rows: Rows { outer, len, inner }, .. }) => {
+                (through(0, &[(outer, len * inner), (len, 0), (inner, 1)], (len, inner)) == need)
+                    .then(|| vec![need; inputs.len()])?
             }
             &Op::Matmul(Matmul { batch, m, n, k, format, transposed, .. }) => {
                 let (column, term) = if transposed { (1, n) } else { (k, 1) };

@@ -1,7 +1,7 @@
 //! Chooses how the threads of an item share one operation.
 
 use super::items::Cut;
-use crate::graph::{Combine, Op, Reduce, Scatter};
+use crate::graph::{Combine, Op, Prefix, Scatter};
 use crate::program::{LoopSchedule, Mapping, Method, Node, Program, Role, Value};
 
 pub fn choose(program: &Program, cut: &Cut, value: Value, threads: usize) -> Method {
@@ -20,7 +20,7 @@ pub fn choose(program: &Program, cut: &Cut, value: Value, threads: usize) -> Met
         Op::Part(_) => Method::Stack,
         Op::Reduce(reduce) => sums(reduce.rows.len),
         Op::Matmul(matmul) => sums(matmul.k),
-        Op::Prefix(Reduce { rows, .. }) => {
+        Op::Prefix(Prefix { rows, .. }) => {
             Method::Prefix { members: 1 << (threads * rows.len / share.len).min(rows.len / 4).clamp(1, 256).ilog2() }
         }
         Op::Update(place) => Method::Update { values: cut.share_of_values(value, place) },

@@ -190,7 +190,12 @@ fn candidate(
     if effort.diverges && (2..LOCKSTEP).contains(&threads) {
         return Err("has items that would not reach the same barriers".into());
     }
-    let memory_words = lifetimes.lay_out(&mut stages, threads, LoopSchedule::scratch_words(threads));
+    let exchanged_words = |&value: &Value| match program.nodes[value].op {
+        Op::Prefix(prefix) => prefix.kind.inputs(),
+        _ => 1,
+    };
+    let scratch_words = LoopSchedule::scratch_words(threads, stages.keys().map(exchanged_words).max().unwrap_or(1));
+    let memory_words = lifetimes.lay_out(&mut stages, threads, scratch_words);
     if memory_words > room {
         let largest = lifetimes
             .in_memory

@@ -8,7 +8,7 @@ use super::estimate::{Effort, typical_trips};
 use super::items::Cut;
 use super::memory::Lifetimes;
 use super::methods::{self, longest_segment};
-use crate::graph::{Matmul, Op, Reduce, Scatter};
+use crate::graph::{Matmul, Op, Prefix, Running, Scatter};
 use crate::plan::Target;
 use crate::program::{Body, Mapping, Method, Node, Program, Role, Stage, Value};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
@@ -258,12 +258,13 @@ impl<'a> Stages<'a> {
                 self.add(inputs[0], read);
                 self.add(inputs[1], term);
             }
-            (Method::Prefix { members }, Op::Prefix(Reduce { rows, .. })) => {
+            (Method::Prefix { members }, Op::Prefix(Prefix { kind, rows, .. })) => {
                 let rows_read = self.own(value, *region, self.cut.share(value).len / rows.len * members);
-                let read = rows_read.times(rows.len.div_ceil(members), 1).elsewhere(value, 0).dynamic();
+                let passes = if members > 1 && matches!(kind, Running::Recurrence(_)) { 2 } else { 1 };
+                let read = rows_read.times(passes * rows.len.div_ceil(members), 1).elsewhere(value, 0).dynamic();
                 self.spend(&read, 12);
                 self.wait(*region, if members > 1 { 8 } else { 0 });
-                self.add(inputs[0], read);
+                inputs.iter().for_each(|&input| self.add(input, read));
             }
             (Method::Update { values } | Method::Scatter { values }, _) => {
                 let written = match op {

@@ -88,7 +88,7 @@ impl Selector<'_> {
         let (inputs, ty) = (&node.inputs[..], node.ty);
         match &node.op {
             Op::Reduce(reduce) => self.reduce(*reduce, inputs[0]),
-            Op::Prefix(prefix) => self.prefix(*prefix, inputs[0]),
+            Op::Prefix(prefix) => self.prefix(*prefix, inputs),
             Op::Sort(sort) => self.sort(*sort, inputs[0]),
             Op::GroupRows(grouping) => self.group_rows(*grouping, inputs[0]),
             Op::Scatter(scatter) => self.scatter(scatter, inputs),

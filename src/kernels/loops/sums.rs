@@ -208,7 +208,7 @@ impl Builder<'_> {
         let mut total = own.clone();
         self.in_step(|b| {
             if exchange.words(own.ty()) > 0 {
-                b.touch(0..LoopSchedule::scratch_words(threads), true);
+                b.touch(0..LoopSchedule::scratch_words(threads, 1), true);
             }
             total = exchange.total(&mut b.code, own, combine, 0, false);
         });

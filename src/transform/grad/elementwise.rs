@@ -30,8 +30,12 @@ impl Pass<'_> {
 pub(super) fn times_slope(prim: Prim, number: usize, operands: &[Array], y: &Array, g: &Array) -> Array {
     let term = cotangent(prim, number, operands, y, g);
     let has_slope = !(prim.only_selects() && prim != Prim::Abs || matches!(prim, Prim::Add | Prim::Subtract));
-    // A zero contributes zero, even where the slope is infinite or NaN.
-    if has_slope { apply("grad", Prim::ZeroWhereZero, g.device(), &[term.into(), g.into()]) } else { term }
+    if has_slope { unless_zero(term, g) } else { term }
+}
+
+/// The `term` that comes of the cotangent `g`. A zero contributes zero, even where the slope is infinite or NaN.
+pub(super) fn unless_zero(term: Array, g: &Array) -> Array {
+    apply("grad", Prim::ZeroWhereZero, g.device(), &[term.into(), g.into()])
 }
 
 /// `x` in f32, if it is a float.

@@ -7,7 +7,7 @@ use super::{check_floats, check_like, vjp};
 use crate::array::Spec;
 use crate::array::repeat::Repeat;
 use crate::array::trace::Tracer;
-use crate::graph::{Callee, Composite, Convolution, Function, Loop, Matmul, Op, Prim, Reduce, Reduction, Type};
+use crate::graph::{Callee, Composite, Convolution, Function, Loop, Matmul, Op, Prim, Reduction, Running, Type};
 use crate::ops::{Winners, convolve};
 use crate::transform::interpret::{add, interpret};
 use crate::transform::tree::{flatten, unflatten};
@@ -90,7 +90,8 @@ fn call(device: &Device, function: &Function, params: Vec<Dual>) -> Vec<Dual> {
             Op::Call(callee, Callee::Plain | Callee::Checkpoint) => call(device, callee, inputs),
             Op::Loop(repeated) => repeat(device, repeated, &inputs),
             Op::Call(..) | Op::Attention(_) => by_transposing(device, op, &inputs, outputs),
-            Op::Reduce(Reduce { kind, .. }) | Op::Prefix(Reduce { kind, .. }) if *kind != Reduction::Sum => {
+            Op::Reduce(reduce) if reduce.kind != Reduction::Sum => by_transposing(device, op, &inputs, outputs),
+            Op::Prefix(prefix) if prefix.kind != Running::Totals(Reduction::Sum) => {
                 by_transposing(device, op, &inputs, outputs)
             }
             Op::Fourier(_) => {

@@ -211,7 +211,7 @@ impl<'a> Pass<'a> {
             Op::Gather(place) => self.gather(place, inputs, &g),
             op @ (Op::Update(place) | Op::Scatter(Scatter { place, .. })) => self.write(op, place, inputs, &g),
             Op::Reduce(reduce) => self.reduce(reduce, entry, &g),
-            Op::Prefix(prefix) => self.prefix(prefix, inputs[0], &g),
+            Op::Prefix(prefix) => self.prefix(*prefix, entry, &g),
             Op::Matmul(product) => self.product(product, entry, &g),
             Op::Attention(attention) => self.attention(attention, entry, &g),
             op => unreachable!("{op:?} gives no active floats"),
