@@ -40,6 +40,7 @@ mod random;
 mod running_gradients;
 mod scans;
 mod shaders;
+mod shared_work;
 mod sorting;
 mod sparse;
 mod sweep;

@@ -6,12 +6,14 @@
 
 mod maps;
 mod prologue;
+mod repeat;
 mod siblings;
 mod uses;
 
 use crate::graph::Op;
 use crate::plan::Target;
 use crate::program::{After, Core, Group, Node, Placement, Program, Read, Role, Value};
+use repeat::MAX_USES;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::{BTreeSet, VecDeque};
 use uses::{Path, Use, read_of};
@@ -22,10 +24,6 @@ const MAX_NODES: usize = 128;
 const MAX_STACKED_VIEWS: usize = 16;
 /// Reductions in one kernel. Each adds a loop over the row, which counts toward the adapter's cap.
 const MAX_STAGES: usize = 16;
-/// A value is computed in at most this many places.
-const MAX_USES: usize = 4;
-/// Values this small, such as random keys, may be computed by several kernels.
-const TINY: usize = 16;
 
 /// What a region does, in order.
 pub enum Item {
@@ -46,6 +44,8 @@ pub struct FusionGroup {
     pub reads: FxHashSet<Value>,
     pub cost: usize,
     nodes: usize,
+    /// Its number, by which uses name it, and those of the maps that it has taken in.
+    numbers: Vec<usize>,
 }
 
 impl FusionGroup {
@@ -70,6 +70,7 @@ struct Fuser<'a> {
     target: &'a Target,
     groups: Vec<FusionGroup>,
     others: Vec<(Value, Item)>,
+    /// Where each value is read. They are all known once it has been reached.
     uses: Vec<Vec<Use>>,
     /// Where a value is first needed in a buffer.
     needed_at: Vec<Option<Value>>,
@@ -90,7 +91,7 @@ pub fn fuse(program: &mut Program, target: &Target) -> FxHashMap<usize, Vec<Item
     }
     let mut first_use = vec![count; count];
     for value in (0..count).rev() {
-        let uses = std::mem::take(&mut fuser.uses[value]);
+        let uses = fuser.uses[value].clone();
         if !uses.is_empty() || fuser.needed_at[value].is_some() {
             first_use[value] =
                 uses.iter().map(|used| used.position).chain(fuser.needed_at[value]).fold(count, Value::min);
@@ -98,25 +99,25 @@ pub fn fuse(program: &mut Program, target: &Target) -> FxHashMap<usize, Vec<Item
         }
     }
 
-    let mut items = fuser.others;
-    let groups =
-        if target.fuse { siblings::merge(fuser.program, target, fuser.groups, &mut first_use) } else { fuser.groups };
+    let (mut items, groups) = (std::mem::take(&mut fuser.others), std::mem::take(&mut fuser.groups));
+    let groups = if target.fuse { siblings::merge(fuser.program, target, groups, &mut first_use) } else { groups };
     let others = BTreeSet::from_iter(items.iter().map(|item| item.0));
     let mut groups = VecDeque::from(groups);
     while let Some(mut growing) = groups.pop_front() {
         // Whether only groups run between an earlier one and this.
-        let (region, position) = (program.region(growing.position), growing.position);
+        let (region, position) = (fuser.program.region(growing.position), growing.position);
         let is_near = |program: &Program, earlier: &FusionGroup| {
             program.region(earlier.position) == region && others.range(earlier.position..position).next().is_none()
         };
-        let before = groups.iter().take_while(|earlier| is_near(program, earlier));
-        if let Some(norm) = prologue::find(program, target, before, &growing).and_then(|place| groups.remove(place)) {
-            prologue::join(program, norm, &mut growing);
+        let before = groups.iter().take_while(|earlier| is_near(fuser.program, earlier));
+        let norm = prologue::find(fuser.program, target, before, &growing);
+        if let Some(norm) = norm.and_then(|place| groups.remove(place)) {
+            prologue::join(fuser.program, norm, &mut growing);
         }
-        while let Some(earlier) = groups.pop_front_if(|earlier| {
-            is_near(program, earlier) && maps::fit(program, target, earlier, &growing, &first_use)
-        }) {
-            maps::join(earlier, &mut growing);
+        while let Some(earlier) =
+            groups.pop_front_if(|earlier| is_near(fuser.program, earlier) && fuser.can_join_maps(earlier, &growing))
+        {
+            fuser.join_maps(earlier, &mut growing);
         }
         items.push((growing.position, Item::Groups(vec![growing.group])));
     }
@@ -237,23 +238,6 @@ impl Fuser<'_> {
         !self.program.is_free(self.program.base(value))
     }
 
-    fn is_worth_repeating(&self, value: Value, uses: &[Use]) -> bool {
-        let Node { op, ty, .. } = &self.program.nodes[value];
-        let (Some(cost), None, [first, ..]) = (op.pointwise_cost(), self.needed_at[value], uses) else { return false };
-        // Work for a whole row is hoisted by the shader compiler, and conversions are cheaper than their results.
-        let is_light = matches!(op, Op::Cast | Op::Dequantize(_));
-        let reads: u64 = uses.iter().filter(|used| !matches!(used.path, Path::Row(_))).map(|used| used.reads).sum();
-        // Up to half as much work again, as padding asks for, costs less than storing and loading the results.
-        let is_cheap = is_light
-            || 2 * reads <= 3 * ty.len as u64
-            || reads.saturating_sub(ty.len as u64) * cost as u64 <= self.target.profile.free_work;
-        let is_local = ty.len <= TINY || uses.iter().all(|used| used.group == first.group);
-        is_cheap
-            && is_local
-            && uses.len() <= MAX_USES
-            && uses.iter().filter_map(|used| used.group).all(|group| self.has_room(group, value, 0))
-    }
-
     /// Has the first group that uses `value` compute it, and store it if anything else needs it.
     fn join_first_user(&mut self, value: Value, uses: &[Use]) -> bool {
         let Some(&Use { group: Some(group), position, .. }) = uses.iter().min_by_key(|used| used.position) else {
@@ -330,7 +314,8 @@ impl Fuser<'_> {
             siblings: Vec::new(),
             prologue: None,
         };
-        self.groups.push(FusionGroup { group, position: value, reads: FxHashSet::default(), cost: 0, nodes: 0 });
+        let (reads, numbers) = (FxHashSet::default(), vec![self.groups.len()]);
+        self.groups.push(FusionGroup { group, position: value, reads, cost: 0, nodes: 0, numbers });
         self.take_in(self.groups.len() - 1, value);
         self.program.stored[value] = true;
     }

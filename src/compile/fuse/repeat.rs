@@ -1,0 +1,73 @@
+//! Decides whether a value is computed again at each of its uses, or stored once.
+
+use super::Fuser;
+use super::uses::{Path, Use};
+use crate::graph::{Op, Prim};
+use crate::program::{Node, Value};
+use rustc_hash::FxHashSet;
+
+/// A value is computed in at most this many places.
+pub const MAX_USES: usize = 4;
+/// Values this small, such as random keys, may be computed by several kernels.
+const TINY: usize = 16;
+/// How many operations back the arrays may lie from which several kernels each compute a large value.
+const MAX_DEPTH: usize = 3;
+
+/// Whether `op` takes an instruction or two, and gives the same bits in every kernel on every driver.
+fn is_trivial(op: &Op) -> bool {
+    match op {
+        Op::Elementwise(Prim::Add | Prim::Subtract | Prim::Multiply | Prim::Less | Prim::LessEqual | Prim::Equal) => {
+            true
+        }
+        Op::Elementwise(prim) => prim.only_selects(),
+        _ => matches!(op, Op::Cast | Op::Bitcast),
+    }
+}
+
+impl Fuser<'_> {
+    pub(super) fn is_worth_repeating(&self, value: Value, uses: &[Use]) -> bool {
+        let Node { op, ty, .. } = &self.program.nodes[value];
+        let (Some(cost), None, [_, ..]) = (op.pointwise_cost(), self.needed_at[value], uses) else { return false };
+        let kernels = FxHashSet::from_iter(uses.iter().map(|used| used.group)).len();
+        let saves_traffic = kernels > 1 && self.saves_traffic(value, kernels as u64);
+        // Work for a whole row is hoisted by the shader compiler, and conversions are cheaper than their results.
+        let is_light = matches!(op, Op::Cast | Op::Dequantize(_));
+        let reads: u64 = uses.iter().filter(|used| !matches!(used.path, Path::Row(_))).map(|used| used.reads).sum();
+        // Up to half as much work again, as padding asks for, costs less than storing and loading the results.
+        let is_cheap = is_light
+            || 2 * reads <= 3 * (ty.len * if saves_traffic { kernels } else { 1 }) as u64
+            || reads.saturating_sub(ty.len as u64) * cost as u64 <= self.target.profile.free_work;
+        is_cheap
+            && (kernels == 1 || ty.len <= TINY || saves_traffic)
+            && uses.len() <= MAX_USES
+            && uses.iter().filter_map(|used| used.group).all(|group| self.has_room(group, value, 0))
+    }
+
+    /// Whether so many `kernels` move fewer bytes if each computes the large `value` for itself. They do for the f32
+    /// form of an array of a half type, for example.
+    fn saves_traffic(&self, value: Value, kernels: u64) -> bool {
+        let ty = self.program.ty(value);
+        ty.len >= self.target.profile.map_many_elements
+            && self.traffic_of_inputs(value, kernels, MAX_DEPTH) < kernels * ty.bytes()
+    }
+
+    /// The least bytes that it takes to give the inputs of `value` to so many `kernels`, beyond what one would read.
+    fn traffic_of_inputs(&self, value: Value, kernels: u64, depth: usize) -> u64 {
+        let node = &self.program.nodes[value];
+        if depth == 0 || !is_trivial(&node.op) {
+            return u64::MAX;
+        }
+        let arrays = node.inputs.iter().map(|&input| self.program.base(input));
+        let traffic = |array: Value| {
+            let Node { op, ty, .. } = &self.program.nodes[array];
+            if matches!(op, Op::Input | Op::Part(_)) || self.needed_at[array].is_some() {
+                return (kernels - 1) * ty.bytes();
+            }
+            // To store a shorter value, such as the total of each row, may take a pass of its own.
+            let stored = if ty.len >= node.ty.len { kernels * ty.bytes() } else { u64::MAX };
+            stored.min(self.traffic_of_inputs(array, kernels, depth - 1))
+        };
+        let arrays = FxHashSet::from_iter(arrays.filter(|&array| !self.program.is_free(array)));
+        arrays.into_iter().map(traffic).fold(0, u64::saturating_add)
+    }
+}
