@@ -114,6 +114,19 @@ fn convert_writes_what_inspect_lists_and_refuses_to_overwrite_it() {
 }
 
 #[test]
+fn matrices_that_cannot_be_quantized_are_reported() {
+    let scratch = tempfile::tempdir().unwrap();
+    let out = scratch.path().join("out");
+    for arguments in
+        [&["convert", TINY, out.to_str().unwrap()][..], &["generate", TINY, "--raw", "--prompt=a", "--max-tokens=1"]]
+    {
+        let output = command(arguments).args(["--bits", "4", "--group-size", "128"]).output().unwrap();
+        let told = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.success() && told.contains("not quantized, because --group-size 128"), "{told}");
+    }
+}
+
+#[test]
 fn bench_times_a_batch() {
     let report = json(&["bench", TINY, "--batch", "3", "-p", "8", "-n", "4", "-r", "1"]);
     assert!(report["decode_tokens_per_s"].as_f64() > Some(0.0), "{report}");

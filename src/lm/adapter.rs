@@ -2,7 +2,7 @@
 
 use super::layers::head_dim;
 use super::load::about;
-use super::weights::in_network;
+use super::weights::{in_network, is_for_text};
 use super::{Config, Model, Network};
 use crate::checkpoint::{self, Files, SaveOptions, read_json};
 use crate::nn::{Lora, Parameters};
@@ -16,14 +16,22 @@ const PEFT_FILE: &str = "adapter_model.safetensors";
 const MLX_FILE: &str = "adapters.safetensors";
 const PEFT_PREFIX: &str = "base_model.model.";
 
+/// Whether `pattern` is the last parts of `name`. PEFT takes it as a regular expression, so a dot stands for any
+/// character. `check_supported` refuses all other special characters.
+fn is_end_of(pattern: &str, name: &str) -> bool {
+    let Some((start, end)) = name.len().checked_sub(pattern.len()).and_then(|at| name.split_at_checked(at)) else {
+        return false;
+    };
+    (start.is_empty() || start.ends_with('.')) && pattern.bytes().zip(end.bytes()).all(|(a, b)| a == b || a == b'.')
+}
+
 /// What multiplies the change of the module `name`, whose adapter has this `rank`.
 fn scale(settings: &Config, name: &str, rank: usize) -> Result<f32> {
     if let Some(own) = settings["lora_parameters"].as_object() {
         return settings.with(&own.clone().into()).number("scale");
     }
-    // A pattern is the end of a name. PEFT also takes regular expressions, which `check_supported` refuses.
     let patterns = settings["alpha_pattern"].as_object().into_iter().flatten();
-    let mut own = patterns.filter(|(end, _)| format!(".{name}").ends_with(&format!(".{end}")));
+    let mut own = patterns.filter(|(end, _)| is_end_of(end, name));
     let alpha = own.next().map_or(&settings["lora_alpha"], |(_, alpha)| alpha);
     let alpha = settings.with(&json!({ "lora_alpha": alpha })).number("lora_alpha")?;
     Ok(alpha / if settings.flag("use_rslora")? { (rank as f32).sqrt() } else { rank as f32 })
@@ -34,6 +42,9 @@ fn check_supported(settings: &Config) -> Result<()> {
     settings.require("fine_tune_type", &[json!("lora")])?;
     for key in ["use_dora", "use_qalora", "layer_replication", "alora_invocation_tokens"] {
         settings.require(key, &[json!(false)])?;
+    }
+    if settings["target_parameters"].as_array().is_some_and(|targets| !targets.is_empty()) {
+        return Err(Error::Invalid("adapters on experts, which `target_parameters` names, are not supported".into()));
     }
     // The other ways to start an adapter change the model's own weights too.
     let harmless = [json!(true), json!(false), json!("gaussian"), json!("eva"), json!("orthogonal")];
@@ -48,6 +59,7 @@ fn check_supported(settings: &Config) -> Result<()> {
 /// The adapters in `file`, by the names of their modules.
 fn read(config: &Config, settings: &Config, file: &Path) -> Result<BTreeMap<String, Lora>> {
     let mut weights = checkpoint::load(config.device(), file)?.weights()?;
+    weights.retain(|name, _| is_for_text(name));
     let mut adapters = BTreeMap::new();
     for name in Vec::from_iter(weights.keys().cloned()) {
         // mlx-lm stores both matrices transposed.
@@ -67,9 +79,11 @@ fn read(config: &Config, settings: &Config, file: &Path) -> Result<BTreeMap<Stri
         adapters.insert(in_network(module), Lora { scale: scale(settings, module, lora_a.dim(0))?, lora_a, lora_b });
     }
     match weights.into_keys().next() {
-        Some(name) => {
-            Err(Error::Invalid(format!("`{name}` is not one of the two matrices of a linear layer's adapter")))
-        }
+        Some(name) => Err(Error::Invalid(format!(
+            "`{name}` is not one of the two matrices of a linear layer's adapter. What PEFT saves for `bias`, \
+             `modules_to_save` or `save_embedding_layers` is not supported"
+        ))),
+        None if adapters.is_empty() => Err(Error::Invalid("it adapts no layer of the language model".into())),
         None => Ok(adapters),
     }
 }
@@ -106,7 +120,8 @@ pub fn load(network: &mut Box<dyn Network>, config: &Config, folder: &Path) -> R
         }
     });
     if let Some(name) = adapters.into_keys().next() {
-        outcome = Err(Error::Invalid(format!("the model has no layer `{name}` that can take an adapter")));
+        let reason = if name == "lm_head" { ", because its output layer is tied to its embedding" } else { "" };
+        outcome = Err(Error::Invalid(format!("the model has no layer `{name}` that can take an adapter{reason}")));
     }
     outcome.map_err(about(&file))
 }

@@ -36,6 +36,11 @@ const RENAMED: [(&str, &str); 8] = [
     (".mlp.experts.", ".mlp.switch_mlp."),
 ];
 
+/// Whether the tensor `name` belongs to the part of a model that reads and writes text.
+pub fn is_for_text(name: &str) -> bool {
+    !name.split('.').any(|part| NOT_FOR_TEXT.contains(&part))
+}
+
 /// The name that a network gives a tensor or a module of transformers' or mlx-lm's.
 pub fn in_network(name: &str) -> String {
     let dotted = RENAMED.iter().fold(format!(".{name}."), |name, (theirs, ours)| name.replace(theirs, ours));
@@ -65,7 +70,7 @@ impl Config {
         if self.is_gguf {
             rename(&mut files, |name| gguf::in_folder(self, name));
         }
-        rename(&mut files, |name| (!name.split('.').any(|part| NOT_FOR_TEXT.contains(&part))).then(|| name.to_owned()));
+        rename(&mut files, |name| is_for_text(name).then(|| name.to_owned()));
         let mut files = arrange(files)?;
         rename(&mut files, |name| Some(in_network(name)));
         if self.flag("tie_word_embeddings")? {

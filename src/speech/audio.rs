@@ -6,12 +6,15 @@ use std::io::{Cursor, ErrorKind};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use symphonia::core::codecs::audio::AudioDecoder;
-use symphonia::core::codecs::audio::well_known::CODEC_ID_OPUS;
+use symphonia::core::codecs::audio::well_known::{
+    CODEC_ID_AAC, CODEC_ID_MP1, CODEC_ID_MP2, CODEC_ID_MP3, CODEC_ID_OPUS,
+};
 use symphonia::core::errors::Error as Failure;
 use symphonia::core::formats::{FormatReader, TrackType};
 use symphonia::core::io::{MediaSource, MediaSourceStream};
+use symphonia::core::units::Duration;
 
-const ADVICE: &str = "Convert it to WAV, FLAC, MP3, AAC or Ogg Vorbis, as with `ffmpeg -i INPUT output.flac`";
+const ADVICE: &str = "Convert it to FLAC or WAV, as with `ffmpeg -i INPUT output.flac`";
 
 /// A recording in memory, as one channel of 16,000 samples a second. An hour takes 230 MB.
 ///
@@ -74,8 +77,15 @@ fn unusable(cause: String) -> Error {
     Error::Invalid(format!("the audio cannot be used: {cause}"))
 }
 
-/// The id of the file's audio track, and a decoder for it.
-fn track(file: &dyn FormatReader) -> Result<(u32, Box<dyn AudioDecoder>), String> {
+/// The audio track of a file.
+struct Track {
+    id: u32,
+    decoder: Box<dyn AudioDecoder>,
+    /// The most that may be cut from its end.
+    padding: Duration,
+}
+
+fn track(file: &dyn FormatReader) -> Result<Track, String> {
     let track =
         file.default_track(TrackType::Audio).ok_or_else(|| format!("it has no sound in a known codec. {ADVICE}"))?;
     let codec = track.codec_params.as_ref().and_then(|codec| codec.audio()).ok_or("its track names no codec")?;
@@ -83,7 +93,15 @@ fn track(file: &dyn FormatReader) -> Result<(u32, Box<dyn AudioDecoder>), String
         return Err(format!("its codec is Opus, which is not supported. {ADVICE}"));
     }
     let decoder = symphonia::default::get_codecs().make_audio_decoder(codec, &Default::default());
-    Ok((track.id, decoder.map_err(|error| format!("its sound cannot be decoded ({error}). {ADVICE}"))?))
+    let decoder = decoder.map_err(|error| match codec.codec {
+        CODEC_ID_AAC => format!("only AAC-LC of one or two channels is supported ({error}). {ADVICE}"),
+        _ => format!("its sound cannot be decoded ({error}). {ADVICE}"),
+    })?;
+    // symphonia cuts off all that follows the length which an MP3 file states, or which it guesses from the bit rate.
+    // That length is too short if files were joined, or if the rate varies.
+    let is_mpeg = [CODEC_ID_MP1, CODEC_ID_MP2, CODEC_ID_MP3].contains(&codec.codec);
+    let padding = Duration::new(if is_mpeg { track.padding.unwrap_or(0).into() } else { u64::MAX });
+    Ok(Track { id: track.id, decoder, padding })
 }
 
 /// Some damaged headers make symphonia panic. Nothing that it has touched is used afterwards.
@@ -96,25 +114,28 @@ fn decode_packets(source: Box<dyn MediaSource + '_>) -> Result<Vec<f32>, String>
     let mut file = symphonia::default::get_probe()
         .probe(&Default::default(), stream, Default::default(), Default::default())
         .map_err(|error| format!("it is damaged, or in no known audio format ({error}). {ADVICE}"))?;
-    let (mut id, mut decoder) = track(&*file)?;
+    let mut sound = track(&*file)?;
     let (mut converter, mut samples, mut piece) = (Converter::new(Audio::SAMPLE_RATE)?, Vec::new(), Vec::new());
     let mut seconds = 0.0;
     loop {
         let damaged = move |error| format!("it is damaged after {seconds:.1} seconds ({error})");
-        let packet = match file.next_packet() {
-            Ok(Some(packet)) if packet.track_id == id => packet,
+        let mut packet = match file.next_packet() {
+            Ok(Some(packet)) if packet.track_id == sound.id => packet,
             Ok(Some(_)) => continue,
             Ok(None) => break,
             // A recorder that writes to a pipe, or is stopped, leaves a header that promises more than there is.
             Err(Failure::IoError(error)) if error.kind() == ErrorKind::UnexpectedEof => break,
             // Another Ogg stream follows.
             Err(Failure::ResetRequired) => {
-                (id, decoder) = track(&*file)?;
+                sound = track(&*file)?;
                 continue;
             }
             Err(error) => return Err(damaged(error)),
         };
-        let decoded = decoder.decode(&packet).map_err(damaged)?;
+        if packet.trim_end > sound.padding {
+            packet.trim_end = Duration::ZERO;
+        }
+        let decoded = sound.decoder.decode(&packet).map_err(damaged)?;
         let (rate, channels) = (decoded.spec().rate(), decoded.spec().channels().count());
         if rate != converter.rate {
             samples.extend(std::mem::replace(&mut converter, Converter::new(rate)?).finish());

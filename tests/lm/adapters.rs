@@ -26,6 +26,22 @@ fn adapters_of_both_libraries_fit_a_folder_and_a_gguf_file_and_are_saved_whole()
 }
 
 #[test]
+fn the_parts_that_see_are_left_out_and_a_dot_in_a_pattern_is_any_character() {
+    let scored = |pattern: &str| {
+        let folder = copy_of("families/mistral-peft");
+        edit(&folder, "adapter_config.json", json!({ "alpha_pattern": { pattern: 30 } }), &[]);
+        let file = folder.path().join("adapter_model.safetensors");
+        let mut files = lazuli::checkpoint::open(&file).unwrap();
+        let matrix = files.tensors[0].clone();
+        files.tensors.insert("base_model.model.model.vision_tower.q_proj.lora_A.weight".into(), matrix);
+        lazuli::checkpoint::save_file(&file, &files, &Default::default()).unwrap();
+        likelihoods(&adapted("mistral", &folder).unwrap(), &tokens()[..9])
+    };
+    assert_eq!(scored("k.proj"), scored("self_attn.k_proj"));
+    assert_ne!(scored("k_proj"), scored("proj"));
+}
+
+#[test]
 fn adapters_get_the_gradient_of_the_loss_through_windows_experts_and_recurrences() {
     for name in ["gpt_oss-mxfp4", "qwen3_5"] {
         let (mut network, text) = (load(family(name)).unwrap().network(), gpu().array(&tokens()[..25], [1, 25]));
@@ -54,9 +70,11 @@ fn an_adapter_that_does_not_fit_or_needs_more_is_refused() {
     assert_refused(adapted("phi3", family("mistral-peft")), "has no layer `model.layers.0.self_attn.k_proj`");
     assert_refused(adapted("qwen3_5", family("mistral-peft")), "adapter");
     assert_refused(load(family("mistral")).unwrap().save_adapter("unused"), "no adapter to save");
-    for (changes, cause) in
-        [(json!({ "use_dora": true }), "use_dora"), (json!({ "init_lora_weights": "pissa" }), "pissa")]
-    {
+    for (changes, cause) in [
+        (json!({ "use_dora": true }), "use_dora"),
+        (json!({ "init_lora_weights": "pissa" }), "pissa"),
+        (json!({ "target_parameters": ["mlp.experts.down_proj"] }), "on experts"),
+    ] {
         let folder = copy_of("families/mistral-peft");
         edit(&folder, "adapter_config.json", changes, &[]);
         assert_refused(adapted("mistral", &folder), cause);

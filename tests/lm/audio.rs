@@ -68,6 +68,10 @@ fn a_recording_that_was_cut_short_or_chained_gives_what_it_has() {
     let streams = [bytes("vorbis.ogg"), std::fs::read(data("speech/english.ogg")).unwrap()];
     let apart = streams.each_ref().map(|stream| Audio::decode(stream).unwrap().samples().to_vec());
     assert!(Audio::decode(&streams.concat()).unwrap().samples() == apart.concat());
+
+    // The first header states the length of the first file alone.
+    let joined = Audio::decode(&bytes("layer3.mp3").repeat(3)).unwrap();
+    assert!((0.9..1.2).contains(&joined.seconds()), "{joined:?}");
 }
 
 #[test]

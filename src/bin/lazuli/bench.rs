@@ -88,7 +88,7 @@ fn batch_speed(model: &Model, arguments: &Arguments, count: usize) -> Result<f64
 pub fn run(arguments: &Arguments, json: bool) -> anyhow::Result<()> {
     let device = Device::new()?;
     let (path, start) = (arguments.running.path(&device)?, Instant::now());
-    let model = arguments.running.load(&device, &path)?;
+    let model = arguments.running.load(&device, &path, None)?;
     let (prompt, new, depth, load_s) =
         (arguments.prompt_tokens.get(), arguments.new_tokens.get(), arguments.depth, start.elapsed().as_secs_f64());
     // The first sequences of a batch decode while the last are being added.

@@ -41,8 +41,13 @@ pub fn run(arguments: &Arguments, json: bool) -> anyhow::Result<()> {
     convert(path, &arguments.out, ConvertOptions { format, dequantize: arguments.dequantize, dtype, save })?;
     bar.finish_and_clear();
     tell(format!("wrote {} of tensors to {}\n", ByteSize(bar.position()), arguments.out.display()));
+    let files = lazuli::checkpoint::open(&arguments.out)?;
+    let dense =
+        files.tensors.iter().filter(|(name, tensor)| name.ends_with(".weight") && tensor.float_dtype().is_some());
+    arguments
+        .quantization
+        .tell_of_dense(dense.filter_map(|(_, tensor)| <[_; 2]>::try_from(tensor.shape()).ok()).map(|shape| shape[1]));
     if json {
-        let files = lazuli::checkpoint::open(&arguments.out)?;
         let shards =
             BTreeSet::from_iter(files.tensors.values().filter_map(|tensor| tensor.file()?.file_name()?.to_str()));
         let (path, tensors) = (arguments.out.to_string_lossy(), files.tensors.len());

@@ -1,8 +1,9 @@
 //! The arguments that say how to load a model.
 
-use crate::progress::{byte_bar, show};
+use crate::progress::{byte_bar, show, tell};
 use crate::source::Source;
 use lazuli::lm::{LoadOptions, Model, ModelKind, Tokenizer};
+use lazuli::nn::{Parameter, Parameters};
 use lazuli::quant::Format;
 use lazuli::{DType, Device};
 use std::path::{Path, PathBuf};
@@ -61,6 +62,17 @@ impl Quantization {
         format.check(0).unwrap_or_else(|error| wrong_usage(error));
         Some(format)
     }
+
+    /// Says how many matrices could not be quantized, given the `widths` of those that are still dense.
+    pub fn tell_of_dense(&self, widths: impl IntoIterator<Item = usize>) {
+        let (count, size) =
+            (widths.into_iter().filter(|width| !width.is_multiple_of(self.group_size)).count(), self.group_size);
+        if self.bits.is_some() && count > 0 {
+            tell(format!(
+                "{count} matrices are not quantized, because --group-size {size} does not divide their widths\n"
+            ));
+        }
+    }
 }
 
 impl Running {
@@ -83,13 +95,20 @@ impl Running {
     ) -> lazuli::Result<(Model, Tokenizer)> {
         std::thread::scope(|scope| {
             let tokenizer = scope.spawn(|| Tokenizer::load(path));
-            let model = self.load_with(|options| Model::load(device, path, &LoadOptions { cache_bytes, ..*options }));
+            let model = self.load(device, path, cache_bytes);
             Ok((model?, tokenizer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?))
         })
     }
 
-    pub fn load(&self, device: &Device, path: &Path) -> lazuli::Result<Model> {
-        self.load_with(|options| Model::load(device, path, options))
+    pub fn load(&self, device: &Device, path: &Path, cache_bytes: Option<u64>) -> lazuli::Result<Model> {
+        let model = self.load_with(|options| Model::load(device, path, &LoadOptions { cache_bytes, ..*options }))?;
+        let mut widths = Vec::new();
+        model.network().visit("", &mut |_, parameter| match parameter {
+            Parameter::Weight(weight) if weight.format().is_none() => widths.extend(weight.shape().last()),
+            _ => {}
+        });
+        self.quantization.tell_of_dense(widths);
+        Ok(model)
     }
 
     /// Loads a model of any kind, with the options that the arguments give and a progress bar.

@@ -24,7 +24,7 @@ pub fn run(arguments: &Arguments, json: bool) -> anyhow::Result<()> {
     let tokenizer = Tokenizer::load(&path)?;
     let ids = if arguments.raw { tokenizer.encode(&text)? } else { tokenizer.encode_document(&text)? };
     anyhow::ensure!(ids.len() > 1, "{}: it needs at least two tokens", arguments.file.display());
-    let nll = arguments.running.load(&device, &path)?.negative_log_likelihoods(&ids)?;
+    let nll = arguments.running.load(&device, &path, None)?.negative_log_likelihoods(&ids)?;
     let perplexity = (nll.iter().map(|&x| f64::from(x)).sum::<f64>() / nll.len() as f64).exp();
     anyhow::ensure!(perplexity.is_finite(), "the perplexity is infinite: the model gives some token no chance at all");
     if json {

@@ -22,7 +22,10 @@ pub const MIXTRAL: Family = Family {
             "num_experts": 8, "num_experts_per_tok": 2, "eos_token_id": 2,
         })
     },
-    ..Family::new("mixtral", |config| build(config, |config| Ok(Box::new(Mixture::new(config)?))))
+    // transformers gives every layer of Mixtral the window, whatever its type.
+    ..Family::new("mixtral", |config| {
+        build(&config.with(&json!({ "layer_types": null })), |config| Ok(Box::new(Mixture::new(config)?)))
+    })
 };
 
 fn build(config: &Config, mlp: fn(&Config) -> Result<Box<dyn Layer>>) -> Result<Box<dyn Network>> {

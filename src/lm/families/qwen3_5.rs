@@ -9,25 +9,30 @@ use crate::lm::layers::{
 use crate::lm::settings::MAX_SIZE;
 use crate::lm::weights::add_one;
 use crate::lm::{Config, Context, Layer, Network, Weights};
-use crate::nn::{Linear, LoraLinear, RmsNorm};
+use crate::nn::{LoraLinear, RmsNorm};
 use crate::{Array, DType, Error, INFER, KeepDims, Result, concatenate, module, scan};
-use serde_json::json;
+use serde_json::{Value, json};
+
+/// What both kinds have by default, and the `key_heads` in which they differ.
+fn defaults(key_heads: usize) -> Value {
+    json!({
+        "max_position_embeddings": 32_768, "num_key_value_heads": key_heads, "head_dim": 256,
+        "partial_rotary_factor": 0.25, "full_attention_interval": 4, "linear_conv_kernel_dim": 4,
+        "linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+    })
+}
 
 pub const DENSE: Family = Family {
-    defaults: || {
-        json!({
-            "max_position_embeddings": 32_768, "head_dim": 256, "partial_rotary_factor": 0.25,
-            "full_attention_interval": 4, "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128,
-            "linear_value_head_dim": 128, "linear_num_key_heads": 16, "linear_num_value_heads": 32,
-            "num_experts_per_tok": 8, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
-        })
-    },
+    defaults: || defaults(4),
     weights,
     ..Family::new("qwen3_5_text", |config| build(config, |config| Ok(Box::new(GatedMlp::new(config)?))))
 };
 
 pub const MIXTURE: Family = Family {
     model_type: "qwen3_5_moe_text",
+    defaults: || defaults(2),
     build: |config| build(config, |config| Ok(Box::new(SharedAndRouted::new(config)?))),
     ..DENSE
 };
@@ -169,14 +174,14 @@ impl Layer for DeltaNet {
 struct SharedAndRouted {
     routed: Mixture,
     shared_expert: GatedMlp,
-    shared_expert_gate: Linear,
+    shared_expert_gate: LoraLinear,
 }
 module!(SharedAndRouted { routed as "", shared_expert, shared_expert_gate });
 
 impl SharedAndRouted {
     fn new(config: &Config) -> Result<Self> {
         let shared = config.with(&json!({ "intermediate_size": config["shared_expert_intermediate_size"] }));
-        let shared_expert_gate = Linear::new(&config.key(), config.width()?, 1);
+        let shared_expert_gate = linear(config, config.width()?, 1, false);
         Ok(Self { routed: Mixture::new(config)?, shared_expert: GatedMlp::new(&shared)?, shared_expert_gate })
     }
 }

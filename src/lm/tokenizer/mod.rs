@@ -76,6 +76,9 @@ impl Tokenizer {
     }
 
     fn build(mut parts: Parts, file: &Path) -> Result<Self> {
+        if parts.json["model"]["type"] == "WordLevel" {
+            return Err(Error::file(file, "a WordLevel tokenizer is not supported, only BPE, Unigram and WordPiece"));
+        }
         let special = vocabulary::Special::new(&parts.json).map_err(|error| Error::file(file, error))?;
         let inner = tokenizers::from_str(&parts.json.take().to_string()).map_err(|error| Error::file(file, error))?;
         Ok(Self { inner, parts, special })

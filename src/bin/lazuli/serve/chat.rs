@@ -118,9 +118,11 @@ fn plan(body: Body, language: &Language) -> ApiResult<Plan> {
     };
     let forced = Vec::from_iter(tools.iter().filter(named).cloned());
     if forced.is_empty() && ![Value::Null, "auto".into(), "none".into()].contains(&body.tool_choice) {
-        return Err(
-            ApiError::invalid("tool_choice must be none, auto, required or one of the tools").about("tool_choice")
-        );
+        let cause = match tools.is_empty() {
+            true => "tool_choice must be none or auto, since the request has no tools",
+            false => "tool_choice must be none, auto, required or one of the tools",
+        };
+        return Err(ApiError::invalid(cause).about("tool_choice"));
     }
 
     let template = language.tokenizer.chat_template()?.cloned().unwrap_or_else(|| ChatTemplate::new("", []));

@@ -32,6 +32,9 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+const NO_SUCH_PATH: &str = "there is no such path. The server has /v1/chat/completions, /v1/completions, \
+    /v1/embeddings, /v1/audio/transcriptions, /v1/models and /health";
+
 const MAX_JSON_BYTES: usize = 8 << 20;
 /// How long a client may take to send its body.
 const BODY_TIME: Duration = Duration::from_secs(120);
@@ -167,7 +170,7 @@ fn routes(server: Server, guard: guard::Guard) -> Router {
         )
         .route("/v1/models/{*name}", get(model))
         .route("/health", get(health))
-        .fallback(refused(StatusCode::NOT_FOUND, "there is no such path: the interface is under /v1"))
+        .fallback(refused(StatusCode::NOT_FOUND, NO_SUCH_PATH))
         .method_not_allowed_fallback(refused(StatusCode::METHOD_NOT_ALLOWED, "this path does not take that method"))
         .layer(axum::middleware::from_fn_with_state(Arc::new(guard), guard::check))
         .with_state(Arc::new(server))
