@@ -1,7 +1,8 @@
 //! Reductions, with the elementwise work before, between and after them.
 //!
 //! Each run is reduced in one or more stages, and then results are stored for the run or for each of its elements. A
-//! stage can use the totals of those before it, so a softmax or a norm is one kernel.
+//! stage can use the totals of those before it, so a softmax or a norm is one kernel. Stages that do not need each other
+//! share a pass over the run, which is a phase.
 //!
 //! Several threads share a run, and a workgroup holds several runs. Neighbouring threads take neighbouring elements: of
 //! one run if runs are contiguous, and of neighbouring runs if not. Threads past the last run repeat it and store
@@ -22,7 +23,7 @@ use crate::graph::{DType, Op, Reduction, Rows};
 use crate::ir::routines::{Exchange, in_pairs};
 use crate::ir::{Builtin, Code, Expr, Type};
 use crate::plan::Caps;
-use crate::program::{Core, Group, ReduceShape, Runs, Value};
+use crate::program::{Group, ReduceShape, Runs, Value};
 use std::ops::Range;
 
 /// The elements whose results a thread computes before it stores any. A compiler cannot move a load past a store.
@@ -98,9 +99,9 @@ impl Stage {
     }
 
     /// Sets aside that memory.
-    pub fn reserve(code: &mut Code, exchange: &Exchange, stages: &[Self]) -> usize {
-        let most = stages.iter().map(|stage| exchange.words(stage.total.ty())).max().unwrap_or(0);
-        code.reserve_words(most * stages.len().min(2))
+    pub fn reserve<'a>(code: &mut Code, exchange: &Exchange, stages: impl IntoIterator<Item = &'a Self>) -> usize {
+        let words = Vec::from_iter(stages.into_iter().map(|stage| exchange.words(stage.total.ty())));
+        code.reserve_words(words.iter().max().unwrap_or(&0) * words.len().min(2))
     }
 }
 
@@ -195,9 +196,9 @@ impl KernelGenerator for Reduce<'_> {
     fn write(&self, b: &mut Builder, units: Range<usize>) -> Launch {
         let &Self { group, runs, shape: shape @ ReduceShape { threads, threads_per_run, .. }, joins_runs } = self;
         let units = if joins_runs { 0..runs.count() } else { units };
-        let stages =
-            if let Core::Reductions { stages, .. } = &group.core { stages.clone() } else { group.anchors().collect() };
-        let stages = Vec::from_iter(stages.iter().map(|&stage| Stage::new(b, stage)));
+        let phases = group.phases(b.program);
+        let phases =
+            Vec::from_iter(phases.iter().map(|phase| Vec::from_iter(phase.iter().map(|&it| Stage::new(b, it)))));
         let is_per_element = !joins_runs && group.len != runs.count();
 
         let runs_per_workgroup = threads / threads_per_run;
@@ -211,23 +212,33 @@ impl KernelGenerator for Reduce<'_> {
             let (start, len) = (self.locate(b, &index), self.length(b, &index));
             let share = Share::new(b, runs, shape, start, len, member);
 
-            let memory = Stage::reserve(&mut b.code, exchange, &stages);
-            for (number, stage) in stages.iter().enumerate() {
-                let (own, is_last) = (b.code.variable("own", stage.identity()), number + 1 == stages.len());
+            let (passing, of_elements, of_runs) = match is_per_element {
+                true => (&[][..], &group.outputs[..], &group.side_outputs),
+                false => (&group.side_outputs[..], &[][..], &group.outputs),
+            };
+            let (memory, mut finished) = (Stage::reserve(&mut b.code, exchange, phases.iter().flatten()), 0);
+            for (number, phase) in phases.iter().enumerate() {
+                let owns = Vec::from_iter(phase.iter().map(|stage| b.code.variable("own", stage.identity())));
                 share.each(b, |b, chunks| {
-                    self.add_terms(b, stage, &own, chunks);
-                    self.store(b, if is_last { &group.passing } else { &[] }, chunks);
+                    phase.iter().zip(&owns).for_each(|(stage, own)| self.add_terms(b, stage, own, chunks));
+                    self.store(b, if number + 1 == phases.len() { passing } else { &[] }, chunks);
                 });
-                stage.finish(&mut b.code, exchange, own, memory, number, is_last && !is_per_element);
+                for (stage, own) in phase.iter().zip(owns) {
+                    let only_first = finished + 1 == group.stages().len() && !is_per_element;
+                    stage.finish(&mut b.code, exchange, own, memory, finished, only_first);
+                    finished += 1;
+                }
             }
             b.code.return_if(wanted.differs_from(&run));
-            if is_per_element {
-                return share.each(b, |b, chunks| self.store(b, &group.outputs, chunks));
+            if !of_elements.is_empty() {
+                share.each(b, |b, chunks| self.store(b, of_elements, chunks));
             }
-            b.code.return_if(member.differs_from(0));
-            let row = joins_runs.then(|| self.join_runs(b, &stages[0], &run));
-            let at = row.map_or(index, |row| b.variable(&row, 0..group.len));
-            b.store_outputs(&group.outputs, &at, false);
+            if !of_runs.is_empty() {
+                b.code.return_if(member.differs_from(0));
+                let row = joins_runs.then(|| self.join_runs(b, &phases[0][0], &run));
+                let at = row.map_or(index, |row| b.variable(&row, 0..group.len));
+                b.store_outputs(of_runs, &at, false);
+            }
         });
         Launch {
             label: format!("reduce {}x{}", runs.count(), runs.run),

@@ -11,8 +11,9 @@ pub struct Group {
     pub outputs: Vec<Value>,
     /// The elements that it makes of each output.
     pub len: usize,
-    /// The values that a reduction stores as it reads them. They are as long as its input.
-    pub passing: Vec<Value>,
+    /// What reductions store besides. If their outputs have an element for each run, these are as long as their input,
+    /// and are stored as that is read. If the outputs are as long as the input, these have an element for each run.
+    pub side_outputs: Vec<Value>,
     /// Other groups that are done by the same dispatch.
     pub siblings: Vec<Group>,
     /// The group that makes a matvec's vector, if the same dispatch does that first.
@@ -42,7 +43,7 @@ impl Group {
     /// All the values that its dispatch stores.
     pub fn results(&self) -> impl Iterator<Item = Value> {
         let all = self.with_siblings().chain(self.prologue.as_deref());
-        all.flat_map(|group| group.outputs.iter().chain(&group.passing).copied())
+        all.flat_map(|group| group.outputs.iter().chain(&group.side_outputs).copied())
     }
 
     /// The nodes that its kernel is built around, if it has any.
@@ -51,13 +52,18 @@ impl Group {
         anchors.into_iter().flatten()
     }
 
+    /// Its reductions in order, or its anchor.
+    pub fn stages(&self) -> &[Value] {
+        match &self.core {
+            Core::Map => &[],
+            Core::Reductions { stages, .. } => stages,
+            Core::Anchor { anchor, .. } => std::slice::from_ref(anchor),
+        }
+    }
+
     /// The node whose algorithm is that of its kernel, unless it is only elementwise work.
     pub fn first_kernel(&self) -> Option<Value> {
-        match &self.core {
-            Core::Map => None,
-            Core::Reductions { stages, .. } => Some(stages[0]),
-            Core::Anchor { anchor, .. } => Some(*anchor),
-        }
+        self.stages().first().copied()
     }
 }
 

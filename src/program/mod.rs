@@ -5,6 +5,7 @@ mod choice;
 mod fft;
 mod group;
 mod loops;
+mod phases;
 mod schedule;
 
 pub use choice::{

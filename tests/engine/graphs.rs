@@ -230,7 +230,7 @@ impl Graph<'_> {
     }
 }
 
-/// Builds the graph, keeps a few of its values, and checks those.
+/// Builds the graph, keeps some of its values, evaluates those together or one by one, and checks them.
 fn check(device: &Device, seed: u64, steps: &[(usize, u64)]) -> lazuli::Result<()> {
     let mut rng = Rng(seed);
     let mut graph = Graph { device, values: Vec::new(), has_specials: rng.below(2) == 0 };
@@ -248,8 +248,11 @@ fn check(device: &Device, seed: u64, steps: &[(usize, u64)]) -> lazuli::Result<(
         graph.values.push((x, h));
     }
     let last = graph.values.pop().unwrap();
-    graph.values.retain(|_| rng.below(5) == 0);
-    let plan = device.plan([&last.0])?;
+    let is_together = seed.is_multiple_of(2);
+    graph.values.retain(|_| rng.below(if is_together { 2 } else { 5 }) == 0);
+    let roots = Vec::from_iter([&last].into_iter().chain(graph.values.iter().filter(|_| is_together)).map(|it| &it.0));
+    let plan = device.plan(roots.iter().copied())?;
+    device.eval(roots)?;
     for (x, h) in [&last].into_iter().chain(&graph.values) {
         assert_exact(&format!("{x:?} after\n{plan}\n"), &try_values(x)?, &h.data);
     }

@@ -1,8 +1,9 @@
-//! Elementwise work on large arrays that several results need: it is shared by one kernel, or repeated by several where
-//! that moves fewer bytes.
+//! Work on large arrays that several results need: it is shared by one kernel, or repeated by several where that moves
+//! fewer bytes.
 
 use crate::common::*;
-use lazuli::{Array, DType, Device, vjp};
+use lazuli::nn::loss::cross_entropy;
+use lazuli::{Array, DType, Device, KeepDims, value_and_grad, vjp};
 
 const SHAPE: [usize; 2] = [601, 1002];
 
@@ -16,8 +17,12 @@ fn costs(dtype: DType, results: fn([Array; 3]) -> Vec<Array>) -> (u64, usize) {
     };
     let (fused, plain) = (on(gpu()), on(unfused()));
     let plan = gpu().plan(&fused).unwrap();
-    gpu().eval(&fused).unwrap();
-    fused.iter().zip(&plain).for_each(|(got, want)| assert_exact(&plan.to_string(), &values(got), &values(want)));
+    for results in [&fused, &on(portable())] {
+        results[0].device().eval(results).unwrap();
+        for (got, want) in results.iter().zip(&plain) {
+            assert_relative(&plan.to_string(), &values(got), &values(want), 1e-5);
+        }
+    }
 
     let text = plan.to_string();
     let sizes = text.lines().filter_map(|line| line.strip_prefix("acquire ")?.split(' ').nth(1)?.parse().ok());
@@ -60,4 +65,47 @@ fn a_value_of_many_arrays_is_computed_once() {
         vec![shared.sum(1), shared.max(0)]
     };
     assert_eq!(costs(DType::F32, results).1, 1);
+}
+
+#[test]
+fn statistics_of_the_same_rows_or_columns_take_one_pass() {
+    let of_rows = |[a, b, _]: [Array; 3]| vec![a.mean(1), a.var(1, 0), a.min(1), (&a * b).sum(1), a.less(0).sum(1)];
+    assert_eq!(costs(DType::F32, of_rows), (1, 0));
+    let of_columns = |[a, b, _]: [Array; 3]| vec![a.sum(0), (&a * b).sum(0), a.max(0), a.greater(7).sum(0)];
+    assert_eq!(costs(DType::F16, of_columns), (1, 0));
+}
+
+#[test]
+fn one_kernel_stores_results_for_each_row_and_for_each_element() {
+    let after_all_totals = |[a, ..]: [Array; 3]| {
+        let largest = a.max(KeepDims(1));
+        vec![&a - &largest, largest]
+    };
+    assert_eq!(costs(DType::BF16, after_all_totals), (1, 0));
+    let before_the_last = |[a, ..]: [Array; 3]| {
+        let largest = a.max(KeepDims(1));
+        let below = &a - &largest;
+        vec![below.square().sum(1), below.less(-3), largest]
+    };
+    assert_eq!(costs(DType::F32, before_the_last), (1, 0));
+}
+
+#[test]
+fn totals_that_are_read_for_other_rows_get_a_kernel_of_their_own() {
+    let results = |[a, ..]: [Array; 3]| vec![&a - a.sum(KeepDims(1)).flip(0), a.sum(1)];
+    assert_eq!(costs(DType::F32, results), (2, 0));
+}
+
+#[test]
+fn a_norm_or_a_cross_entropy_shares_a_kernel_with_its_gradient() {
+    let norm = |[a, _, g]: [Array; 3]| {
+        let (y, pullback) = vjp(a, |a| a.layer_norm(None, None, 1e-5));
+        vec![y, pullback.call(g)]
+    };
+    assert_eq!(costs(DType::F32, norm), (1, 0));
+    let loss = |[a, ..]: [Array; 3]| {
+        let targets = a.device().arange(SHAPE[0]);
+        <[Array; 2]>::from(value_and_grad(a, |a| cross_entropy(&a, &targets).mean(..))).into()
+    };
+    assert_eq!(costs(DType::F32, loss).1, 0);
 }

@@ -4,7 +4,7 @@
 //! preference: computed where it is used; computed by its first user and stored for the rest; or the start of a
 //! new group. Of a node that has a kernel of its own, fusion knows only the contract.
 
-mod maps;
+mod neighbours;
 mod prologue;
 mod repeat;
 mod siblings;
@@ -15,7 +15,7 @@ use crate::plan::Target;
 use crate::program::{After, Core, Group, Node, Placement, Program, Read, Role, Value};
 use repeat::MAX_USES;
 use rustc_hash::{FxHashMap, FxHashSet};
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use uses::{Path, Use, read_of};
 
 /// Bounds on one kernel, for the shader compiler's time and for our stack.
@@ -44,8 +44,8 @@ pub struct FusionGroup {
     pub reads: FxHashSet<Value>,
     pub cost: usize,
     nodes: usize,
-    /// Its number, by which uses name it, and those of the maps that it has taken in.
-    numbers: Vec<usize>,
+    /// The positions at which it and the groups that have joined it started. Their uses still have those.
+    members: Vec<Value>,
 }
 
 impl FusionGroup {
@@ -63,13 +63,25 @@ impl FusionGroup {
     fn needs(&self, program: &Program) -> impl Iterator<Item = Value> {
         self.reads.iter().copied().chain(self.targets(program)).map(|value| program.base(value))
     }
+
+    /// Whether it reads or updates a result of `earlier`.
+    fn follows(&self, program: &Program, earlier: &Self) -> bool {
+        self.needs(program).any(|value| earlier.group.results().any(|result| result == value))
+    }
+
+    /// Whether it follows `earlier`, or updates an array that would have to be copied if that one ran later.
+    fn must_follow(&self, program: &Program, earlier: &Self) -> bool {
+        self.follows(program, earlier)
+            || self.targets(program).any(|target| earlier.needs(program).any(|value| value == target))
+    }
 }
 
 struct Fuser<'a> {
     program: &'a mut Program,
     target: &'a Target,
     groups: Vec<FusionGroup>,
-    others: Vec<(Value, Item)>,
+    /// The items that are not groups, by their positions.
+    others: BTreeMap<Value, Item>,
     /// Where each value is read. They are all known once it has been reached.
     uses: Vec<Vec<Use>>,
     /// Where a value is first needed in a buffer.
@@ -99,29 +111,14 @@ pub fn fuse(program: &mut Program, target: &Target) -> FxHashMap<usize, Vec<Item
         }
     }
 
-    let (mut items, groups) = (std::mem::take(&mut fuser.others), std::mem::take(&mut fuser.groups));
-    let groups = if target.fuse { siblings::merge(fuser.program, target, groups, &mut first_use) } else { groups };
-    let others = BTreeSet::from_iter(items.iter().map(|item| item.0));
-    let mut groups = VecDeque::from(groups);
-    while let Some(mut growing) = groups.pop_front() {
-        // Whether only groups run between an earlier one and this.
-        let (region, position) = (fuser.program.region(growing.position), growing.position);
-        let is_near = |program: &Program, earlier: &FusionGroup| {
-            program.region(earlier.position) == region && others.range(earlier.position..position).next().is_none()
-        };
-        let before = groups.iter().take_while(|earlier| is_near(fuser.program, earlier));
-        let norm = prologue::find(fuser.program, target, before, &growing);
-        if let Some(norm) = norm.and_then(|place| groups.remove(place)) {
-            prologue::join(fuser.program, norm, &mut growing);
-        }
-        while let Some(earlier) =
-            groups.pop_front_if(|earlier| is_near(fuser.program, earlier) && fuser.can_join_maps(earlier, &growing))
-        {
-            fuser.join_maps(earlier, &mut growing);
-        }
-        items.push((growing.position, Item::Groups(vec![growing.group])));
+    let mut groups = std::mem::take(&mut fuser.groups);
+    if target.fuse {
+        let merged = siblings::merge(fuser.program, target, groups, &mut first_use);
+        let in_order = fuser.add_prologues(merged.into());
+        groups = fuser.join_neighbours(in_order);
     }
-    items.sort_by_key(|item| item.0);
+    let mut items = fuser.others;
+    items.extend(groups.into_iter().map(|growing| (growing.position, Item::Groups(vec![growing.group]))));
     let mut regions: FxHashMap<usize, Vec<Item>> = FxHashMap::default();
     for (position, item) in items {
         regions.entry(program.region(position)).or_default().push(item);
@@ -130,6 +127,26 @@ pub fn fuse(program: &mut Program, target: &Target) -> FxHashMap<usize, Vec<Item
 }
 
 impl Fuser<'_> {
+    /// Whether only groups run between these two.
+    fn is_near(&self, earlier: &FusionGroup, later: &FusionGroup) -> bool {
+        self.program.region(earlier.position) == self.program.region(later.position)
+            && self.others.range(earlier.position..later.position).next().is_none()
+    }
+
+    /// The `groups`, which are last first, in order and with each norm in its matvec if it fits there.
+    fn add_prologues(&mut self, mut groups: VecDeque<FusionGroup>) -> Vec<FusionGroup> {
+        let mut in_order = VecDeque::new();
+        while let Some(mut growing) = groups.pop_front() {
+            let before = groups.iter().take_while(|earlier| self.is_near(earlier, &growing));
+            let norm = prologue::find(self.program, self.target, before, &growing);
+            if let Some(norm) = norm.and_then(|place| groups.remove(place)) {
+                prologue::join(self.program, norm, &mut growing);
+            }
+            in_order.push_front(growing);
+        }
+        in_order.into()
+    }
+
     fn need(&mut self, value: Value, position: Value) {
         self.needed_at[value] = Some(self.needed_at[value].map_or(position, |known| known.min(position)));
     }
@@ -153,7 +170,8 @@ impl Fuser<'_> {
         }
         if matches!(node.op, Op::Custom(_)) {
             node.inputs.iter().for_each(|&input| self.need(input, value));
-            return self.others.push((value, Item::Custom(value)));
+            self.others.insert(value, Item::Custom(value));
+            return;
         }
         if self.program.is_free(value) {
             let stacked = uses.iter().any(|used| used.views >= MAX_STACKED_VIEWS);
@@ -166,7 +184,7 @@ impl Fuser<'_> {
                 self.need(node.inputs[0], value);
                 self.parts.entry(node.inputs[0]).or_default().push(value);
             } else if self.program.nodes[value].role == Role::Computed {
-                self.others.push((value, Item::Blank(value)));
+                self.others.insert(value, Item::Blank(value));
             }
             return;
         } else if self.target.fuse || matches!(node.op, Op::Dequantize(_)) {
@@ -204,7 +222,7 @@ impl Fuser<'_> {
             }
         }
         if !in_loop_kernel {
-            self.others.push((value, Item::Loop(value)));
+            self.others.insert(value, Item::Loop(value));
         }
     }
 
@@ -226,7 +244,7 @@ impl Fuser<'_> {
         let bindings = growing.reads.len() - usize::from(growing.reads.contains(&value))
             + new.count()
             + growing.group.outputs.len()
-            + growing.group.passing.len()
+            + growing.group.side_outputs.len()
             + more
             + extra
             + 2;
@@ -250,7 +268,7 @@ impl Fuser<'_> {
         let in_time = self.needed_at[value].is_none_or(|needed| needed > position);
         if is_stored && in_time && self.is_passing(value, group, &own) && self.has_room(group, value, 1) {
             self.program.stored[value] = true;
-            self.groups[group].group.passing.push(value);
+            self.groups[group].group.side_outputs.push(value);
             self.inline(value, &[Use { reads: self.program.ty(value).len as u64, views: 0, ..*own[0] }]);
             return true;
         }
@@ -310,12 +328,12 @@ impl Fuser<'_> {
             core: Core::Map,
             outputs: self.parts.remove(&value).unwrap_or(vec![value]),
             len,
-            passing: Vec::new(),
+            side_outputs: Vec::new(),
             siblings: Vec::new(),
             prologue: None,
         };
-        let (reads, numbers) = (FxHashSet::default(), vec![self.groups.len()]);
-        self.groups.push(FusionGroup { group, position: value, reads, cost: 0, nodes: 0, numbers });
+        let (reads, members) = (FxHashSet::default(), vec![value]);
+        self.groups.push(FusionGroup { group, position: value, reads, cost: 0, nodes: 0, members });
         self.take_in(self.groups.len() - 1, value);
         self.program.stored[value] = true;
     }

@@ -22,11 +22,7 @@ pub fn find<'a>(
     let before = Vec::from_iter(before.take(1 + REACH));
     let place = before.iter().position(|norm| fits(program, target, norm, matvec))?;
     let norm = before[place];
-    let is_in_the_way = |between: &&FusionGroup| {
-        between.needs(program).any(|value| norm.group.results().any(|result| result == value))
-            || between.targets(program).any(|target| norm.needs(program).any(|value| value == target))
-    };
-    (!before[..place].iter().any(is_in_the_way)).then_some(place)
+    (!before[..place].iter().any(|between| between.must_follow(program, norm))).then_some(place)
 }
 
 /// Whether the group `matvec` can do the group `norm`.
@@ -84,5 +80,6 @@ pub fn join(program: &mut Program, mut norm: FusionGroup, matvec: &mut FusionGro
         norm.group.outputs.retain(|&output| output != vector);
         program.stored[vector] = false;
     }
+    matvec.reads.extend(norm.reads);
     matvec.group.prologue = Some(Box::new(norm.group));
 }

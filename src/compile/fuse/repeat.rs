@@ -37,8 +37,13 @@ impl Fuser<'_> {
         let is_cheap = is_light
             || 2 * reads <= 3 * (ty.len * if saves_traffic { kernels } else { 1 }) as u64
             || reads.saturating_sub(ty.len as u64) * cost as u64 <= self.target.profile.free_work;
+        // A kernel of many rows computes this for each at no cost, and then does not wait for the other kernel.
+        let is_for_rows = |used: &Use| {
+            matches!(used.path, Path::Row(_)) && used.reads >= self.target.profile.map_many_elements as u64
+        };
+        let frees_kernel = (is_trivial(op) || matches!(op, Op::Checked(_))) && uses.iter().any(is_for_rows);
         is_cheap
-            && (kernels == 1 || ty.len <= TINY || saves_traffic)
+            && (kernels == 1 || ty.len <= TINY || saves_traffic || frees_kernel)
             && uses.len() <= MAX_USES
             && uses.iter().filter_map(|used| used.group).all(|group| self.has_room(group, value, 0))
     }

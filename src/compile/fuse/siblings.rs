@@ -18,9 +18,7 @@ pub fn merge(
     groups: Vec<FusionGroup>,
     first_use: &mut [Value],
 ) -> Vec<FusionGroup> {
-    let made = groups
-        .iter()
-        .flat_map(|it| it.group.outputs.iter().chain(&it.group.passing).map(|&value| (value, it.position)));
+    let made = groups.iter().flat_map(|it| it.group.results().map(|value| (value, it.position)));
     let mut made_at = FxHashMap::from_iter(made);
     let (mut merged, mut latest): (Vec<Option<FusionGroup>>, FxHashMap<_, usize>) = Default::default();
     for mut earlier in groups {

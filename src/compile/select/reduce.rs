@@ -4,9 +4,7 @@ use super::Selector;
 use super::workload::Workload;
 use crate::graph::{Op, Reduce, Reduction, Rows, Type};
 use crate::plan::{Target, TuningProfile};
-use crate::program::{
-    After, Algorithm, Choice, Contract, Core, Group, Program, Read, ReduceShape, Runs, Schedule, Value,
-};
+use crate::program::{After, Algorithm, Choice, Contract, Group, Program, Read, ReduceShape, Runs, Schedule, Value};
 
 /// Keeps one thread's share of a row within every adapter's cap on loops.
 const LONGEST_RUN: usize = 1 << 16;
@@ -83,7 +81,7 @@ pub fn schedule(program: &Program, target: &Target, group: &Group, runs: Runs, j
     let (Target { caps, profile, .. }, Runs { rows, run }) = (target, runs);
     let elements = rows.shape().iter().product();
     let work = Workload::of(program, caps, group, elements);
-    let stages = if let Core::Reductions { stages, .. } = &group.core { stages.len() } else { 1 };
+    let phases = group.phases(program).len();
     let is_large = elements >= profile.map_many_elements && !work.needs_windows;
     let has_large_rows = is_large && rows.inner == 1;
 
@@ -94,7 +92,7 @@ pub fn schedule(program: &Program, target: &Target, group: &Group, runs: Runs, j
     let mut wanted = wanted_threads(profile, runs, width).min((run / width).next_power_of_two());
     // A run that is read several times gets threads enough to hold it. If it is longer still, fewer runs are then at
     // work at once, and they stay in the cache.
-    if has_large_rows && (stages > 1 || group.len == elements) {
+    if has_large_rows && (phases > 1 || group.len == elements) {
         wanted = wanted.max(run.div_ceil(MAX_RESIDENT).next_power_of_two());
     }
     // Neighbouring columns share a workgroup, so that it uses all of each sector, or of each line if there are many.
@@ -113,8 +111,8 @@ pub fn schedule(program: &Program, target: &Target, group: &Group, runs: Runs, j
 
     let resident = as_resident(shape, runs, &work).filter(|_| has_large_rows);
     Schedule::Reduce(resident.unwrap_or_else(|| {
-        // Each stage may repeat the work of those before it.
-        let affordable = (2 * profile.unroll_max_cost / (work.cost * stages.div_ceil(2) as u64 + 4)) as usize;
+        // Each phase may repeat the work of those before it.
+        let affordable = (2 * profile.unroll_max_cost / (work.cost * phases.div_ceil(2) as u64 + 4)) as usize;
         let unroll = affordable.min(run / threads_per_run).min(MAX_UNROLL * width.min(2)) / width;
         ReduceShape { chunks: 1 << unroll.max(1).ilog2(), ..shape }
     }))

@@ -1,7 +1,7 @@
 //! The gradients of operations that only move elements.
 
 use super::tape::{Pass, Slot};
-use crate::graph::{Combine, Indexed, Layout, Op, Scatter};
+use crate::graph::{Combine, Indexed, Layout, Op, Rows, Scatter};
 use crate::ops::operand::fixed;
 use crate::{Array, DType, KeepDims};
 use std::cmp::Reverse;
@@ -35,8 +35,15 @@ impl Pass<'_> {
     }
 
     pub(super) fn gather(&mut self, place: &Indexed, inputs: &[Slot], g: &Array) {
-        let index = self.tape.value(inputs[1]);
-        self.update(inputs[0], |sum| add_at(&sum, place, index, g));
+        let (source, index) = (inputs[0], self.tape.value(inputs[1]));
+        match one_of_each_row(place, self.tape.value(source).size()).filter(|_| !self.has_cotangent(source)) {
+            // Unlike a write into zeros, this fuses with what follows, as in the gradient of a cross-entropy.
+            Some(Rows { outer, len, inner }) => self.add(source, || {
+                let [index, g] = [index, g].map(|array| array.shaped(&[outer, 1, inner]));
+                g.device().iota(len).shaped(&[len, 1]).equal(index).select(g, fixed(0))
+            }),
+            None => self.update(source, |sum| add_at(&sum, place, index, g)),
+        }
     }
 
     /// Goes back through `op`, which is an update or a scatter that writes at `place`.
@@ -58,6 +65,13 @@ impl Pass<'_> {
         });
         self.add(inputs[0], || updated(g, place, index, &device.zeros(index.shape(), DType::F32)));
     }
+}
+
+/// The rows of a source of `len` elements, if a gather takes one element of each, in order.
+fn one_of_each_row(&Indexed { ref base, stride, limit, .. }: &Indexed, len: usize) -> Option<Rows> {
+    let rows = Rows::new(len.checked_div(limit * stride)?, limit, stride);
+    let firsts = Layout::strided(&[(rows.outer, limit * stride), (stride, 1)]);
+    (base.len() * limit == len && base.collapsed() == firsts.collapsed()).then_some(rows)
 }
 
 fn numbers<T>(axes: &[T], chosen: impl Fn(&T) -> bool) -> Vec<isize> {

@@ -132,6 +132,10 @@ impl<'a> Pass<'a> {
         }
     }
 
+    pub fn has_cotangent(&self, slot: Slot) -> bool {
+        self.cotangents[slot].is_some()
+    }
+
     /// Removes the cotangent of `slot`.
     pub fn take(&mut self, slot: Slot) -> Array {
         let zeros = || self.tape.device.zeros([self.tape.value(slot).size()], DType::F32);
