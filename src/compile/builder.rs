@@ -91,11 +91,14 @@ impl Builder {
         if self.program.aligned(value).is_some() { value } else { self.push(Op::Copy, &[value], self.ty(value)) }
     }
 
-    /// `value`, whose rows have `len` elements, with zeros after each up to `padded`.
-    pub fn pad_rows(&mut self, value: Value, len: usize, padded: usize) -> Value {
-        let (ty, zero) = (self.ty(value), self.constant(0, self.ty(value).dtype));
-        let zeros = self.view(zero, Layout::strided(&[(ty.len / len * (padded - len), 0)]));
-        self.push(Op::Concat(vec![len, padded - len]), &[value, zeros], Type { len: ty.len / len * padded, ..ty })
+    /// `value`, whose rows have `len` elements, with the one element `filler` after each up to `padded`.
+    pub fn pad_rows(&mut self, value: Value, len: usize, padded: usize, filler: Value) -> Value {
+        if padded == len {
+            return value;
+        }
+        let ty = self.ty(value);
+        let padding = self.view(filler, Layout::strided(&[(ty.len / len * (padded - len), 0)]));
+        self.push(Op::Concat(vec![len, padded - len]), &[value, padding], Type { len: ty.len / len * padded, ..ty })
     }
 
     /// `value`, for a second kernel that reads all of it. If it is cheaply made from one array, this is a node of its

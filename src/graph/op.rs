@@ -194,7 +194,8 @@ impl Scatter {
 pub enum Combine {
     /// The last replaces what was there.
     Last,
-    /// All are added to what was there. They have the dtype in which the target's sums accumulate.
+    /// All are added to what was there. They have the dtype in which the target's sums accumulate, and the index does
+    /// not change along the axes after the scatter's own.
     Add,
 }
 

@@ -62,7 +62,7 @@ impl Array {
 
     /// This array with `values` combined into it along `axis`, at trusted u32 `indices` that broadcast to them.
     #[track_caller]
-    fn scattered(&self, indices: &Array, values: &Array, axis: usize, combine: Combine) -> Array {
+    pub(crate) fn scattered(&self, indices: &Array, values: &Array, axis: usize, combine: Combine) -> Array {
         if values.size() == 0 {
             return self.clone();
         }

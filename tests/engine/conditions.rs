@@ -73,6 +73,19 @@ fn a_kernel_that_uses_up_its_budget_goes_on_where_it_stopped() {
 }
 
 #[test]
+fn a_bound_that_is_never_reached_does_not_cut_the_lanes_into_small_dispatches() {
+    let gpu = unrestricted(lazuli::Options::default());
+    let halved = |most: usize| {
+        let lanes = gpu.arange(100_000).astype(DType::F32);
+        vmap(lanes, |x| bounded_while_loop(most, x, |x| x.greater(1), |x| (x * 0.5).floor().exp().log().minimum(50)))
+    };
+    let (generous, tight) = (halved(30_000), halved(20));
+    let plan = gpu.plan([&generous]).unwrap();
+    assert_eq!(plan.dispatches(), gpu.plan([&tight]).unwrap().dispatches(), "{plan}");
+    assert_eq!(values(&generous), values(&tight));
+}
+
+#[test]
 fn items_that_share_a_workgroup_stop_and_resume_together() {
     let (rows, spin) = (gpu().arange(3001 * 40).reshape([3001, 40]), |(x, n): (Array, Array)| {
         (x.roll(1, 1) + x.max(lazuli::KeepDims(1)) % 3, n + 1)

@@ -147,6 +147,55 @@ fn taking_putting_and_adding_with_repeated_indices() {
 }
 
 #[test]
+fn rows_with_indices_of_their_own_are_each_sorted_by_themselves() {
+    let mut rng = Rng(5);
+    // Few of the places are used, so that segments span whole blocks.
+    for (gpu, places, count) in [(gpu(), 7, 5), (gpu(), 900, 150), (portable(), 40, 1500), (gpu(), 6000, 2100)] {
+        for ([outer, inner], index_sides) in [([5, 1], [5, 1]), ([3, 4], [3, 1]), ([3, 4], [1, 4]), ([1, 6], [1, 6])] {
+            let indices =
+                Host::from_fn(&[index_sides[0], count, index_sides[1]], DType::I32, |_| rng.below(3) as f64 * 3.0);
+            let cotangent = Host::from_fn(&[outer, count, inner], DType::F32, |_| rng.below(9) as f64);
+            let (x, on_gpu) = (gpu.zeros([outer, places, inner], DType::F32), indices.upload(gpu));
+            let sums = lazuli::vjp(x, |x| x.take_along_axis(&on_gpu, 1)).1.call(cotangent.upload(gpu));
+            let plan = gpu.plan([&sums]).unwrap().to_string();
+            assert!(inner > 1 || count > 2048 || !plan.contains("merge"), "{plan}");
+
+            let mut want = vec![0.0; sums.size()];
+            for (i, term) in cotangent.data.iter().enumerate() {
+                let at = [i / inner / count, i / inner % count, i % inner];
+                want[(at[0] * places + indices.get(&at) as usize) * inner + at[2]] += term;
+            }
+            assert_exact(&plan, &values(&sums), &want);
+
+            let by_lane = |x: &lazuli::Array| {
+                x.broadcast_to([outer, count, inner]).swap_axes(1, 2).reshape([outer * inner, count])
+            };
+            let lanes = lazuli::vmap((by_lane(&on_gpu), by_lane(&cotangent.upload(gpu))), |(indices, terms)| {
+                changed(&gpu.zeros([places], DType::F32), |sums| sums.scatter_add(&indices, &terms, 0))
+            });
+            assert_exact("lanes", &values(&lanes.reshape([outer, inner, places]).swap_axes(1, 2)), &want);
+        }
+    }
+}
+
+#[test]
+fn many_values_for_few_places_are_summed_in_pieces_that_are_never_merged() {
+    let mut rng = Rng(6);
+    for (gpu, [outer, places, inner], count) in [(gpu(), [1, 130, 1], 50_001), (portable(), [2, 3, 5], 8192)] {
+        let indices = Vec::from_iter((0..count).map(|_| rng.below(places).min(rng.below(places)) as u32));
+        let terms = Host::from_fn(&[outer, count, inner], DType::F32, |_| rng.below(9) as f64);
+        let mut sums = gpu.ones([outer, places, inner], DType::F32);
+        sums.scatter_add(&gpu.array(&indices, [count]), &terms.upload(gpu), 1);
+        let (plan, mut want) = (gpu.plan([&sums]).unwrap().to_string(), vec![1.0; sums.size()]);
+        assert!(!plan.contains("merge"), "{plan}");
+        for (i, term) in terms.data.iter().enumerate() {
+            want[(i / inner / count * places + indices[i / inner % count] as usize) * inner + i % inner] += term;
+        }
+        assert_exact(&plan, &values(&sums), &want);
+    }
+}
+
+#[test]
 fn scatters_are_in_place_and_checked() {
     let gpu = fresh();
     let mut counts = gpu.zeros([10], DType::I32);

@@ -187,7 +187,10 @@ impl Selector<'_> {
             }
         } else if pays == [true; 2] {
             matmul.k = k.next_multiple_of(8);
-            inputs.iter_mut().for_each(|operand| *operand = self.out.pad_rows(*operand, k, matmul.k));
+            for operand in inputs {
+                let zero = self.out.constant(0, self.out.ty(*operand).dtype);
+                *operand = self.out.pad_rows(*operand, k, matmul.k, zero);
+            }
         }
     }
 

@@ -15,6 +15,7 @@ mod matvec;
 mod prefix;
 mod reduce;
 mod scatter;
+mod segments;
 mod shaped;
 mod sort;
 mod vecmat;

@@ -15,6 +15,7 @@ use super::bindings::{Access, Mode};
 use super::builder::Launch;
 use super::index::Index;
 use super::{Builder, Context, KernelGenerator};
+use crate::graph::Trips;
 use crate::ir::passes::{self, Budget, Cost, SavedState};
 use crate::ir::{Builtin, Expr, Memory};
 use crate::plan::{Param, Slot};
@@ -87,6 +88,12 @@ impl Survey {
             true => body.steps(),
             false => by_thread.min(by_all.max(1)) as usize,
         };
+        // Items are dispatched as few at a time as their worst case asks for. If those would leave the GPU mostly idle
+        // for the sake of a bound that they may never reach, it is better to stop them when they have really done much.
+        let threads_at_once = caps.max_work / instructions.saturating_mul(most_steps.max(1) as u64);
+        let busy_threads = (schedule.items * schedule.threads).min(context.target.profile.resident_threads() / 8);
+        let is_starved = threads_at_once < busy_threads as u64 && may_end_early(context.program, node);
+        let most_steps = if is_starved { 0 } else { most_steps };
         let arrays = [true, false].map(|is_read| {
             let mut slots =
                 Vec::from_iter(b.accesses.iter().filter(|it| (it.mode == Mode::Read) == is_read).map(|it| it.slot));
@@ -95,6 +102,12 @@ impl Survey {
         });
         Self { most_steps, arrays }
     }
+}
+
+/// Whether the loop `node`, or one inside it, is a `while`.
+fn may_end_early(program: &Program, node: Value) -> bool {
+    let mut loops = (program.bodies[&node].step..=node).filter_map(|value| program.bodies.get(&value));
+    loops.any(|body| body.trips.has_condition() && body.trips != Trips::IF)
 }
 
 fn schedule_of(program: &Program, node: Value) -> &LoopSchedule {

@@ -3,7 +3,7 @@
 use super::tape::{Pass, Slot};
 use crate::graph::{Combine, Indexed, Layout, Op, Rows, Scatter};
 use crate::ops::operand::fixed;
-use crate::{Array, DType, KeepDims};
+use crate::{Array, DType, INFER, KeepDims};
 use std::cmp::Reverse;
 
 impl Pass<'_> {
@@ -27,7 +27,7 @@ impl Pass<'_> {
     }
 
     pub(super) fn concat(&mut self, widths: &[usize], pieces: &[Slot], g: &Array) {
-        let (rows, mut start) = (g.reshape([crate::INFER, widths.iter().sum()]), 0);
+        let (rows, mut start) = (g.reshape([INFER, widths.iter().sum()]), 0);
         for (&piece, width) in pieces.iter().zip(widths) {
             self.add(piece, || rows.slice(1, start..start + width));
             start += width;
@@ -114,7 +114,8 @@ fn add_at(sum: &Array, place: &Indexed, index: &Array, values: &Array) -> Array 
         return updated(sum, &place, &index, &(gather(sum, &place, &index) + values));
     }
 
-    // Only the axes along which the index varies, and those between them, need sorting.
+    // Only the axes along which the index varies, and those between them, need sorting. Each of the leading rows has
+    // places of its own, so it is sorted by itself.
     let axes = values.shape().iter().zip(axes).map(|(&size, (stride, varies))| (size, stride as usize, varies));
     let axes = Vec::from_iter(axes.filter(|axis| axis.0 > 1));
     let (mut middle, mut span, mut inner) = (&axes[..], sum.size(), 1);
@@ -124,16 +125,20 @@ fn add_at(sum: &Array, place: &Indexed, index: &Array, values: &Array) -> Array 
     {
         (middle, inner) = (rest, size * stride);
     }
-    while let &[(size, stride, false), ref rest @ ..] = middle
+    let outer_and_middle = middle;
+    while let &[(size, stride, _), ref rest @ ..] = middle
         && size * stride == span
         && stride >= place.limit * place.stride
     {
         (middle, span) = (rest, stride);
     }
     let base = Layout::strided(&Vec::from_iter(middle.iter().map(|&(size, stride, _)| (size, stride / inner))));
-    let index = index.shaped(&Vec::from_iter(middle.iter().map(|&(size, _, varies)| if varies { size } else { 1 })));
-    let positions = sum.device().iota(span / inner).view(base) + index * fixed(place.stride / inner);
-    let outer = sum.size() / span;
-    let values = values.shaped(&[outer, positions.size(), inner]);
-    sum.shaped(&[outer, span / inner, inner]).add_trusted(&positions, &values, 1)
+    let own_sizes = outer_and_middle.iter().map(|&(size, _, varies)| if varies { size } else { 1 });
+    let (outer, count, index) = (sum.size() / span, base.len(), index.shaped(&Vec::from_iter(own_sizes)));
+    let mut positions = sum.device().iota(span / inner).view(base) + index * fixed(place.stride / inner);
+    if positions.size() > count {
+        positions = positions.broadcast_to(Vec::from_iter(outer_and_middle.iter().map(|axis| axis.0)));
+    }
+    let (positions, values) = (positions.reshape([INFER, count, 1]), values.shaped(&[outer, count, inner]));
+    sum.shaped(&[outer, span / inner, inner]).scattered(&positions, &values, 1, Combine::Add)
 }
