@@ -2,7 +2,7 @@
 
 use super::MAX_ELEMENTS;
 use super::builder::Builder;
-use crate::graph::{Callee, Custom, DType, Function, Loop, Node, Op, Prim, Trips, Type};
+use crate::graph::{Callee, Custom, DType, Function, Layout, Loop, Node, Op, Prim, Reduce, Reduction, Trips, Type};
 use crate::program::{Body, Placement, Program, Role, Value};
 use crate::{Error, Result};
 use rustc_hash::FxHashMap;
@@ -79,8 +79,28 @@ impl Inliner {
             Op::Elementwise(Prim::ZeroWhereZero) if is_one(inputs[1]) => inputs[0],
             // The weights of average pooling are such ones too.
             Op::Copy if is_one(inputs[0]) && ty.dtype.is_float() => inputs[0],
-            _ => self.out.push(op.clone(), inputs, ty),
+            _ => self.for_one_element(op, inputs, ty).unwrap_or_else(|| self.out.push(op.clone(), inputs, ty)),
         }
+    }
+
+    /// Computes an operation only once, if each of its inputs is one number repeated. The gradient of a sum has many
+    /// such operations, whose results a loop would otherwise load at every step.
+    fn for_one_element(&mut self, op: &Op, inputs: &[Value], ty: Type) -> Option<Value> {
+        let number = |&input: &Value| {
+            let base = self.out.program.base(input);
+            (self.out.ty(base).len == 1 && self.out.ty(input).len > 1).then_some(base)
+        };
+        let (numbers, one) = (inputs.iter().map(number).collect::<Option<Vec<_>>>()?, Type { len: 1, ..ty });
+        let result = match op {
+            Op::Elementwise(_) | Op::Cast => self.out.push(op.clone(), &numbers, one),
+            Op::Reduce(Reduce { kind: Reduction::Sum, rows }) => {
+                let count = self.out.size(rows.len);
+                let count = self.out.cast(count, ty.dtype);
+                self.out.elementwise(Prim::Multiply, &[numbers[0], count])
+            }
+            _ => return None,
+        };
+        Some(self.out.view(result, Layout::strided(&[(ty.len, 0)])))
     }
 
     /// Adds a user's shader, and right after it all of its outputs, which it binds whether or not they are used.

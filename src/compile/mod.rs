@@ -2,7 +2,7 @@
 //!
 //! | Stage | Does |
 //! |---|---|
-//! | [`inline`] | Flattens calls into one program, drops what nothing needs, and merges equal nodes |
+//! | [`inline`] | Flattens calls into one program, drops what nothing needs, merges equal nodes, and simplifies |
 //! | [`place`] | Decides whether each loop is one kernel or is replayed |
 //! | [`select`] | Chooses an algorithm for each operation that needs a kernel of its own |
 //! | [`checks`] | Finds the outputs that depend on each check of an index |

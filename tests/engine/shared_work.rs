@@ -109,3 +109,15 @@ fn a_norm_or_a_cross_entropy_shares_a_kernel_with_its_gradient() {
     };
     assert_eq!(costs(DType::F32, loss).1, 0);
 }
+
+#[test]
+fn work_on_one_repeated_number_is_done_once() {
+    let descent = |[a, ..]: [Array; 3]| {
+        let loss = |p: Array| ((&a - &p).square() * 0.5 + p).sum(..);
+        vec![lazuli::fori_loop(0..2, a.device().scalar(1f32), |_, p| &p - lazuli::grad(p.clone(), loss).sign())]
+    };
+    assert_eq!(costs(DType::F32, descent).1, 0);
+    let totals = [gpu().full([5000, 3], 0.5, DType::F16).sum(0), gpu().full([5000, 3], -3, DType::I32).abs().sum(0)];
+    assert!(!gpu().plan(&totals).unwrap().to_string().contains("reduce"));
+    assert_eq!(totals.each_ref().map(values), [[2500.0; 3], [15_000.0; 3]]);
+}

@@ -2,7 +2,7 @@
 
 use crate::common::host::Host;
 use crate::common::*;
-use lazuli::{DType, Error, Side, grad, vmap};
+use lazuli::{Array, DType, Error, Side, grad, vmap};
 
 /// NumPy's order: NaN last, and the zeros equal.
 fn order(a: &f64, b: &f64) -> std::cmp::Ordering {
@@ -167,9 +167,8 @@ fn rows_with_indices_of_their_own_are_each_sorted_by_themselves() {
             }
             assert_exact(&plan, &values(&sums), &want);
 
-            let by_lane = |x: &lazuli::Array| {
-                x.broadcast_to([outer, count, inner]).swap_axes(1, 2).reshape([outer * inner, count])
-            };
+            let by_lane =
+                |x: &Array| x.broadcast_to([outer, count, inner]).swap_axes(1, 2).reshape([outer * inner, count]);
             let lanes = lazuli::vmap((by_lane(&on_gpu), by_lane(&cotangent.upload(gpu))), |(indices, terms)| {
                 changed(&gpu.zeros([places], DType::F32), |sums| sums.scatter_add(&indices, &terms, 0))
             });
@@ -192,6 +191,20 @@ fn many_values_for_few_places_are_summed_in_pieces_that_are_never_merged() {
             want[(i / inner / count * places + indices[i / inner % count] as usize) * inner + i % inner] += term;
         }
         assert_exact(&plan, &values(&sums), &want);
+    }
+}
+
+#[test]
+fn a_replayed_loop_sorts_indices_from_outside_only_once() {
+    for places in [REPLAYED, 9 * REPLAYED] {
+        let [from, to] = [7, 11].map(|factor| gpu().arange(20_000) * factor % 3000 * 5);
+        let step = |x: Array| changed(&(&x * 0), |sums| sums.scatter_add(&to, &x.take(&from, 0), 0)) % 7;
+        let start = (gpu().arange(places) % 5).astype(DType::F32);
+        let looped = lazuli::fori_loop(0..3, start.clone(), |_, x| step(x));
+        let plan = gpu().plan([&looped]).unwrap().to_string();
+        let (before, body) = plan.split_once("for 0..3").unwrap();
+        assert!(before.contains("dispatch sort") && !body.contains("dispatch sort"), "{plan}");
+        assert_eq!(values(&looped), values(&step(step(step(start)))));
     }
 }
 

@@ -3,6 +3,9 @@
 //! Values are visited from last to first, so all uses of one are known when it is reached. It is then, in order of
 //! preference: computed where it is used; computed by its first user and stored for the rest; or the start of a
 //! new group. Of a node that has a kernel of its own, fusion knows only the contract.
+//!
+//! Groups are then joined: products of the same vectors ([`siblings`]), a norm with its matvec ([`prologue`]), and maps
+//! and reductions of the same elements ([`neighbours`]).
 
 mod neighbours;
 mod prologue;

@@ -31,7 +31,7 @@ impl Fuser<'_> {
         let kernels = FxHashSet::from_iter(uses.iter().map(|used| used.group)).len();
         let saves_traffic = kernels > 1 && self.saves_traffic(value, kernels as u64);
         // Work for a whole row is hoisted by the shader compiler, and conversions are cheaper than their results.
-        let is_light = matches!(op, Op::Cast | Op::Dequantize(_));
+        let is_light = matches!(op, Op::Cast | Op::Dequantize(_)) || ty.len == 1 && is_trivial(op);
         let reads: u64 = uses.iter().filter(|used| !matches!(used.path, Path::Row(_))).map(|used| used.reads).sum();
         // Up to half as much work again, as padding asks for, costs less than storing and loading the results.
         let is_cheap = is_light

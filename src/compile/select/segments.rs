@@ -3,6 +3,8 @@
 //! Each row of indices is sorted, so that the values for one place are a segment. The rows are then laid end to end,
 //! and one kernel sums all their segments. A long row of few places is cut into pieces that are treated as such rows,
 //! and their sums are added up. That saves merging the pieces.
+//!
+//! Indices that come from outside a loop, as those of a sparse matrix do, are sorted once before it.
 
 use super::Selector;
 use super::shaped::Shaped;
@@ -12,10 +14,11 @@ use crate::program::{Algorithm, Choice, Contract, Read, Runs, Value};
 
 /// Fewer pieces would save no more dispatches than it takes to add up their sums.
 const MIN_PIECES: usize = 4;
+/// Each piece is searched for each place, so it has at least this many values for each.
+const MIN_VALUES_PER_PLACE: usize = 8;
 
 /// The distinct rows of a scatter's indices, each in order.
-struct SortedIndices<'a> {
-    scatter: &'a Scatter,
+struct SortedIndices {
     /// The values, with the rows that have indices of their own laid end to end.
     rows: Rows,
     /// `[distinct rows, len]`. The last piece of a row that was cut is filled up with an index that is no place.
@@ -24,45 +27,55 @@ struct SortedIndices<'a> {
     order: Shaped,
 }
 
+/// All that the sums need to know of the indices.
+struct Ranges {
+    rows: Rows,
+    /// The position of each value in the sorted order.
+    order: Shaped,
+    /// The starts and ends of the ranges of each level. Each level but the last sums blocks of the one before it. The
+    /// last has the ranges that are wanted.
+    levels: Vec<[Shaped; 2]>,
+}
+
 impl Selector<'_> {
     /// The sum of the `values` for each place of the target.
     pub(super) fn sums_of_places(&mut self, scatter: &Scatter, values: Value, indices: Value) -> Value {
-        let (limit, piece) = (scatter.place.limit, self.piece_len(scatter));
-        let (indices, places) = (self.sorted_indices(scatter, indices, piece), self.iota(limit));
-        let places = self.broadcast(&places, &[indices.sorted.shape[0], limit]);
-        let bounds = [false, true].map(|inclusive| self.count_before(&indices.sorted, &places, inclusive));
-        let (sums, Rows { outer, inner, .. }) = (self.segment_sums(&indices, values, bounds).value, indices.rows);
-        let rows = Rows::new(outer, if piece.is_some() { indices.sorted.shape[0] } else { 1 }, limit * inner);
-        self.reduce(Reduce { kind: Reduction::Sum, rows }, sums)
-    }
-
-    /// The length of the pieces that one row of indices is cut into, if it is. All their sums together take no more
-    /// memory than the indices do.
-    fn piece_len(&self, scatter: &Scatter) -> Option<usize> {
-        let Rows { outer, len, inner } = Rows::along(&scatter.place.base.shape(), scatter.axis);
-        let piece = (outer * scatter.place.limit * inner).next_power_of_two().max(Runs::SORT_TILE);
-        (scatter.has_one_row_of_indices() && len >= MIN_PIECES * piece).then_some(piece)
+        let limit = scatter.place.limit;
+        let piece = piece_len(scatter).filter(|_| self.out.program.region(indices) == self.out.region);
+        let ranges = self.beside(indices, |selector| {
+            let (indices, places) = (selector.sorted_indices(scatter, indices, piece), selector.iota(limit));
+            let places = selector.broadcast(&places, &[indices.sorted.shape[0], limit]);
+            let bounds = [false, true].map(|inclusive| selector.count_before(&indices.sorted, &places, inclusive));
+            selector.ranges(&indices, bounds)
+        });
+        let (sums, Rows { outer, len, inner }) = (self.range_sums(scatter, values, &ranges), ranges.rows);
+        let rows = Rows::new(outer, piece.map_or(1, |piece| len.div_ceil(piece)), limit * inner);
+        self.reduce(Reduce { kind: Reduction::Sum, rows }, sums.value)
     }
 
     /// The sorted `indices`, and for each of them the sum of the `values` for its place.
     pub(super) fn sums_of_writers(&mut self, scatter: &Scatter, values: Value, indices: Value) -> [Shaped; 2] {
-        let indices @ SortedIndices { sorted, rows, .. } = &self.sorted_indices(scatter, indices, None);
-        let [starts, ends] = [false, true].map(|inclusive| self.count_before(sorted, sorted, inclusive));
-        let (own, one) = (self.iota(sorted.shape[1]), self.constant(1));
-        let last = self.apply(Subtract, &[&ends, &one]);
-        // Only the last writer of each place has a range that is not empty.
-        let is_last = self.apply(Equal, &[&own, &last]);
-        let starts = self.apply(Select, &[&starts, &ends, &is_last]);
-        let (sums, last) = (self.segment_sums(indices, values, [starts, ends]), self.end_to_end(indices, &last));
-        let places = self.broadcast(&sorted.reshaped(&[rows.len, 1]), &rows.shape());
-        [places, self.take_along(&sums, &last.reshaped(&[1, rows.len, 1]), 1)]
+        let (ranges, places, last) = self.beside(indices, |selector| {
+            let indices @ SortedIndices { sorted, rows, .. } = &selector.sorted_indices(scatter, indices, None);
+            let [starts, ends] = [false, true].map(|inclusive| selector.count_before(sorted, sorted, inclusive));
+            let (own, one) = (selector.iota(sorted.shape[1]), selector.constant(1));
+            let last = selector.apply(Subtract, &[&ends, &one]);
+            // Only the last writer of each place has a range that is not empty.
+            let is_last = selector.apply(Equal, &[&own, &last]);
+            let starts = selector.apply(Select, &[&starts, &ends, &is_last]);
+            let places = selector.broadcast(&sorted.reshaped(&[rows.len, 1]), &rows.shape());
+            let last = selector.end_to_end(indices, &last).reshaped(&[1, rows.len, 1]);
+            (selector.ranges(indices, [starts, ends]), places, last)
+        });
+        let sums = self.range_sums(scatter, values, &ranges);
+        [places, self.take_along(&sums, &last, 1)]
     }
 
     /// For `indices` that are the same in every row: the order that sorts them, where the segment of each place starts
     /// in that order and where the last ends, and the length of the longest.
     pub(super) fn segments(&mut self, scatter @ Scatter { place, .. }: &Scatter, indices: Value) -> [Value; 3] {
-        let (SortedIndices { sorted, order, .. }, places) =
-            (self.sorted_indices(scatter, indices, None), self.iota(place.limit + 1));
+        let SortedIndices { sorted, order, .. } = self.sorted_indices(scatter, indices, None);
+        let places = self.iota(place.limit + 1);
         let starts = self.count_before(&sorted, &places, false);
         let [firsts, ends] = [0, 1].map(|skip| self.slice(&starts, 0, skip..place.limit + skip));
         let lengths = self.apply(Subtract, &[&ends, &firsts]);
@@ -70,7 +83,15 @@ impl Selector<'_> {
         [order.value, starts.value, longest]
     }
 
-    fn sorted_indices<'a>(&mut self, scatter: &'a Scatter, indices: Value, piece: Option<usize>) -> SortedIndices<'a> {
+    /// Adds nodes where `value` is made, which may be outside the present loop.
+    fn beside<T>(&mut self, value: Value, add: impl FnOnce(&mut Self) -> T) -> T {
+        let own = std::mem::replace(&mut self.out.region, self.out.program.region(value));
+        let added = add(self);
+        self.out.region = own;
+        added
+    }
+
+    fn sorted_indices(&mut self, scatter: &Scatter, indices: Value, piece: Option<usize>) -> SortedIndices {
         let rows @ Rows { outer, len, inner } = Rows::along(&scatter.place.base.shape(), scatter.axis);
         let distinct = if scatter.has_one_row_of_indices() { 1 } else { outer };
         let indices = self.slice(&Shaped::new(indices, &rows.shape()), 0, 0..distinct);
@@ -80,7 +101,7 @@ impl Selector<'_> {
             indices = Shaped::new(self.out.pad_rows(indices.value, len, padded, no_place), &[padded / piece, piece]);
         }
         let [sorted, order] = self.sorted(&indices, 1);
-        SortedIndices { scatter, rows: Rows::new(outer / distinct, distinct * len, inner), sorted, order }
+        SortedIndices { rows: Rows::new(outer / distinct, distinct * len, inner), sorted, order }
     }
 
     /// The `positions` in each row of the `indices`, as positions among them all.
@@ -94,29 +115,12 @@ impl Selector<'_> {
         self.apply(Add, &[&starts, positions]).reshaped(&flat)
     }
 
-    /// The sums of the `values` between these `bounds` in each row of the sorted `indices`, laid end to end. No range
-    /// has values for two places.
-    fn segment_sums(&mut self, indices: &SortedIndices, values: Value, bounds: [Shaped; 2]) -> Shaped {
-        let (rows @ Rows { outer, len, inner }, ty) = (indices.rows, self.out.ty(values));
-        let range_sums = |selector: &mut Self, [starts, ends]: &[Shaped; 2], levels: &[Value]| {
-            let (shape, inputs) = ([outer, starts.shape[0], inner], [&[starts.value, ends.value], levels].concat());
-            let reads = [Read::Elements { times: outer * inner }; 2]
-                .into_iter()
-                .chain(levels.iter().map(|_| Read::Elements { times: 1 }));
-            let choice = Choice {
-                algorithm: Algorithm::RangeSums(rows),
-                contract: Contract { reads: reads.collect(), ..Contract::default() },
-            };
-            let ty = Type { len: shape.iter().product(), ..ty };
-            Shaped::new(selector.out.kernel(Op::Scatter(indices.scatter.clone()), choice, &inputs, ty), &shape)
-        };
+    /// The ranges between these `bounds` in each row of the `indices`. No range has values for two places.
+    fn ranges(&mut self, indices: &SortedIndices, bounds: [Shaped; 2]) -> Ranges {
+        let (rows @ Rows { len, .. }, mut levels, mut span) = (indices.rows, Vec::new(), Runs::BLOCK);
         // The indices that fill up a piece come last in it, so those of the values are the first `len` of them all.
         let [sorted, order] = [indices.sorted.clone(), self.end_to_end(indices, &indices.order)]
             .map(|x| self.slice(&x.reshaped(&[self.out.ty(x.value).len]), 0, 0..len));
-        // Two kernels read the sorted values. Each gets a node of its own, or they would be stored.
-        let gathered = self.take_along(&Shaped::new(values, &rows.shape()), &order.reshaped(&[1, len, 1]), 1).value;
-        let mut levels = vec![self.out.repeated(gathered)];
-        let (mut below, mut span) = (gathered, Runs::BLOCK);
         while span <= indices.sorted.shape[1] {
             let numbers = self.iota(len / span);
             let [block, values_spanned, last_offset] =
@@ -129,11 +133,44 @@ impl Selector<'_> {
                 (self.apply(Equal, &[&first_place, &last_place]), self.apply(Multiply, &[&numbers, &block]));
             let full = self.apply(Add, &[&start, &block]);
             let end = self.apply(Select, &[&full, &start, &is_read]);
-            below = range_sums(self, &[start, end], &[below]).value;
-            levels.push(below);
+            levels.push([start, end]);
             span *= Runs::BLOCK;
         }
-        let bounds = bounds.map(|bound| self.end_to_end(indices, &bound));
-        range_sums(self, &bounds, &levels)
+        levels.push(bounds.map(|bound| self.end_to_end(indices, &bound)));
+        Ranges { rows, order, levels }
     }
+
+    /// The sums of the `values` in the wanted `ranges`, as `[outer, ranges, inner]`.
+    fn range_sums(&mut self, scatter: &Scatter, values: Value, Ranges { rows, order, levels }: &Ranges) -> Shaped {
+        let (&Rows { outer, len, inner }, ty) = (rows, self.out.ty(values));
+        let kernel = |selector: &mut Self, [starts, ends]: &[Shaped; 2], terms: &[Value]| {
+            let (shape, inputs) = ([outer, starts.shape[0], inner], [&[starts.value, ends.value], terms].concat());
+            let reads = [Read::Elements { times: outer * inner }; 2]
+                .into_iter()
+                .chain(terms.iter().map(|_| Read::Elements { times: 1 }));
+            let choice = Choice {
+                algorithm: Algorithm::RangeSums(*rows),
+                contract: Contract { reads: reads.collect(), ..Contract::default() },
+            };
+            let ty = Type { len: shape.iter().product(), ..ty };
+            Shaped::new(selector.out.kernel(Op::Scatter(scatter.clone()), choice, &inputs, ty), &shape)
+        };
+        // Two kernels read the sorted values. Each gets a node of its own, or they would be stored.
+        let mut below = self.take_along(&Shaped::new(values, &rows.shape()), &order.reshaped(&[1, len, 1]), 1).value;
+        let (mut terms, (wanted, blocks)) = (vec![self.out.repeated(below)], levels.split_last().expect("it has one"));
+        for bounds in blocks {
+            below = kernel(self, bounds, &[below]).value;
+            terms.push(below);
+        }
+        kernel(self, wanted, &terms)
+    }
+}
+
+/// The length of the pieces that one row of indices is cut into, if it is. All their sums together take no more memory
+/// than the indices do.
+fn piece_len(scatter: &Scatter) -> Option<usize> {
+    let Rows { outer, len, inner } = Rows::along(&scatter.place.base.shape(), scatter.axis);
+    let least = scatter.place.limit * (outer * inner).max(MIN_VALUES_PER_PLACE);
+    let piece = least.next_power_of_two().max(Runs::SORT_TILE);
+    (scatter.has_one_row_of_indices() && len >= MIN_PIECES * piece).then_some(piece)
 }
