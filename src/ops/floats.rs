@@ -102,9 +102,15 @@ impl Array {
     #[track_caller]
     pub fn hypot(&self, other: impl Into<Operand>) -> Array {
         self.pair_in_f32("hypot", other.into(), |a, b| {
-            let scale = a.abs().maximum(b.abs()).stop_gradient();
-            let length = ((a / &scale).square() + (b / &scale).square()).sqrt() * &scale;
-            (a.isinf() | b.isinf()).select(fixed(f32::INFINITY), scale.equal(fixed(0)).select(fixed(0), length))
+            // A power of two brings the squares into range exactly, and needs no division.
+            let largest = a.abs().maximum(b.abs());
+            let [is_huge, is_tiny] = [largest.greater(fixed(2f32.powi(40))), largest.less(fixed(2f32.powi(-40)))];
+            let [gain, inverse] = [1, -1].map(|sign| {
+                let power = |exponent: i32| a.device().full([], fixed(2f32.powi(sign * exponent)), DType::F32);
+                is_huge.select(power(-80), is_tiny.select(power(100), power(0)))
+            });
+            let length = ((a * &gain).square() + (b * &gain).square()).sqrt() * inverse;
+            (a.isinf() | b.isinf()).select(fixed(f32::INFINITY), largest.equal(fixed(0)).select(fixed(0), length))
         })
     }
 

@@ -98,6 +98,8 @@ fn other_dtypes_and_empty_arrays_work() {
     let halves = gpu().array(&[300f32, f32::INFINITY], [2]).astype(DType::F16);
     assert_eq!(values(&halves.nan_to_num(0.0)), [300.0, 65_504.0]);
     assert_eq!(values(&halves.hypot(400)), [500.0, f64::INFINITY]);
+    let scales = gpu().array(&[-126, -60, -42, -41, 38, 39, 60, 125].map(|exponent| 2f32.powi(exponent)), [8]);
+    assert_relative("hypot", &values(&((&scales * 3).hypot(&scales * 4) / &scales)), &[5.0; 8], 3e-7);
     assert_eq!(values(&(halves.at(0, 0) * gpu().array(&[-1, 1], [2])).std(0, 0)), [300.0]);
     for result in [halves.gelu(), halves.log2(), halves.copysign(-1), halves.std(0, 0), halves.relu6()] {
         assert_eq!(result.dtype(), DType::F16);
