@@ -198,7 +198,7 @@ fn many_values_for_few_places_are_summed_in_pieces_that_are_never_merged() {
 fn a_replayed_loop_sorts_indices_from_outside_only_once() {
     for places in [REPLAYED, 9 * REPLAYED] {
         let [from, to] = [7, 11].map(|factor| gpu().arange(20_000) * factor % 3000 * 5);
-        let step = |x: Array| changed(&(&x * 0), |sums| sums.scatter_add(&to, &x.take(&from, 0), 0)) % 7;
+        let step = |x: Array| changed(&(&x * 2), |sums| sums.scatter_add(&to, &x.take(&from, 0), 0)) % 7;
         let start = (gpu().arange(places) % 5).astype(DType::F32);
         let looped = lazuli::fori_loop(0..3, start.clone(), |_, x| step(x));
         let plan = gpu().plan([&looped]).unwrap().to_string();
