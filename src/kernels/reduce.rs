@@ -212,16 +212,12 @@ impl KernelGenerator for Reduce<'_> {
             let (start, len) = (self.locate(b, &index), self.length(b, &index));
             let share = Share::new(b, runs, shape, start, len, member);
 
-            let (passing, of_elements, of_runs) = match is_per_element {
-                true => (&[][..], &group.outputs[..], &group.side_outputs),
-                false => (&group.side_outputs[..], &[][..], &group.outputs),
-            };
             let (memory, mut finished) = (Stage::reserve(&mut b.code, exchange, phases.iter().flatten()), 0);
             for (number, phase) in phases.iter().enumerate() {
                 let owns = Vec::from_iter(phase.iter().map(|stage| b.code.variable("own", stage.identity())));
                 share.each(b, |b, chunks| {
                     phase.iter().zip(&owns).for_each(|(stage, own)| self.add_terms(b, stage, own, chunks));
-                    self.store(b, if number + 1 == phases.len() { passing } else { &[] }, chunks);
+                    self.store(b, if number + 1 == phases.len() { &group.passing } else { &[] }, chunks);
                 });
                 for (stage, own) in phase.iter().zip(owns) {
                     let only_first = finished + 1 == group.stages().len() && !is_per_element;
@@ -230,9 +226,10 @@ impl KernelGenerator for Reduce<'_> {
                 }
             }
             b.code.return_if(wanted.differs_from(&run));
-            if !of_elements.is_empty() {
-                share.each(b, |b, chunks| self.store(b, of_elements, chunks));
+            if is_per_element {
+                share.each(b, |b, chunks| self.store(b, &group.outputs, chunks));
             }
+            let of_runs = if is_per_element { &group.row_outputs } else { &group.outputs };
             if !of_runs.is_empty() {
                 b.code.return_if(member.differs_from(0));
                 let row = joins_runs.then(|| self.join_runs(b, &phases[0][0], &run));

@@ -130,6 +130,11 @@ impl TuningProfile {
     pub fn resident_threads(&self) -> usize {
         2048 * self.round_cores()
     }
+
+    /// The fewest threads that hide most of each other's waiting: eight subgroups on each core.
+    pub fn busy_threads(&self) -> usize {
+        self.resident_threads() / 8
+    }
 }
 
 /// Replacements for the built-in tuning of products, to try on another GPU. They change speed and rounding.

@@ -151,6 +151,11 @@ impl Runs {
         self.rows.len.div_ceil(self.run)
     }
 
+    /// Whether each run is a whole row of consecutive elements.
+    pub fn are_whole_rows(self) -> bool {
+        self.rows.inner == 1 && self.per_row() == 1
+    }
+
     /// How many runs there are in all: they are numbered as `[outer, per_row, inner]`.
     pub fn count(self) -> usize {
         self.rows.outer * self.per_row() * self.rows.inner

@@ -11,9 +11,10 @@ pub struct Group {
     pub outputs: Vec<Value>,
     /// The elements that it makes of each output.
     pub len: usize,
-    /// What reductions store besides. If their outputs have an element for each run, these are as long as their input,
-    /// and are stored as that is read. If the outputs are as long as the input, these have an element for each run.
-    pub side_outputs: Vec<Value>,
+    /// The values that reductions store as they read them. They are as long as the input.
+    pub passing: Vec<Value>,
+    /// What reductions store for each row, if their outputs are as long as the input.
+    pub row_outputs: Vec<Value>,
     /// Other groups that are done by the same dispatch.
     pub siblings: Vec<Group>,
     /// The group that makes a matvec's vector, if the same dispatch does that first.
@@ -43,7 +44,7 @@ impl Group {
     /// All the values that its dispatch stores.
     pub fn results(&self) -> impl Iterator<Item = Value> {
         let all = self.with_siblings().chain(self.prologue.as_deref());
-        all.flat_map(|group| group.outputs.iter().chain(&group.side_outputs).copied())
+        all.flat_map(|group| group.outputs.iter().chain(&group.passing).chain(&group.row_outputs).copied())
     }
 
     /// The nodes that its kernel is built around, if it has any.

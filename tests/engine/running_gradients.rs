@@ -2,7 +2,7 @@
 
 use crate::common::*;
 use crate::scans::is_kernel;
-use lazuli::{Array, Device, Options, grad, scan, vjp};
+use lazuli::{Array, Device, Options, grad, jvp, scan, vjp};
 
 /// A running total along axis 1, and for one step on the CPU: its result, and its slopes along the total and the term.
 type Kind = (&'static str, fn(&Array) -> Array, fn(f64, f64) -> [f64; 3]);
@@ -87,4 +87,19 @@ fn zeros_infinities_and_unused_results() {
     assert_eq!(slope(&[0.0, 4.0, 1.0], |x| x.cummax(0).sqrt().sum(..)), [f64::INFINITY, 0.5, 0.0]);
     let masked = [f32::NEG_INFINITY, f32::NEG_INFINITY, 500.0, f32::NEG_INFINITY, f32::NAN];
     assert_eq!(slope(&masked, |x| x.logcumsumexp(0).slice(0, 2..4).sum(..)), [0.0, 0.0, 2.0, 0.0, 0.0]);
+
+    let x = gpu().array(&[1.0, 1.0, 3.0, f32::NAN], [4]);
+    let direction = gpu().array(&[1.0f32, 0.0, 0.0, 0.0], [4]);
+    let (_, curvature) = jvp(x, direction, |x| grad(x, |x| x.logcumsumexp(0).at(0, 1)));
+    assert_relative("second derivatives", &values(&curvature), &[0.25, -0.25, 0.0, 0.0], 1e-6);
+}
+
+#[test]
+fn totals_that_absorb_their_terms_or_leave_the_range_of_floats_on_the_way() {
+    for term in [-1e5, -1e7, -1e9, f32::NEG_INFINITY] {
+        let shares = grad(gpu().array(&[term; 1000], [1000]), |x| x.logcumsumexp(0).at(0, -1));
+        assert_relative(&format!("the shares of {term}"), &values(&shares.sum(..)), &[1.0], 1e-5);
+    }
+    let sorted = gpu().arange(200).less(100).select(4.0, 0.25);
+    assert_eq!(values(&grad(sorted.clone(), |x| x.prod(..))), values(&(1 / sorted)));
 }

@@ -121,3 +121,13 @@ fn work_on_one_repeated_number_is_done_once() {
     assert!(!gpu().plan(&totals).unwrap().to_string().contains("reduce"));
     assert_eq!(totals.each_ref().map(values), [[2500.0; 3], [15_000.0; 3]]);
 }
+
+#[test]
+fn a_kernel_waits_for_positions_that_too_many_views_have_had_stored() {
+    let results = |[a, ..]: [Array; 3]| {
+        let (total, positions) = (a.sum(1), a.device().arange(a.size()).reshape(SHAPE));
+        let shuffled = (0..20).fold(positions, |positions, _| positions.t().reshape(SHAPE));
+        vec![total, (a * shuffled).max(1)]
+    };
+    assert_eq!(costs(DType::F32, results).1, 1);
+}

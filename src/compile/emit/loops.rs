@@ -99,17 +99,18 @@ impl Emitter<'_> {
             let mut chunk = Vec::from_iter(
                 self.copies(packs, &body.carries, true).chain(lasts.iter().map(|&last| self.acquire(last))),
             );
-            let kernel =
-                LoopKernel { schedule, node, steps: segment.clone(), pace: Pace::Steps(most_steps), depth, packs };
+            let pace = Pace::Steps(most_steps.unwrap_or(0));
+            let kernel = LoopKernel { schedule, node, steps: segment.clone(), pace, depth, packs };
             match most_steps {
-                0 => self.resumed(kernel, &mut chunk)?,
-                _ => _ = self.dispatch(&kernel, &[], 0..schedule.items, &mut chunk)?,
+                None => self.resumed(kernel, &mut chunk)?,
+                Some(_) => _ = self.dispatch(&kernel, &[], 0..schedule.items, &mut chunk)?,
             }
             chunk.extend(self.copies(packs, lasts, false).chain(shares(lasts, &body.carries)));
             match most_steps {
-                0 => steps.extend(chunk),
-                _ => steps
-                    .push(Step::Loop { repeat: counting(body, 0..segment.len().div_ceil(most_steps)), body: chunk }),
+                None => steps.extend(chunk),
+                Some(most) => {
+                    steps.push(Step::Loop { repeat: counting(body, 0..segment.len().div_ceil(most)), body: chunk })
+                }
             }
         }
         steps.extend(self.copies(packs, stacks, false));

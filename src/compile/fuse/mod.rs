@@ -42,6 +42,7 @@ pub enum Item {
 /// A group that is still growing.
 pub struct FusionGroup {
     pub group: Group,
+    /// When it runs. At first that is the node which it started from.
     pub position: Value,
     /// What it would bind if it grew no further.
     pub reads: FxHashSet<Value>,
@@ -82,6 +83,7 @@ impl FusionGroup {
 struct Fuser<'a> {
     program: &'a mut Program,
     target: &'a Target,
+    /// Last first.
     groups: Vec<FusionGroup>,
     /// The items that are not groups, by their positions.
     others: BTreeMap<Value, Item>,
@@ -181,6 +183,12 @@ impl Fuser<'_> {
             if !stacked && !self.is_overwritten_before(value, &uses) {
                 return self.inline(value, &uses);
             }
+            // A view of what needs no buffer, such as positions, has not been counted among its users' reads.
+            for used in &uses {
+                if let Ok(user) = self.groups.binary_search_by(|growing| used.position.cmp(&growing.position)) {
+                    self.groups[user].reads.insert(value);
+                }
+            }
         } else if matches!(node.op, Op::Input | Op::Empty | Op::Part(_)) {
             self.program.stored[value] = true;
             if let Op::Part(_) = node.op {
@@ -247,7 +255,7 @@ impl Fuser<'_> {
         let bindings = growing.reads.len() - usize::from(growing.reads.contains(&value))
             + new.count()
             + growing.group.outputs.len()
-            + growing.group.side_outputs.len()
+            + growing.group.passing.len()
             + more
             + extra
             + 2;
@@ -271,7 +279,7 @@ impl Fuser<'_> {
         let in_time = self.needed_at[value].is_none_or(|needed| needed > position);
         if is_stored && in_time && self.is_passing(value, group, &own) && self.has_room(group, value, 1) {
             self.program.stored[value] = true;
-            self.groups[group].group.side_outputs.push(value);
+            self.groups[group].group.passing.push(value);
             self.inline(value, &[Use { reads: self.program.ty(value).len as u64, views: 0, ..*own[0] }]);
             return true;
         }
@@ -309,7 +317,7 @@ impl Fuser<'_> {
         let Some(contract) = self.program.contract(value) else { return in_step && node.op.pointwise_cost().is_some() };
         match (contract.after, core) {
             (After::Runs(runs), _) => {
-                let row = (runs.rows.inner == 1 && runs.per_row() == 1).then_some(Path::Row(runs.rows.len));
+                let row = runs.are_whole_rows().then_some(Path::Row(runs.rows.len));
                 let lines_up = own.iter().all(|used| used.path == Path::Same || Some(used.path) == row);
                 let is_next_stage = matches!(core, Core::Reductions { runs: known, stages } if *known == runs && stages.len() < MAX_STAGES);
                 lines_up && (matches!(core, Core::Map) || is_next_stage)
@@ -331,7 +339,8 @@ impl Fuser<'_> {
             core: Core::Map,
             outputs: self.parts.remove(&value).unwrap_or(vec![value]),
             len,
-            side_outputs: Vec::new(),
+            passing: Vec::new(),
+            row_outputs: Vec::new(),
             siblings: Vec::new(),
             prologue: None,
         };

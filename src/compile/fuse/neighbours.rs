@@ -25,6 +25,8 @@ impl FusionGroup {
 impl Fuser<'_> {
     /// The `groups`, which are in order, with those joined that gain by it. The later of two moves up to the earlier,
     /// and what it needs from in between goes before both.
+    ///
+    /// If `L` joins `E` and needs `b`, then `E a b c L` becomes `b EL a c`. Those four take the first four positions.
     pub(super) fn join_neighbours(&mut self, groups: Vec<FusionGroup>) -> Vec<FusionGroup> {
         let mut joined: Vec<FusionGroup> = Vec::new();
         for group in groups {
@@ -83,8 +85,8 @@ impl Fuser<'_> {
             }
             // A large map is faster by itself than in the threads of a column, or of a part of a row.
             (Core::Reductions { runs, .. }, Core::Map) => {
-                let has_whole_rows = runs.rows.inner == 1 && runs.per_row() == 1;
-                (later.group.len == runs.count() || later.group.len == elements && has_whole_rows) && is_dependent()
+                let len = later.group.len;
+                (len == runs.count() || len == elements && runs.are_whole_rows()) && is_dependent()
             }
             _ => false,
         }
@@ -97,10 +99,12 @@ impl Fuser<'_> {
         let arrays = FxHashSet::from_iter(both().flat_map(|it| it.needs(program).chain(it.group.results())));
         // A thread has a result of `earlier` only for its own element, or for that element's row.
         let is_at_hand = |result: Value| {
-            let runs = earlier.runs().filter(|runs| runs.rows.inner == 1 && runs.per_row() == 1);
+            let runs = earlier.runs().filter(|runs| runs.are_whole_rows());
             let row = runs.filter(|runs| runs.count() == program.ty(result).len).map(|runs| Path::Row(runs.rows.len));
             let mut uses = self.uses[result].iter().filter(|used| later.members.contains(&used.position));
-            uses.all(|used| (used.path == Path::Same || Some(used.path) == row) && !program.nodes[result].op.is_free())
+            // A view is stored only to end a stack of them, or to keep it from being overwritten.
+            let is_view = program.nodes[result].op.is_free();
+            uses.all(|used| !is_view && (used.path == Path::Same || Some(used.path) == row))
         };
         both().all(|it| it.targets(program).next().is_none())
             && arrays.iter().all(|&array| program.ty(array).bytes() <= caps.max_binding_bytes)
@@ -127,13 +131,13 @@ impl Fuser<'_> {
         });
 
         let group = &mut later.group;
-        (group.outputs, group.side_outputs) = results.into_iter().partition(|&it| program.ty(it).len == elements);
-        group.len = elements;
+        let (of_elements, of_runs) = results.into_iter().partition(|&it| program.ty(it).len == elements);
+        (group.len, group.outputs, group.row_outputs, group.passing) = (elements, of_elements, of_runs, Vec::new());
         let Some(runs) = runs else { return };
         group.core = Core::Reductions { runs, stages: [earlier.group.stages(), group.stages()].concat() };
         // Elements that need none of the last totals are stored as they are read, which saves a pass over the run.
         if !group.needs_last_phase(program, &group.outputs) {
-            std::mem::swap(&mut group.outputs, &mut group.side_outputs);
+            group.passing = std::mem::replace(&mut group.outputs, std::mem::take(&mut group.row_outputs));
             group.len = runs.count();
         }
     }

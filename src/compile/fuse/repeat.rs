@@ -57,6 +57,7 @@ impl Fuser<'_> {
     }
 
     /// The least bytes that it takes to give the inputs of `value` to so many `kernels`, beyond what one would read.
+    /// It is `u64::MAX` if they should not each compute it.
     fn traffic_of_inputs(&self, value: Value, kernels: u64, depth: usize) -> u64 {
         let node = &self.program.nodes[value];
         if depth == 0 || !is_trivial(&node.op) {

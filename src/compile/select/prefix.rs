@@ -46,7 +46,7 @@ impl Selector<'_> {
     fn runs_of_columns(&self, rows @ Rows { outer, len, inner }: Rows) -> Runs {
         // Cutting a column costs a further pass, so it is done only to occupy the GPU.
         let (threads, [least, most]) = (self.target.profile.resident_threads(), COLUMN_RUNS);
-        let fills_gpu = outer * inner >= threads / 8;
+        let fills_gpu = outer * inner >= self.target.profile.busy_threads();
         Runs {
             rows,
             run: if fills_gpu { most } else { (outer * len * inner / threads).next_power_of_two().clamp(least, most) },

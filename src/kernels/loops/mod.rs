@@ -62,8 +62,8 @@ pub struct Packed {
 
 /// What has to be known of a loop kernel before it can be dispatched.
 pub struct Survey {
-    /// The steps that a dispatch can take, even at their worst. It is 0 if the kernel must watch its budget.
-    pub most_steps: usize,
+    /// The steps that a dispatch can take, even at their worst. There are none if the kernel must watch its budget.
+    pub most_steps: Option<usize>,
     /// The arrays that it reads, and those that it writes.
     pub arrays: [Vec<Value>; 2],
 }
@@ -91,9 +91,9 @@ impl Survey {
         // Items are dispatched as few at a time as their worst case asks for. If those would leave the GPU mostly idle
         // for the sake of a bound that they may never reach, it is better to stop them when they have really done much.
         let threads_at_once = caps.max_work / instructions.saturating_mul(most_steps.max(1) as u64);
-        let busy_threads = (schedule.items * schedule.threads).min(context.target.profile.resident_threads() / 8);
+        let busy_threads = (schedule.items * schedule.threads).min(context.target.profile.busy_threads());
         let is_starved = threads_at_once < busy_threads as u64 && may_end_early(context.program, node);
-        let most_steps = if is_starved { 0 } else { most_steps };
+        let most_steps = (most_steps > 0 && !is_starved).then_some(most_steps);
         let arrays = [true, false].map(|is_read| {
             let mut slots =
                 Vec::from_iter(b.accesses.iter().filter(|it| (it.mode == Mode::Read) == is_read).map(|it| it.slot));

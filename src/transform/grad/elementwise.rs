@@ -94,12 +94,17 @@ fn cotangent(prim: Prim, number: usize, operands: &[Array], y: &Array, g: &Array
         // A tie goes to the second, so `relu` has the slope 0 at 0.
         (Prim::Maximum, _) => first_if(a.greater(b) | a.isnan()),
         (Prim::Minimum, _) => first_if(a.less(b) | a.isnan()),
-        (Prim::LogAddExp, _) => g * (a.equal(b) & !a.isfinite()).select(fixed(0), own - other).sigmoid(),
+        (Prim::LogAddExp, _) => g * log_odds(own, other).sigmoid(),
         (Prim::Select, _) => first_if(operands[2].clone()),
         // Where the first operand is a number, it is already 0 wherever the second is, and its slope is the true one.
         (Prim::ZeroWhereZero, _) => (b.equal(fixed(0)) & a.isnan()).select(fixed(0), g),
         _ => unreachable!("{prim:?} gives no active floats"),
     }
+}
+
+/// `own - other` for the logarithms of two terms of a sum. Equal infinities have equal shares of it.
+pub(super) fn log_odds(own: &Array, other: &Array) -> Array {
+    (own.equal(other) & !own.isfinite()).select(fixed(0), own - other)
 }
 
 /// `1 - x²`, accurate near -1 and 1.

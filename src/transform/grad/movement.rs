@@ -136,6 +136,7 @@ fn add_at(sum: &Array, place: &Indexed, index: &Array, values: &Array) -> Array 
     let own_sizes = outer_and_middle.iter().map(|&(size, _, varies)| if varies { size } else { 1 });
     let (outer, count, index) = (sum.size() / span, base.len(), index.shaped(&Vec::from_iter(own_sizes)));
     let mut positions = sum.device().iota(span / inner).view(base) + index * fixed(place.stride / inner);
+    // If the index varies along any of the leading axes, every row gets positions of its own.
     if positions.size() > count {
         positions = positions.broadcast_to(Vec::from_iter(outer_and_middle.iter().map(|axis| axis.0)));
     }

@@ -1,6 +1,6 @@
 //! The gradients of reductions and running totals.
 
-use super::elementwise::{times_slope, unless_zero, wide};
+use super::elementwise::{log_odds, times_slope, unless_zero};
 use super::tape::{Entry, Pass};
 use crate::graph::{DType, Factors, Prefix, Reduce, Reduction, Running};
 use crate::ops::cumulative::along_rows;
@@ -20,15 +20,9 @@ impl Pass<'_> {
                 self.add(input, || is_it.select(g.shaped(&reduced) / is_it.sum(KeepDims(1)), fixed(0)));
             }
             Reduction::LogSumExp => unreachable!("`logsumexp` is made of other reductions"),
-            // Dividing the product by each factor would fail at a zero, so the others are multiplied.
-            Reduction::Product => self.add(input, || {
-                let (x, g) = (wide(self.tape.value(input)).shaped(&whole), g.shaped(&reduced));
-                let [before, after] = [false, true].map(|reverse| {
-                    let prefix = Prefix { kind: Running::Totals(Reduction::Product), rows: *rows, reverse };
-                    along_rows(prefix, &[&previous(prefix, &x, 1.0)])
-                });
-                unless_zero(&g * before * after, &g)
-            }),
+            // Dividing the product by each factor would fail at a zero, and running products of sorted factors would
+            // overflow where the whole product does not.
+            Reduction::Product => self.through(&[input], g, |x| product_by_halves(x[0].shaped(&whole))),
         }
     }
 
@@ -44,8 +38,9 @@ impl Pass<'_> {
         match kind {
             Running::Totals(Reduction::Sum) => self.add(entry.inputs[0], || along_rows(backwards, &[&g])),
             Running::Totals(Reduction::LogSumExp) => self.add(entry.inputs[0], || {
-                let whole = carried_back(Factors::Logarithms, &log_share(&y, &next(&y)));
-                unless_zero(&whole * log_share(&x, &y).exp(), &whole)
+                // Both slopes of a step come from one difference, so they add up to 1 however the totals were rounded.
+                let whole = carried_back(Factors::Logarithms, &log_odds(&y, &next(&x)).log_sigmoid());
+                unless_zero(&whole * log_odds(&x, &previous(prefix, &y, f32::NEG_INFINITY)).sigmoid(), &whole)
             }),
             Running::Totals(reduction) => self.add(entry.inputs[0], || {
                 let (prim, start) = (reduction.prim(), f32::from_bits(reduction.identity(DType::F32)));
@@ -59,10 +54,10 @@ impl Pass<'_> {
                 let (whole, before) = (carried_back(form, &next(&factors)), previous(prefix, &y, 0.0));
                 self.add(entry.inputs[1], || {
                     let slope = match form {
-                        Factors::Plain => before,
-                        Factors::Logarithms => unless_zero(&before * factors.exp(), &before),
+                        Factors::Plain => before.clone(),
+                        Factors::Logarithms => &before * factors.exp(),
                     };
-                    unless_zero(&whole * slope, &whole)
+                    unless_zero(unless_zero(&whole * slope, &before), &whole)
                 });
                 self.add(entry.inputs[0], || whole);
             }
@@ -78,7 +73,10 @@ fn previous(Prefix { rows, reverse, .. }: Prefix, x: &Array, start: f32) -> Arra
     }
 }
 
-/// The logarithm of a part's share in a total, given the logarithms of both. An infinite part is all of its total.
-fn log_share(part: &Array, total: &Array) -> Array {
-    (part.equal(total) & !part.isfinite()).select(fixed(0), part - total)
+fn product_by_halves(mut x: Array) -> Array {
+    while x.dim(1) > 1 {
+        let half = x.dim(1).div_ceil(2);
+        x = x.slice(1, ..half) * x.slice(1, half..).pad(1, 0, 2 * half - x.dim(1), fixed(1));
+    }
+    x
 }
