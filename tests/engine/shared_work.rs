@@ -3,7 +3,7 @@
 
 use crate::common::*;
 use lazuli::nn::loss::cross_entropy;
-use lazuli::{Array, DType, Device, KeepDims, value_and_grad, vjp};
+use lazuli::{Array, DType, Device, KeepDims, Options, value_and_grad, vjp};
 
 const SHAPE: [usize; 2] = [601, 1002];
 
@@ -15,8 +15,10 @@ fn costs(dtype: DType, results: fn([Array; 3]) -> Vec<Array>) -> (u64, usize) {
         gpu.eval(&arrays).unwrap();
         results(arrays)
     };
-    let (fused, plain) = (on(gpu()), on(unfused()));
-    let plan = gpu().plan(&fused).unwrap();
+    // With WebGPU's eight bindings, some of these take more kernels.
+    let gpu = unrestricted(Options::default());
+    let (fused, plain) = (on(&gpu), on(unfused()));
+    let plan = gpu.plan(&fused).unwrap();
     for results in [&fused, &on(portable())] {
         results[0].device().eval(results).unwrap();
         for (got, want) in results.iter().zip(&plain) {
