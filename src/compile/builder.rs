@@ -60,14 +60,6 @@ impl Builder {
         self.append(Node { role, ..self.node(Op::Input, &[], ty) })
     }
 
-    /// Adds nodes to another region.
-    pub fn in_region<T>(&mut self, region: usize, add: impl FnOnce(&mut Self) -> T) -> T {
-        let own = std::mem::replace(&mut self.region, region);
-        let added = add(self);
-        self.region = own;
-        added
-    }
-
     pub fn view(&mut self, mut value: Value, mut layout: Layout) -> Value {
         while let Some((inner, base)) = self.program.view(value)
             && let Some(both) = layout.through(inner).or_else(|| layout.collapsed().through(inner))

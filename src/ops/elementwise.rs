@@ -28,6 +28,11 @@ pub(crate) fn apply(operation: &str, prim: Prim, device: &Device, operands: &[Op
     broadcasting(operation, Op::Elementwise(prim), &arrays, prim.result(dtype))
 }
 
+/// `term`, but zero wherever `factor` is. So a zero cotangent contributes zero, even against an infinite or NaN slope.
+pub(crate) fn unless_zero(term: &Array, factor: &Array) -> Array {
+    apply("grad", Prim::ZeroWhereZero, term.device(), &[term.into(), factor.into()])
+}
+
 macro_rules! unary {
     ($($(#[$doc:meta])* $visibility:vis $name:ident: $prim:ident,)*) => {
         impl Array {$(

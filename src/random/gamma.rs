@@ -4,8 +4,7 @@ use super::Key;
 use super::gamma_gradient::log_slope;
 use super::series::log1p_remainder;
 use super::streams::Streams;
-use crate::graph::Prim;
-use crate::ops::elementwise::apply;
+use crate::ops::elementwise::unless_zero;
 use crate::ops::operand::fixed;
 use crate::{Array, DType, KeepDims, Operand, custom_vjp};
 
@@ -70,7 +69,7 @@ impl Gamma {
 
 /// A product in which a cotangent of zero contributes zero, even for an invalid draw.
 fn times_cotangent(slope: &Array, cotangent: &Array) -> Array {
-    apply("grad", Prim::ZeroWhereZero, slope.device(), &[(slope * cotangent).into(), cotangent.into()])
+    unless_zero(&(slope * cotangent), cotangent)
 }
 
 impl Key {

@@ -9,7 +9,7 @@ use lazuli::lm::{ConvertOptions, convert};
 use serde_json::json;
 use std::collections::BTreeSet;
 use std::io::{Write, stdout};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -30,6 +30,16 @@ pub struct Arguments {
     max_shard_size: ByteSize,
 }
 
+/// The widths of the matrices of floats in `folder`.
+fn dense_widths(folder: &Path) -> lazuli::Result<Vec<usize>> {
+    let tensors = lazuli::checkpoint::open(folder)?.tensors;
+    let widths = tensors.iter().filter_map(|(name, tensor)| match tensor.shape() {
+        &[_, width] if name.ends_with(".weight") && tensor.float_dtype().is_some() => Some(width),
+        _ => None,
+    });
+    Ok(widths.collect())
+}
+
 pub fn run(arguments: &Arguments, json: bool) -> anyhow::Result<()> {
     let (format, dtype) = (arguments.quantization.format(), arguments.dtype.map(Into::into));
     let (path, bar) = (arguments.source.path()?, byte_bar("writing"));
@@ -41,13 +51,9 @@ pub fn run(arguments: &Arguments, json: bool) -> anyhow::Result<()> {
     convert(path, &arguments.out, ConvertOptions { format, dequantize: arguments.dequantize, dtype, save })?;
     bar.finish_and_clear();
     tell(format!("wrote {} of tensors to {}\n", ByteSize(bar.position()), arguments.out.display()));
-    let files = lazuli::checkpoint::open(&arguments.out)?;
-    let dense =
-        files.tensors.iter().filter(|(name, tensor)| name.ends_with(".weight") && tensor.float_dtype().is_some());
-    arguments
-        .quantization
-        .tell_of_dense(dense.filter_map(|(_, tensor)| <[_; 2]>::try_from(tensor.shape()).ok()).map(|shape| shape[1]));
+    arguments.quantization.tell_of_dense(|| dense_widths(&arguments.out))?;
     if json {
+        let files = lazuli::checkpoint::open(&arguments.out)?;
         let shards =
             BTreeSet::from_iter(files.tensors.values().filter_map(|tensor| tensor.file()?.file_name()?.to_str()));
         let (path, tensors) = (arguments.out.to_string_lossy(), files.tensors.len());

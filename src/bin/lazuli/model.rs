@@ -63,15 +63,19 @@ impl Quantization {
         Some(format)
     }
 
-    /// Says how many matrices could not be quantized, given the `widths` of those that are still dense.
-    pub fn tell_of_dense(&self, widths: impl IntoIterator<Item = usize>) {
-        let (count, size) =
-            (widths.into_iter().filter(|width| !width.is_multiple_of(self.group_size)).count(), self.group_size);
-        if self.bits.is_some() && count > 0 {
+    /// Says how many matrices `--bits` could not quantize. `widths` gives those of the ones that are still dense.
+    pub fn tell_of_dense(&self, widths: impl FnOnce() -> lazuli::Result<Vec<usize>>) -> lazuli::Result<()> {
+        if self.bits.is_none() {
+            return Ok(());
+        }
+        let size = self.group_size;
+        let count = widths()?.iter().filter(|width| !width.is_multiple_of(size)).count();
+        if count > 0 {
             tell(format!(
                 "{count} matrices are not quantized, because --group-size {size} does not divide their widths\n"
             ));
         }
+        Ok(())
     }
 }
 
@@ -102,12 +106,7 @@ impl Running {
 
     pub fn load(&self, device: &Device, path: &Path, cache_bytes: Option<u64>) -> lazuli::Result<Model> {
         let model = self.load_with(|options| Model::load(device, path, &LoadOptions { cache_bytes, ..*options }))?;
-        let mut widths = Vec::new();
-        model.network().visit("", &mut |_, parameter| match parameter {
-            Parameter::Weight(weight) if weight.format().is_none() => widths.extend(weight.shape().last()),
-            _ => {}
-        });
-        self.quantization.tell_of_dense(widths);
+        self.quantization.tell_of_dense(|| Ok(dense_widths(&model)))?;
         Ok(model)
     }
 
@@ -123,6 +122,15 @@ impl Running {
             ..LoadOptions::default()
         })
     }
+}
+
+fn dense_widths(model: &Model) -> Vec<usize> {
+    let mut widths = Vec::new();
+    model.network().visit("", &mut |_, parameter| match parameter {
+        Parameter::Weight(weight) if weight.format().is_none() => widths.extend(weight.shape().last()),
+        _ => {}
+    });
+    widths
 }
 
 fn check_settings(device: &Device, path: &Path) -> lazuli::Result<()> {

@@ -99,11 +99,10 @@ impl Emitter<'_> {
             let mut chunk = Vec::from_iter(
                 self.copies(packs, &body.carries, true).chain(lasts.iter().map(|&last| self.acquire(last))),
             );
-            let pace = Pace::Steps(most_steps.unwrap_or(0));
-            let kernel = LoopKernel { schedule, node, steps: segment.clone(), pace, depth, packs };
+            let kernel = |pace| LoopKernel { schedule, node, steps: segment.clone(), pace, depth, packs };
             match most_steps {
-                None => self.resumed(kernel, &mut chunk)?,
-                Some(_) => _ = self.dispatch(&kernel, &[], 0..schedule.items, &mut chunk)?,
+                None => self.resumed(schedule, kernel, &mut chunk)?,
+                Some(most) => _ = self.dispatch(&kernel(Pace::Steps(most)), &[], 0..schedule.items, &mut chunk)?,
             }
             chunk.extend(self.copies(packs, lasts, false).chain(shares(lasts, &body.carries)));
             match most_steps {
@@ -117,17 +116,22 @@ impl Emitter<'_> {
         Ok(())
     }
 
-    /// Dispatches `kernel` until all its items have finished, as many at a time as can keep their state.
-    fn resumed(&mut self, mut kernel: LoopKernel, steps: &mut Vec<Step>) -> Result<()> {
-        let (&LoopSchedule { items, threads, .. }, state) = (kernel.schedule, self.new_slot());
+    /// Dispatches the `kernel` that is made for a pace until all its items have finished, as many at a time as can
+    /// keep their state.
+    fn resumed<'a>(
+        &mut self,
+        &LoopSchedule { items, threads, .. }: &LoopSchedule,
+        kernel: impl Fn(Pace) -> LoopKernel<'a>,
+        steps: &mut Vec<Step>,
+    ) -> Result<()> {
+        let state = self.new_slot();
         let mut batch = items.min(MAX_RESUMED_THREADS / threads);
-        kernel.pace = Pace::Budget { state, items: 0..batch };
-        let bytes = kernels::build(self.context(), &kernel, &[], 0..batch).state_bytes;
+        let first = kernel(Pace::Budget { state, items: 0..batch });
+        let bytes = kernels::build(self.context(), &first, &[], 0..batch).state_bytes;
         batch = batch.div_ceil(bytes.div_ceil(MAX_STATE_BYTES) as usize);
         for items in (0..items).step_by(batch).map(|first| first..items.min(first + batch)) {
             let mut body = Vec::new();
-            kernel.pace = Pace::Budget { state, items: items.clone() };
-            let bytes = self.dispatch(&kernel, &[], items, &mut body)?;
+            let bytes = self.dispatch(&kernel(Pace::Budget { state, items: items.clone() }), &[], items, &mut body)?;
             steps
                 .extend([Step::Acquire { slot: state, bytes }, Step::Loop { repeat: Repeat::Unfinished(state), body }]);
         }

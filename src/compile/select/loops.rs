@@ -63,7 +63,7 @@ impl Selector<'_> {
             && self.out.program.runs_along_last_axis(node.inputs[operand])
             && rows.min(k) > 1
         {
-            node.inputs[operand] = self.out.in_region(kernel.outside, |out| {
+            node.inputs[operand] = self.in_region(kernel.outside, |Self { out, .. }| {
                 let by_terms = out.view(node.inputs[operand], Layout::strided(&[(k, 1), (rows, k)]));
                 let stored = out.contiguous(by_terms);
                 out.view(stored, Layout::strided(&[(rows, 1), (k, rows)]))
@@ -72,9 +72,8 @@ impl Selector<'_> {
         if let Op::Scatter(scatter) = &node.op
             && kernel.sorted.contains(&old)
         {
-            self.out.region = kernel.outside;
-            node.inputs.extend(self.segments(scatter, node.inputs[2]));
-            self.out.region = node.region;
+            let segments = self.in_region(kernel.outside, |selector| selector.segments(scatter, node.inputs[2]));
+            node.inputs.extend(segments);
         }
         self.out.append(node)
     }
@@ -87,7 +86,9 @@ impl Selector<'_> {
         }
         if matches!(body.placement, Placement::Replay { .. }) {
             self.carry_stacks(&mut body);
-            self.out.in_region(body.region, |out| body.next.iter_mut().for_each(|next| *next = out.in_memory(*next)));
+            self.in_region(body.region, |Self { out, .. }| {
+                body.next.iter_mut().for_each(|next| *next = out.in_memory(*next))
+            });
         }
         node.inputs = body.inits[..].into();
         let value = self.out.append(node);
@@ -110,7 +111,7 @@ impl Selector<'_> {
             let (Type { dtype, len }, steps) = (self.out.ty(row), body.steps());
             let ty = Type::new(dtype, len * steps);
             body.inits.push(self.out.unique(Op::Empty, &[], ty));
-            self.out.in_region(body.region, |out| {
+            self.in_region(body.region, |Self { out, .. }| {
                 let (stack, step) = (out.input(ty, Role::Carry), out.view(body.step, Layout::strided(&[(len, 0)])));
                 let place = Indexed::shifted(Layout::contiguous(&[len]), len, steps);
                 body.next.push(out.unique(Op::Update(place), &[stack, row, step], ty));

@@ -85,6 +85,14 @@ pub fn schedules(program: &Program, target: &Target, groups: &[Group]) -> Vec<Sc
 }
 
 impl Selector<'_> {
+    /// Adds nodes to another region, such as the one around the present loop.
+    fn in_region<T>(&mut self, region: usize, add: impl FnOnce(&mut Self) -> T) -> T {
+        let own = std::mem::replace(&mut self.out.region, region);
+        let added = add(self);
+        self.out.region = own;
+        added
+    }
+
     fn operation(&mut self, mut node: Node) -> Value {
         let (inputs, ty) = (&node.inputs[..], node.ty);
         match &node.op {

@@ -43,7 +43,7 @@ impl Selector<'_> {
         let limit = scatter.place.limit;
         // Merges before a loop are done only once, but the pieces' sums would be added up at every step.
         let piece = piece_len(scatter).filter(|_| self.out.program.region(indices) == self.out.region);
-        let ranges = self.in_region_of(indices, |selector| {
+        let ranges = self.in_region(self.out.program.region(indices), |selector| {
             let (indices, places) = (selector.sorted_indices(scatter, indices, piece), selector.iota(limit));
             let places = selector.broadcast(&places, &[indices.sorted.shape[0], limit]);
             let bounds = [false, true].map(|inclusive| selector.count_before(&indices.sorted, &places, inclusive));
@@ -56,7 +56,7 @@ impl Selector<'_> {
 
     /// The sorted `indices`, and for each of them the sum of the `values` for its place.
     pub(super) fn sums_of_writers(&mut self, scatter: &Scatter, values: Value, indices: Value) -> [Shaped; 2] {
-        let (ranges, places, last) = self.in_region_of(indices, |selector| {
+        let (ranges, places, last) = self.in_region(self.out.program.region(indices), |selector| {
             let indices @ SortedIndices { sorted, rows, .. } = &selector.sorted_indices(scatter, indices, None);
             let [starts, ends] = [false, true].map(|inclusive| selector.count_before(sorted, sorted, inclusive));
             let (own, one) = (selector.iota(sorted.shape[1]), selector.constant(1));
@@ -82,14 +82,6 @@ impl Selector<'_> {
         let lengths = self.apply(Subtract, &[&ends, &firsts]);
         let longest = self.reduce(Reduce { kind: Reduction::Max, rows: Rows::new(1, place.limit, 1) }, lengths.value);
         [order.value, starts.value, longest]
-    }
-
-    /// Adds nodes where `value` is made, which may be outside the present loop.
-    fn in_region_of<T>(&mut self, value: Value, add: impl FnOnce(&mut Self) -> T) -> T {
-        let own = std::mem::replace(&mut self.out.region, self.out.program.region(value));
-        let added = add(self);
-        self.out.region = own;
-        added
     }
 
     fn sorted_indices(&mut self, scatter: &Scatter, indices: Value, piece: Option<usize>) -> SortedIndices {

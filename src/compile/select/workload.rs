@@ -23,7 +23,7 @@ pub struct Workload<'a> {
 impl<'a> Workload<'a> {
     /// That of a `group` which works on `len` elements.
     pub fn of(program: &'a Program, caps: &Caps, group: &Group, len: usize) -> Self {
-        let results = [&group.outputs[..], &group.passing, &group.row_outputs].concat();
+        let results = Vec::from_iter(group.results());
         let updates = results.iter().any(|&result| matches!(program.nodes[result].op, Op::Update(_)));
         let mut found =
             Self { cost: 0, long_inputs: 0, narrowest: 4, views: Vec::new(), needs_windows: false, updates };

@@ -1,9 +1,9 @@
 //! The three operations of a [`Convolution`], as products of views. None stores its patches.
 
 use super::windows::{Placement, Transposed, fold_taps, padded, patches};
-use crate::graph::{Composite, Convolution, Factor, Op, Prim, Reduction, Window};
+use crate::graph::{Composite, Convolution, Factor, Op, Reduction, Window};
 use crate::ops::composite::composite;
-use crate::ops::elementwise::apply;
+use crate::ops::elementwise::unless_zero;
 use crate::ops::operand::{common_dtype, fixed};
 use crate::{Array, DType, INFER, concatenate};
 
@@ -64,11 +64,10 @@ impl Method {
     /// The elementwise product. A second operand that is the constant 1, as in average pooling, costs nothing.
     fn terms(self, operands: [Array; 2]) -> Array {
         let [a, b] = &operands;
-        let guarded = |x: &Array, by: &Array| apply("conv", Prim::ZeroWhereZero, x.device(), &[x.into(), by.into()]);
         match self.cotangent {
             None => b * a,
-            Some(0) => guarded(&(b * a), a),
-            Some(_) => guarded(&(b * a), b),
+            Some(0) => unless_zero(&(b * a), a),
+            Some(_) => unless_zero(&(b * a), b),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use super::tape::{Entry, Pass};
 use crate::graph::Prim;
-use crate::ops::elementwise::apply;
+use crate::ops::elementwise::unless_zero;
 use crate::ops::operand::fixed;
 use crate::{Array, DType};
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, PI};
@@ -30,12 +30,7 @@ impl Pass<'_> {
 pub(super) fn times_slope(prim: Prim, number: usize, operands: &[Array], y: &Array, g: &Array) -> Array {
     let term = cotangent(prim, number, operands, y, g);
     let has_slope = !(prim.only_selects() && prim != Prim::Abs || matches!(prim, Prim::Add | Prim::Subtract));
-    if has_slope { unless_zero(term, g) } else { term }
-}
-
-/// The `term` that comes of the cotangent `g`. A zero contributes zero, even where the slope is infinite or NaN.
-pub(super) fn unless_zero(term: Array, g: &Array) -> Array {
-    apply("grad", Prim::ZeroWhereZero, g.device(), &[term.into(), g.into()])
+    if has_slope { unless_zero(&term, g) } else { term }
 }
 
 /// `x` in f32, if it is a float.

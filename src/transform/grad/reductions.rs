@@ -1,9 +1,10 @@
 //! The gradients of reductions and running totals.
 
-use super::elementwise::{log_odds, times_slope, unless_zero};
+use super::elementwise::{log_odds, times_slope};
 use super::tape::{Entry, Pass};
 use crate::graph::{DType, Factors, Prefix, Reduce, Reduction, Running};
 use crate::ops::cumulative::along_rows;
+use crate::ops::elementwise::unless_zero;
 use crate::ops::operand::fixed;
 use crate::{Array, KeepDims};
 
@@ -40,7 +41,7 @@ impl Pass<'_> {
             Running::Totals(Reduction::LogSumExp) => self.add(entry.inputs[0], || {
                 // Both slopes of a step come from one difference, so they add up to 1 however the totals were rounded.
                 let whole = carried_back(Factors::Logarithms, &log_odds(&y, &next(&x)).log_sigmoid());
-                unless_zero(&whole * log_odds(&x, &previous(prefix, &y, f32::NEG_INFINITY)).sigmoid(), &whole)
+                unless_zero(&(&whole * log_odds(&x, &previous(prefix, &y, f32::NEG_INFINITY)).sigmoid()), &whole)
             }),
             Running::Totals(reduction) => self.add(entry.inputs[0], || {
                 let (prim, start) = (reduction.prim(), f32::from_bits(reduction.identity(DType::F32)));
@@ -57,7 +58,7 @@ impl Pass<'_> {
                         Factors::Plain => before.clone(),
                         Factors::Logarithms => &before * factors.exp(),
                     };
-                    unless_zero(unless_zero(&whole * slope, &before), &whole)
+                    unless_zero(&unless_zero(&(&whole * slope), &before), &whole)
                 });
                 self.add(entry.inputs[0], || whole);
             }
