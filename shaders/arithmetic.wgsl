@@ -20,6 +20,9 @@ fn hidden_zero() -> u32 { return params.w0.x; }
 // `x`, rounded to f32, as a value about which the compiler knows nothing.
 fn opaque(x: f32) -> f32 { return from_bits(bitcast<u32>(x) | hidden_zero()); }
 fn hidden_bits(bits: u32) -> u32 { return bits + hidden_zero(); }
+// True for the `number` of any workgroup, which the driver cannot know. It moves a plain load down to where its value
+// is used, even past a barrier, but leaves those under this condition before the next barrier or subgroup operation.
+fn keeps_loads_here(number: u32) -> bool { return number != 0x7ffffff0u; }
 fn constant(bits: u32) -> f32 { return from_bits(hidden_bits(bits)); }
 fn magnitude(x: f32) -> u32 { return bitcast<u32>(x) & hidden_bits(~SIGN_BIT); }
 // `-x`, which the compiler cannot cancel against `x`.

@@ -40,11 +40,6 @@ var<workgroup> peaks: array<atomic<u32>, 4>;
     }
 }
 
-// lavapipe takes a subgroup's barrier for one of the workgroup. Its lanes are those of one vector, and need none.
-fn wait_for_subgroup() {
-    @if(!IS_SOFTWARE) subgroupBarrier();
-}
-
 // The first row of a lane's subgroup in the tile, its own row, and its number among the lanes of that.
 struct Place { first_row: u32, row: u32, sharer: u32 }
 

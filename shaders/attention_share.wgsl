@@ -14,17 +14,19 @@ struct Share {
     end: u32,
 }
 
-// The keys of a split are a multiple of `tile`.
+// The splits are a power of two, and the keys of each are a multiple of `tile`.
 fn share_of(group: u32, tile: u32) -> Share {
-    let split = (size::first + group) % size::splits;
-    let row_tile = (size::first + group) / size::splits;
+    let split_bits = select(0u, firstTrailingBit(size::splits), IS_SPLIT);
+    let row_tile = (size::first + group) >> split_bits;
+    let split = size::first + group - (row_tile << split_bits);
     let number = row_tile / size::tiles;
     let first_row = number * size::shared_rows + row_tile % size::tiles * ROWS;
     let last_row = (number + 1u) * size::shared_rows - 1u;
     let head = key_head(number);
     let first = first_visible(head, 0u);
-    let len = (head.valid - first + tile * size::splits - 1u) / (tile * size::splits) * tile;
-    return Share(split, first_row, last_row, head, first + split * len, min(first + (split + 1u) * len, head.valid));
+    let len = ((head.valid - first + (tile << split_bits) - 1u) >> split_bits) / tile * tile;
+    let start = first + select(0u, split * len, IS_SPLIT);
+    return Share(split, first_row, last_row, head, start, min(start + len, head.valid));
 }
 
 fn row_of(share: Share, r: u32) -> u32 { return min(share.first_row + r, share.last_row); }

@@ -16,13 +16,13 @@ var<workgroup> totals: array<f32, ROWS * SUBGROUPS>;
 
 struct InFlight { of_keys: array<keys::Chunk, 4>, of_values: array<values::Chunk, 4> }
 
-fn fetch_four(share: Share, first_key: u32, member: u32) -> InFlight {
+// Keys past `last` repeat it.
+fn fetch_four(share: Share, first_key: u32, last: u32, member: u32) -> InFlight {
     var chunks: InFlight;
     @unroll for (var u = 0u; u < 4u; u++) {
-        chunks.of_keys[u] = keys::fetch(key_row(share, first_key + u * SETS), min(member, KEY_CHUNKS - 1u));
-    }
-    @unroll for (var u = 0u; u < 4u; u++) {
-        chunks.of_values[u] = values::fetch(key_row(share, first_key + u * SETS), min(member, VALUE_CHUNKS - 1u));
+        let row = stored_key(share.head, min(first_key + u * SETS, last));
+        chunks.of_keys[u] = keys::fetch(row, min(member, KEY_CHUNKS - 1u));
+        chunks.of_values[u] = values::fetch(row, min(member, VALUE_CHUNKS - 1u));
     }
     return chunks;
 }
@@ -88,7 +88,9 @@ fn main(
     let own_set = thread / KEY_THREADS;
     let member = thread % KEY_THREADS;
     let share = share_of(group.x, 1u);
-    var next = fetch_four(share, share.start + own_set, member);
+    // The first loads may pass the valid keys, so that they need not wait to learn how many those are.
+    var next: InFlight;
+    if keeps_loads_here(group.x) { next = fetch_four(share, share.start + own_set, size::keys - 1u, member); }
     let queries = load_queries(share, thread);
     var visible: array<vec2u, ROWS>;
     var softmaxes: array<Softmax, ROWS>;
@@ -109,7 +111,8 @@ fn main(
                 scores[r][u] = select(0.0, score, KEY_CHUNKS == KEY_THREADS || member < KEY_CHUNKS);
             }
         }
-        if start + 4u * SETS < share.end { next = fetch_four(share, start + 4u * SETS + own_set, member); }
+        let later = start + 4u * SETS;
+        if later < share.end { next = fetch_four(share, later + own_set, share.end - 1u, member); }
         @unroll for (var gap = 1u; gap < KEY_THREADS; gap *= 2u) {
             @unroll for (var r = 0u; r < ROWS; r++) {
                 scores[r] += subgroupShuffleXor(scores[r], gap);

@@ -19,3 +19,8 @@ const QUAD_ELEMENTS = select(1u, 4u, FRAGMENT == 8u);
     alias Halves = f16;
     alias Floats = f32;
 }
+
+// lavapipe takes a subgroup's barrier for one of the workgroup. Its lanes are those of one vector, and need none.
+fn wait_for_subgroup() {
+    @if(FRAGMENT > 0u && !IS_SOFTWARE) subgroupBarrier();
+}

@@ -99,13 +99,20 @@ fn quads_of(chunk: operand::Chunk, values: operand::Values, inside: bool) -> Qua
             quads[q] = select(vec4f(), values[q], inside);
         }
     }
-    // The left values take the order in which `gemm_codes.wgsl` gives the right ones.
-    @if(CODE_BITS == 4u) {
-        let low = quads[0];
-        let high = quads[1];
-        return array(vec4(low.x, high.x, low.y, high.y), vec4(low.z, high.z, low.w, high.w));
-    } @else @if(CODE_BITS == 8u) return array(quads[0].xzyw, quads[1].xzyw);
+    @if(CODE_BITS > 0u) return in_code_order(quads);
     @else return quads;
+}
+
+@else
+fn quads_of_codes(chunk: operand::Chunk, gain: f32, inside: bool) -> Quads {
+    let by = decoder(chunk, gain, inside);
+    var quads: Quads;
+    @unroll for (var i = 0u; i < operand::QUADS / 2u; i++) {
+        let eight = decode_eight(chunk, by, i);
+        quads[2u * i] = eight[0];
+        quads[2u * i + 1u] = eight[1];
+    }
+    return quads;
 }
 
 fn stage(slots: ptr<function, Slots>, chunks: Step, step: u32, skips_dead_terms: bool) {
@@ -123,7 +130,7 @@ fn stage(slots: ptr<function, Slots>, chunks: Step, step: u32, skips_dead_terms:
             (*slots)[s].peak = max(slot.peak, operand::peak_of(chunks[s]));
             @else @if(IS_WATCHED) (*slots)[s].peak = max(slot.peak, scaling::largest_magnitude(values));
             @if(IS_LEFT || CODE_BITS == 0u) put(slot, quads_of(chunks[s], values, inside));
-            @else put(slot, decode_halves(chunks[s], slot.gain, inside));
+            @else put(slot, quads_of_codes(chunks[s], slot.gain, inside));
         }
     }
 }

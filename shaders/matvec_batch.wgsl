@@ -1,9 +1,9 @@
-// store(row, column, dot(vectors[row], w[column])) in integers, for a few rows and quantized weights, or a pair of
-// them.
+// store(row, column, dot(vectors[row], w[column])) in integers, for experts that each have a few rows and quantized
+// weights, or a pair of them.
 //
 // Matrix units would need every weight unpacked into workgroup memory, which takes longer than these few products.
-// A workgroup takes a band of 8 rows, of which the last may be NONE, and a strip of columns. A routed product lists
-// each band's rows and its expert in a table. The workgroup makes its rows ready in workgroup memory, a slab at a time.
+// A workgroup takes a band of 8 rows, of which the last may be NONE, and a strip of columns. A table lists each band's
+// rows and its expert. The workgroup makes its rows ready in workgroup memory, a slab at a time.
 // A set of MEMBERS threads has COLUMNS columns of each matrix. At each step a thread unpacks one chunk of each column,
 // and uses it for all the rows.
 //
@@ -29,14 +29,9 @@ var<workgroup> slots_with_outliers: atomic<u32>;
 struct Band { count: u32, base: u32, row: u32, source: u32 }
 
 fn band_at(band: u32, slot: u32) -> Band {
-    @if(GROUPED) {
-        // The first bands of all tiles come first. The others are short or empty, and so fill the gaps at the end.
-        let base = fused::table(band % size::tiles, 0u) * size::columns;
-        let listed = fused::table(band % size::tiles, 1u + band / size::tiles * 8u + slot);
-    } @else {
-        let base = 0u;
-        let listed = select(NONE, band * 8u + slot, band * 8u + slot < size::rows);
-    }
+    // The first bands of all tiles come first. The others are short or empty, and so fill the gaps at the end.
+    let base = fused::table(band % size::tiles, 0u) * size::columns;
+    let listed = fused::table(band % size::tiles, 1u + band / size::tiles * 8u + slot);
     let count = countOneBits(lanes::ballot(listed != NONE).x & 0xffu);
     if count == 0u { return Band(); }
     // The rows after the first go into blocks of 1, 2 and 4 slots, each full or unused, so that few branches part them.
@@ -106,7 +101,8 @@ fn redo_in_floats(sums: ptr<function, Sums>, share: Share, slot: u32, source: u3
         var sum = 0.0;
         for (var step = 0u; step < size::steps; step++) {
             let c = step * MEMBERS + share.member;
-            let term = dots[line % MATRICES]::in_floats(weight_row(share, line), min(c, size::chunks - 1u), source);
+            let chunk = w[line % MATRICES]::fetch(weight_row(share, line), min(c, size::chunks - 1u));
+            let term = dots[line % MATRICES]::in_floats(chunk, min(c, size::chunks - 1u), source);
             sum += select(0.0, term, c < size::chunks);
         }
         @unroll for (var i = 0u; i < 8u; i++) {

@@ -5,18 +5,20 @@
 // through its share of whole rows, ROWS at a time, with UNROLL chunks of each in flight in a lane.
 //
 // A subgroup here is a cluster of `lanes.wgsl`. The host guarantees that a share is at most LANES or 32, and that a row
-// is a whole number of chunks. Segments, pairs, masks and routing are as in `matvec.wgsl`.
+// is a whole number of chunks. Segments, pairs, masks and routing are as in `matvec.wgsl`. Siblings are as in
+// `siblings.wgsl`.
 
 const SUBGROUPS = THREADS / LANES;
+const HAS_NORM = NORM_SUMS > 0u;
 // The chunks of a row that one lane takes, and the trips of the main loop that it takes them in.
 const STEPS = (CHUNKS + LANES - 1u) / LANES;
 const TRIPS = (STEPS + UNROLL - 1u) / UNROLL;
 // A line is one row of one matrix.
 const LINES = ROWS * MATRICES;
-alias Results = array<f32, MATRICES>;
 alias InFlight = array<array<w::Chunk, UNROLL>, LINES>;
 
 struct Share {
+    sibling: Sibling,
     subgroup: u32,
     first_row: u32,
     // Where the rows of its matrix start.
@@ -33,8 +35,8 @@ struct Share {
     fn row_at(share: Share, place: u32) -> u32 { return order[place * SUBGROUPS + share.subgroup]; }
 
     // Deals the kept rows out evenly, since a workgroup takes as long as its busiest subgroup. Gives this one's count.
-    fn deal_rows(vector: u32, first_row: u32, subgroup: u32, lane: u32) -> u32 {
-        let is_kept = fused::keeps(vector, min(first_row + min(lane, size::share - 1u), size::rows - 1u));
+    fn deal_rows(vector: u32, rows: u32, first_row: u32, subgroup: u32, lane: u32) -> u32 {
+        let is_kept = siblings::keeps(vector, min(first_row + min(lane, size::share - 1u), rows - 1u));
         let kept_bits = lanes::ballot(is_kept).x & (0xffffffffu >> (32u - size::share));
         if lane == 0u { kept_counts[subgroup] = countOneBits(kept_bits); }
         workgroupBarrier();
@@ -51,32 +53,57 @@ struct Share {
     }
 } @else {
     fn row_at(share: Share, place: u32) -> u32 { return share.first_row + place; }
-    fn deal_rows(vector: u32, first_row: u32, subgroup: u32, lane: u32) -> u32 { return size::share; }
+    fn deal_rows(vector: u32, rows: u32, first_row: u32, subgroup: u32, lane: u32) -> u32 { return size::share; }
 }
 
-fn weight_row(share: Share, place: u32) -> u32 { return share.base + min(row_at(share, place), size::rows - 1u); }
+fn weight_row(share: Share, place: u32) -> u32 {
+    return share.base + min(row_at(share, place), share.sibling.rows - 1u);
+}
 
 // Loads from chunk `c` on, of the rows from `place` on.
 fn fetch_rows(share: Share, place: u32, c: u32) -> InFlight {
     var chunks: InFlight;
-    @unroll for (var r = 0u; r < ROWS; r++) {
-        let row = weight_row(share, place + r);
-        @unroll for (var i = 0u; i < UNROLL * MATRICES; i++) {
-            const U = i / MATRICES;
-            chunks[r * MATRICES + i % MATRICES][U] = w[i % MATRICES]::fetch(row, min(c + U * LANES, CHUNKS - 1u));
+    @unroll for (var s = 0u; s < SIBLINGS; s++) {
+        if share.sibling.number == s {
+            @unroll for (var i = 0u; i < ROWS * UNROLL * MATRICES; i++) {
+                const R = i / MATRICES / UNROLL;
+                const U = i / MATRICES % UNROLL;
+                const M = i % MATRICES;
+                let row = weight_row(share, place + R);
+                chunks[R * MATRICES + M][U] = w[s * MATRICES + M]::fetch(row, min(c + U * LANES, CHUNKS - 1u));
+            }
         }
     }
     return chunks;
 }
 
-fn stage_vector(source: u32, thread: u32) {
-    const PIECES = CHUNKS * staging::PIECES;
-    const ROUNDS = (PIECES + THREADS - 1u) / THREADS;
-    const EIGHTS = staging::PIECE / 8u;
+// A thread stages ROUNDS pieces of the vector, and each piece is EIGHTS eights of values.
+const PIECES = CHUNKS * staging::PIECES;
+const ROUNDS = (PIECES + THREADS - 1u) / THREADS;
+const EIGHTS = staging::PIECE / 8u;
+// What it has loaded to make each of those eights.
+alias Loaded = array<array<f32, LOADED>, ROUNDS * EIGHTS>;
+
+fn eight_at(thread: u32, i: u32) -> u32 {
+    return min(i / EIGHTS * THREADS + thread, PIECES - 1u) * EIGHTS + i % EIGHTS;
+}
+
+// Works out each sum of the norm that makes the vector.
+fn find_norm(thread: u32, loaded: Loaded) {
+    @unroll for (var s = 0u; s < NORM_SUMS; s++) {
+        var own = 0.0;
+        @unroll for (var i = 0u; i < ROUNDS * EIGHTS; i++) {
+            let is_inside = ((i / EIGHTS + 1u) * THREADS <= PIECES) | (i / EIGHTS * THREADS + thread < PIECES);
+            own += select(0.0, norm_sums[s]::terms(0u, eight_at(thread, i), loaded[i]), is_inside);
+        }
+        norm_sums[s]::finish(thread, own);
+    }
+}
+
+fn stage_vector(source: u32, thread: u32, loaded: Loaded) {
     var pieces: array<staging::Piece, ROUNDS>;
     @unroll for (var i = 0u; i < ROUNDS * EIGHTS; i++) {
-        let piece = min(i / EIGHTS * THREADS + thread, PIECES - 1u);
-        let values = vectors::decode(vectors::fetch(source, piece * EIGHTS + i % EIGHTS), 1.0);
+        let values = vectors::decode(vectors::from_loaded(source, eight_at(thread, i), loaded[i]), 1.0);
         pieces[i / EIGHTS][i % EIGHTS * 2u] = values[0];
         pieces[i / EIGHTS][i % EIGHTS * 2u + 1u] = values[1];
     }
@@ -140,7 +167,8 @@ fn multiply(share: Share, lane: u32, first_chunks: InFlight) -> Results {
             let place = trip / STEPS;
             let c = trip % STEPS * LANES + lane;
             @unroll for (var m = 0u; m < MATRICES; m++) {
-                let term = dots[m]::in_floats(weight_row(share, place), min(c, CHUNKS - 1u), source);
+                let chunk = fetch_chunk(share.sibling, m, weight_row(share, place), min(c, CHUNKS - 1u));
+                let term = dots[m]::in_floats(chunk, min(c, CHUNKS - 1u), source);
                 results[m] += select(0.0, lanes::sum(select(0.0, term, c < CHUNKS)), lane == place);
             }
         }
@@ -150,15 +178,23 @@ fn multiply(share: Share, lane: u32, first_chunks: InFlight) -> Results {
 
 fn run(unit: u32, subgroup: u32, lane: u32) {
     let thread = subgroup * LANES + lane;
-    let vector = select(0u, unit / size::tiles, ROUTED);
-    let first_row = ((unit - vector * size::tiles) * SUBGROUPS + subgroup) * size::share;
-    let source = fused::source(vector);
-    let share = Share(subgroup, first_row, fused::first_weight_row(vector), deal_rows(vector, first_row, subgroup, lane));
-    var first_chunks: InFlight;
-    if share.count > 0u { first_chunks = fetch_rows(share, 0u, lane); }
+    let sibling = sibling_at(unit);
+    let vector = select(0u, sibling.unit / size::tiles, ROUTED);
+    let first_row = ((sibling.unit - vector * size::tiles) * SUBGROUPS + subgroup) * size::share;
+    let source = siblings::source(vector);
+    let count = deal_rows(vector, sibling.rows, first_row, subgroup, lane);
+    let share = Share(sibling, subgroup, first_row, siblings::first_weight_row(vector), count);
 
-    @if(HAS_NORM) vectors::find_norm(thread);
-    stage_vector(source, thread);
+    var loaded: Loaded;
+    var first_chunks: InFlight;
+    if keeps_loads_here(unit) {
+        @unroll for (var i = 0u; i < ROUNDS * EIGHTS; i++) {
+            loaded[i] = vectors::load(source, eight_at(thread, i));
+        }
+        if share.count > 0u { first_chunks = fetch_rows(share, 0u, lane); }
+    }
+    find_norm(thread, loaded);
+    stage_vector(source, thread, loaded);
 
     // After a norm the test is faster before the main loop, and otherwise after it, by up to a tenth on an H200.
     @if(staging::SUMS_APART && HAS_NORM) let has_outliers = finds_outliers(lane);
@@ -168,5 +204,5 @@ fn run(unit: u32, subgroup: u32, lane: u32) {
 
     if lane >= size::share { return; }
     let row = row_at(share, lane);
-    if row < size::rows { fused::store(vector, row, results); }
+    if row < sibling.rows { store_results(sibling, 0u, vector, row, results); }
 }

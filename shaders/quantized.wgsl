@@ -1,5 +1,7 @@
 // A quantized operand, which kernels use as they do one of `dense.wgsl`. A value is scale * code + bias.
 //
+// If the same code stands for 0 in every group, it is ZERO_CODE, the middle one. Otherwise that is 0.
+//
 // A chunk lies in one group. It holds its codes, of BITS each, and then the words that `fused::scale_and_bias` needs.
 
 const QUADS = CHUNK / 4u;
@@ -73,5 +75,6 @@ fn decode(chunk: Chunk, gain: f32) -> Values {
 fn peak_of(chunk: Chunk) -> f32 {
     let line = fused::scale_and_bias(chunk);
     const LARGEST = select(select(TOP, 240u, HAS_LEVELS), 480u, IS_E4M3);
-    return max(abs(line.y), abs(line.x * f32(LARGEST) + line.y));
+    @if(ZERO_CODE > 0u) return abs(line.y);
+    @else return max(abs(line.y), abs(line.x * f32(LARGEST) + line.y));
 }

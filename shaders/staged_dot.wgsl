@@ -34,14 +34,15 @@ fn add(sum: f32, chunk: w::Chunk, x: staging::Staged) -> f32 {
     return sum + w::dot_product(chunk, values);
 }
 
-// The dot product of chunk `c` of a row with that of the vector `source`, from decoded weights and not through staging.
+// The dot product of `whole`, chunk `c` of a row, with that of the vector `source`, from decoded weights and not
+// through staging.
 //
 // It takes a piece at a time, moving the codes down for the next, so that it needs fewer registers than integers do.
 @if(staging::SUMS_APART)
-fn in_floats(row: u32, c: u32, source: u32) -> f32 {
+fn in_floats(whole: w::Chunk, c: u32, source: u32) -> f32 {
     const EIGHTS = staging::PIECE / 8u;
     const PIECE_WORDS = w::CODE_WORDS / staging::PIECES;
-    var chunk = w::fetch(row, c);
+    var chunk = whole;
     var sums = vec4f();
     for (var piece = c * staging::PIECES; piece < hidden_bits((c + 1u) * staging::PIECES); piece++) {
         let values = w::decode(chunk, 1.0);

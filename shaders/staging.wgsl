@@ -37,7 +37,10 @@ fn chunk_exponent(values: Piece) -> u32 {
     return exponent;
 }
 
-fn stage(piece: u32, values: Piece) {
+// The words of a piece, with the unit and the sum of its whole chunk.
+struct Ready { words: array<vec4u, PIECE_WORDS>, unit_and_sum: vec2f }
+
+fn made_ready(values: Piece) -> Ready {
     var words: array<vec4u, PIECE_WORDS>;
     @if(SUMS_APART) {
         let exponent = chunk_exponent(values);
@@ -64,12 +67,18 @@ fn stage(piece: u32, values: Piece) {
     @unroll for (var gap = 1u; gap < PIECES && SUMS_APART; gap *= 2u) {
         sum += subgroupShuffleXor(sum, gap);
     }
+    @if(SUMS_APART) return Ready(words, vec2f(unit, sum));
+    @else return Ready(words, vec2f());
+}
+
+fn stage(piece: u32, values: Piece) {
+    let ready = made_ready(values);
     let c = piece / PIECES;
     if c < STAGED_CHUNKS {
         @unroll for (var i = 0u; i < PIECE_WORDS; i++) {
-            staged[(piece % PIECES * PIECE_WORDS + i) * PITCH + c] = words[i];
+            staged[(piece % PIECES * PIECE_WORDS + i) * PITCH + c] = ready.words[i];
         }
-        @if(SUMS_APART) if piece % PIECES == 0u { staged_terms[c] = vec2f(unit, sum); }
+        @if(SUMS_APART) if piece % PIECES == 0u { staged_terms[c] = ready.unit_and_sum; }
     }
 }
 

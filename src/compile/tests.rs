@@ -7,6 +7,7 @@ use crate::graph::{
     Type,
 };
 use crate::plan::{Plan, Step, Target, TuningProfile, imagined};
+use crate::program::StationaryMethod::{Fragments, Integers};
 use crate::program::{Algorithm, Choice, Role};
 use crate::quant::{Format, Stored};
 use proptest::prelude::*;
@@ -104,12 +105,15 @@ fn one_product_gets_another_algorithm_on_each_adapter() {
     });
     assert_eq!(fragments, [None, Some(8), Some(16), Some(16)]);
 
-    let small_batch = Graph::product(matmul([4, 9000, 2048], Some(Format::Q4_0)), F16);
-    let in_floats = Algorithm::Matvec { integers: false };
-    assert_eq!(
-        targets().map(|target| small_batch.algorithms(&target)),
-        [[in_floats], [in_floats], [Algorithm::BatchMatvec(None)], [Algorithm::BatchMatvec(None)]]
-    );
+    let stationary_methods = |vectors: usize| {
+        let small_batch = Graph::product(matmul([vectors, 9000, 2048], Some(Format::Q4_0)), F16);
+        targets().map(|target| match small_batch.algorithms(&target)[0] {
+            Algorithm::Stationary(kernel) => Some(kernel.method),
+            _ => None,
+        })
+    };
+    assert_eq!(stationary_methods(4), [None, None, Some(Integers), Some(Integers)]);
+    assert_eq!(stationary_methods(12), [None, None, Some(Fragments { side: 16 }), None]);
 }
 
 #[test]

@@ -6,6 +6,7 @@ use super::index::{span, wrapped};
 use super::operand::Operand;
 use super::{Builder, KernelGenerator};
 use crate::graph::{Attention, AttentionResult};
+use crate::ir::Expr;
 use crate::program::AttentionMethod::{Fragments, Portable, Subgroups, Tiled};
 use crate::program::{AttentionShape, FragmentTile, Group, Value};
 use crate::wgsl::Module;
@@ -32,6 +33,12 @@ impl Attend<'_> {
         let AttentionShape { rows, width, splits, .. } = self.shape;
         let tiles = self.attention.own_and_other_rows().0.div_ceil(rows);
         (tiles, tiles * self.attention.result_dim().div_ceil(width) * splits)
+    }
+
+    /// A size that follows from the numbers of heads and queries. With one query, as in generating a token, it is
+    /// written into the shader, because dividing by parameters would take much of the kernel's time.
+    fn head_size(&self, b: &mut Builder, size: usize) -> Expr {
+        if self.attention.queries == 1 { Expr::from(size).at_run_time() } else { b.runtime_u32(size) }
     }
 
     /// The rows of the queries of some `key_heads`.
@@ -70,7 +77,8 @@ impl Attend<'_> {
             .flags([("IS_CAPPED", soft_cap.is_some()), ("HAS_SINKS", attention.has_sinks), ("IS_SPLIT", splits > 1)])
             .flags([("IS_GRADIENT", result != AttentionResult::Output), ("BY_KEYS", result.is_by_keys())]);
         let optional = [("window", window), ("cap", soft_cap)].map(|(name, size)| Some((name, size? as usize)));
-        let sizes = [("queries", queries), ("kv_heads", kv_heads), ("stored_keys", attention.stored_keys())];
+        module = module.sizes([("queries", self.head_size(b, queries)), ("kv_heads", self.head_size(b, kv_heads))]);
+        let sizes = [("keys", keys), ("stored_keys", attention.stored_keys())];
         for (name, size) in sizes.into_iter().chain(optional.into_iter().flatten()) {
             module = module.sizes([(name, b.runtime_u32(size))]);
         }
@@ -104,7 +112,7 @@ impl Attend<'_> {
 
     /// Adds `shaders/attention_tiles.wgsl`, and gives it with its operands.
     fn include_tiles(&self, b: &mut Builder, module: Module, key_heads: &Range<usize>) -> (Module, Operands) {
-        let attention @ Attention { heads, kv_heads, keys, dim, value_dim, result, .. } = self.attention;
+        let attention @ Attention { heads, kv_heads, dim, value_dim, result, .. } = self.attention;
         let (inputs, rows) = (attention.inputs(self.inputs), self.query_rows(key_heads));
         let of_queries = [("queries", Some(inputs.queries), dim), ("cotangents", inputs.cotangent, value_dim)];
         let of_queries = Vec::from_iter(of_queries.into_iter().filter_map(|(name, value, dim)| {
@@ -118,9 +126,8 @@ impl Attend<'_> {
             let count = if result.is_by_keys() { 3 } else { 1 };
             b.loader(module.function("statistic"), statistics, &[rows, 0..count], &[count]);
         }
-        let module = module
-            .numbers([("GROUP", heads / kv_heads), ("PRODUCTS", result.products()), ("WIDTH", self.shape.width)])
-            .sizes([("keys", b.runtime_u32(keys))]);
+        let module =
+            module.numbers([("GROUP", heads / kv_heads), ("PRODUCTS", result.products()), ("WIDTH", self.shape.width)]);
         let module = b.include(module, &["online_softmax", "attention_keys", "attention_tiles"]);
         (Rc::unwrap_or_clone(module), Operands { owns, others })
     }
@@ -170,14 +177,11 @@ impl KernelGenerator for Attend<'_> {
         let scores = if matches!(method, Portable { .. }) { 1 } else { 4 };
         let mut module = self.keys_module(b, &key_heads).numbers([("ROWS", rows), ("SCORES", scores)]);
         module = module.flags([("HAS_HALF_WEIGHTS", matches!(method, Fragments(_)))]);
-        for (name, size) in [
-            ("first", units.start),
-            ("tiles", tiles),
-            ("splits", splits),
-            ("shared_rows", attention.shared_rows()),
-            ("scale", attention.scale as usize),
-        ] {
+        for (name, size) in [("first", units.start), ("splits", splits), ("scale", attention.scale as usize)] {
             module = module.sizes([(name, b.runtime_u32(size))]);
+        }
+        for (name, size) in [("tiles", tiles), ("shared_rows", attention.shared_rows())] {
+            module = module.sizes([(name, self.head_size(b, size))]);
         }
         match method {
             Tiled { side } => {

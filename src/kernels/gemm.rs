@@ -31,6 +31,12 @@ fn grid(matmul: Matmul, shape: TileShape, grouping: Option<Grouping>) -> (usize,
     (Tile::bands(matmul, shape.rows, grouping), matmul.n.div_ceil(shape.columns))
 }
 
+/// The bits of the codes of `format`, if `shaders/gemm_codes.wgsl` can decode them in f16.
+pub(super) fn bits_for_halves(format: Format) -> Option<usize> {
+    let spec = format.spec();
+    Some(spec.loaded_bits()).filter(|bits| spec.codes == Codes::Whole && [4, 8].contains(bits))
+}
+
 impl<'a> Gemm<'a> {
     pub fn new(program: &Program, all: Vec<Matrices<'a>>, grouping: Option<Grouping>) -> Self {
         let tiles =
@@ -91,14 +97,14 @@ impl<'a> Gemm<'a> {
         let matmul @ Matmul { m, n, k, format, skips_zeros, routing, .. } = matrices.matmul;
         let (TileShape { rows, columns, depth, down, across }, threads) = (*shape, self.threads(b));
         let chunk = chunk_values(format, (columns * depth / threads).min(depth));
-        let in_halves = format.map(Format::spec).filter(|spec| fragment.is_some() && spec.codes == Codes::Whole);
-        let code_bits = in_halves.map(|spec| spec.loaded_bits()).filter(|bits| [4, 8].contains(bits));
+        let (code_bits, is_software) = (fragment.and(format).and_then(bits_for_halves), b.caps.is_software);
         let shaped = |part: &str| {
             Module::new(&format!("{name}{part}"))
                 .numbers([("THREADS", threads), ("ROWS", rows), ("COLUMNS", columns), ("DEPTH", depth)])
                 .numbers([("FRAGMENT", fragment.unwrap_or(0)), ("AHEAD", *steps_ahead)])
                 .numbers([("RIGHT_QUADS", chunk / 4), ("CODE_BITS", code_bits.unwrap_or(0))])
                 .flags([("SKIPS_ZEROS", skips_zeros), ("IS_RAGGED", !k.is_multiple_of(depth * steps_ahead))])
+                .flags([("IS_SOFTWARE", is_software)])
         };
         let may_scale = fragment.is_some()
             && [matrices.vectors, matrices.weights[0][0]].iter().any(|&it| b.program.ty(it).dtype != DType::F16);
@@ -117,8 +123,7 @@ impl<'a> Gemm<'a> {
                 .flags([("IS_LEFT", first_row == 0)])
                 .sizes([("chunks", b.runtime_u32(operand.chunks()))])
                 .import("operand", &[operand_module]);
-            let files =
-                &["gemm_codes", "fragments", "gemm_operand"][usize::from(first_row == 0 || code_bits.is_none())..];
+            let files = &["gemm_codes", "fragments", "gemm_operand"][usize::from(code_bits.is_none())..];
             [b.include(side.import("scaling", &scaling).import("zeros", &zeros), files)]
         };
         let left = side("_left", Operand::dense(sources, k), &[matrices.vectors], 0, rows);

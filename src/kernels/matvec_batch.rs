@@ -1,4 +1,4 @@
-//! A few vectors times narrow codes, in integers: a small batch, or experts that each have only a few rows.
+//! Experts that each have only a few rows, times narrow codes, in integers.
 
 use super::builder::Launch;
 use super::index::{span, wrapped};
@@ -13,7 +13,7 @@ use std::ops::Range;
 /// A unit is a strip of columns in a band of rows. Each tile of a grouping has a few bands.
 pub struct BatchMatvec<'a> {
     pub matrices: Matrices<'a>,
-    pub grouping: Option<Grouping>,
+    pub grouping: Grouping,
     pub shape: BatchShape,
 }
 
@@ -34,8 +34,7 @@ impl BatchMatvec<'_> {
 
 impl KernelGenerator for BatchMatvec<'_> {
     fn units(&self) -> usize {
-        let rows = self.grouping.map_or(self.matrices.matmul.m, |grouping| grouping.tiles() * grouping.tile_rows);
-        rows.div_ceil(BatchShape::ROWS) * self.strips()
+        (self.grouping.tiles() * self.grouping.tile_rows).div_ceil(BatchShape::ROWS) * self.strips()
     }
 
     fn write(&self, b: &mut Builder, units: Range<usize>) -> Launch {
@@ -43,12 +42,10 @@ impl KernelGenerator for BatchMatvec<'_> {
         let (Matmul { m, n, k, format, .. }, strips, module) = (matrices.matmul, self.strips(), Module::new("batch"));
         let (bands, columns) =
             (span(&units, strips, 1, usize::MAX), span(&wrapped(&units, strips), 1, self.strip_columns(), n));
-        let (mut rows, mut weight_rows) = (span(&bands, 1, BatchShape::ROWS, m), columns.clone());
-        if let Some(grouping @ Grouping { groups, tile_rows, .. }) = grouping {
-            (rows, weight_rows.end) = (0..m, columns.end + (groups - 1) * n);
-            let axes = [wrapped(&bands, grouping.tiles()), 0..1 + tile_rows];
-            b.loader(module.function("table"), matrices.extras[1], &axes, &[1 + tile_rows]);
-        }
+        let Grouping { groups, tile_rows, .. } = grouping;
+        let (rows, weight_rows) = (0..m, columns.start..columns.end + (groups - 1) * n);
+        let axes = [wrapped(&bands, grouping.tiles()), 0..1 + tile_rows];
+        b.loader(module.function("table"), matrices.extras[1], &axes, &[1 + tile_rows]);
         b.has_fixed_weight_dims = true;
         b.go_unchecked();
         let sources = b.source_function(&module, matrices, rows.clone());
@@ -57,8 +54,10 @@ impl KernelGenerator for BatchMatvec<'_> {
 
         let (chunk, vector_chunks) = (chunk_values(format, 32), threads_per_column * slab);
         let (chunks, lanes) = (BatchShape::ROWS * vector_chunks, b.caps.lanes().expect("it was chosen for that"));
+        let weights = b.weights(module.name(), &Staging::operand(matrices.matmul, true, weight_rows), matrices);
         let module = Staging {
             integers: true,
+            piece: chunk_values(format, 8),
             lanes,
             lanes_module: b.lanes_module(),
             chunks,
@@ -66,12 +65,13 @@ impl KernelGenerator for BatchMatvec<'_> {
             pitch: chunks + 2,
             room: [(chunks + 2) * chunk / 8, chunks],
         }
-        .import(b, module, matrices, weight_rows, vectors)
+        .import(b, module.import("w", &weights), matrices.matmul, &weights, vectors)
+        .numbers([("MATRICES", weights.len())])
         .numbers([("THREADS", BatchShape::THREADS), ("MEMBERS", threads_per_column)])
         .numbers([("COLUMNS", self.own_columns()), ("SLAB_STEPS", slab)])
-        .flags([("GROUPED", grouping.is_some()), ("HAS_SHORT_STEP", !k.is_multiple_of(threads_per_column * chunk))])
-        .sizes([("first", b.runtime_u32(units.start)), ("rows", b.runtime_u32(m))])
-        .sizes([("tiles", b.runtime_u32(grouping.map_or(0, Grouping::tiles)))])
+        .flags([("HAS_SHORT_STEP", !k.is_multiple_of(threads_per_column * chunk))])
+        .sizes([("first", b.runtime_u32(units.start))])
+        .sizes([("tiles", b.runtime_u32(grouping.tiles()))])
         .sizes([("columns", b.weight_dim(n)), ("strips", b.weight_dim(strips)), ("steps", b.weight_dim(steps))])
         .sizes([("chunks", b.weight_dim(k / chunk)), ("eights", b.weight_dim(k / 8))]);
         b.include(module, &["matvec_batch"]);

@@ -1,21 +1,34 @@
 //! One vector times dense or quantized matrices, with the vector in workgroup memory. This is decoding's kernel.
 
 use super::builder::Launch;
-use super::index::{span, wrapped};
+use super::index::{Index, span, wrapped};
 use super::reduce::Stage;
-use super::segments::{Segment, Segments};
+use super::segments::{Segment, Segments, Sibling};
 use super::staging::Staging;
 use super::{Builder, KernelGenerator};
-use crate::graph::Matmul;
+use crate::graph::{Matmul, Op};
 use crate::ir::routines::{Exchange, in_pairs};
 use crate::ir::{Builtin, Expr, Statement, Type};
-use crate::program::{Core, Group, Matrices, StagedShape};
+use crate::program::{Group, Matrices, Program, StagedShape, Value, chunk_values};
 use crate::wgsl::Module;
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::rc::Rc;
 
 /// Up to this many routed vectors are taken to be one token's experts, whose number is the same at every step.
 const ONE_TOKEN_EXPERTS: usize = 8;
+
+/// The most elements that a thread loads for a norm before it needs them.
+const MAX_EARLY_LOADS: usize = 48;
+
+/// How the shader gets its vector.
+struct Vector {
+    module: Rc<Module>,
+    /// The floats that it loads early for each eight values.
+    loaded: usize,
+    /// A module for each sum of its norm.
+    sums: Vec<Rc<Module>>,
+}
 
 /// A unit is one workgroup's rows.
 pub struct StagedMatvec<'a> {
@@ -35,41 +48,78 @@ impl<'a> StagedMatvec<'a> {
         self.segments.first().group.prologue.as_deref()
     }
 
-    /// Writes `vectors_find_norm`, in which the workgroup does the reductions of `norm`. Threads take eight terms at
-    /// once.
-    fn norm_function(&self, b: &mut Builder, norm: &Group) {
-        let (Core::Reductions { stages, .. }, &Self { threads, lanes, .. }) = (&norm.core, self) else {
-            unreachable!("a norm reduces")
-        };
-        let (stages, eights) = (Vec::from_iter(stages.iter().map(|&stage| Stage::new(b, stage))), norm.len / 8);
-        for (number, stage) in stages.iter().enumerate() {
-            b.function(format!("eight_terms{number}"), std::slice::from_ref(&(0..eights)), &[], |b, at, _| {
-                Some(in_pairs(&b.neighbours(stage.input, &(&at[0] * 8), 8), &|a, b| stage.combine(a, b)))
-            });
-        }
-        b.function("vectors_find_norm".into(), &[], &[Type::U32], |Builder { code, .. }, _, thread| {
-            let thread = &thread[0];
-            let exchange = Exchange {
-                threads,
-                members: threads,
-                spacing: 1,
-                thread: thread.clone(),
-                member: thread.clone(),
-                lanes: Some(lanes),
-            };
-            let memory = Stage::reserve(code, &exchange, &stages);
-            for (number, stage) in stages.iter().enumerate() {
-                let terms = Vec::from_iter((0..eights).step_by(threads).map(|first| {
-                    let at = thread + first;
-                    let term =
-                        code.snapshot("x", Expr::call(format!("eight_terms{number}"), [at.min(eights - 1)], Type::F32));
-                    if first + threads <= eights { term } else { at.less(eights).select(term, stage.identity()) }
-                }));
-                let own = code.snapshot("own", in_pairs(&terms, &|a, b| stage.combine(a, b)));
-                stage.finish(code, &exchange, own, memory, number, false);
+    /// The stored arrays that the vector is made of element by element, if a thread has registers for its part of them.
+    fn early_loads(&self, program: &Program) -> Vec<Value> {
+        let Matrices { vectors, matmul: Matmul { k, .. }, .. } = *self.segments.first();
+        let Some(norm) = self.norm() else { return vec![vectors] };
+        let (mut seen, mut pending) = (BTreeSet::new(), vec![vectors]);
+        let is_made_here = |value: Value| !program.stored[value] || norm.outputs.contains(&value);
+        while let Some(value) = pending.pop() {
+            let is_in_step = matches!(program.nodes[value].op, Op::Elementwise(_) | Op::Cast);
+            if program.ty(value).len == k && seen.insert(value) && is_made_here(value) && is_in_step {
+                pending.extend(&program.nodes[value].inputs);
             }
-            None
+        }
+        seen.retain(|&value| !is_made_here(value) && program.ty(value).dtype.is_float());
+        if seen.len() * k <= MAX_EARLY_LOADS * self.threads { Vec::from_iter(seen) } else { Vec::new() }
+    }
+
+    /// Writes the functions that give the vector, eight values at a time, and that work out the sums of its norm.
+    ///
+    /// `load` gives eight elements of each of the [`Self::early_loads`], and the others take those as an argument.
+    fn vector_functions(&self, b: &mut Builder) -> Vector {
+        let (&Matrices { vectors, matmul: Matmul { k, routing, .. }, .. }, &Self { threads, lanes, .. }) =
+            (self.segments.first(), self);
+        let (early, axes) = (self.early_loads(b.program), [0..routing.map_or(1, |routing| routing.sources), 0..k / 8]);
+        let loaded = (8 * early.len()).max(1);
+        let position = |at: &[Index]| &at[0] * k as i64 + &(&at[1] * 8);
+        let eight = |b: &mut Builder, value: Value, at: &[Index], given: &[Expr]| {
+            for (number, (&array, i)) in early.iter().flat_map(|array| (0..8).map(move |i| (array, i))).enumerate() {
+                b.elements
+                    .last_mut()
+                    .expect("a block is open")
+                    .insert((array, position(at) + i), given[0].part(number));
+            }
+            b.neighbours(value, &position(at), 8)
+        };
+
+        let stages =
+            self.norm().map_or(Vec::new(), |norm| Vec::from_iter(norm.stages().iter().map(|&it| Stage::new(b, it))));
+        let exchange = |thread: &Expr| Exchange {
+            threads,
+            members: threads,
+            spacing: 1,
+            thread: thread.clone(),
+            member: thread.clone(),
+            lanes: Some(lanes),
+        };
+        let memory = Stage::reserve(&mut b.code, &exchange(&0.into()), &stages);
+        let sums = Vec::from_iter(stages.iter().enumerate().map(|(number, stage)| {
+            let module = Module::new(&format!("norm{number}"));
+            b.function(module.function("terms"), &axes, &[Type::F32.array(loaded)], |b, at, given| {
+                Some(in_pairs(&eight(b, stage.input, at, given), &|a, b| stage.combine(a, b)))
+            });
+            b.function(module.function("finish"), &[], &[Type::U32, Type::F32], |b, _, given| {
+                stage.finish(&mut b.code, &exchange(&given[0]), given[1].clone(), memory, number, false);
+                None
+            });
+            Rc::new(module)
+        }));
+
+        let module = Module::new("vectors").numbers([("CHUNK", 8), ("CHUNK_WORDS", 8), ("BITS", 32)]);
+        b.function(module.function("load"), &axes, &[], |b, at, _| {
+            let mut elements = Vec::from_iter(early.iter().flat_map(|&array| b.neighbours(array, &position(at), 8)));
+            elements.resize(loaded, Expr::literal(0, Type::F32));
+            Some(Expr::array(&elements))
         });
+        b.function(module.function("from_loaded"), &axes, &[Type::F32.array(loaded)], |b, at, given| {
+            Some(Expr::array(&Expr::array(&eight(b, vectors, at, given)).to_words()))
+        });
+        b.function(module.function("fetch"), &[], &[Type::U32; 2], |_, _, at| {
+            let load = Expr::call(module.function("load"), at.to_vec(), Type::F32.array(loaded));
+            Some(Expr::call(module.function("from_loaded"), [at, &[load]].concat(), Type::U32.array(8)))
+        });
+        Vector { module: b.include(module, &["dense"]), loaded, sums }
     }
 
     /// Has the `workgroups` of a dispatch share the storing of what later kernels need of the work of `norm`.
@@ -89,25 +139,33 @@ impl<'a> StagedMatvec<'a> {
         &self,
         b: &mut Builder,
         name: &str,
-        segment: &Segment<StagedShape>,
-        units: Range<usize>,
-        [vectors, lanes_module]: [Rc<Module>; 2],
+        siblings: &[Sibling<StagedShape>],
+        vector: &Vector,
+        lanes_module: Rc<Module>,
     ) -> Rc<Module> {
-        let (Segment { matrices, shape, .. }, &Self { threads, lanes, .. }) = (segment, self);
-        let (Matmul { m, n, masked, routing, .. }, StagedShape { chunks, integers, share, rows, unroll, .. }) =
+        let (Segment { matrices, shape, units }, &Self { threads, lanes, .. }) = (siblings[0].segment, self);
+        let (matmul @ Matmul { m, masked, routing, .. }, StagedShape { chunks, integers, share, rows, unroll, .. }) =
             (matrices.matmul, *shape);
-        let (module, tiles) = (Module::new(name), segment.units.len() / m);
-        let outputs = [span(&units, tiles, 1, m), span(&wrapped(&units, tiles), 1, threads / lanes * share, n)];
-        let [_, weight_rows] = b.matvec_functions(&module, matrices, outputs);
+        let operands = Vec::from_iter(siblings.iter().map(|Sibling { module, segment, units }| {
+            let (matmul, tiles) = (segment.matrices.matmul, segment.units.len() / m);
+            let outputs =
+                [span(units, tiles, 1, m), span(&wrapped(units, tiles), 1, threads / lanes * share, matmul.n)];
+            let [_, weight_rows] = b.matvec_functions(module, &segment.matrices, outputs);
+            Staging::operand(matmul, integers, weight_rows)
+        }));
+        let (module, weights) =
+            b.include_siblings(Module::new(name).flags([("HAS_PARTS", false)]), siblings, &operands);
+        let piece = chunk_values(matmul.format, 8);
         let room = [self.segments.most(|it| it.shape.staged_words()), self.segments.most(|it| it.shape.chunks)];
         let module =
-            Staging { integers, lanes, lanes_module, chunks, vector_chunks: chunks, pitch: shape.pitch(), room }
-                .import(b, module, matrices, weight_rows, vectors)
+            Staging { integers, piece, lanes, lanes_module, chunks, vector_chunks: chunks, pitch: shape.pitch(), room }
+                .import(b, module, matmul, &weights, vector.module.clone())
+                .import("norm_sums", &vector.sums)
                 .numbers([("THREADS", threads), ("ROWS", rows), ("UNROLL", unroll), ("CHUNKS", chunks)])
                 .numbers([("MOST_SHARE", self.segments.most(|it| it.shape.share))])
-                .flags([("MASKED", masked), ("ROUTED", routing.is_some())])
-                .flags([("IS_ONE_PASS", share == rows), ("HAS_NORM", self.norm().is_some())])
-                .sizes([("rows", b.weight_dim(n)), ("share", b.weight_dim(share)), ("tiles", b.weight_dim(tiles))]);
+                .numbers([("LOADED", vector.loaded), ("NORM_SUMS", vector.sums.len())])
+                .flags([("MASKED", masked), ("ROUTED", routing.is_some()), ("IS_ONE_PASS", share == rows)])
+                .sizes([("share", b.weight_dim(share)), ("tiles", b.weight_dim(units.len() / m))]);
         b.include(module, &["matvec_staged"])
     }
 }
@@ -118,16 +176,15 @@ impl KernelGenerator for StagedMatvec<'_> {
     }
 
     fn write(&self, b: &mut Builder, units: Range<usize>) -> Launch {
-        let (Self { segments, threads, lanes }, Matmul { m, k, routing, .. }) = (self, self.segments.first().matmul);
+        let (Self { segments, threads, lanes }, Matmul { m, k, .. }) = (self, self.segments.first().matmul);
         let has_integers = segments.most(|it| it.shape.integers.into()) > 0;
         b.has_fixed_weight_dims = has_integers && m <= ONE_TOKEN_EXPERTS && units.len() == self.units();
         // wgpu's checks cost decoding 4% of its speed on an H200.
         b.go_unchecked();
-        self.norm().into_iter().for_each(|norm| self.norm_function(b, norm));
-        let vectors = b.computed_vectors(segments.first().vectors, routing.map_or(1, |routing| routing.sources), k);
-        let imports = [vectors, b.lanes_module()];
-        let included =
-            segments.include(&units, |name, segment, units| self.include(b, name, segment, units, imports.clone()));
+        let (vector, lanes_module) = (self.vector_functions(b), b.lanes_module());
+        let included = segments.include_siblings(b.program, &units, |name, siblings| {
+            self.include(b, name, siblings, &vector, lanes_module.clone())
+        });
 
         let instructions = b.instructions();
         let cost = b.entry_point(*threads, |b| {

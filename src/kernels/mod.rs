@@ -32,6 +32,7 @@ mod segments;
 mod share;
 mod sort;
 mod staging;
+mod stationary;
 mod vecmat;
 
 pub use builder::{Built, Context};
@@ -75,6 +76,7 @@ pub fn for_group<'a>(program: &'a Program, group: &'a Group, schedule: Schedule)
         (_, _, Schedule::StagedMatvec { threads, lanes, segments }) => {
             Box::new(matvec_staged::StagedMatvec::new(all(), segments, threads, lanes))
         }
+        (_, _, Schedule::Stationary(shape)) => Box::new(stationary::StationaryProduct::new(all(), shape)),
         (_, _, Schedule::Vecmat(shape)) => Box::new(vecmat::Vecmat::new(all(), shape)),
         (Algorithm::BatchMatvec(grouping), _, Schedule::BatchMatvec(shape)) => {
             Box::new(matvec_batch::BatchMatvec { matrices: Matrices::of(program, group), grouping, shape })

@@ -25,6 +25,8 @@ pub struct Operand {
     pub halves: Halves,
     /// Whether a strided view may be read by chunks. The kernel must then fetch none that is outside these rows.
     pub follows_views: bool,
+    /// Whether a fetch must not wait for memory, even if its chunk then takes more registers.
+    pub never_waits: bool,
 }
 
 /// Whether codes become floats by way of f16, where the adapter and the format allow it.
@@ -39,7 +41,16 @@ pub enum Halves {
 impl Operand {
     /// A matrix of floats, eight at a time.
     pub fn dense(rows: Range<usize>, len: usize) -> Self {
-        Self { rows, len, chunk: 8, format: None, skips_zeros: false, halves: Halves::Never, follows_views: false }
+        Self {
+            rows,
+            len,
+            chunk: 8,
+            format: None,
+            skips_zeros: false,
+            halves: Halves::Never,
+            follows_views: false,
+            never_waits: false,
+        }
     }
 
     /// The stored weights of `matmul`.
@@ -56,6 +67,7 @@ impl Operand {
             skips_zeros,
             halves: Halves::ForDecoding,
             follows_views: false,
+            never_waits: false,
         }
     }
 
@@ -96,10 +108,7 @@ impl Builder<'_> {
 
     fn draft<'a>(&mut self, module: Module, operand: &Operand, parts: &'a [Value]) -> Draft<'a> {
         let (bits, group_words) = match operand.format.map(Format::spec) {
-            Some(spec) => {
-                let groups = span(&operand.rows, 1, operand.len / spec.group_size, usize::MAX);
-                (spec.loaded_bits(), self.group_functions(&module, &spec, parts, groups))
-            }
+            Some(spec) => (spec.loaded_bits(), self.group_functions(&module, operand, &spec, parts)),
             None => {
                 let is_wide = self.in_words(operand, parts[0]).is_some()
                     || self.chunked_view(operand, parts[0]).is_some_and(|view| view.is_aligned);
@@ -185,7 +194,7 @@ impl Builder<'_> {
             ("RUNS_ALONG_ROWS", view.map_or(program.runs_along_last_axis(parts[0]), |view| view.step == 1)),
             ("SKIPS_ZEROS", operand.skips_zeros),
         ]);
-        let Some(Spec { codes, .. }) = spec else { return self.include(module, &["dense", "dot"]) };
+        let Some(Spec { codes, zero_code, .. }) = spec else { return self.include(module, &["dense", "dot"]) };
         self.function(module.function("scale_and_bias"), &[], &[Type::U32.array(words)], |_, _, chunk| {
             let group = Expr::array(&chunk[0].to_words()[operand.chunk * bits / 32..][..group_words]);
             Some(Expr::call(module.function("decode_group"), [group], Type::F32.vector(2)))
@@ -195,13 +204,14 @@ impl Builder<'_> {
         let wants_halves =
             operand.halves == Halves::Always || operand.halves == Halves::ForDecoding && has_small_scales;
         let can_be_halves = self.caps.keeps_subnormal_halves() && bits.is_power_of_two() && codes == Codes::Whole;
-        let module = module.numbers([("PERIOD", bits >> bits.trailing_zeros())]).flags([
-            ("AS_HALVES", wants_halves && can_be_halves),
-            ("HAS_SMALL_SCALES", has_small_scales),
-            ("IS_E2M1", codes == Codes::E2M1),
-            ("IS_E4M3", codes == Codes::E4M3),
-            ("HAS_LEVELS", codes == Codes::Levels),
-        ]);
+        let module =
+            module.numbers([("PERIOD", bits >> bits.trailing_zeros()), ("ZERO_CODE", zero_code.unwrap_or(0))]).flags([
+                ("AS_HALVES", wants_halves && can_be_halves),
+                ("HAS_SMALL_SCALES", has_small_scales),
+                ("IS_E2M1", codes == Codes::E2M1),
+                ("IS_E4M3", codes == Codes::E4M3),
+                ("HAS_LEVELS", codes == Codes::Levels),
+            ]);
         self.include(module, &["quantized", "dot"])
     }
 
@@ -246,9 +256,10 @@ impl Builder<'_> {
 
     /// Writes `load_group`, which loads words for a group, and `decode_group`, which makes its scale and bias of those.
     /// Gives the count of the words.
-    fn group_functions(&mut self, module: &Module, spec: &Spec, parts: &[Value], groups: Range<usize>) -> usize {
-        // Scales with a scale of their own would hold so many registers that it is faster to wait for them.
-        let runs_ahead = spec.parts.iter().all(|part| part.1 == spec.group_size);
+    fn group_functions(&mut self, module: &Module, operand: &Operand, spec: &Spec, parts: &[Value]) -> usize {
+        let groups = span(&operand.rows, 1, operand.len / spec.group_size, usize::MAX);
+        // Scales with a scale of their own would hold so many registers that most kernels do better to wait.
+        let runs_ahead = operand.never_waits || spec.parts.iter().all(|part| part.1 == spec.group_size);
         self.loads_ahead = runs_ahead;
         let whole = self.detached_function(module.function("load_group"), &[groups], &[], |b, group, _| {
             let line = b.scale_and_bias(spec, parts, &group[0]);
@@ -265,15 +276,5 @@ impl Builder<'_> {
         let words = decode.parameters[0].ty().words();
         self.code.shader.functions.extend([load, Function { name: module.function("decode_group"), ..decode }]);
         words
-    }
-
-    /// A module like an operand's for `sources` vectors of `len`, whose elements the kernel may have to compute.
-    pub(super) fn computed_vectors(&mut self, value: Value, sources: usize, len: usize) -> Rc<Module> {
-        let module = Module::new("vectors").numbers([("CHUNK", 8), ("CHUNK_WORDS", 8), ("BITS", 32)]);
-        self.function(module.function("fetch"), &[0..sources, 0..len / 8], &[], |b, at, _| {
-            let values = b.neighbours(value, &(&at[0] * len as i64 + &(&at[1] * 8)), 8);
-            Some(Expr::array(&Expr::array(&values).to_words()))
-        });
-        self.include(module, &["dense"])
     }
 }

@@ -196,6 +196,8 @@ impl KernelGenerator for Reduce<'_> {
     fn write(&self, b: &mut Builder, units: Range<usize>) -> Launch {
         let &Self { group, runs, shape: shape @ ReduceShape { threads, threads_per_run, .. }, joins_runs } = self;
         let units = if joins_runs { 0..runs.count() } else { units };
+        // wgpu's checks would triple the instructions with which threads add up their totals.
+        b.go_unchecked();
         let phases = group.phases(b.program);
         let phases =
             Vec::from_iter(phases.iter().map(|phase| Vec::from_iter(phase.iter().map(|&it| Stage::new(b, it)))));

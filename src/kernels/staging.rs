@@ -2,13 +2,16 @@
 
 use super::Builder;
 use super::operand::{Halves, Operand};
-use crate::program::{Matrices, can_sum_apart, chunk_values};
+use crate::graph::Matmul;
+use crate::program::{can_sum_apart, chunk_values};
 use crate::wgsl::Module;
 use std::ops::Range;
 use std::rc::Rc;
 
 pub struct Staging {
     pub integers: bool,
+    /// The values that one thread makes ready.
+    pub piece: usize,
     pub lanes: usize,
     pub lanes_module: Rc<Module>,
     /// The chunks that are staged at once, those of them that are of one vector, and their pitch.
@@ -20,37 +23,37 @@ pub struct Staging {
 }
 
 impl Staging {
-    /// Gives `module` the imports `vectors`, `w` for some `rows` of the `matrices`, `lanes`, `staging` and
-    /// `dots`.
+    /// How a kernel reads some `rows` of the weights of `matmul`, if its vectors are `integers`.
+    pub fn operand(matmul: Matmul, integers: bool, rows: Range<usize>) -> Operand {
+        let halves = if can_sum_apart(matmul) && !integers { Halves::Never } else { Halves::ForDecoding };
+        Operand { halves, ..Operand::weights(matmul, rows, chunk_values(matmul.format, 32)) }
+    }
+
+    /// Gives `module` the imports `vectors`, `lanes`, `staging`, and `dots` for each of the `weights` of `matmul`.
     pub fn import(
         &self,
         b: &mut Builder,
         module: Module,
-        matrices: &Matrices,
-        rows: Range<usize>,
+        matmul: Matmul,
+        weights: &[Rc<Module>],
         vectors: Rc<Module>,
     ) -> Module {
-        let (matmul, vectors, lanes) = (matrices.matmul, [vectors], [self.lanes_module.clone()]);
-        let sums_apart = can_sum_apart(matmul);
-        let halves = if sums_apart && !self.integers { Halves::Never } else { Halves::ForDecoding };
-        let operand = Operand { halves, ..Operand::weights(matmul, rows, chunk_values(matmul.format, 32)) };
-        let weights = b.weights(module.name(), &operand, matrices);
-
+        let (vectors, lanes, sums_apart) = ([vectors], [self.lanes_module.clone()], can_sum_apart(matmul));
         let staging = Module::new(&module.function("staging"))
-            .numbers([("PIECE", chunk_values(matmul.format, 8)), ("PITCH", self.pitch), ("LANES", self.lanes)])
+            .numbers([("PIECE", self.piece), ("PITCH", self.pitch), ("LANES", self.lanes)])
             .numbers([("STAGED_CHUNKS", self.chunks), ("VECTOR_CHUNKS", self.vector_chunks)])
             .numbers([("STAGED_WORDS", self.room[0]), ("STAGED_TERMS", self.room[1])])
             .numbers([("OUTLIER_GAP", outlier_gap(matmul.k, self.integers))])
             .flags([("INTEGERS", self.integers), ("SUMS_APART", sums_apart)])
-            .import("w", &weights)
+            .import("w", weights)
             .import("lanes", &lanes);
         let staging = [b.include(staging, if self.integers { &["bytes", "staging"] } else { &["staging"] })];
         let dots = Vec::from_iter(weights.iter().map(|w| {
             let dots = Module::new(&w.function("dots")).import("w", std::slice::from_ref(w));
             b.include(dots.import("staging", &staging).import("vectors", &vectors), &["staged_dot"])
         }));
-        let module = module.numbers([("MATRICES", weights.len()), ("LANES", self.lanes)]).import("lanes", &lanes);
-        module.import("vectors", &vectors).import("w", &weights).import("staging", &staging).import("dots", &dots)
+        let module = module.numbers([("LANES", self.lanes)]).import("lanes", &lanes);
+        module.import("vectors", &vectors).import("staging", &staging).import("dots", &dots)
     }
 }
 

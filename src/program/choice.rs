@@ -51,8 +51,10 @@ pub enum Algorithm {
     Matvec {
         integers: bool,
     },
-    /// Eight vectors at a time times narrow codes, in integers. With a grouping, the last input is its table.
-    BatchMatvec(Option<Grouping>),
+    /// A small batch of vectors times quantized weights, giving partial sums of `[parts, m, n]`.
+    Stationary(Stationary),
+    /// Eight vectors at a time times their expert's narrow codes, in integers. The last input is the grouping's table.
+    BatchMatvec(Grouping),
     /// A few vectors times transposed weights, giving partial sums of `[parts, m, n]`.
     Vecmat {
         parts: usize,
@@ -160,6 +162,34 @@ impl Runs {
     pub fn count(self) -> usize {
         self.rows.outer * self.per_row() * self.rows.inner
     }
+}
+
+/// A kernel that keeps its vectors in registers, while rows of weights stream past.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Stationary {
+    pub method: StationaryMethod,
+    /// The threads of a subgroup, and those of a workgroup, which cover one of the `parts` of the terms.
+    pub lanes: usize,
+    pub threads: usize,
+    pub parts: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum StationaryMethod {
+    /// Each thread holds a unit of each vector, as in `shaders/matvec_stationary.wgsl`.
+    Integers,
+    /// Each subgroup holds a slab of each vector in fragments of this `side`, as in `shaders/gemm_stationary.wgsl`.
+    Fragments { side: usize },
+}
+
+impl Stationary {
+    /// The terms of a unit, and the units of a slab. Longer slabs would take too many registers.
+    pub const UNIT: usize = 32;
+    pub const SLAB_UNITS: usize = 8;
+    /// The vectors that a thread holds as integers, and the rows of weights that it takes at a time. With more of
+    /// either, the code takes longer to fetch than it saves.
+    pub const INTEGER_VECTORS: usize = 2;
+    pub const INTEGER_LINES: usize = 4;
 }
 
 /// A workgroup takes one run of the values, and counts those that go to one slab of the places.

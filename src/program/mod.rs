@@ -10,13 +10,14 @@ mod schedule;
 
 pub use choice::{
     After, Algorithm, AttentionMethod, AttentionShape, Before, Beside, Choice, Contract, FragmentTile, HistogramShape,
-    Read, Runs, Tile,
+    Read, Runs, Stationary, StationaryMethod, Tile,
 };
 pub use fft::{FftMethod, FftPass, FftSink, FftSource};
 pub use group::{Core, Group, Matrices};
 pub use loops::{Body, LoopSchedule, Mapping, Method, Placement, Share, Stage};
 pub use schedule::{
-    BatchShape, ReduceShape, Schedule, StagedShape, StencilShape, VecmatShape, can_sum_apart, chunk_values,
+    BatchShape, ReduceShape, Schedule, StagedShape, StationaryShape, StencilShape, VecmatShape, can_sum_apart,
+    chunk_values,
 };
 
 use crate::graph::{Inputs, Layout, Op, Shift, Type};

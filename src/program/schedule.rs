@@ -1,5 +1,6 @@
 //! How a group's work is shared among threads. That often depends on what was fused, so it is chosen last.
 
+use super::Stationary;
 use crate::graph::Matmul;
 use crate::plan::{Caps, MatvecShape};
 use crate::quant::Format;
@@ -30,6 +31,7 @@ pub enum Schedule {
         lanes: usize,
         segments: Vec<StagedShape>,
     },
+    Stationary(StationaryShape),
     BatchMatvec(BatchShape),
     Vecmat(VecmatShape),
 }
@@ -60,7 +62,7 @@ pub struct ReduceShape {
     pub resident: Option<usize>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct StagedShape {
     /// The values of a row that a lane takes at a time.
     pub chunk: usize,
@@ -83,6 +85,17 @@ impl StagedShape {
     pub fn staged_words(self) -> usize {
         self.pitch() * self.chunk / if self.integers { 8 } else { 4 }
     }
+}
+
+/// How the work of a kernel with [`Stationary`] vectors is shared among workgroups.
+#[derive(Clone, Copy)]
+pub struct StationaryShape {
+    pub kernel: Stationary,
+    /// The vectors are cut into `bands` of so many `vectors`, and a workgroup takes one band.
+    pub bands: usize,
+    pub vectors: usize,
+    /// The rows that a workgroup takes in all. Those of both matrices of a pair count.
+    pub share: usize,
 }
 
 #[derive(Clone, Copy)]

@@ -90,6 +90,8 @@ pub struct Spec {
     /// WGSL for a group's `vec2f(scale, bias)`, over its element of each part: $a, $b and $c.
     pub decoder: &'static str,
     pub codes: Codes,
+    /// The code whose value is 0, if that is the same in every group.
+    pub zero_code: Option<usize>,
     pub rule: Option<Rule>,
 }
 
@@ -150,7 +152,16 @@ impl Format {
             Self::IQ4_NL | Self::IQ4_XS => Codes::Levels,
             _ => Codes::Whole,
         };
-        Spec { bits, group_size: parts[0].1, parts, decoder, codes, rule }
+        let is_centred = matches!(self, Self::Q4_0 | Self::Q5_0 | Self::Q8_0 | Self::Q6_K | Self::Q3_K);
+        Spec {
+            bits,
+            group_size: parts[0].1,
+            parts,
+            decoder,
+            codes,
+            zero_code: is_centred.then(|| 1 << (bits - 1)),
+            rule,
+        }
     }
 
     /// Bits in one code.

@@ -106,9 +106,9 @@ fn module(device: &wgpu::Device, wgsl: &str, checks: Checks) -> wgpu::ShaderModu
     }
     let bounds_checks = checks != Checks::Fewest;
     let checks = wgpu::ShaderRuntimeChecks { bounds_checks, force_loop_bounding: false, ..Default::default() };
-    // SAFETY: every loop of our own kernels is bounded by sizes. Only products and attention go without checks of
-    // indices. An index from data has passed its own check before it gets there, and the tests run them on a guarded
-    // device, where every other index is checked.
+    // SAFETY: every loop of our own kernels is bounded by sizes. Only products, attention, reductions and loops go
+    // without checks of indices. An index from data has passed its own check before it gets there, and the tests run
+    // them on a guarded device, where every other index is checked.
     #[allow(unsafe_code)]
     unsafe {
         device.create_shader_module_trusted(descriptor, checks)

@@ -1,12 +1,15 @@
 //! What a plan that overwrites its inputs needs from the pool, so that it has to be rehearsed only once.
 
 use super::{Gpu, Input};
+use rustc_hash::FxHashMap;
 
 /// The buffers that a rehearsal took, given which inputs were donated.
 pub struct Needs {
     donated: Vec<bool>,
     /// Each size, and how many of that.
     sizes: Vec<(u64, usize)>,
+    /// Which of them stood in for smaller ones, as in [`Run::stand_ins`](super::run::Run::stand_ins).
+    pub stand_ins: FxHashMap<usize, u64>,
 }
 
 fn donated(inputs: &[Input]) -> impl Iterator<Item = bool> {
@@ -15,11 +18,11 @@ fn donated(inputs: &[Input]) -> impl Iterator<Item = bool> {
 
 impl Needs {
     /// `taken` has the size and the id of each buffer, as often as it was taken.
-    pub fn new(inputs: &[Input], mut taken: Vec<(u64, u64)>) -> Self {
+    pub fn new(inputs: &[Input], mut taken: Vec<(u64, u64)>, stand_ins: FxHashMap<usize, u64>) -> Self {
         taken.sort_unstable();
         taken.dedup();
         let sizes = taken.chunk_by(|a, b| a.0 == b.0).map(|same| (same[0].0, same.len())).collect();
-        Self { donated: donated(inputs).collect(), sizes }
+        Self { donated: donated(inputs).collect(), sizes, stand_ins }
     }
 
     /// Whether a run on `inputs` would find all its buffers idle.

@@ -148,7 +148,6 @@ impl<'a> Run<'a> {
                         self.stream.submit()?;
                         self.stream.gpu.acquire(Usage::Storage, bytes)
                     })?;
-                self.taken.take_if(|_| lease.is_stand_in());
                 self.taken
                     .iter_mut()
                     .for_each(|taken| taken.extend(lease.pieces().map(|(it, _)| (it.bytes(), it.id()))));

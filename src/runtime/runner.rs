@@ -131,13 +131,19 @@ impl Runner {
         let mut reports = (checks > 0).then(|| Reports::prepare(reports, stream, checks)).transpose()?;
         let mut stand_ins = None;
         if executable.overwrites && inputs.iter().any(|input| matches!(input, Input::Buffer { donated: true, .. })) {
-            let (mut needs, stand_ins) = (lock(&executable.needs), stand_ins.insert(Default::default()));
-            if !needs.as_ref().is_some_and(|(trims, needs)| trims == own_trims && needs.are_met(&stream.gpu, inputs)) {
-                let mut rehearsal = Run::new(executable, inputs, stream, None, true);
-                rehearsal.all()?;
-                *stand_ins = rehearsal.stand_ins.unwrap_or_default();
-                *needs = rehearsal.taken.map(|taken| (*own_trims, Needs::new(inputs, taken)));
-            }
+            let mut known = lock(&executable.needs);
+            stand_ins = match &*known {
+                Some((trims, needs)) if trims == own_trims && needs.are_met(&stream.gpu, inputs) => {
+                    Some(needs.stand_ins.clone())
+                }
+                _ => {
+                    let mut rehearsal = Run::new(executable, inputs, stream, None, true);
+                    rehearsal.all()?;
+                    let needs = rehearsal.taken.zip(rehearsal.stand_ins.clone());
+                    *known = needs.map(|(taken, stand_ins)| (*own_trims, Needs::new(inputs, taken, stand_ins)));
+                    rehearsal.stand_ins
+                }
+            };
         }
         if let Some(reports) = &reports {
             stream.clear(&reports.buffer, reports.buffer.size());

@@ -75,6 +75,7 @@ fn of_matrix_units(gpu: &Device) -> Vec<Array> {
     vec![
         noise(gpu, &[150, 256], DType::F16).matmul(noise(gpu, &[130, 256], DType::F16).t()),
         noise(gpu, &[70, 512], DType::BF16).matmul(weights(gpu, &[70]).t()),
+        noise(gpu, &[9, 512], DType::BF16).matmul(weights(gpu, &[70]).t()),
         // Where there are matrix units, this decodes its weights as subnormal f16.
         noise(gpu, &[1, 70], DType::F32).matmul(weights(gpu, &[70])),
         attention(gpu, 70, DType::F16),
@@ -85,6 +86,7 @@ fn of_byte_dots(gpu: &Device) -> Vec<Array> {
     let experts = gpu.from_vec((0..33).map(|token| token % 7).collect(), [33]);
     vec![
         noise(gpu, &[1, 512], DType::F16).matmul(weights(gpu, &[70]).t()),
+        noise(gpu, &[3, 512], DType::F16).matmul(weights(gpu, &[70]).t()),
         noise(gpu, &[33, 1, 512], DType::F16).gather_matmul(weights(gpu, &[7, 20]).t(), None, Some(&experts)),
     ]
 }

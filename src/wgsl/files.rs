@@ -25,9 +25,9 @@ files! {
     bytes dense dot fragments halves quantized staged_dot staging
     checks guards scratch
     complex
-    gemm gemm_codes gemm_operand gemm_scaling gemm_zeros
-    lanes
-    matvec matvec_batch matvec_staged vecmat
+    gemm gemm_codes gemm_operand gemm_scaling gemm_slab_scaling gemm_slabs gemm_stationary gemm_zeros
+    lanes siblings
+    matvec matvec_batch matvec_staged matvec_stationary vecmat
     quantize
     histogram
     sort_merge sort_pairs sort_ranks sort_runs sort_tiles

@@ -12,8 +12,13 @@ use lazuli::{DType, Restriction, Sparsity};
 #[test]
 fn decoding_is_right() {
     let gpu = like(Restriction::VaryingSubgroups);
-    let names =
-        ["matvec of one half vector", "matvec after a norm", "experts, a few tokens each", "attention, decoding"];
+    let names = [
+        "matvec of one half vector",
+        "paired products of 3 vectors",
+        "matvec after a norm",
+        "experts, a few tokens each",
+        "attention, decoding",
+    ];
     for name in names {
         let (_, check) = CHECKS.iter().find(|check| check.0 == name).unwrap();
         check(&gpu).unwrap_or_else(|error| panic!("{name}: {error}"));

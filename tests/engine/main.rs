@@ -41,6 +41,7 @@ mod running_gradients;
 mod scans;
 mod shaders;
 mod shared_work;
+mod small_batches;
 mod sorting;
 mod sparse;
 mod sweep;

@@ -97,3 +97,19 @@ fn the_tokenizers_end_token_ends_a_text_too() {
     edit(&folder, "generation_config.json", json!({ "suppress_tokens": [3] }), &["eos_token_id"]);
     assert_refused(load(&folder), "suppress_tokens = [3]");
 }
+
+#[test]
+fn every_layer_of_mixtral_has_the_window_and_qwen_3_5_has_default_key_heads() {
+    let scored = |name: &str, changes: Value, removed: &[&str]| {
+        load(changed(&format!("families/{name}"), changes, removed)).map(|model| likelihoods(&model, &tokens()[..9]))
+    };
+    let mixtral = |changes: Value| scored("mixtral", changes, &[]).unwrap();
+    let windowed = mixtral(json!({ "sliding_window": 3 }));
+    assert_eq!(mixtral(json!({ "sliding_window": 3, "layer_types": ["full_attention", "full_attention"] })), windowed);
+    assert_ne!(mixtral(json!({})), windowed);
+
+    // Both of these models have two key heads. The default of the dense kind is four.
+    let without_key_heads = |name: &str| scored(name, json!({}), &["num_key_value_heads"]);
+    assert_eq!(without_key_heads("qwen3_5_moe").unwrap(), scored("qwen3_5_moe", json!({}), &[]).unwrap());
+    assert_refused(without_key_heads("qwen3_5"), "k_proj.weight is [32, 32], not [64, 32]");
+}

@@ -26,12 +26,14 @@ pub const CHECKS: &[Check] = &[
     ("matvec, subnormal scales", |gpu| product(gpu, 1, DType::F32, Some(Format::Q8_0), 1e-3)),
     ("matvec of one half vector", one_vector),
     ("formats read from files", stored_formats),
-    ("paired matvecs of a small batch", small_batch),
+    ("paired products of 3 vectors", |gpu| small_batch(gpu, 3)),
+    ("paired products of 11 vectors", |gpu| small_batch(gpu, 11)),
+    ("a small batch of large bf16", |gpu| product(gpu, 9, DType::BF16, Some(Format::Mxfp4), 1e6)),
     ("matvec after a norm", normed),
     ("tiled product, f32", |gpu| product(gpu, 150, DType::F32, None, 1.0)),
     ("tiled product, f16", |gpu| product(gpu, 150, DType::F16, None, 1.0)),
     ("tiled product, large bf16", |gpu| product(gpu, 150, DType::BF16, FOUR_BITS, 1e6)),
-    ("tiled product, a few rows by 8 bits", |gpu| product(gpu, 20, DType::F16, Some(Format::Q8_0), 1.0)),
+    ("tiled product, a few rows by 8 bits", |gpu| product(gpu, 40, DType::F16, Some(Format::Q8_0), 1.0)),
     ("sparse products", sparse),
     ("experts, few tokens", |gpu| experts(gpu, 2)),
     ("experts, a few tokens each", |gpu| experts(gpu, 33)),
@@ -195,8 +197,8 @@ fn stored_formats(gpu: &Device) -> Result<()> {
     Ok(())
 }
 
-fn small_batch(gpu: &Device) -> Result<()> {
-    let x = noise(gpu, &[11, 512]).astype(DType::F16);
+fn small_batch(gpu: &Device, vectors: usize) -> Result<()> {
+    let x = noise(gpu, &[vectors, 512]).astype(DType::F16);
     let [a, b] = [1.0, -0.3].map(|gain| weights(gpu, &[3850, 512], DType::F16, FOUR_BITS, gain));
     let ((a, b), host) = ((a?, b?), read(&x)?);
     let want = host.chunks(512).flat_map(|x| a.1.chunks(512).zip(b.1.chunks(512)).map(|(a, b)| dot(x, a) - dot(x, b)));

@@ -110,9 +110,10 @@ fn shape(target @ Target { caps, profile, .. }: &Target, attention: Attention, a
     let cores = profile.round_cores();
     let to_fill_gpu = match method {
         // Up to here, a second dispatch would take longer than it saves.
-        Subgroups { .. } | Fragments(_) if others <= 512 => 1,
+        Subgroups { .. } if others <= 512 => 1,
+        Fragments(_) if others <= 128 => 1,
         Subgroups { .. } | Tiled { .. } => (2 * cores / tiles).min(others / 128),
-        Fragments(_) => (cores / tiles).min(others / 128),
+        Fragments(_) => (cores / tiles).min(others / 64),
         Portable { .. } => (4 * cores / tiles).min(others / 32),
     };
     let to_fit_cap = (2 * iterations(attention, method, 1) / caps.max_iterations).next_power_of_two() as usize;

@@ -1,6 +1,6 @@
 //! Which kernel a matrix product gets.
 
-use super::{Selector, gemm, matvec, vecmat};
+use super::{Selector, gemm, matvec, stationary, vecmat};
 use crate::compile::MAX_ELEMENTS;
 use crate::graph::{DType, Grouping, Layout, Matmul, Op, Prim, Reduce, Reduction, Rows, Type};
 use crate::program::{Algorithm, Choice, Node, Read, Value};
@@ -44,9 +44,9 @@ impl Selector<'_> {
         }
 
         let (target, vectors) = (self.target, self.out.ty(inputs[0]).dtype);
-        let batch =
-            matvec::batch_choice(target, matmul, vectors, grouping).filter(|_| self.has_whole_rows(matmul, inputs[1]));
-        let choice = match batch {
+        let batch = stationary::choice(target, matmul, vectors)
+            .or_else(|| matvec::batch_choice(target, matmul, vectors, grouping?));
+        let choice = match batch.filter(|_| self.has_whole_rows(matmul, inputs[1])) {
             Some(batch) => batch,
             None if !self.has_whole_rows(matmul, inputs[1]) || !self.has_few_vectors(matmul, vectors, grouping) => {
                 return self.many_vectors(matmul, inputs, ty, grouping);
@@ -55,7 +55,17 @@ impl Selector<'_> {
             None => matvec::choice(target, matmul, vectors),
         };
         inputs[0] = self.out.contiguous(inputs[0]);
-        self.out.kernel(Op::Matmul(matmul), choice, &inputs, ty)
+        let parts = if let Algorithm::Stationary(kernel) = choice.algorithm { kernel.parts } else { 1 };
+        self.in_parts(matmul, choice, &inputs, parts, ty)
+    }
+
+    /// A product whose kernel cuts its sums into `parts`, which are then added up.
+    fn in_parts(&mut self, matmul: Matmul, choice: Choice, inputs: &[Value], parts: usize, ty: Type) -> Value {
+        if parts == 1 {
+            return self.out.kernel(Op::Matmul(matmul), choice, inputs, ty);
+        }
+        let partial = self.out.kernel(Op::Matmul(matmul), choice, inputs, Type::new(DType::F32, parts * ty.len));
+        self.add_parts(partial, ty)
     }
 
     /// Most experts' rows fit in one tile, unless no tile is that tall.
@@ -167,11 +177,7 @@ impl Selector<'_> {
         if is_unpacked {
             choice.contract.reads[1] = Read::Elements { times: 1 };
         }
-        if tile.parts == 1 {
-            return self.out.kernel(Op::Matmul(matmul), choice, &inputs, ty);
-        }
-        let partial = self.out.kernel(Op::Matmul(matmul), choice, &inputs, Type::new(DType::F32, tile.parts * ty.len));
-        self.add_parts(partial, ty)
+        self.in_parts(matmul, choice, &inputs, tile.parts, ty)
     }
 
     /// Copies the dense operands that are read often, if that lets tiles load 16 bytes of a row at a time.

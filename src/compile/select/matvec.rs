@@ -2,7 +2,7 @@
 //!
 //! - The plain one keeps a chunk of each vector in registers. It works on any adapter.
 //! - The staged one puts one whole vector in workgroup memory. It can make it first, and can turn it into integers.
-//! - The batch one puts eight vectors there as integers, a slab at a time.
+//! - The batch one is for experts. It puts eight vectors there as integers, a slab at a time.
 
 use super::matmul::reads;
 use crate::graph::{DType, Grouping, Matmul};
@@ -26,7 +26,7 @@ pub fn most_vectors(Target { caps, profile, .. }: &Target, matmul: Matmul, vecto
 }
 
 /// Whether the codes of `matmul` can meet its `vectors` in integers, as `shaders/staging.wgsl` describes.
-fn takes_integers(caps: &Caps, matmul: Matmul, vectors: DType) -> bool {
+pub fn takes_integers(caps: &Caps, matmul: Matmul, vectors: DType) -> bool {
     let is_narrow = matmul.format.is_some_and(|format| format.bits() < 8);
     caps.byte_dots && matches!(vectors, DType::F16 | DType::BF16) && can_sum_apart(matmul) && is_narrow
 }
@@ -36,18 +36,21 @@ fn room(caps: &Caps, vector_bytes: usize) -> usize {
     (caps.workgroup_bytes * 5 / 6 / vector_bytes).max(1)
 }
 
-/// The threads in a workgroup of the staged kernel for vectors of `k`, and those in a subgroup.
-fn staged_threads(Target { caps, profile, overrides, .. }: &Target, k: usize) -> Option<(usize, usize)> {
+/// The threads in a workgroup of the staged kernel for `matmul`, and those in a subgroup.
+///
+/// With a long vector, a core has one workgroup of twice the usual size. Fewer workgroups then stage the vector, and
+/// each thread has less code to get through for that.
+fn staged_threads(Target { caps, profile, overrides, .. }: &Target, matmul: Matmul) -> Option<(usize, usize)> {
     let (threads, lanes) = caps.threads_in_clusters(profile.staged_subgroups).zip(caps.lanes())?;
-    // One that has a core to itself needs more threads to hide the wait for its loads.
-    let is_doubled = room(caps, 2 * k) == 1 && 2 * threads <= caps.max_threads;
+    let is_long = room(caps, 2 * matmul.k) == 1 || matmul.k >= profile.staged_long_vector && !matmul.masked;
+    let is_doubled = is_long && 2 * threads <= caps.max_threads;
     overrides.matvec.is_none().then_some((threads << usize::from(is_doubled), lanes))
 }
 
 /// The workgroup memory of the staged kernel with any siblings of the same kind, if it can do `matmul`.
 fn staged_bytes(target @ Target { caps, .. }: &Target, matmul: Matmul, integers: bool) -> Option<usize> {
     let Matmul { m, k, format, masked, routing, .. } = matmul;
-    let (threads, lanes) = staged_threads(target, k).filter(|_| m == 1 || routing.is_some())?;
+    let (threads, lanes) = staged_threads(target, matmul).filter(|_| m == 1 || routing.is_some())?;
     let (subgroups, chunk) = (threads / lanes, chunk_values(format, 32));
     let shape = StagedShape { chunk, chunks: k / chunk, integers, share: 1, rows: 1, unroll: 1 };
     // A sibling in integers may have twice as many chunks, though it takes less in all.
@@ -80,7 +83,7 @@ pub fn schedule(program: &Program, target: &Target, all: &[Matrices]) -> Schedul
     let can_stage = choices.clone().all(|choice| choice.contract.before != Before::Nothing);
     let integers = Vec::from_iter(choices.map(|choice| choice.algorithm == Algorithm::Matvec { integers: true }));
     // In floats and without a norm to do, staging gains nothing.
-    match staged_threads(target, all[0].matmul.k)
+    match staged_threads(target, all[0].matmul)
         .filter(|_| can_stage && (all[0].group.prologue.is_some() || integers.contains(&true)))
     {
         Some((threads, lanes)) => staged(target, all, &integers, threads, lanes),
@@ -124,9 +127,10 @@ fn staged(
     let (Matmul { m, k, masked, .. }, subgroups) = (all[0].matmul, threads / lanes);
     let all_rows: usize = all.iter().map(|matrices| m * matrices.matmul.n).sum();
     let vector_bytes = k * if integers.contains(&false) { 4 } else { 2 };
-    let room = room(caps, vector_bytes);
+    let is_doubled = caps.threads_in_clusters(profile.staged_subgroups) != Some(threads);
+    let room = if is_doubled { 1 } else { room(caps, vector_bytes) };
     // With few threads on a core, it takes more loads to hide the wait, and there are registers to spare.
-    let in_flight = if room * subgroups <= profile.staged_subgroups { 8 } else { 4 };
+    let in_flight = if room == 1 { 8 } else { 4 };
     let most_share = lanes.min(MAX_SHARE).min((caps.max_binding_bytes / (subgroups * k * 4) as u64) as usize);
     let segment = |(Matrices { matmul, weights, bits, .. }, &integers): (&Matrices, &bool)| {
         let chunk = chunk_values(matmul.format, 32);
@@ -142,16 +146,12 @@ fn staged(
             all if all <= profile.cores * room.min(4) => 1,
             all => all.div_ceil(profile.cores * room.min(3)),
         };
+        // If that is too many for one workgroup, they fill the GPU a whole number of times.
+        let passes = passes.div_ceil(passes.div_ceil(most_share / rows));
         let unroll = steps.div_ceil(steps.div_ceil(in_flight.div_ceil(rows * weights.len())));
-        StagedShape { chunk, chunks: k / chunk, integers, share: rows * passes.min(most_share / rows), rows, unroll }
+        StagedShape { chunk, chunks: k / chunk, integers, share: rows * passes, rows, unroll }
     };
     Schedule::StagedMatvec { threads, lanes, segments: all.iter().zip(integers).map(segment).collect() }
-}
-
-/// About how many workgroups of the batch kernel `matmul` has work for, with the most threads for a column.
-fn batch_workgroups(Matmul { m, n, routing, .. }: Matmul) -> usize {
-    let columns = BatchShape::THREADS / BatchShape::ROWS * BatchShape::COLUMNS;
-    routing.map_or(m.div_ceil(BatchShape::ROWS), |routing| routing.experts) * n / columns
 }
 
 /// The chunks of a row that it takes between two barriers. More would leave room for only one workgroup on a core.
@@ -159,20 +159,12 @@ fn slab_chunks(caps: &Caps) -> usize {
     32.min(caps.workgroup_bytes / SLAB_CHUNK_BYTES)
 }
 
-/// The batch kernel, if it is the best for `matmul`.
-pub fn batch_choice(target: &Target, matmul: Matmul, vectors: DType, grouping: Option<Grouping>) -> Option<Choice> {
-    let (Target { caps, profile, overrides, .. }, Matmul { m, n, k, transposed, masked, routing, .. }) =
-        (target, matmul);
-    // A code is under a byte. A routed product binds all its experts, which may take many windows.
-    let fits_one_binding = (routing.map_or(1, |routing| routing.experts) * n * k) as u64 <= caps.max_binding_bytes;
-    let is_few = match routing {
-        Some(routing) => grouping.is_some() && m <= profile.batch_rows_of_experts * routing.experts,
-        None => {
-            let is_small_batch = (profile.batch_min_vectors..=most_vectors(target, matmul, vectors)).contains(&m);
-            let is_faster = is_small_batch && batch_workgroups(matmul) >= profile.busy_workgroups();
-            is_faster && !transposed && !masked && fits_one_binding && overrides.matvec.is_none()
-        }
-    };
+/// The batch kernel, if it is the best for `matmul`, whose rows have this `grouping`.
+pub fn batch_choice(target: &Target, matmul: Matmul, vectors: DType, grouping: Grouping) -> Option<Choice> {
+    let (Target { caps, profile, .. }, Matmul { m, n, k, .. }) = (target, matmul);
+    // A code is under a byte. The product binds all its experts, which may take many windows.
+    let fits_one_binding = (grouping.groups * n * k) as u64 <= caps.max_binding_bytes;
+    let is_few = m <= profile.batch_rows_of_experts * grouping.groups;
     let can_run = caps.lanes().is_some_and(|lanes| lanes >= BatchShape::ROWS)
         && BatchShape::iterations(k) <= caps.max_iterations
         && takes_integers(caps, matmul, vectors);
@@ -187,7 +179,9 @@ pub fn batch_choice(target: &Target, matmul: Matmul, vectors: DType, grouping: O
 
 pub fn schedule_batch(Target { caps, profile, .. }: &Target, Matrices { matmul, weights, .. }: &Matrices) -> Schedule {
     // With fewer threads for a column, a workgroup stages its rows for more columns.
-    let threads_per_column = if weights.len() * batch_workgroups(*matmul) > profile.cores { 4 } else { 8 };
+    let columns = matmul.routing.map_or(1, |routing| routing.experts) * matmul.n;
+    let workgroups = columns / (BatchShape::THREADS / BatchShape::ROWS * BatchShape::COLUMNS);
+    let threads_per_column = if weights.len() * workgroups > profile.cores { 4 } else { 8 };
     let steps = matmul.k.div_ceil(threads_per_column * chunk_values(matmul.format, 32));
     let slab = steps.div_ceil(steps.div_ceil(slab_chunks(caps) / threads_per_column));
     Schedule::BatchMatvec(BatchShape { threads_per_column, steps, slab })

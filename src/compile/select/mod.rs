@@ -18,6 +18,7 @@ mod scatter;
 mod segments;
 mod shaped;
 mod sort;
+mod stationary;
 mod vecmat;
 mod workload;
 
@@ -65,6 +66,7 @@ pub fn schedule(program: &Program, target: &Target, group: &Group) -> Schedule {
     match group.first_kernel().and_then(|first| program.algorithm(first)) {
         Some(Algorithm::Reduce { runs, joins_runs }) => reduce::schedule(program, target, group, runs, joins_runs),
         Some(Algorithm::Matvec { .. }) => matvec::schedule(program, target, &all()),
+        Some(Algorithm::Stationary(kernel)) => stationary::schedule(target, &all(), kernel),
         Some(Algorithm::BatchMatvec(_)) => matvec::schedule_batch(target, &all()[0]),
         Some(Algorithm::Vecmat { parts }) => vecmat::schedule(target, &all(), parts),
         None => map::schedule(program, target, group),

@@ -83,7 +83,10 @@ pub fn schedule(program: &Program, target: &Target, group: &Group, runs: Runs, j
     let work = Workload::of(program, caps, group, elements);
     let phases = group.phases(program).len();
     let is_large = elements >= profile.map_many_elements && !work.needs_windows;
-    let has_large_rows = is_large && rows.inner == 1;
+    // A few long rows that are read again, as in the norm of a small batch, also gain by staying in registers.
+    let is_read_again = phases > 1 || group.len == elements;
+    let are_few_and_long = is_read_again && (2 * MAX_THREADS..=8 * MAX_THREADS).contains(&run) && !joins_runs;
+    let has_large_rows = (is_large || are_few_and_long && !work.needs_windows) && rows.inner == 1;
 
     let can_be_wide = has_large_rows && !work.updates && work.cost <= profile.unroll_max_cost;
     let divides = |width: &usize| can_be_wide && rows.len.is_multiple_of(*width) && run.is_multiple_of(*width);
@@ -92,7 +95,7 @@ pub fn schedule(program: &Program, target: &Target, group: &Group, runs: Runs, j
     let mut wanted = wanted_threads(profile, runs, width).min((run / width).next_power_of_two());
     // A run that is read several times gets threads enough to hold it. If it is longer still, fewer runs are then at
     // work at once, and they stay in the cache.
-    if has_large_rows && (phases > 1 || group.len == elements) {
+    if has_large_rows && is_read_again {
         wanted = wanted.max(run.div_ceil(MAX_RESIDENT).next_power_of_two());
     }
     // Neighbouring columns share a workgroup, so that it uses all of each sector, or of each line if there are many.

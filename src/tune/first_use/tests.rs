@@ -18,7 +18,7 @@ fn the_cases_reach_the_kernels_that_need_each_feature() {
         let plans = (feature.cases)(&device).into_iter().map(|case| device.plan_for([&case], &nvidia).unwrap());
         plans.filter(|plan| plan.shaders().any(|shader| shader.contains(call))).count()
     };
-    assert_eq!([uses(&FEATURES[0], "subgroup"), uses(&FEATURES[2], "dot4I8Packed")], [5, 2]);
+    assert_eq!([uses(&FEATURES[0], "subgroup"), uses(&FEATURES[2], "dot4I8Packed")], [5, 3]);
     assert!(uses(&FEATURES[1], "coopMultiplyAdd") >= 2);
 }
 

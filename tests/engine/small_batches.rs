@@ -1,0 +1,91 @@
+//! A few half vectors times quantized weights, which take the kernels that keep the vectors in registers.
+//!
+//! Up to four vectors are multiplied in integers, and more on matrix units. `cargo xtask test-adapters` runs some of
+//! these tests on an adapter that has both.
+
+use crate::common::host::product;
+use crate::common::*;
+use crate::weights::{assert_defined_within, assert_product, fitted, formats, random_weight, tolerance};
+use lazuli::quant::Format;
+use lazuli::{Array, DType, Options, Weight};
+
+/// Checks each format with one of the `shapes`, in turn. A NaN in one vector must reach only its own results.
+fn check_every_format(shapes: &[[usize; 3]]) {
+    for (number, format) in formats().into_iter().flatten().enumerate() {
+        let (mut rng, dtype, [m, n, k]) = (Rng(3), FLOATS[1 + number % 2], shapes[number % shapes.len()]);
+        let k = fitted(Some(format), k);
+        let weight = random_weight(&mut rng, gpu(), Some(format), dtype, &[n, k]);
+        let x = (rng.array(gpu(), &[m, k]) * (gpu().arange(k) / 32 % 5 - 2).floor().exp()).astype(dtype);
+        x.eval().unwrap();
+        assert_product(&x, &weight);
+
+        let x = changed(&x, |x| x.update(0, 1, &gpu().full([1, k], f32::NAN, dtype)));
+        let are_nan = Vec::from_iter(values(&x.matmul(weight.t())).iter().map(|y| y.is_nan()));
+        assert_eq!(are_nan, Vec::from_iter((0..m * n).map(|at| at / n == 1)), "{format:?}");
+    }
+}
+
+#[test]
+fn up_to_four_vectors_by_every_format() {
+    // Several passes, a last band that is short, idle threads, and terms in parts.
+    check_every_format(&[[2, 3001, 512], [3, 70, 4352], [4, 1, 768], [4, 130, 1056], [3, 9, 9248]]);
+}
+
+#[test]
+fn more_vectors_by_every_format() {
+    // Several tiles, several bands, a last slab that is short, and terms in parts.
+    check_every_format(&[[5, 7001, 32], [13, 1, 768], [19, 130, 288], [32, 20, 4384], [9, 70, 1120]]);
+}
+
+#[test]
+fn vectors_and_weights_far_from_the_range_of_f16_are_scaled() {
+    let (mut rng, [m, n, k]) = (Rng(6), [7, 40, 544]);
+    let format = Format::Affine { bits: 4, group_size: 32 };
+    let powers_of_ten = |exponents: &[i32], len: usize| {
+        gpu().from_vec((0..len).map(|i| 10f32.powi(exponents[i % exponents.len()])).collect(), [len, 1])
+    };
+    // Some fit once they are scaled. Others are too far out, or too far from their neighbours.
+    for of_vectors in [&[0][..], &[-9, 0, 7], &[-20, 3]] {
+        for of_rows in [&[0][..], &[-6], &[6, 5], &[-5, 4]] {
+            let x = (rng.array(gpu(), &[m, k]) * powers_of_ten(of_vectors, m)).astype(DType::BF16);
+            let weight =
+                Weight::from((rng.array(gpu(), &[n, k]) * powers_of_ten(of_rows, n)).quantize(format).unwrap());
+            gpu().eval(weight.arrays().into_iter().chain([&x])).unwrap();
+            assert_product(&x, &weight);
+        }
+    }
+}
+
+#[test]
+fn products_of_the_same_vectors_share_a_dispatch_whatever_their_formats() {
+    for [m, k] in [[1, 1024], [3, 8448], [6, 256]] {
+        let mut rng = Rng(4);
+        let shapes = [(Format::Q4_K, 150), (Format::Q4_K, 22), (Format::Q6_K, 41)];
+        let weights = shapes.map(|(format, n)| random_weight(&mut rng, gpu(), Some(format), DType::F16, &[n, k]));
+        let x = rng.array(gpu(), &[m, k]).astype(DType::BF16);
+        gpu().eval(weights.iter().flat_map(Weight::arrays).chain([&x])).unwrap();
+        let got = weights.each_ref().map(|w| x.matmul(w.t()));
+        let plan = gpu().plan(&got).unwrap();
+        assert!(plan.to_string().contains(&format!("{m}x213x{k}")), "{plan}");
+        let tolerances = [0, 1, 2].map(|number| tolerance(&got[number], &weights[number]));
+        gpu().eval(&got).unwrap();
+        for ((got, weight), tolerance) in got.iter().zip(&weights).zip(tolerances) {
+            assert_defined_within(tolerance, got, &x, weight, |x, w| product(x, w, k));
+        }
+    }
+}
+
+#[test]
+fn twins_meet_in_one_kernel_and_take_windows_of_their_weights() {
+    let small_bindings = unrestricted(Options { max_binding_bytes: Some(1 << 16), ..Options::default() });
+    for (device, m) in [(gpu(), 3), (&small_bindings, 4), (&small_bindings, 6)] {
+        let mut rng = Rng(5);
+        let weights = [(); 2].map(|()| random_weight(&mut rng, device, Some(Format::Q4_0), DType::F16, &[301, 640]));
+        let x = rng.array(device, &[m, 640]).astype(DType::F16);
+        let both = || weights.each_ref().map(|w| x.matmul(w.t()));
+        weights.iter().for_each(|weight| assert_product(&x, weight));
+        let [a, b] = both().each_ref().map(values);
+        let larger: Array = both().into_iter().reduce(|a, b| a.maximum(b)).unwrap();
+        assert_exact("the larger", &values(&larger), &Vec::from_iter(a.iter().zip(b).map(|(a, b)| a.max(b))));
+    }
+}
