@@ -83,7 +83,13 @@ fn have_one_decoder(program: &Program, a: &Matrices, b: &Matrices) -> bool {
     let are_alike = |(&a, &b): (&Value, &Value)| {
         program.ty(a).dtype == program.ty(b).dtype && program.stored[a] && program.stored[b]
     };
+    // A decoder is simplified if it loads one array twice, or if its rows have so few scales that their places fold.
+    let is_general = |arrays: &[Value]| arrays.iter().enumerate().all(|(i, array)| !arrays[..i].contains(array));
+    let has_long_rows = a.matmul.format.is_none_or(|format| a.matmul.k >= 4 * format.spec().block());
     Matmul { n: b.matmul.n, ..a.matmul } == b.matmul
+        && has_long_rows
+        && is_general(&a_arrays)
+        && is_general(&b_arrays)
         && !a.matmul.masked
         && a_arrays.len() == b_arrays.len()
         && a_arrays.iter().zip(&b_arrays).all(are_alike)

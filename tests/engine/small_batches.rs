@@ -5,7 +5,9 @@
 
 use crate::common::host::product;
 use crate::common::*;
-use crate::weights::{assert_defined_within, assert_product, fitted, formats, random_weight, tolerance};
+use crate::weights::{
+    assert_defined, assert_defined_within, assert_product, fitted, formats, random_weight, tolerance,
+};
 use lazuli::quant::Format;
 use lazuli::{Array, DType, Options, Weight};
 
@@ -58,7 +60,7 @@ fn vectors_and_weights_far_from_the_range_of_f16_are_scaled() {
 
 #[test]
 fn products_of_the_same_vectors_share_a_dispatch_whatever_their_formats() {
-    for [m, k] in [[1, 1024], [3, 8448], [6, 256]] {
+    for [m, k] in [[1, 1024], [3, 8448], [6, 1024]] {
         let mut rng = Rng(4);
         let shapes = [(Format::Q4_K, 150), (Format::Q4_K, 22), (Format::Q6_K, 41)];
         let weights = shapes.map(|(format, n)| random_weight(&mut rng, gpu(), Some(format), DType::F16, &[n, k]));
@@ -71,6 +73,24 @@ fn products_of_the_same_vectors_share_a_dispatch_whatever_their_formats() {
         gpu().eval(&got).unwrap();
         for ((got, weight), tolerance) in got.iter().zip(&weights).zip(tolerances) {
             assert_defined_within(tolerance, got, &x, weight, |x, w| product(x, w, k));
+        }
+    }
+}
+
+#[test]
+fn a_sibling_with_one_scale_does_not_lend_its_decoder() {
+    let mut rng = Rng(7);
+    for rows in [[1, 40], [40, 1]] {
+        // Neighbouring rows get different scales.
+        let dense = rows.map(|n| rng.array(gpu(), &[n, 32]) * (gpu().arange(n) % 4 * 7 + 1).expand_dims(1));
+        let weights = dense.map(|w| Weight::from(w.quantize(Format::Mxfp4).unwrap()));
+        let x = rng.array(gpu(), &[1, 32]);
+        gpu().eval(weights.iter().flat_map(Weight::arrays).chain([&x])).unwrap();
+        let normed = x.rms_norm(None, 1e-5);
+        let together = weights.each_ref().map(|w| normed.matmul(w.t()));
+        gpu().eval(&together).unwrap();
+        for (got, weight) in together.iter().zip(&weights) {
+            assert_defined(got, &normed, weight, |x, w| product(x, w, 32));
         }
     }
 }

@@ -19,7 +19,9 @@ fn in_integers(caps: &Caps, k: usize) -> Option<Stationary> {
     let (largest_subgroup, units) = (*caps.subgroups.as_ref()?.end(), k.div_ceil(Stationary::UNIT));
     let parts = if units <= Caps::MAX_SUBGROUP_THREADS { 1 } else { units.div_ceil(THREADS) };
     let threads = units.div_ceil(parts).next_multiple_of(largest_subgroup);
-    Some(Stationary { method: Integers, lanes: caps.lanes()?, threads, parts })
+    // Each sum of a pass ends in a lane of its own.
+    let lanes = caps.lanes().filter(|&lanes| lanes >= Stationary::INTEGER_LINES * Stationary::INTEGER_VECTORS)?;
+    Some(Stationary { method: Integers, lanes, threads, parts })
 }
 
 fn in_fragments(caps: &Caps, k: usize) -> Option<Stationary> {
