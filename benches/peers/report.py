@@ -4,6 +4,7 @@ It needs an NVIDIA GPU with JAX and PyTorch, numpy, gguf, matplotlib, and 25 GB 
 """
 
 import argparse
+import contextlib
 import json
 import os
 import secrets
@@ -83,10 +84,13 @@ def measure(arguments: argparse.Namespace) -> Iterator[Result]:
 def compare_group(arguments: argparse.Namespace, group: str) -> None:
     """Write the table of a group whose sizes or data come from the seed, and whose peer has a script of its own."""
     # The peer starts when lazuli has finished, so that they do not share the GPU.
-    rows = output(arguments.bench, group, "--json", "--seed", arguments.seed)
+    command = [arguments.bench, group, "--json", "--seed", str(arguments.seed)]
+    bench = subprocess.run(command, check=False, stdout=subprocess.PIPE, text=True)
     with (arguments.folder / f"{group}.txt").open("w", encoding="utf-8") as file:
         print(f"seed {arguments.seed}", file=file, flush=True)
-        subprocess.run([sys.executable, HERE / f"{group}.py"], input=rows, stdout=file, check=True, text=True)
+        peer = [sys.executable, HERE / f"{group}.py"]
+        subprocess.run(peer, input=bench.stdout, stdout=file, check=True, text=True)
+    bench.check_returncode()
 
 
 def pairs(results: list[Result]) -> Iterator[tuple[Result, Result | None]]:
@@ -139,16 +143,17 @@ def main() -> None:
     parser.add_argument("--redraw", action="store_true", help="use the folder's results.jsonl, and run nothing")
     arguments = parser.parse_args()
 
-    try:
+    # A part that fails is reported at the end, and the others still run. The stack calls the last one first.
+    with contextlib.ExitStack() as parts:
         if not arguments.redraw:
             arguments.folder.mkdir(parents=True, exist_ok=True)
+            parts.callback(compare_group, arguments, "wide")
+            parts.callback(compare_group, arguments, "models")
+        parts.callback(draw, arguments.folder)
+        if not arguments.redraw:
             with (arguments.folder / "results.jsonl").open("w") as file:
                 for result in measure(arguments):
                     print(json.dumps(result), file=file, flush=True)
-            for group in ["models", "wide"]:
-                compare_group(arguments, group)
-    finally:
-        draw(arguments.folder)
 
 
 if __name__ == "__main__":
