@@ -1,6 +1,6 @@
 // One vector times the rows of a matrix: store(v, row, dot(vectors[v], w[row])), in f32.
 //
-// A workgroup first makes the vector ready in workgroup memory, while its first weights are on their way. If the vector
+// A workgroup first makes the vector ready in workgroup memory, and asks at once for all that this takes. If the vector
 // is the result of a norm, every workgroup works that out for itself, which saves a dispatch. Then each subgroup works
 // through its share of whole rows, ROWS at a time, with UNROLL chunks of each in flight in a lane.
 //
@@ -186,13 +186,14 @@ fn run(unit: u32, subgroup: u32, lane: u32) {
     let share = Share(sibling, subgroup, first_row, siblings::first_weight_row(vector), count);
 
     var loaded: Loaded;
-    var first_chunks: InFlight;
     if keeps_loads_here(unit) {
         @unroll for (var i = 0u; i < ROUNDS * EIGHTS; i++) {
             loaded[i] = vectors::load(source, eight_at(thread, i));
         }
-        if share.count > 0u { first_chunks = fetch_rows(share, 0u, lane); }
     }
+    // These are left for the driver to place. Holding them here takes registers, and is no faster.
+    var first_chunks: InFlight;
+    if share.count > 0u { first_chunks = fetch_rows(share, 0u, lane); }
     find_norm(thread, loaded);
     stage_vector(source, thread, loaded);
 

@@ -61,8 +61,6 @@ pub struct TuningProfile {
     pub matvec_dense_wide: MatvecShape,
     /// Subgroups in a workgroup of the staged matvec.
     pub staged_subgroups: usize,
-    /// From this many terms, the staged matvec has one large workgroup on each core.
-    pub staged_long_vector: usize,
     /// Up to this many vectors stay in the registers of matrix units while quantized weights pass. More go in tiles.
     pub stationary_max_vectors: usize,
     /// Narrow codes are multiplied in integers by up to so many vectors for each expert on average.

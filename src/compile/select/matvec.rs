@@ -36,21 +36,18 @@ fn room(caps: &Caps, vector_bytes: usize) -> usize {
     (caps.workgroup_bytes * 5 / 6 / vector_bytes).max(1)
 }
 
-/// The threads in a workgroup of the staged kernel for `matmul`, and those in a subgroup.
-///
-/// With a long vector, a core has one workgroup of twice the usual size. Fewer workgroups then stage the vector, and
-/// each thread has less code to get through for that.
-fn staged_threads(Target { caps, profile, overrides, .. }: &Target, matmul: Matmul) -> Option<(usize, usize)> {
+/// The threads in a workgroup of the staged kernel for vectors of `k`, and those in a subgroup.
+fn staged_threads(Target { caps, profile, overrides, .. }: &Target, k: usize) -> Option<(usize, usize)> {
     let (threads, lanes) = caps.threads_in_clusters(profile.staged_subgroups).zip(caps.lanes())?;
-    let is_long = room(caps, 2 * matmul.k) == 1 || matmul.k >= profile.staged_long_vector && !matmul.masked;
-    let is_doubled = is_long && 2 * threads <= caps.max_threads;
+    // One that has a core to itself needs more threads to hide the wait for its loads.
+    let is_doubled = room(caps, 2 * k) == 1 && 2 * threads <= caps.max_threads;
     overrides.matvec.is_none().then_some((threads << usize::from(is_doubled), lanes))
 }
 
 /// The workgroup memory of the staged kernel with any siblings of the same kind, if it can do `matmul`.
 fn staged_bytes(target @ Target { caps, .. }: &Target, matmul: Matmul, integers: bool) -> Option<usize> {
     let Matmul { m, k, format, masked, routing, .. } = matmul;
-    let (threads, lanes) = staged_threads(target, matmul).filter(|_| m == 1 || routing.is_some())?;
+    let (threads, lanes) = staged_threads(target, k).filter(|_| m == 1 || routing.is_some())?;
     let (subgroups, chunk) = (threads / lanes, chunk_values(format, 32));
     let shape = StagedShape { chunk, chunks: k / chunk, integers, share: 1, rows: 1, unroll: 1 };
     // A sibling in integers may have twice as many chunks, though it takes less in all.
@@ -83,7 +80,7 @@ pub fn schedule(program: &Program, target: &Target, all: &[Matrices]) -> Schedul
     let can_stage = choices.clone().all(|choice| choice.contract.before != Before::Nothing);
     let integers = Vec::from_iter(choices.map(|choice| choice.algorithm == Algorithm::Matvec { integers: true }));
     // In floats and without a norm to do, staging gains nothing.
-    match staged_threads(target, all[0].matmul)
+    match staged_threads(target, all[0].matmul.k)
         .filter(|_| can_stage && (all[0].group.prologue.is_some() || integers.contains(&true)))
     {
         Some((threads, lanes)) => staged(target, all, &integers, threads, lanes),
@@ -127,10 +124,9 @@ fn staged(
     let (Matmul { m, k, masked, .. }, subgroups) = (all[0].matmul, threads / lanes);
     let all_rows: usize = all.iter().map(|matrices| m * matrices.matmul.n).sum();
     let vector_bytes = k * if integers.contains(&false) { 4 } else { 2 };
-    let is_doubled = caps.threads_in_clusters(profile.staged_subgroups) != Some(threads);
-    let room = if is_doubled { 1 } else { room(caps, vector_bytes) };
+    let room = room(caps, vector_bytes);
     // With few threads on a core, it takes more loads to hide the wait, and there are registers to spare.
-    let in_flight = if room == 1 { 8 } else { 4 };
+    let in_flight = if room * subgroups <= profile.staged_subgroups { 8 } else { 4 };
     let most_share = lanes.min(MAX_SHARE).min((caps.max_binding_bytes / (subgroups * k * 4) as u64) as usize);
     let segment = |(Matrices { matmul, weights, bits, .. }, &integers): (&Matrices, &bool)| {
         let chunk = chunk_values(matmul.format, 32);
