@@ -23,8 +23,9 @@ pub struct Language {
 pub struct Client {
     /// Which of its request's texts this is.
     pub choice: usize,
-    pub updates: UnboundedSender<(usize, Update)>,
+    /// It is dropped before `updates`, whose end is that of the reply. So the client's next request finds it free.
     pub _place: OwnedSemaphorePermit,
+    pub updates: UnboundedSender<(usize, Update)>,
 }
 
 pub enum Update {
