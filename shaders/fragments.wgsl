@@ -21,6 +21,7 @@ const QUAD_ELEMENTS = select(1u, 4u, FRAGMENT == 8u);
 }
 
 // lavapipe takes a subgroup's barrier for one of the workgroup. Its lanes are those of one vector, and need none.
+@if(FRAGMENT > 0u)
 fn wait_for_subgroup() {
-    @if(FRAGMENT > 0u && !IS_SOFTWARE) subgroupBarrier();
+    @if(!IS_SOFTWARE) subgroupBarrier();
 }

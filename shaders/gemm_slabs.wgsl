@@ -53,7 +53,7 @@ fn in_halves(eights: Eights, gain: f32) -> VectorUnit {
 fn put(share: Share, slot: u32, eight: Eight) {
     let first = (share.subgroup * FRAGMENT + row_of(share, slot)) * PITCH + share.lane % UNITS * 2u;
     @unroll for (var q = 0u; q < 2u; q++) {
-        @if(QUAD_ELEMENTS == 1u) staged[first + q] = eight[q];
+        @if(FRAGMENT == 16u) staged[first + q] = eight[q];
         @else @unroll for (var i = 0u; i < 4u; i++) { staged[4u * (first + q) + i] = eight[q][i]; }
     }
 }

@@ -48,3 +48,10 @@ fn rows_with_and_without_outliers_are_right() {
         assert_product(&gpu.from_vec(x, [m, 512]).astype(DType::BF16), &weight);
     }
 }
+
+#[test]
+fn a_small_batch_is_right_in_whole_subgroups() {
+    let mut rng = Rng(3);
+    let weight = random_weight(&mut rng, gpu(), Some(Format::Q4_0), DType::F16, &[300, 512]);
+    assert_product(&rng.array(gpu(), &[3, 512]).astype(DType::F16), &weight);
+}

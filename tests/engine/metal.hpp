@@ -170,3 +170,6 @@ typedef metal::vec<unsigned char, 4> packed_uchar4;
 using metal::float2;
 using metal::half2;
 using metal::uint2;
+
+// The suffix of a half, as in `0.25h`.
+constexpr half operator""h(long double value) { return static_cast<half>(value); }
