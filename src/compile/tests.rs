@@ -105,10 +105,15 @@ fn one_product_gets_another_algorithm_on_each_adapter() {
     });
     assert_eq!(fragments, [None, Some(8), Some(16), Some(16)]);
 
+    let small_batch = |vectors: usize| {
+        let product = Graph::product(matmul([vectors, 9000, 2048], Some(Format::Q4_0)), F16);
+        targets().map(|target| product.algorithms(&target))
+    };
+    let in_floats = Algorithm::Matvec { integers: false };
+    assert_eq!(small_batch(4)[..2], [[in_floats], [in_floats]]);
     let stationary_methods = |vectors: usize| {
-        let small_batch = Graph::product(matmul([vectors, 9000, 2048], Some(Format::Q4_0)), F16);
-        targets().map(|target| match small_batch.algorithms(&target)[0] {
-            Algorithm::Stationary(kernel) => Some(kernel.method),
+        small_batch(vectors).map(|algorithms| match algorithms[..] {
+            [Algorithm::Stationary(kernel)] => Some(kernel.method),
             _ => None,
         })
     };
