@@ -143,17 +143,19 @@ def main() -> None:
     parser.add_argument("--redraw", action="store_true", help="use the folder's results.jsonl, and run nothing")
     arguments = parser.parse_args()
 
+    if arguments.redraw:
+        draw(arguments.folder)
+        return
+
+    arguments.folder.mkdir(parents=True, exist_ok=True)
     # A part that fails is reported at the end, and the others still run. The stack calls the last one first.
     with contextlib.ExitStack() as parts:
-        if not arguments.redraw:
-            arguments.folder.mkdir(parents=True, exist_ok=True)
-            parts.callback(compare_group, arguments, "wide")
-            parts.callback(compare_group, arguments, "models")
+        parts.callback(compare_group, arguments, "wide")
+        parts.callback(compare_group, arguments, "models")
         parts.callback(draw, arguments.folder)
-        if not arguments.redraw:
-            with (arguments.folder / "results.jsonl").open("w") as file:
-                for result in measure(arguments):
-                    print(json.dumps(result), file=file, flush=True)
+        with (arguments.folder / "results.jsonl").open("w") as file:
+            for result in measure(arguments):
+                print(json.dumps(result), file=file, flush=True)
 
 
 if __name__ == "__main__":

@@ -48,8 +48,13 @@ impl Builder<'_> {
             return name.clone();
         }
         let name = if self.item.is_some() { self.element_in_loop(value, at) } else { self.compute(value, at) };
-        self.elements.last_mut().expect("a block is open").insert(key, name.clone());
+        self.remember(key, name.clone());
         name
+    }
+
+    /// Makes `name` stand for an element until the innermost open block ends.
+    pub(super) fn remember(&mut self, element: (Value, Index), name: Expr) {
+        self.elements.last_mut().expect("a block is open").insert(element, name);
     }
 
     /// Names for `count` elements from `first` on. Where their alignment is known, they are loaded 16 bytes at a time.

@@ -75,10 +75,7 @@ impl<'a> StagedMatvec<'a> {
         let position = |at: &[Index]| &at[0] * k as i64 + &(&at[1] * 8);
         let eight = |b: &mut Builder, value: Value, at: &[Index], given: &[Expr]| {
             for (number, (&array, i)) in early.iter().flat_map(|array| (0..8).map(move |i| (array, i))).enumerate() {
-                b.elements
-                    .last_mut()
-                    .expect("a block is open")
-                    .insert((array, position(at) + i), given[0].part(number));
+                b.remember((array, position(at) + i), given[0].part(number));
             }
             b.neighbours(value, &position(at), 8)
         };

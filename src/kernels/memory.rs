@@ -186,7 +186,7 @@ impl Builder<'_> {
             let first = &flatten(indices, inner) * run as i64;
             for number in 0..run {
                 let result = b.code.name(results[0].part(number).rounded(b.program.ty(anchor).dtype));
-                b.elements.last_mut().expect("a block is open").insert((anchor, first.clone() + number as i64), result);
+                b.remember((anchor, first.clone() + number as i64), result);
             }
             b.store_chunks(&group.outputs, &[first], run);
             None
