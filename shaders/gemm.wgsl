@@ -23,6 +23,7 @@ const NONE = 0xffffffffu;
 const PITCH = left::PITCH;
 const MAY_SCALE = left::IS_WATCHED || right::IS_WATCHED;
 const MAY_REPEAT = MAY_SCALE || SKIPS_ZEROS;
+const MAY_LIFT = SKIPS_ZEROS && left::IS_WATCHED;
 
 @if(FRAGMENT > 0u) {
     const BLOCK_ROWS = ROWS / DOWN / FRAGMENT;
@@ -47,7 +48,7 @@ const MAY_REPEAT = MAY_SCALE || SKIPS_ZEROS;
 }
 const BLOCK = BLOCK_ROWS * BLOCK_COLUMNS;
 
-// What the threads found in a pass.
+// What the threads found in a pass, and the peak of the left operand's first step.
 var<workgroup> findings: array<atomic<u32>, 4>;
 const NEEDS_SCALING = 1u;
 const NOT_FINITE = 2u;
@@ -108,6 +109,7 @@ fn run(unit: u32, thread: u32, @if(FRAGMENT > 0u) { own_subgroup: u32, subgroups
     // This thread's results from earlier bands of the left rows' values.
     @if(MAY_SCALE) var earlier: array<f32, (ROWS * COLUMNS + THREADS - 1u) / THREADS + BLOCK * TURNS * RUN>;
     var has_earlier = false;
+    @if(MAY_LIFT) var is_first_pass = true;
     loop {
         @if(MAY_REPEAT) if thread < 4u { atomicStore(&findings[thread], 0u); }
         @if(MAY_SCALE) scaling::start_pass(thread);
@@ -118,6 +120,15 @@ fn run(unit: u32, thread: u32, @if(FRAGMENT > 0u) { own_subgroup: u32, subgroups
         }
         left::fetch_steps(&left_next, left_slots, start);
         right::fetch_steps(&right_next, right_slots, start);
+        @if(MAY_LIFT) var lift = 0i;
+        @if(MAY_LIFT)
+        if is_first_pass {
+            workgroupBarrier();
+            atomicMax(&findings[1], left::peak_of_step(left_slots, left_next[0]));
+            lift = scaling::lift_for(workgroupUniformLoad(&findings[1]));
+            left::set_gains(&left_slots, scaling::power_of_two(lift));
+            is_first_pass = false;
+        }
 
         for (var first_step = start; first_step < end; first_step += AHEAD) {
             let left_chunks = left_next;
@@ -184,6 +195,7 @@ fn run(unit: u32, thread: u32, @if(FRAGMENT > 0u) { own_subgroup: u32, subgroups
             }
             found = workgroupUniformLoad(&findings[0]);
         }
+        @if(MAY_LIFT) if found != 0u && lift != 0i { continue; }
         @if(SKIPS_ZEROS)
         if (found & NOT_FINITE) != 0u {
             skips_dead_terms = true;
@@ -212,6 +224,7 @@ fn run(unit: u32, thread: u32, @if(FRAGMENT > 0u) { own_subgroup: u32, subgroups
                     let i = (owner / ACROSS * BLOCK_ROWS + cell / BLOCK_COLUMNS) * FRAGMENT + at / FRAGMENT % FRAGMENT;
                     let j = (owner % ACROSS * BLOCK_COLUMNS + cell % BLOCK_COLUMNS) * FRAGMENT + at % FRAGMENT;
                     var results = finished_run(at);
+                    @unroll for (var r = 0u; r < RUN && MAY_LIFT; r++) { results[r] *= scaling::power_of_two(-lift); }
                     @if(MAY_SCALE)
                     if is_scaled {
                         @unroll for (var r = 0u; r < RUN; r++) {

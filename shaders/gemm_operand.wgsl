@@ -51,6 +51,21 @@ fn start_pass(slots: ptr<function, Slots>, is_scaled: bool) {
     }
 }
 
+// The bits of the largest magnitude among this thread's `chunks`.
+@if(IS_WATCHED && IS_LEFT && SKIPS_ZEROS) {
+    fn peak_of_step(slots: Slots, chunks: Step) -> u32 {
+        var peak = 0u;
+        @unroll for (var s = 0u; s < SLOTS; s++) {
+            if slots[s].exists { peak = max(peak, magnitude(scaling::largest_magnitude(operand::decode(chunks[s], 1.0)))); }
+        }
+        return peak;
+    }
+
+    fn set_gains(slots: ptr<function, Slots>, gain: f32) {
+        @unroll for (var s = 0u; s < SLOTS; s++) { (*slots)[s].gain = gain; }
+    }
+}
+
 fn is_inside(slot: Slot, step: u32) -> bool { return !IS_RAGGED || step * ROW_CHUNKS + slot.chunk < size::chunks; }
 
 fn fetch_steps(chunks: ptr<function, InFlight>, slots: Slots, first_step: u32) {

@@ -8,6 +8,9 @@
 // values. Those cannot all be outliers, so what is left is negligible. Values that are not finite are a band of their
 // own.
 //
+// A cotangent is usually too small for f16 as a whole. So that it needs no second pass, the first one lifts all its rows
+// by one power of two, guessed from the first step. If the guess does not fit, the tile starts again without it.
+//
 // Rows are numbered with the left ones first. Magnitudes are held as their bits.
 
 var<workgroup> ceilings: array<u32, ROWS + COLUMNS>;
@@ -34,6 +37,13 @@ fn gain_exponent(row: u32) -> i32 {
 }
 
 fn power_of_two(exponent: i32) -> f32 { return from_bits(u32(exponent + 127i) << 23u); }
+
+// The exponent by which to lift a cotangent whose first step has this `peak`. A small one is brought to 2^6.
+fn lift_for(peak: u32) -> i32 {
+    let exponent = i32(peak >> 23u);
+    return select(min(133i - exponent, 126i), 0i, (exponent == 0i) | (exponent >= 123i));
+}
+
 fn gain_of(row: u32) -> f32 { return power_of_two(gain_exponent(row)); }
 
 // A sum of two scaled rows' products, as it would have been. Two equal steps overflow only if the result does.

@@ -93,18 +93,28 @@ impl Builder {
         self.push(Op::Concat(vec![len, padded - len]), &[value, padding], Type { len: ty.len / len * padded, ..ty })
     }
 
-    /// `value`, for a second kernel that reads all of it. If it is cheaply made from one array, this is a node of its
-    /// own, so that fusion computes it twice and does not store it.
-    pub fn repeated(&mut self, value: Value) -> Value {
-        let node = &self.program.nodes[value];
-        let arrays = node.inputs.iter().filter(|&&input| self.ty(self.program.base(input)).len >= node.ty.len).count();
-        // A sum might be contracted with a product in only one of the two places.
+    /// `value`, for a second kernel that reads it. Its last operations, up to `depth` of them, become nodes of their own
+    /// if each is cheaply made from one array. So fusion computes them in both kernels, and does not store them.
+    pub fn repeated(&mut self, value: Value, depth: usize) -> Value {
+        let mut node = self.program.nodes[value].clone();
+        let is_long = |input: Value| self.ty(self.program.base(input)).len >= node.ty.len;
+        let mut arrays = Vec::from_iter((0..node.inputs.len()).filter(|&number| is_long(node.inputs[number])));
         let is_cheap = match node.op {
+            // A sum might be contracted with a product in only one of the two places.
             Op::Elementwise(Prim::Add | Prim::Subtract) => false,
-            Op::Elementwise(_) | Op::Cast => arrays <= 1,
-            _ => matches!(node.op, Op::Gather(_)),
+            Op::Elementwise(_) | Op::Cast => arrays.len() <= 1,
+            Op::Gather(_) => {
+                // Its indices stay shared, so that they are checked once.
+                arrays.retain(|&number| number == 0);
+                true
+            }
+            _ => false,
         };
-        if is_cheap && node.region == self.region { self.append(node.clone()) } else { value }
+        if depth == 0 || !is_cheap || node.region != self.region {
+            return value;
+        }
+        arrays.into_iter().for_each(|number| node.inputs[number] = self.repeated(node.inputs[number], depth - 1));
+        self.append(node)
     }
 
     pub fn cast(&mut self, value: Value, dtype: DType) -> Value {

@@ -5,30 +5,45 @@ use super::builder::Builder;
 use crate::graph::{Callee, Custom, DType, Function, Layout, Loop, Node, Op, Prim, Reduce, Reduction, Trips, Type};
 use crate::program::{Body, Placement, Program, Role, Value};
 use crate::{Error, Result};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::sync::Arc;
 
 /// The values of some nodes. One that nothing needs has none.
 type Values = Vec<Option<Value>>;
 
-#[derive(Default)]
-struct Inliner {
+/// Some loops of a function, by their addresses.
+pub type Loops = FxHashSet<*const Loop>;
+
+/// A flattened function.
+pub struct Inlined {
+    pub program: Program,
+    /// The loops into whose bodies a loop of a single step was flattened.
+    pub with_single_steps: Loops,
+}
+
+struct Inliner<'a> {
     out: Builder,
+    /// The loop whose body new nodes are in.
+    enclosing: Option<*const Loop>,
+    replayed: &'a Loops,
+    with_single_steps: Loops,
     /// The loop bodies and the checkpoints so far.
     bodies: usize,
     checkpoints: usize,
 }
 
-pub fn inline(function: &Function, roles: &[Role]) -> Result<Program> {
-    let mut inliner = Inliner::default();
+/// The loops that are known to be `replayed` keep their inner loops of a single step.
+pub fn inline(function: &Function, roles: &[Role], replayed: &Loops) -> Result<Inlined> {
+    let (out, with_single_steps) = Default::default();
+    let mut inliner = Inliner { out, enclosing: None, replayed, with_single_steps, bodies: 0, checkpoints: 0 };
     let params = function.nodes.iter().zip(roles).map(|(node, &role)| Some(inliner.out.input(node.ty, role)));
     let params = Values::from_iter(params);
     let results = inliner.call(function, &params, &vec![true; function.results.len()])?;
     inliner.out.program.results = results.into_iter().flatten().collect();
-    Ok(inliner.out.program)
+    Ok(Inlined { program: inliner.out.program, with_single_steps: inliner.with_single_steps })
 }
 
-impl Inliner {
+impl Inliner<'_> {
     /// Adds the nodes that the `wanted` results of `function` need, and gives those results.
     fn call(&mut self, function: &Function, params: &[Option<Value>], wanted: &[bool]) -> Result<Values> {
         let needs = function.needs(wanted);
@@ -53,8 +68,9 @@ impl Inliner {
                     parts.insert(index, self.call(callee, &arguments, &needs.results[&index])?);
                     self.out.checkpoint = outer;
                 }
-                // A single step is a loop only so as to be one kernel. Inside another loop, it is part of that one's.
-                Op::Loop(repeated) if repeated.trips == Trips::ONCE && self.out.region != 0 => {
+                // A single step is a loop only so as to be one kernel. Inside a loop that is one, it is part of that.
+                Op::Loop(repeated) if repeated.trips == Trips::ONCE && self.may_be_in_kernel() => {
+                    self.with_single_steps.extend(self.enclosing);
                     let params = [&[Some(self.out.constant(0, DType::U32))], &arguments[..]].concat();
                     parts.insert(index, self.call(&repeated.body, &params, &needs.results[&index])?);
                 }
@@ -66,6 +82,10 @@ impl Inliner {
             }
         }
         Ok(function.results.iter().zip(wanted).map(|(&result, &wanted)| values[result].filter(|_| wanted)).collect())
+    }
+
+    fn may_be_in_kernel(&self) -> bool {
+        self.enclosing.is_some_and(|enclosing| !self.replayed.contains(&enclosing))
     }
 
     fn operation(&mut self, op: &Op, inputs: &[Value], ty: Type) -> Value {
@@ -121,6 +141,7 @@ impl Inliner {
 
         self.bodies += 1;
         let (region, outer) = (self.bodies, std::mem::replace(&mut self.out.region, self.bodies));
+        let enclosing = self.enclosing.replace(Arc::as_ptr(repeated));
         let step = self.out.input(Type::new(DType::U32, 1), Role::Step);
         let carries = Vec::from_iter(kept_carries.iter().map(|&carry| self.out.input(types[carry], Role::Carry)));
         let mut params = [&[Some(step)], arguments].concat();
@@ -129,7 +150,7 @@ impl Inliner {
         }
         let mut next = Vec::from_iter(self.call(&repeated.body, &params, &wanted)?.into_iter().flatten());
         let rows = next.split_off(carries.len());
-        self.out.region = outer;
+        (self.out.region, self.enclosing) = (outer, enclosing);
 
         let node = self.out.unique(Op::Loop(repeated.clone()), &inits, Type::TUPLE);
         let (trips, site, placement) = (repeated.trips, repeated.site, Placement::Inside);

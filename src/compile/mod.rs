@@ -25,9 +25,11 @@ mod select;
 mod tests;
 
 use crate::Result;
-use crate::graph::Function;
+use crate::graph::{Function, Op};
 use crate::plan::{Plan, Target};
-use crate::program::{Program, Role};
+use crate::program::{Placement, Program, Role};
+use inline::{Inlined, Loops};
+use std::sync::Arc;
 
 /// Kernels count elements in u32, with room to round up to a workgroup.
 const MAX_ELEMENTS: usize = 1 << 31;
@@ -47,6 +49,21 @@ pub fn plan(function: &Function, roles: &[Role], target: &Target) -> Result<Plan
 
 /// The stages before fusion.
 fn selected(function: &Function, roles: &[Role], target: &Target) -> Result<Program> {
-    let program = place::place_loops(inline::inline(function, roles)?, target);
-    Ok(select::select(program, target))
+    Ok(select::select(placed(function, roles, target)?, target))
+}
+
+/// Small factorizations are loops of a single step, which are flattened into a loop around them, to be part of its
+/// kernel. If that loop turns out to be replayed, they are better off as kernels of their own, so this starts again.
+fn placed(function: &Function, roles: &[Role], target: &Target) -> Result<Program> {
+    let Inlined { program, with_single_steps } = inline::inline(function, roles, &Loops::default())?;
+    let program = place::place_loops(program, target);
+    let replayed = program.bodies.iter().filter_map(|(&node, body)| match (&program.nodes[node].op, &body.placement) {
+        (Op::Loop(repeated), Placement::Replay { .. }) => Some(Arc::as_ptr(repeated)),
+        _ => None,
+    });
+    let replayed = Loops::from_iter(replayed);
+    if replayed.is_disjoint(&with_single_steps) {
+        return Ok(program);
+    }
+    Ok(place::place_loops(inline::inline(function, roles, &replayed)?.program, target))
 }

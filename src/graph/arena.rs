@@ -168,7 +168,7 @@ impl<P> Arena<P> {
     pub fn commit(&mut self, id: Id, data: P, freed: &mut Vec<P>) {
         let Some(entry) = self.entries.get_mut(id) else { return freed.push(data) };
         freed.extend(entry.data.replace(data));
-        (entry.depth, entry.depth_limit) = (0, MAX_UNREAD_DEPTH);
+        (entry.depth, entry.depth_limit, entry.is_constant) = (0, MAX_UNREAD_DEPTH, false);
         let ty = entry.node.ty;
         let inputs = std::mem::replace(&mut entry.node, Node::input(ty)).inputs;
         self.deep.remove(&id);

@@ -168,7 +168,7 @@ impl KernelGenerator for Gemm<'_> {
             included.run(b, unit, &Vec::from_iter(builtins.into_iter().map(Expr::builtin)));
         });
 
-        let passes = 1 + usize::from(skips_zeros) + if fragment.is_some() { MAX_SCALED_PASSES } else { 0 };
+        let passes = 1 + 2 * usize::from(skips_zeros) + if fragment.is_some() { MAX_SCALED_PASSES } else { 0 };
         let steps = self.segments.most(|it| it.shape.part_steps(k));
         let per_result = (steps * shape.depth) as u64 / if fragment.is_some() { 16 } else { 4 } + instructions / 16;
         Launch {

@@ -122,6 +122,11 @@ impl TuningProfile {
         1 << self.cores.ilog2()
     }
 
+    /// The instructions that all the cores' threads get through in the time that it takes to start a dispatch.
+    pub fn dispatch_work(&self) -> u64 {
+        self.dispatch_cycles * 64 * self.cores as u64
+    }
+
     /// Workgroups that keep nearly all the cores busy.
     pub fn busy_workgroups(&self) -> usize {
         self.cores - self.cores / 11

@@ -37,6 +37,7 @@ mod operations;
 mod outliers;
 mod products;
 mod random;
+mod repeated_work;
 mod running_gradients;
 mod scans;
 mod shaders;

@@ -172,6 +172,35 @@ fn bf16_far_outside_the_range_of_f16_survives_matrix_units() {
 }
 
 #[test]
+fn small_cotangents_survive_matrix_units_whatever_their_first_terms_are() {
+    let (mut rng, [m, n, k]) = (Rng(5), [100, 520, 130]);
+    let [x, w] = [m, n].map(|rows| rng.array(gpu(), &[rows, k]).astype(DType::BF16));
+    // The sizes of the first 128 terms of each sum, of the other terms, and of the last rows relative to the rest.
+    let sizes = [[1e-6, 1e-6, 1.0], [1e-30, 1e-30, 0.1], [0.0, 1e-6, 1.0], [1e-30, 1e20, 1.0], [1e-5, 1e-5, 1e-9f32]];
+    for [first, later, last_rows] in sizes {
+        let of_rows = gpu().arange(m).less(90).select(1f32, last_rows).expand_dims(1);
+        let g =
+            (rng.array(gpu(), &[m, n]) * gpu().arange(n).less(128).select(first, later) * of_rows).astype(DType::BF16);
+        let got = lazuli::vjp(x.clone(), |x| x.matmul(w.t())).1.call(g.clone());
+        assert_defined(&got, &g, &w.clone().into(), |g, w| product(g, &transposed(w, k), n));
+    }
+}
+
+#[test]
+fn a_large_matrix_by_a_few_columns_takes_the_kernels_for_a_few_vectors() {
+    let mut rng = Rng(18);
+    for (number, (n, is_transposed, kernel)) in [(4, false, "matvec"), (3, true, "vecmat")].into_iter().enumerate() {
+        let (dtype, [m, k]) = (FLOATS[number], [1304, 1096]);
+        let stored = rng.array(gpu(), &if is_transposed { [k, m] } else { [m, k] }).astype(dtype);
+        stored.eval().unwrap();
+        let (a, b) = (if is_transposed { stored.t() } else { stored }, rng.array(gpu(), &[k, n]).astype(dtype));
+        let plan = gpu().plan([&a.matmul(&b)]).unwrap().to_string();
+        assert!(plan.contains(kernel), "{plan}");
+        assert_product(&a, &b.t().into());
+    }
+}
+
+#[test]
 fn batches_broadcast() {
     let mut rng = Rng(2);
     for (a, b) in [

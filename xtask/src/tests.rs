@@ -48,8 +48,8 @@ pub fn adapters(sh: &Shell, whole: bool) -> Result<()> {
         let settings = adapter.iter().copied().filter(|&setting| !whole || setting != guarded);
         cargo_test(sh).args(["--test", "engine"]).args(filters).envs(settings).run()?;
     }
-    let small_batches = ["small_batches::vectors_and_weights", "small_batches::twins"];
-    let fragments = cargo_test(sh).args(["--test", "engine", "--", "attention_tiles::"]).args(small_batches);
+    let products = ["small_batches::vectors_and_weights", "small_batches::twins", "products::small_cotangents"];
+    let fragments = cargo_test(sh).args(["--test", "engine", "--", "attention_tiles::"]).args(products);
     fragments.envs([mesa26, (VECTOR_BITS, "256")]).run()?;
     // Only this driver has both dot products of bytes and subgroups of 16. Its matrix units crash with those.
     let clusters = cargo_test(sh).args(["--test", "engine", "--", "clusters::"]);

@@ -2,8 +2,8 @@
 
 use super::Fuser;
 use super::uses::{Path, Use};
-use crate::graph::{Op, Prim};
-use crate::program::{Node, Value};
+use crate::graph::{Op, Prim, Reduce};
+use crate::program::{After, Node, Value};
 use rustc_hash::FxHashSet;
 
 /// A value is computed in at most this many places.
@@ -12,6 +12,10 @@ pub const MAX_USES: usize = 4;
 const TINY: usize = 16;
 /// How many operations back the arrays may lie from which several kernels each compute a large value.
 const MAX_DEPTH: usize = 3;
+/// How many operations back to look for what a value is made of.
+const MAX_SEARCH_DEPTH: usize = 8;
+/// About so many instructions for each element take no longer than loading and storing it.
+const MAX_HIDDEN_COST: u64 = 32;
 
 /// Whether `op` takes an instruction or two, and gives the same bits in every kernel on every driver.
 fn is_trivial(op: &Op) -> bool {
@@ -30,13 +34,14 @@ impl Fuser<'_> {
         let (Some(cost), None, [_, ..]) = (op.pointwise_cost(), self.needed_at[value], uses) else { return false };
         let kernels = FxHashSet::from_iter(uses.iter().map(|used| used.group)).len();
         let saves_traffic = kernels > 1 && self.saves_traffic(value, kernels as u64);
-        // Work for a whole row is hoisted by the shader compiler, and conversions are cheaper than their results.
+        // Conversions are cheaper than their results.
         let is_light = matches!(op, Op::Cast | Op::Dequantize(_)) || ty.len == 1 && is_trivial(op);
-        let reads: u64 = uses.iter().filter(|used| !matches!(used.path, Path::Row(_))).map(|used| used.reads).sum();
+        let reads: u64 = uses.iter().filter(|used| !self.is_once_a_row(value, used)).map(|used| used.reads).sum();
         // Up to half as much work again, as padding asks for, costs less than storing and loading the results.
         let is_cheap = is_light
             || 2 * reads <= 3 * (ty.len * if saves_traffic { kernels } else { 1 }) as u64
-            || reads.saturating_sub(ty.len as u64) * cost as u64 <= self.target.profile.free_work;
+            || reads.saturating_sub(ty.len as u64) * cost as u64 <= self.target.profile.free_work
+                && !self.is_epilogue(value, MAX_SEARCH_DEPTH);
         // A kernel of many rows computes this for each at no cost, and then does not wait for the other kernel.
         let is_for_rows = |used: &Use| {
             matches!(used.path, Path::Row(_)) && used.reads >= self.target.profile.map_many_elements as u64
@@ -46,6 +51,55 @@ impl Fuser<'_> {
             && (kernels == 1 || ty.len <= TINY || saves_traffic || frees_kernel)
             && uses.len() <= MAX_USES
             && uses.iter().filter_map(|used| used.group).all(|group| self.has_room(group, value, 0))
+    }
+
+    /// Whether a use of `value` needs one element for a whole row, and computing it there costs next to nothing.
+    fn is_once_a_row(&self, value: Value, used: &Use) -> bool {
+        let (Path::Row(len), Some(group)) = (used.path, used.group) else { return false };
+        match self.groups[group].group.first_kernel().map(|kernel| &self.program.nodes[kernel].op) {
+            // The shader compiler moves it out of a thread's loop, if all the terms there are of that row.
+            Some(Op::Reduce(Reduce { rows, .. })) => len.is_multiple_of(rows.len * rows.inner),
+            // Work on a row's total lets that reduction join the group.
+            _ if self.is_made_of_totals(value, len, MAX_SEARCH_DEPTH) => true,
+            // Light work hides behind loads, and a little more takes less time than a dispatch for it would.
+            _ => {
+                let cost = self.cost_with_inputs(value, MAX_SEARCH_DEPTH);
+                cost <= MAX_HIDDEN_COST || cost * used.reads <= self.target.profile.dispatch_work()
+            }
+        }
+    }
+
+    /// Roughly the instructions for an element of `value`, if it is computed from arrays that need a buffer anyway.
+    fn cost_with_inputs(&self, value: Value, depth: usize) -> u64 {
+        let Node { op, inputs, .. } = &self.program.nodes[value];
+        let Some(own) = op.pointwise_cost().filter(|_| depth > 0 && self.needed_at[value].is_none()) else { return 0 };
+        own as u64 + inputs.iter().map(|&input| self.cost_with_inputs(input, depth - 1)).sum::<u64>()
+    }
+
+    /// Whether `value` is elementwise work on the totals of rows of `len`.
+    fn is_made_of_totals(&self, value: Value, len: usize, depth: usize) -> bool {
+        let Node { op, inputs, .. } = &self.program.nodes[value];
+        if let Some(contract) = self.program.contract(value) {
+            return matches!(contract.after, After::Runs(runs) if runs.are_whole_rows() && runs.rows.len == len);
+        }
+        depth > 0
+            && matches!(op, Op::Elementwise(_) | Op::Cast)
+            && inputs.iter().any(|&input| self.is_made_of_totals(input, len, depth - 1))
+    }
+
+    /// Whether `value` is elementwise work on a kernel's results, which nothing else uses. That kernel can store it in
+    /// their place, so to repeat it would save no dispatch.
+    fn is_epilogue(&self, value: Value, depth: usize) -> bool {
+        let node = &self.program.nodes[value];
+        if let Some(contract) = self.program.contract(value) {
+            return contract.after != After::Nothing;
+        }
+        let leads_to_kernel = |&input: &Value| {
+            self.program.uses[input] == 1
+                && self.program.region(input) == node.region
+                && self.is_epilogue(input, depth - 1)
+        };
+        depth > 0 && matches!(node.op, Op::Elementwise(_) | Op::Cast) && node.inputs.iter().any(leads_to_kernel)
     }
 
     /// Whether so many `kernels` move fewer bytes if each computes the large `value` for itself. They do for the f32

@@ -32,6 +32,11 @@ impl Selector<'_> {
             (matmul.m, matmul.n) = (1, matmul.m);
             inputs.swap(0, 1);
         }
+        if is_symmetric && self.has_few_columns(matmul, &inputs) {
+            let Matmul { m, n, .. } = matmul;
+            let transposed = self.matmul(Matmul { m: n, n: m, ..matmul }, vec![inputs[1], inputs[0]], ty);
+            return self.out.view(transposed, Layout::strided(&[(m, 1), (n, m)]));
+        }
         if let Some(stored) = self.stored_by_terms(matmul, inputs[1]) {
             (matmul.transposed, inputs[1]) = (true, stored);
         }
@@ -57,6 +62,16 @@ impl Selector<'_> {
         inputs[0] = self.out.contiguous(inputs[0]);
         let parts = if let Algorithm::Stationary(kernel) = choice.algorithm { kernel.parts } else { 1 };
         self.in_parts(matmul, choice, &inputs, parts, ty)
+    }
+
+    /// Whether a product is a large matrix times a few columns, and is faster transposed, with those as its vectors. The
+    /// kernels for a few vectors then read the matrix once, and in the order in which it is stored.
+    fn has_few_columns(&self, matmul @ Matmul { m, n, k, transposed, .. }: Matmul, inputs: &[Value]) -> bool {
+        let (profile, swapped) = (&self.target.profile, Matmul { m: n, n: m, ..matmul });
+        let most = profile.thin_product.min(matvec::most_vectors(self.target, swapped, self.out.ty(inputs[1]).dtype));
+        let is_large = m > profile.matvec_max_vectors && (m * n).saturating_mul(k) > profile.small_product;
+        let has_long_rows = k >= profile.matvec_min_width && self.has_whole_rows(swapped, inputs[0]);
+        n <= most && is_large && !transposed && (has_long_rows || !self.out.program.runs_along_last_axis(inputs[0]))
     }
 
     /// A product whose kernel cuts its sums into `parts`, which are then added up.

@@ -34,6 +34,7 @@ struct Selector<'a> {
 
 pub fn select(meaning: Program, target: &Target) -> Program {
     let (mut selector, loop_kernels) = (Selector { target, out: Builder::default() }, loops::kernel_regions(&meaning));
+    let sharing_loads = reduce::sharing_loads(&meaning, target);
     let Program { nodes, mut bodies, results, .. } = meaning;
     // The new value of each old one.
     let mut values: Vec<Value> = Vec::with_capacity(nodes.len());
@@ -48,6 +49,9 @@ pub fn select(meaning: Program, target: &Target) -> Program {
             (Op::Part(_), _) => selector.part(node),
             (Op::View(layout), _) if layout.is_identity(selector.out.ty(node.inputs[0]).len) => node.inputs[0],
             (_, Some(kernel)) => selector.in_loop_kernel(node, kernel, values.len()),
+            (&Op::Reduce(reduce), None) => {
+                selector.reduce_rows(reduce, node.inputs[0], sharing_loads.contains(&values.len()))
+            }
             (_, None) => selector.operation(node),
         };
         values.push(value);
@@ -98,7 +102,6 @@ impl Selector<'_> {
     fn operation(&mut self, mut node: Node) -> Value {
         let (inputs, ty) = (&node.inputs[..], node.ty);
         match &node.op {
-            Op::Reduce(reduce) => self.reduce(*reduce, inputs[0]),
             Op::Prefix(prefix) => self.prefix(*prefix, inputs),
             Op::Sort(sort) => self.sort(*sort, inputs[0]),
             Op::GroupRows(grouping) => self.group_rows(*grouping, inputs[0]),

@@ -70,7 +70,7 @@ impl Selector<'_> {
         if runs.per_row() == 1 {
             return kernel(self, kind, inputs, false);
         }
-        let first_pass = Vec::from_iter(inputs.iter().map(|&input| self.out.repeated(input)));
+        let first_pass = Vec::from_iter(inputs.iter().map(|&input| self.out.repeated(input, 1)));
         let mut of_runs = vec![kernel(self, kind, &first_pass, true)];
         if let Running::Recurrence(factors) = kind {
             of_runs.push(kernel(self, Running::Totals(factors.reduction()), &first_pass[1..], true));

@@ -4,7 +4,10 @@ use super::Selector;
 use super::workload::Workload;
 use crate::graph::{Op, Reduce, Reduction, Rows, Type};
 use crate::plan::{Target, TuningProfile};
-use crate::program::{After, Algorithm, Choice, Contract, Group, Program, Read, ReduceShape, Runs, Schedule, Value};
+use crate::program::{
+    After, Algorithm, Choice, Contract, Group, Node, Program, Read, ReduceShape, Runs, Schedule, Value,
+};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 /// Keeps one thread's share of a row within every adapter's cap on loops.
 const LONGEST_RUN: usize = 1 << 16;
@@ -27,26 +30,31 @@ const MAX_RESIDENT_COST: u64 = 3072;
 const MAX_UNROLL: usize = 8;
 
 impl Selector<'_> {
-    /// Long rows are reduced in runs, and then the runs' totals are.
-    pub(super) fn reduce(&mut self, Reduce { kind, rows }: Reduce, input: Value) -> Value {
+    pub(super) fn reduce(&mut self, reduce: Reduce, input: Value) -> Value {
+        self.reduce_rows(reduce, input, false)
+    }
+
+    /// Long rows are reduced in runs, and then the runs' totals are. One dispatch can do both, but not for several
+    /// reductions, so one that [`shares_loads`](sharing_loads) with others takes two.
+    pub(super) fn reduce_rows(&mut self, Reduce { kind, rows }: Reduce, input: Value, shares_loads: bool) -> Value {
         if rows.len == 1 {
             return input;
         }
         let (Target { caps, profile, .. }, ty) = (self.target, self.out.ty(input));
+        // A workgroup takes a run of each of so many columns.
+        let columns = rows.inner.next_power_of_two().min(SECTOR);
         let fills_gpu = rows.inner == 1 && rows.outer >= profile.round_cores() && rows.len <= LONGEST_RUN;
-        let is_short = rows.len <= profile.reduce_one_stage || fills_gpu;
-        let joined_run =
-            (ty.len / (4 * profile.cores)).next_power_of_two().min(profile.reduce_run).max(SHORTEST_JOINED_RUN);
+        let leaves_cores_idle =
+            columns > 1 && ty.len >= profile.map_many_elements && rows.outer * rows.inner / columns < profile.cores / 2;
+        let is_short = rows.len <= profile.reduce_one_stage && !leaves_cores_idle || fills_gpu;
+        let short_run = (ty.len / columns / (4 * profile.cores)).next_power_of_two().min(profile.reduce_run);
+        let short_run = short_run.max(SHORTEST_JOINED_RUN / columns.div_ceil(2));
         // Only the workgroups of one dispatch can hand each other a float, so it must be within every limit uncut.
         let is_one_dispatch = ty.len as u64 <= caps.max_work / MAX_FUSED_WORK
-            && Runs { rows, run: joined_run }.count() as u64 <= caps.max_workgroups
+            && Runs { rows, run: short_run }.count() as u64 <= caps.max_workgroups
             && self.out.largest_bytes <= caps.max_binding_bytes;
-        let joins_runs = !is_short && is_one_dispatch && ty.dtype.is_float() && self.target.fuse;
-        let run = match joins_runs {
-            true => joined_run,
-            false if is_short => rows.len,
-            false => profile.reduce_run,
-        };
+        let joins_runs = !is_short && is_one_dispatch && ty.dtype.is_float() && self.target.fuse && !shares_loads;
+        let run = if is_short { rows.len } else { short_run };
         let runs = Runs { rows, run };
         let totals = self.reduce_runs(kind, runs, joins_runs, input);
         match runs.per_row() {
@@ -76,6 +84,32 @@ impl Selector<'_> {
     }
 }
 
+/// The reductions of large arrays that could be done in one pass with another, as a log-likelihood and its gradients
+/// can. Those have the same rows, are made of the same array, and follow equally many other reductions.
+pub fn sharing_loads(program: &Program, Target { profile, .. }: &Target) -> FxHashSet<Value> {
+    // For each value, the most reductions that lead to it, and the first array of its size that it is made of.
+    let mut origins: Vec<(usize, Option<Value>)> = Vec::with_capacity(program.nodes.len());
+    let mut alike = FxHashMap::<_, Vec<Value>>::default();
+    for (value, Node { op, inputs, ty, region, .. }) in program.nodes.iter().enumerate() {
+        let of_inputs = || inputs.iter().map(|&input| origins[input]);
+        let depth = of_inputs().map(|origin| origin.0).max().unwrap_or(0);
+        let array = of_inputs().filter_map(|origin| origin.1).min();
+        origins.push(match op {
+            Op::Reduce(Reduce { rows, .. }) => {
+                let is_large = program.ty(inputs[0]).len >= profile.map_many_elements;
+                if let Some(array) = array.filter(|_| is_large) {
+                    alike.entry((*region, *rows, depth, array)).or_default().push(value);
+                }
+                (depth + 1, Some(value))
+            }
+            Op::Elementwise(_) | Op::Cast => (depth, array),
+            Op::View(_) => (depth, array.filter(|_| program.ty(inputs[0]).len >= ty.len)),
+            _ => (depth, (!program.is_free(value)).then_some(value)),
+        });
+    }
+    alike.into_values().filter(|values| values.len() > 1).flatten().collect()
+}
+
 /// How the threads of a `group` of reductions share its `runs`.
 pub fn schedule(program: &Program, target: &Target, group: &Group, runs: Runs, joins_runs: bool) -> Schedule {
     let (Target { caps, profile, .. }, Runs { rows, run }) = (target, runs);
@@ -96,13 +130,14 @@ pub fn schedule(program: &Program, target: &Target, group: &Group, runs: Runs, j
     // A run that is read several times gets threads enough to hold it. If it is longer still, fewer runs are then at
     // work at once, and they stay in the cache.
     if has_large_rows && is_read_again {
-        wanted = wanted.max(run.div_ceil(MAX_RESIDENT).next_power_of_two());
+        let affordable = 1 << (MAX_RESIDENT_COST / work.cost.max(1)).clamp(1, MAX_RESIDENT as u64).ilog2();
+        wanted = wanted.max(run.div_ceil(affordable).next_power_of_two());
     }
     // Neighbouring columns share a workgroup, so that it uses all of each sector, or of each line if there are many.
     let has_many_columns =
         is_large && !joins_runs && caps.max_threads >= MAX_THREADS && runs.count() / LINE >= profile.cores / 2;
     let columns = rows.inner.next_power_of_two().min(if has_many_columns { LINE } else { SECTOR });
-    let may_grow = !joins_runs && (is_large || rows.inner == 1);
+    let may_grow = !joins_runs && (is_large || rows.inner == 1 || run * columns > MAX_RESIDENT * THREADS);
     let threads_per_run = wanted.min(if may_grow { caps.max_threads.min(MAX_THREADS) } else { THREADS } / columns);
     let shape = ReduceShape {
         threads: THREADS.max(threads_per_run * columns),
@@ -143,6 +178,8 @@ fn wanted_threads(profile: &TuningProfile, runs @ Runs { rows, run }: Runs, widt
         1 if runs.count() <= 2 * profile.round_cores() => run / 2,
         1 => (run / (4 * width).max(16)).max(SECTOR).min(run / 2).min(THREADS),
         _ if runs.count() * run <= profile.reduce_few_elements => run,
+        // While the GPU has idle threads, a thread's terms are all loaded at once.
+        _ if runs.count() * run <= MAX_UNROLL * profile.busy_threads() => run / MAX_UNROLL,
         _ => fills.min(run / 16).max(run / 1024),
     };
     wanted.next_power_of_two()

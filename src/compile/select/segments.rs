@@ -16,6 +16,8 @@ use crate::program::{Algorithm, Choice, Contract, Read, Runs, Value};
 const MIN_PIECES: usize = 4;
 /// Each piece is searched for each place, so it has at least this many values for each.
 const MIN_VALUES_PER_PLACE: usize = 8;
+/// The operations that make a sorted value and are done where it is added: enough to gather, scale and convert it.
+const MAX_REPEATED: usize = 4;
 
 /// The distinct rows of a scatter's indices, each in order.
 struct SortedIndices {
@@ -148,9 +150,11 @@ impl Selector<'_> {
             let ty = Type { len: shape.iter().product(), ..ty };
             Shaped::new(selector.out.kernel(Op::Scatter(scatter.clone()), choice, &inputs, ty), &shape)
         };
-        // Two kernels read the sorted values. Each gets a node of its own, or they would be stored.
+        // Two kernels read the sorted values, but each value only once. Each gets nodes of its own, or they would be
+        // stored.
         let mut below = self.take_along(&Shaped::new(values, &rows.shape()), &order.reshaped(&[1, len, 1]), 1).value;
-        let (mut terms, (wanted, blocks)) = (vec![self.out.repeated(below)], levels.split_last().expect("it has one"));
+        let mut terms = vec![self.out.repeated(below, MAX_REPEATED)];
+        let (wanted, blocks) = levels.split_last().expect("it has one");
         for bounds in blocks {
             below = kernel(self, bounds, &[below]).value;
             terms.push(below);

@@ -27,8 +27,12 @@ impl<'a> Workload<'a> {
         let updates = results.iter().any(|&result| matches!(program.nodes[result].op, Op::Update(_)));
         let mut found =
             Self { cost: 0, long_inputs: 0, narrowest: 4, views: Vec::new(), needs_windows: false, updates };
-        let (mut pending, mut seen) = (results.clone(), FxHashSet::default());
-        while let Some(value) = pending.pop() {
+        // Each value comes with whether it is computed for every element, and not only for a total. Those are taken first.
+        let mut pending = Vec::from_iter(results.iter().map(|&result| (result, program.ty(result).len >= len)));
+        pending.extend(group.stages().iter().map(|&stage| (stage, true)));
+        pending.sort_by_key(|&(_, is_per_element)| is_per_element);
+        let mut seen = FxHashSet::default();
+        while let Some((value, is_per_element)) = pending.pop() {
             let node = &program.nodes[value];
             if !seen.insert(value) {
                 continue;
@@ -44,9 +48,9 @@ impl<'a> Workload<'a> {
             }
             match &node.op {
                 Op::View(layout) => found.views.extend((node.ty.len == len).then_some(layout)),
-                op => found.cost += op.pointwise_cost().unwrap_or(0) as u64,
+                op => found.cost += op.pointwise_cost().filter(|_| is_per_element).unwrap_or(0) as u64,
             }
-            pending.extend(&node.inputs);
+            pending.extend(node.inputs.iter().map(|&input| (input, is_per_element)));
         }
         found
     }

@@ -135,7 +135,12 @@ fn add_at(sum: &Array, place: &Indexed, index: &Array, values: &Array) -> Array 
     let base = Layout::strided(&Vec::from_iter(middle.iter().map(|&(size, stride, _)| (size, stride / inner))));
     let own_sizes = outer_and_middle.iter().map(|&(size, _, varies)| if varies { size } else { 1 });
     let (outer, count, index) = (sum.size() / span, base.len(), index.shaped(&Vec::from_iter(own_sizes)));
-    let mut positions = sum.device().iota(span / inner).view(base) + index * fixed(place.stride / inner);
+    // Without a slice, which would get an offset of its own, gathers at the same indices share one sort.
+    let starts = match base.reach() {
+        (0, 0) => sum.device().zeros(base.shape(), DType::U32),
+        _ => sum.device().iota(span / inner).view(base),
+    };
+    let mut positions = starts + index * fixed(place.stride / inner);
     // If the index varies along any of the leading axes, every row gets positions of its own.
     if positions.size() > count {
         positions = positions.broadcast_to(Vec::from_iter(outer_and_middle.iter().map(|axis| axis.0)));
