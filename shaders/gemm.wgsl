@@ -14,8 +14,8 @@
 // f16, as `gemm_scaling.wgsl` describes, or if the left operand is a cotangent and the right one is not finite. Then
 // the terms at which all of the tile's left rows are zero are left out.
 //
-// With matrix units, a thread finishes RUN neighbouring columns at once. Products of the same left rows may share a
-// dispatch, as in `matvec.wgsl`.
+// A thread finishes RUN neighbouring columns at once. Products of the same left rows may share a dispatch, as in
+// `matvec.wgsl`.
 //
 // A routed product gives each tile its own expert and its own list of rows, in which NONE marks a gap.
 
@@ -48,7 +48,7 @@ const MAY_LIFT = SKIPS_ZEROS && left::IS_WATCHED;
 }
 const BLOCK = BLOCK_ROWS * BLOCK_COLUMNS;
 
-// What the threads found in a pass, and the peak of the left operand's first step.
+// What the threads found in a pass.
 var<workgroup> findings: array<atomic<u32>, 4>;
 const NEEDS_SCALING = 1u;
 const NOT_FINITE = 2u;
@@ -63,6 +63,13 @@ fn output_row(band: u32, i: u32) -> u32 {
         let row = band % size::bands * ROWS + i;
         return select(NONE, band / size::bands * size::rows + row, row < size::rows);
     }
+}
+
+// The column of the tile that a staged right row is for. Without matrix units a thread has every sixteenth row, so
+// those take the columns in runs.
+fn column_of(row: u32) -> u32 {
+    @if(FRAGMENT > 0u) return row;
+    @else return (row / 16u / RUN * 16u + row % 16u) * RUN + row / 16u % RUN;
 }
 
 fn matrix_of(band: u32) -> u32 {
@@ -98,7 +105,7 @@ fn run(unit: u32, thread: u32, @if(FRAGMENT > 0u) { own_subgroup: u32, subgroups
         left_slots[s].source = fused::source(select(row, first_row, row == NONE));
     }
     @unroll for (var s = 0u; s < right::SLOTS; s++) {
-        right_slots[s].source = base + min(first_column + right_slots[s].row, size::columns - 1u);
+        right_slots[s].source = base + min(first_column + column_of(right_slots[s].row), size::columns - 1u);
     }
     var left_next: left::InFlight;
     var right_next: right::InFlight;
@@ -109,7 +116,6 @@ fn run(unit: u32, thread: u32, @if(FRAGMENT > 0u) { own_subgroup: u32, subgroups
     // This thread's results from earlier bands of the left rows' values.
     @if(MAY_SCALE) var earlier: array<f32, (ROWS * COLUMNS + THREADS - 1u) / THREADS + BLOCK * TURNS * RUN>;
     var has_earlier = false;
-    @if(MAY_LIFT) var is_first_pass = true;
     loop {
         @if(MAY_REPEAT) if thread < 4u { atomicStore(&findings[thread], 0u); }
         @if(MAY_SCALE) scaling::start_pass(thread);
@@ -120,15 +126,7 @@ fn run(unit: u32, thread: u32, @if(FRAGMENT > 0u) { own_subgroup: u32, subgroups
         }
         left::fetch_steps(&left_next, left_slots, start);
         right::fetch_steps(&right_next, right_slots, start);
-        @if(MAY_LIFT) var lift = 0i;
-        @if(MAY_LIFT)
-        if is_first_pass {
-            workgroupBarrier();
-            atomicMax(&findings[1], left::peak_of_step(left_slots, left_next[0]));
-            lift = scaling::lift_for(workgroupUniformLoad(&findings[1]));
-            left::set_gains(&left_slots, scaling::power_of_two(lift));
-            is_first_pass = false;
-        }
+        @if(MAY_LIFT) if !is_scaled { left::lift_rows(&left_slots, left_next[0]); }
 
         for (var first_step = start; first_step < end; first_step += AHEAD) {
             let left_chunks = left_next;
@@ -195,7 +193,6 @@ fn run(unit: u32, thread: u32, @if(FRAGMENT > 0u) { own_subgroup: u32, subgroups
             }
             found = workgroupUniformLoad(&findings[0]);
         }
-        @if(MAY_LIFT) if found != 0u && lift != 0i { continue; }
         @if(SKIPS_ZEROS)
         if (found & NOT_FINITE) != 0u {
             skips_dead_terms = true;
@@ -224,7 +221,10 @@ fn run(unit: u32, thread: u32, @if(FRAGMENT > 0u) { own_subgroup: u32, subgroups
                     let i = (owner / ACROSS * BLOCK_ROWS + cell / BLOCK_COLUMNS) * FRAGMENT + at / FRAGMENT % FRAGMENT;
                     let j = (owner % ACROSS * BLOCK_COLUMNS + cell % BLOCK_COLUMNS) * FRAGMENT + at % FRAGMENT;
                     var results = finished_run(at);
-                    @unroll for (var r = 0u; r < RUN && MAY_LIFT; r++) { results[r] *= scaling::power_of_two(-lift); }
+                    @if(MAY_LIFT)
+                    if !is_scaled {
+                        @unroll for (var r = 0u; r < RUN; r++) { results[r] = scaling::lowered(results[r], i); }
+                    }
                     @if(MAY_SCALE)
                     if is_scaled {
                         @unroll for (var r = 0u; r < RUN; r++) {
@@ -244,18 +244,18 @@ fn run(unit: u32, thread: u32, @if(FRAGMENT > 0u) { own_subgroup: u32, subgroups
             }
         } @else {
             // A copy, so that the running sums are never indexed by a variable, and stay in registers.
-            var results: array<f32, BLOCK>;
+            var runs: array<array<f32, RUN>, BLOCK / RUN>;
             @unroll for (var i = 0u; i < BLOCK; i++) {
-                results[i] = sums[i / BLOCK_COLUMNS][i % BLOCK_COLUMNS];
+                runs[i / RUN][i % RUN] = sums[i / BLOCK_COLUMNS][i % BLOCK_COLUMNS];
             }
-            for (var cell = 0u; cell < BLOCK; cell++) {
+            for (var cell = 0u; cell < BLOCK; cell += RUN) {
                 let row = output_row(band, cell / BLOCK_COLUMNS * 16u + thread / 16u);
-                let column = first_column + cell % BLOCK_COLUMNS * 16u + thread % 16u;
-                if row != NONE && column < size::columns { fused::store(part, row, column, array(results[cell])); }
+                let column = first_column + column_of(cell % BLOCK_COLUMNS * 16u + thread % 16u);
+                if row != NONE && column < size::columns { fused::store(part, row, column / RUN, runs[cell / RUN]); }
             }
         }
         if is_last { break; }
-        @if(MAY_SCALE) scaling::choose_ceilings(thread, is_scaled);
+        @if(MAY_SCALE) scaling::choose_ceilings(thread, is_scaled, MAY_LIFT);
         has_earlier = is_scaled;
         is_scaled = true;
     }

@@ -51,18 +51,18 @@ fn start_pass(slots: ptr<function, Slots>, is_scaled: bool) {
     }
 }
 
-// The bits of the largest magnitude among this thread's `chunks`.
-@if(IS_WATCHED && IS_LEFT && SKIPS_ZEROS) {
-    fn peak_of_step(slots: Slots, chunks: Step) -> u32 {
-        var peak = 0u;
-        @unroll for (var s = 0u; s < SLOTS; s++) {
-            if slots[s].exists { peak = max(peak, magnitude(scaling::largest_magnitude(operand::decode(chunks[s], 1.0)))); }
-        }
-        return peak;
+// Gives each row of a cotangent the gain that suits the `chunks` of its first step.
+@if(IS_WATCHED && IS_LEFT && SKIPS_ZEROS)
+fn lift_rows(slots: ptr<function, Slots>, chunks: Step) {
+    workgroupBarrier();
+    @unroll for (var s = 0u; s < SLOTS; s++) {
+        let peak = magnitude(largest_magnitude(operand::decode(chunks[s], 1.0)));
+        if (*slots)[s].exists { atomicMax(&peaks[(*slots)[s].row], peak); }
     }
-
-    fn set_gains(slots: ptr<function, Slots>, gain: f32) {
-        @unroll for (var s = 0u; s < SLOTS; s++) { (*slots)[s].gain = gain; }
+    workgroupBarrier();
+    @unroll for (var s = 0u; s < SLOTS; s++) {
+        let slot = (*slots)[s];
+        (*slots)[s].gain = scaling::lift_row(slot.row, slot.exists && slot.chunk == 0u);
     }
 }
 
@@ -143,7 +143,7 @@ fn stage(slots: ptr<function, Slots>, chunks: Step, step: u32, skips_dead_terms:
             @if(IS_WATCHED && IS_LEFT) (*slots)[s].seen = scaling::watch(slot.seen, values, inside);
             @else @if(IS_WATCHED && operand::IS_QUANTIZED)
             (*slots)[s].peak = max(slot.peak, operand::peak_of(chunks[s]));
-            @else @if(IS_WATCHED) (*slots)[s].peak = max(slot.peak, scaling::largest_magnitude(values));
+            @else @if(IS_WATCHED) (*slots)[s].peak = max(slot.peak, largest_magnitude(values));
             @if(IS_LEFT || CODE_BITS == 0u) put(slot, quads_of(chunks[s], values, inside));
             @else put(slot, quads_of_codes(chunks[s], slot.gain, inside));
         }

@@ -8,8 +8,8 @@
 // values. Those cannot all be outliers, so what is left is negligible. Values that are not finite are a band of their
 // own.
 //
-// A cotangent is usually too small for f16 as a whole. So that it needs no second pass, the first one lifts all its rows
-// by one power of two, guessed from the first step. If the guess does not fit, the tile starts again without it.
+// A cotangent is usually too small for f16. So that it needs no second pass, the first one lifts each of its rows by a
+// power of two, guessed from the row's first step. The exponent of that lift stands in the place of its ceiling.
 //
 // Rows are numbered with the left ones first. Magnitudes are held as their bits.
 
@@ -36,25 +36,24 @@ fn gain_exponent(row: u32) -> i32 {
     return select(min(141i - exponent, 126i), 0i, (ceilings[row] == 0u) | (exponent == 255i));
 }
 
-fn power_of_two(exponent: i32) -> f32 { return from_bits(u32(exponent + 127i) << 23u); }
+fn gain_of(row: u32) -> f32 { return power_of_two(gain_exponent(row)); }
 
-// The exponent by which to lift a cotangent whose first step has this `peak`. A small one is brought to 2^6.
-fn lift_for(peak: u32) -> i32 {
-    let exponent = i32(peak >> 23u);
-    return select(min(133i - exponent, 126i), 0i, (exponent == 0i) | (exponent >= 123i));
+// The gain that brings the peak of a left row so far up to 2^-3, which leaves room for far larger values after it. One
+// thread of the row `notes` it.
+fn lift_row(row: u32, notes: bool) -> f32 {
+    let exponent = atomicLoad(&peaks[row]) >> 23u;
+    let lift = select(124u - min(exponent, 124u), 0u, exponent == 0u);
+    if notes { ceilings[row] = lift; }
+    return power_of_two(i32(lift));
 }
 
-fn gain_of(row: u32) -> f32 { return power_of_two(gain_exponent(row)); }
+// A sum of a lifted row's products, as it would have been.
+fn lowered(sum: f32, row: u32) -> f32 { return sum * power_of_two(-i32(ceilings[row])); }
 
 // A sum of two scaled rows' products, as it would have been. Two equal steps overflow only if the result does.
 fn unscaled(sum: f32, left_row: u32, right_row: u32) -> f32 {
     let exponent = -gain_exponent(left_row) - gain_exponent(right_row);
     return opaque(opaque(sum * power_of_two(exponent / 2i)) * power_of_two(exponent - exponent / 2i));
-}
-
-fn largest_magnitude(values: array<vec4f, 2>) -> f32 {
-    let sizes = max(abs(values[0]), abs(values[1]));
-    return max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
 }
 
 // Notes a chunk of a left row in a pass that is not scaled. One that is not `inside` the row repeats the last.
@@ -110,8 +109,13 @@ fn needs_another_pass(thread: u32, is_scaled: bool) -> bool {
     return needs;
 }
 
-fn choose_ceilings(thread: u32, is_scaled: bool) {
+fn choose_ceilings(thread: u32, is_scaled: bool, may_lift: bool) {
     workgroupBarrier();
-    for (var row = thread; row < ROWS + COLUMNS; row += THREADS) { ceilings[row] = next_ceiling(row, is_scaled); }
+    for (var row = thread; row < ROWS + COLUMNS; row += THREADS) {
+        let ceiling = next_ceiling(row, is_scaled);
+        // A row that was lifted has a peak of at least 2^-3, so its exponent stays positive.
+        let was_lifted = may_lift && !is_scaled && row < ROWS && ceiling < INFINITY_BITS;
+        ceilings[row] = ceiling - select(0u, ceilings[row] << 23u, was_lifted);
+    }
     workgroupBarrier();
 }

@@ -18,8 +18,6 @@ fn row_ballot(share: Share, is_set: bool) -> u32 {
     return extractBits(subgroupBallot(is_set).x, share.lane / UNITS * UNITS, UNITS);
 }
 
-fn power_of_two(biased_exponent: u32) -> f32 { return from_bits(biased_exponent << 23u); }
-
 // What scales a slab, what undoes that, and whether the slab then fits in f16.
 struct Scaling { gain: f32, factor: f32, fits: bool }
 
@@ -27,7 +25,7 @@ struct Scaling { gain: f32, factor: f32, fits: bool }
 fn scaling_of(largest: u32, reach: u32) -> Scaling {
     let exponent = clamp(largest >> 23u, 127u - reach, 127u + reach);
     let fits = (largest == 0u) | (exponent == largest >> 23u);
-    return Scaling(power_of_two(267u - exponent), power_of_two(exponent - 13u), fits);
+    return Scaling(power_of_two(140i - i32(exponent)), power_of_two(i32(exponent) - 140i), fits);
 }
 
 // The bits of a magnitude over 2^`gap`, or 1 if that is less.
@@ -38,9 +36,7 @@ fn far_below(largest: u32, gap: u32) -> u32 { return max(largest, (gap << 23u) +
 fn vector_scaling(share: Share, eights: Eights) -> Scaling {
     var peaks: vec4u;
     @unroll for (var i = 0u; i < 4u; i++) {
-        let values = vectors::decode(eights[i], 1.0);
-        let sizes = max(abs(values[0]), abs(values[1]));
-        peaks[i] = select(0u, magnitude(max(max(sizes.x, sizes.y), max(sizes.z, sizes.w))), has_unit(share));
+        peaks[i] = select(0u, magnitude(largest_magnitude(vectors::decode(eights[i], 1.0))), has_unit(share));
     }
     var largest = max(max(peaks.x, peaks.y), max(peaks.z, peaks.w));
     @unroll for (var gap = 1u; gap < UNITS; gap *= 2u) {

@@ -236,3 +236,8 @@ fn add_dot(total: f32, a: vec4f, b: vec4f) -> f32 {
 }
 
 fn sum_of_magnitudes(values: array<vec4f, 2>) -> f32 { return dot(abs(values[0]) + abs(values[1]), vec4f(1.0)); }
+fn largest_of_four(x: vec4f) -> f32 { return max(max(x.x, x.y), max(x.z, x.w)); }
+fn largest_magnitude(values: array<vec4f, 2>) -> f32 { return largest_of_four(max(abs(values[0]), abs(values[1]))); }
+
+// The exponent must be that of a normal number.
+fn power_of_two(exponent: i32) -> f32 { return from_bits(u32(exponent + 127i) << 23u); }

@@ -10,8 +10,6 @@ struct Weighed { shrink: f32, weights: Scores }
 
 fn no_scores() -> Softmax { return Softmax(LOWEST, 0.0); }
 
-fn largest_of_four(scores: vec4f) -> f32 { return max(max(scores.x, scores.y), max(scores.z, scores.w)); }
-
 // Makes the weights relative to `largest`, which is at least what it was. Gives what they shrink by.
 fn rescale(softmax: ptr<function, Softmax>, largest: f32) -> f32 {
     let shrink = ieee_exp((*softmax).largest - largest);

@@ -51,9 +51,10 @@ def model_results(lazuli: Path, llama_bench: Path, file: Path) -> Iterator[Resul
         workload = f"{file.stem} first token, {name}"
         yield {"workload": workload, "peer": "lazuli", "us": 1e6 * run["first_token_s"], "note": note}
 
-    command = [llama_bench, "-m", file, "-ngl", 99, "-fa", 1, "-o", "json"]
-    prefill, decode = json.loads(output(*command, "-p", 512, "-n", 128, "-r", 9))
-    [deep] = json.loads(output(*command, "-p", 0, "-n", 128, "-d", 4096, "-r", 3))
+    # One call, since each spends many seconds on compiling its shaders.
+    command = [llama_bench, "-m", file, "-ngl", 99, "-fa", 1, "-o", "json", "-p", 512, "-n", 128, "-d", "0,4096"]
+    runs = {(run["n_prompt"], run["n_depth"]): run for run in json.loads(output(*command, "-r", 9))}
+    prefill, decode, deep = runs[512, 0], runs[0, 0], runs[0, 4096]
     for phase, ours, theirs in [
         ("prefill", cold["prefill_tokens_per_s"], prefill["samples_ts"]),
         ("decode", cold["decode_tokens_per_s"], decode["samples_ts"]),

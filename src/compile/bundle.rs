@@ -130,9 +130,9 @@ impl Entry {
         else {
             return false;
         };
-        // An array that is overwritten is bound only as a result. Two more are for the status and the scratch buffer.
+        // An array that is overwritten is bound only as a result. One more is for the status buffer.
         let results = own.writes.len() + other.writes.len() - own.overwrites.len() - other.overwrites.len();
-        own.reads.union(&other.reads).count() + results + 2 <= target.caps.max_bindings
+        own.reads.union(&other.reads).count() + results < target.caps.max_bindings
             && groups.len() < MAX_MEMBERS
             && own_needs.large_updates + other_needs.large_updates <= MAX_LARGE_UPDATES
             && own.cost + other.cost <= MAX_COST

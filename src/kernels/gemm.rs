@@ -14,6 +14,8 @@ use crate::wgsl::Module;
 use std::ops::Range;
 use std::rc::Rc;
 
+/// The most neighbouring results that a thread finishes at once.
+const MAX_RUN: usize = 8;
 /// The most scaled passes of `shaders/gemm_scaling.wgsl`: one for each 28 exponents, and one for what is not finite.
 const MAX_SCALED_PASSES: usize = 11;
 
@@ -112,8 +114,11 @@ impl<'a> Gemm<'a> {
         let zeros = [b.include(shaped("_zeros"), if skips_zeros { &["gemm_zeros"] } else { &[] })];
 
         let updates = matrices.group.outputs.iter().any(|&output| matches!(b.program.nodes[output].op, Op::Update(_)));
+        let run = MAX_RUN.min(1 << n.trailing_zeros()).min(fragment.map_or(columns / 16, |_| MAX_RUN));
+        // A run is stored as whole words.
+        let fills_words = |&output: &Value| run * b.program.ty(output).dtype.size() >= 4;
         let (module, run) =
-            (shaped(""), if fragment.is_some() && !updates { 1 << n.trailing_zeros().min(3) } else { 1 });
+            (shaped(""), if !updates && matrices.group.outputs.iter().all(fills_words) { run } else { 1 });
         let [sources, weight_rows] = self.row_functions(b, &module, segment, &units, run);
         let mut side = |part: &str, operand: Operand, arrays: &[Value], first_row, own_rows| {
             let (operand, side) = (Operand { follows_views: true, ..operand }, shaped(part));
@@ -168,7 +173,7 @@ impl KernelGenerator for Gemm<'_> {
             included.run(b, unit, &Vec::from_iter(builtins.into_iter().map(Expr::builtin)));
         });
 
-        let passes = 1 + 2 * usize::from(skips_zeros) + if fragment.is_some() { MAX_SCALED_PASSES } else { 0 };
+        let passes = 1 + usize::from(skips_zeros) + if fragment.is_some() { MAX_SCALED_PASSES } else { 0 };
         let steps = self.segments.most(|it| it.shape.part_steps(k));
         let per_result = (steps * shape.depth) as u64 / if fragment.is_some() { 16 } else { 4 } + instructions / 16;
         Launch {

@@ -127,14 +127,30 @@ impl Builder<'_> {
             .then_some((runs, within))
     }
 
+    /// `index` as a number of blocks and a place in one, and the size of those, if `divisor` is whole blocks too.
+    ///
+    /// Then only their number has to be divided. It is often the same for all the terms that a thread adds up.
+    fn in_blocks(&self, index: &Index, divisor: usize) -> Option<(Index, Index, usize)> {
+        let sizes = index.terms.iter().filter_map(|term| usize::try_from(term.1).ok());
+        let splits = sizes.filter(|&size| size > 1 && divisor.is_multiple_of(size)).map(|size| {
+            let (blocks, within) = self.split(index, size as i64);
+            (blocks, within, size)
+        });
+        let is_inside = |(_, within, size): &(Index, Index, usize)| {
+            within.constant().is_none() && self.bounds(within).1 < *size as i64
+        };
+        let aligned = || self.in_aligned_runs(index, divisor).map(|(runs, within)| (runs, within, self.alignment));
+        splits.filter(is_inside).max_by_key(|split| split.2).or_else(aligned)
+    }
+
     pub fn quotient(&mut self, index: &Index, divisor: usize) -> Index {
         let (whole, rest) = self.split(index, divisor as i64);
         let most = self.bounds(&rest).1 / divisor as i64;
         if most == 0 {
             return whole;
         }
-        if let Some((runs, _)) = self.in_aligned_runs(&rest, divisor) {
-            return whole + &self.quotient(&runs, divisor / self.alignment);
+        if let Some((blocks, _, size)) = self.in_blocks(&rest, divisor) {
+            return whole + &self.quotient(&blocks, divisor / size);
         }
         let expression = self.computed(&rest) / self.divisor(divisor);
         whole + &self.derived(expression, (0, most))
@@ -145,8 +161,8 @@ impl Builder<'_> {
         if self.bounds(&rest).1 < divisor as i64 {
             return rest;
         }
-        if let Some((runs, within)) = self.in_aligned_runs(&rest, divisor) {
-            return &self.remainder(&runs, divisor / self.alignment) * self.alignment as i64 + &within;
+        if let Some((blocks, within, size)) = self.in_blocks(&rest, divisor) {
+            return &self.remainder(&blocks, divisor / size) * size as i64 + &within;
         }
         let expression = self.computed(&rest) % self.divisor(divisor);
         self.derived(expression, (0, divisor as i64 - 1))

@@ -82,9 +82,7 @@ pub fn for_group<'a>(program: &'a Program, group: &'a Group, schedule: Schedule)
             Box::new(matvec_batch::BatchMatvec { matrices: Matrices::of(program, group), grouping, shape })
         }
         (Algorithm::Gemm(_, grouping), ..) => Box::new(gemm::Gemm::new(program, all(), grouping)),
-        (Algorithm::Reduce { runs, joins_runs }, _, Schedule::Reduce(shape)) => {
-            Box::new(reduce::Reduce { group, runs, shape, joins_runs })
-        }
+        (Algorithm::Reduce(runs), _, Schedule::Reduce(shape)) => Box::new(reduce::Reduce { group, runs, shape }),
         (Algorithm::Prefix { runs, items, only_last }, &Op::Prefix(Prefix { kind, reverse, .. }), _) => {
             Box::new(prefix::RunningTotals { group, kind, reverse, runs, items, only_last, inputs })
         }

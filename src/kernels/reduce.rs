@@ -10,9 +10,6 @@
 //!
 //! A thread whose share of a run is short has no loop. What it has loaded or computed for one stage is then still in
 //! its registers for the next, so a softmax reads each element once, and takes one exponential of it.
-//!
-//! The runs of a long row can be joined in the same dispatch, in a fixed tree. At each fork, the first thread to arrive
-//! leaves its total in the scratch buffer and ends, and the second goes on with both. So none waits for another.
 
 use super::builder::Launch;
 use super::expression::constant;
@@ -29,13 +26,11 @@ use std::ops::Range;
 /// The elements whose results a thread computes before it stores any. A compiler cannot move a load past a store.
 const STORED_TOGETHER: usize = 8;
 
-/// A unit is one run. Runs that are joined are one unit together, because they meet in the scratch buffer of their
-/// dispatch.
+/// A unit is one run.
 pub struct Reduce<'a> {
     pub group: &'a Group,
     pub runs: Runs,
     pub shape: ReduceShape,
-    pub joins_runs: bool,
 }
 
 /// One reduction of a kernel that may have several.
@@ -106,13 +101,12 @@ impl Stage {
 }
 
 impl Reduce<'_> {
-    /// The position of the first element of `run` in the input.
-    fn locate(&self, b: &mut Builder, run: &Index) -> Index {
+    /// The position in the input of the row that `run` is in, and the number of the run in that.
+    fn locate(&self, b: &mut Builder, run: &Index) -> [Index; 2] {
         let Rows { len, inner, .. } = self.runs.rows;
         let (upper, column) = (b.quotient(run, inner), b.remainder(run, inner));
         let (outer, part) = (b.quotient(&upper, self.runs.per_row()), b.remainder(&upper, self.runs.per_row()));
-        let along = &outer * len as i64 + &(&part * self.runs.run as i64);
-        &along * inner as i64 + &column
+        [&outer * (len * inner) as i64 + &column, part]
     }
 
     /// Combines the terms of `stage` in these `chunks` with the thread's `own` total.
@@ -144,31 +138,6 @@ impl Reduce<'_> {
         b.code.snapshot("len", length / self.shape.width)
     }
 
-    /// Combines the total of `run` with those of the others of its row, and returns unless this thread ends up with
-    /// them all. It gives the row.
-    fn join_runs(&self, b: &mut Builder, stage: &Stage, run: &Expr) -> Expr {
-        let (per_row, inner) = (b.runtime_u32(self.runs.per_row()), b.runtime_u32(self.runs.rows.inner));
-        let first_word = b.runtime_u32(b.scratch_words);
-        b.scratch_words += self.runs.count();
-        let (code, levels) = (&mut b.code, self.runs.per_row().next_power_of_two().ilog2() as usize);
-        let (part, width) = (code.snapshot("part", run / &inner % &per_row), code.variable("width", 1.into()));
-        code.repeat_while(width.less(&per_row), levels, |code| {
-            // A fork is named by the first run of its right side.
-            let right = code.snapshot("right", ((&part / &width) | 1) * &width);
-            code.when(right.less(&per_row), |code| {
-                let place = &first_word + run + (&right - &part) * &inner;
-                let other = code.snapshot("other", Expr::call("meet_float", [place, stage.total.clone()], Type::U32));
-                code.return_if(other.equals(0));
-                let (other, own) = (Expr::call("met_float", [other], Type::F32), &stage.total);
-                let is_left = part.less(&right);
-                let both = stage.combine(is_left.select(own, &other), is_left.select(&other, own));
-                code.assign(own, both.rounded(stage.dtype));
-            });
-            code.assign(&width, &width * 2);
-        });
-        code.snapshot("row", run / (&per_row * &inner) * &inner + run % &inner)
-    }
-
     fn exchange(&self, b: &mut Builder) -> Exchange {
         let (ReduceShape { threads, threads_per_run: members, .. }, is_contiguous) =
             (self.shape, self.runs.rows.inner == 1);
@@ -190,18 +159,17 @@ impl Reduce<'_> {
 
 impl KernelGenerator for Reduce<'_> {
     fn units(&self) -> usize {
-        if self.joins_runs { 1 } else { self.runs.count() }
+        self.runs.count()
     }
 
     fn write(&self, b: &mut Builder, units: Range<usize>) -> Launch {
-        let &Self { group, runs, shape: shape @ ReduceShape { threads, threads_per_run, .. }, joins_runs } = self;
-        let units = if joins_runs { 0..runs.count() } else { units };
+        let &Self { group, runs, shape: shape @ ReduceShape { threads, threads_per_run, .. } } = self;
         // wgpu's checks would triple the instructions with which threads add up their totals.
         b.go_unchecked();
         let phases = group.phases(b.program);
         let phases =
             Vec::from_iter(phases.iter().map(|phase| Vec::from_iter(phase.iter().map(|&it| Stage::new(b, it)))));
-        let is_per_element = !joins_runs && group.len != runs.count();
+        let is_per_element = group.len != runs.count();
 
         let runs_per_workgroup = threads / threads_per_run;
         let cost = b.entry_point(threads, |b| {
@@ -211,8 +179,8 @@ impl KernelGenerator for Reduce<'_> {
             let (wanted, last) = (b.code.snapshot("wanted", wanted), b.runtime_u32(units.end - 1));
             let run = b.code.snapshot("run", wanted.min(last));
             let index = b.variable(&run, units.clone());
-            let (start, len) = (self.locate(b, &index), self.length(b, &index));
-            let share = Share::new(b, runs, shape, start, len, member);
+            let (place, len) = (self.locate(b, &index), self.length(b, &index));
+            let share = Share::new(b, runs, shape, place, len, member);
 
             let (memory, mut finished) = (Stage::reserve(&mut b.code, exchange, phases.iter().flatten()), 0);
             for (number, phase) in phases.iter().enumerate() {
@@ -234,9 +202,7 @@ impl KernelGenerator for Reduce<'_> {
             let of_runs = if is_per_element { &group.row_outputs } else { &group.outputs };
             if !of_runs.is_empty() {
                 b.code.return_if(member.differs_from(0));
-                let row = joins_runs.then(|| self.join_runs(b, &phases[0][0], &run));
-                let at = row.map_or(index, |row| b.variable(&row, 0..group.len));
-                b.store_outputs(of_runs, &at, false);
+                b.store_outputs(of_runs, &index, false);
             }
         });
         Launch {

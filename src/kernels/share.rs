@@ -17,8 +17,9 @@ pub struct Chunk {
 pub struct Share {
     runs: Runs,
     shape: ReduceShape,
-    /// The position of the run, and how many chunks it has.
-    start: Index,
+    /// The position of the run's row, the run's number in that, and how many chunks the run has.
+    row_start: Index,
+    part: Index,
     len: Expr,
     member: Expr,
     /// All its chunks, if they stay in registers.
@@ -26,8 +27,15 @@ pub struct Share {
 }
 
 impl Share {
-    pub fn new(b: &mut Builder, runs: Runs, shape: ReduceShape, start: Index, len: Expr, member: &Expr) -> Self {
-        let mut share = Self { runs, shape, start, len, member: member.clone(), resident: None };
+    pub fn new(
+        b: &mut Builder,
+        runs: Runs,
+        shape: ReduceShape,
+        [row_start, part]: [Index; 2],
+        len: Expr,
+        member: &Expr,
+    ) -> Self {
+        let mut share = Self { runs, shape, row_start, part, len, member: member.clone(), resident: None };
         share.resident = shape.resident.map(|inside| share.chunks(b, member, shape.chunks, inside));
         share
     }
@@ -39,10 +47,21 @@ impl Share {
             let wanted = first + item * threads_per_run;
             let exists = (item >= inside).then(|| b.code.snapshot("exists", wanted.less(&self.len)));
             let number = b.code.snapshot("chunk", if item < inside { wanted } else { wanted.min(&self.len - 1) });
-            let number = b.variable(&number, 0..self.runs.run / width);
-            Chunk { first: &number * (width * self.runs.rows.inner) as i64 + &self.start, exists }
+            Chunk { first: &self.in_row(b, &number) * (width * self.runs.rows.inner) as i64 + &self.row_start, exists }
         };
         (0..count).map(chunk).collect()
+    }
+
+    /// The number in the row of the chunk that has this `number` in the run.
+    fn in_row(&self, b: &mut Builder, number: &Expr) -> Index {
+        let [in_run, in_row] = [self.runs.run, self.runs.rows.len].map(|len| len / self.shape.width);
+        let number = &self.part * in_run as i64 + &b.variable(number, 0..in_run);
+        if self.runs.per_row() == 1 {
+            return number;
+        }
+        // The last run may be short. Views need no division to find the row once they know that it ends there.
+        let ((least, most), number) = (b.bounds(&number), b.computed(&number));
+        b.variable(&number, least as usize..in_row.min(most as usize + 1))
     }
 
     /// Calls `write` for all its chunks if they are resident. Otherwise it calls it for those of each trip of a loop:

@@ -77,6 +77,7 @@ impl<'a> StationaryProduct<'a> {
     ) -> Rc<Module> {
         let StationaryShape { kernel: Stationary { lanes, threads, parts, .. }, vectors, share, .. } = self.shape;
         let (k, chunk) = (matrices.matmul.k, chunk_values(matrices.matmul.format, 32));
+        // Only the units of the vectors are in workgroup memory, for the test for outliers. No words are staged there.
         let staging = Staging {
             integers: true,
             piece: chunk,

@@ -15,11 +15,8 @@ pub struct Choice {
 /// A kernel, with what is settled of its shape before fusion.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Algorithm {
-    /// Combines each run into one element. If it `joins_runs`, it goes on to combine those of each row.
-    Reduce {
-        runs: Runs,
-        joins_runs: bool,
-    },
+    /// Combines each run into one element.
+    Reduce(Runs),
     /// `x, factors?, totals?, ends?`: running totals, or `only_last` of each run by itself. If a row has several runs,
     /// they go on from its `ends`, which are the running totals of those `totals`. A run is shared by the threads of a
     /// workgroup if it is contiguous, and otherwise has one thread. A thread loads so many `items` at a time. Runs are

@@ -3,8 +3,8 @@
 use crate::common::{Rng, *};
 use lazuli::{Array, DType, Device, Error, KeepDims, Options, Restriction};
 
-/// Seven kernels of different sizes and kinds, of which none needs another. The sums of long rows each take several
-/// workgroups, which meet in the scratch buffer. The values are whole numbers, so every order of summation is exact.
+/// Seven kernels of different sizes and kinds, of which none needs another. The sums of long rows are taken in runs,
+/// whose totals a second dispatch adds up. The values are whole numbers, so every order of summation is exact.
 fn independent_results(gpu: &Device) -> Vec<Array> {
     let mut rng = Rng(4);
     let mut whole = |shape: &[usize]| (rng.array(gpu, shape) * 8).round();
@@ -19,15 +19,15 @@ fn independent_results(gpu: &Device) -> Vec<Array> {
 fn kernels_of_any_size_share_a_dispatch_and_are_cut_to_any_limit() {
     let want = Vec::from_iter(independent_results(unfused()).iter().map(values));
     let cases = [
-        (Options::default(), 1..=1),
-        (Options { guarded: true, ..Options::default() }, 1..=1),
+        (Options::default(), 2..=2),
+        (Options { guarded: true, ..Options::default() }, 2..=2),
         (Options { restriction: Some(Restriction::WebGpu), ..Options::default() }, 2..=4),
         (Options { max_workgroups: Some(80), ..Options::default() }, 2..=4),
         (Options { max_binding_bytes: Some(1 << 16), ..Options::default() }, 2..=20),
     ];
     for (options, expected) in cases {
         let gpu = unrestricted(options.clone());
-        // The second time finds the scratch buffer as the first left it.
+        // The second time finds buffers that the first has used.
         for _ in 0..2 {
             let got = independent_results(&gpu);
             let plan = gpu.plan(&got).unwrap();

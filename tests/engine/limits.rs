@@ -93,7 +93,7 @@ fn the_sum_of_a_long_row_is_right_when_one_dispatch_cannot_do_it() {
     for (gpu, len, sines) in [(few(5), 70_003, 1), (few(80), 300_000, 1), (like(Restriction::Metal), 1 << 22, 30)] {
         let (x, want) = (gpu.array(&vec![1f32; len], [len]), (0..sines).fold(1f64, |x, _| x.sin()) * len as f64);
         x.eval().unwrap();
-        // The second time finds the scratch buffer as the first left it.
+        // The second time finds buffers that the first has used.
         for _ in 0..2 {
             let sum = (0..sines).fold(x.clone(), |x, _| x.sin()).sum(0);
             assert_relative("the sum", &values(&sum), &[want], 1e-4);

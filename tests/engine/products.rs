@@ -187,16 +187,36 @@ fn small_cotangents_survive_matrix_units_whatever_their_first_terms_are() {
 }
 
 #[test]
-fn a_large_matrix_by_a_few_columns_takes_the_kernels_for_a_few_vectors() {
+fn a_large_matrix_by_a_few_columns_is_read_in_the_order_in_which_it_is_stored() {
     let mut rng = Rng(18);
-    for (number, (n, is_transposed, kernel)) in [(4, false, "matvec"), (3, true, "vecmat")].into_iter().enumerate() {
-        let (dtype, [m, k]) = (FLOATS[number], [1304, 1096]);
+    let cases =
+        [([2304, 4, 2096], false, "matvec"), ([2304, 3, 2096], true, "reduce"), ([90, 4, 50_001], true, "reduce")];
+    for (([m, n, k], is_transposed, kernel), dtype) in cases.into_iter().zip(FLOATS) {
         let stored = rng.array(gpu(), &if is_transposed { [k, m] } else { [m, k] }).astype(dtype);
         stored.eval().unwrap();
         let (a, b) = (if is_transposed { stored.t() } else { stored }, rng.array(gpu(), &[k, n]).astype(dtype));
         let plan = gpu().plan([&a.matmul(&b)]).unwrap().to_string();
         assert!(plan.contains(kernel), "{plan}");
         assert_product(&a, &b.t().into());
+    }
+}
+
+#[test]
+fn a_tiled_product_finishes_runs_of_any_length_in_any_dtype() {
+    let mut rng = Rng(19);
+    for (n, dtype) in [(136, DType::F32), (132, DType::F32), (134, DType::F32), (134, DType::F16), (133, DType::F32)] {
+        let [x, w, bias] =
+            [[150, 256], [n, 256], [150, n]].map(|shape| (rng.array(gpu(), &shape) * 2).round().astype(dtype));
+        gpu().eval([&x, &w, &bias]).unwrap();
+        let sums = product(&values(&x), &values(&w), 256).into_iter().zip(values(&bias));
+        let want = Vec::from_iter(sums.map(|(sum, bias)| sum + bias));
+        let layer = || x.matmul(w.t()) + &bias;
+        assert_exact("a layer", &values(&layer()), &want);
+        assert_exact(
+            "its signs",
+            &values(&layer().greater(0)),
+            &Vec::from_iter(want.iter().map(|&y| f64::from(y > 0.0))),
+        );
     }
 }
 

@@ -40,7 +40,7 @@ fn each_of_a_chain_of_small_layers_applies_its_activation_once() {
 
 #[test]
 fn a_sum_of_columns_does_not_repeat_the_work_for_each_row() {
-    // The first has its runs joined in one dispatch.
+    // The first is summed in runs.
     for rows in [30_000, 6000] {
         let weighted = |[x, weights]: [Array; 2]| vec![(x * weights.tanh()).sum(0)];
         let (plan, shaders) = planned([&[rows, 3_000_000 / rows], &[rows, 1]], weighted);
@@ -76,7 +76,7 @@ fn a_likelihood_and_its_gradients_take_one_pass_over_many_observations() {
         [gradients, vec![loss]].concat()
     };
     let (plan, _) = planned([&[700_001], &[], &[]], fit);
-    assert!(count(&plan, "") == 2 && !plan.contains("scratch"), "{plan}");
+    assert!(count(&plan, "") == 2, "{plan}");
 }
 
 #[test]

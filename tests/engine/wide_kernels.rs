@@ -186,13 +186,13 @@ fn a_large_outer_product_fuses_with_what_reads_it() {
 }
 
 #[test]
-fn a_long_reduction_is_one_dispatch_that_also_stores_what_it_reads() {
+fn a_long_reduction_takes_two_dispatches_and_also_stores_what_it_reads() {
     for gpu in devices() {
         for [outer, len, inner] in [[1, 100_003, 1], [1, 600_004, 1], [3, 20_001, 1], [2, 9000, 5]] {
             let x = numbers(&gpu, &[outer, len, inner], DType::F32);
             let doubled = &x * 2;
             let total = doubled.sum(KeepDims(1)) + 1;
-            assert_eq!(gpu.plan([&total, &doubled]).unwrap().dispatches(), 1);
+            assert_eq!(gpu.plan([&total, &doubled]).unwrap().dispatches(), 2);
             assert_all(&total, |i| {
                 1.0 + (0..len).map(|k| 2.0 * number((i / inner * len + k) * inner + i % inner)).sum::<f64>()
             });

@@ -48,7 +48,12 @@ pub fn adapters(sh: &Shell, whole: bool) -> Result<()> {
         let settings = adapter.iter().copied().filter(|&setting| !whole || setting != guarded);
         cargo_test(sh).args(["--test", "engine"]).args(filters).envs(settings).run()?;
     }
-    let products = ["small_batches::vectors_and_weights", "small_batches::twins", "products::small_cotangents"];
+    let products = [
+        "small_batches::vectors_and_weights",
+        "small_batches::twins",
+        "products::small_cotangents",
+        "products::a_tiled_product",
+    ];
     let fragments = cargo_test(sh).args(["--test", "engine", "--", "attention_tiles::"]).args(products);
     fragments.envs([mesa26, (VECTOR_BITS, "256")]).run()?;
     // Only this driver has both dot products of bytes and subgroups of 16. Its matrix units crash with those.

@@ -64,14 +64,15 @@ impl Selector<'_> {
         self.in_parts(matmul, choice, &inputs, parts, ty)
     }
 
-    /// Whether a product is a large matrix times a few columns, and is faster transposed, with those as its vectors. The
-    /// kernels for a few vectors then read the matrix once, and in the order in which it is stored.
+    /// Whether a product is a large matrix times a few columns, and is faster transposed although its result is then
+    /// copied. The columns become the vectors of a matvec, or neighbouring threads read neighbours in the matrix.
     fn has_few_columns(&self, matmul @ Matmul { m, n, k, transposed, .. }: Matmul, inputs: &[Value]) -> bool {
         let (profile, swapped) = (&self.target.profile, Matmul { m: n, n: m, ..matmul });
         let most = profile.thin_product.min(matvec::most_vectors(self.target, swapped, self.out.ty(inputs[1]).dtype));
-        let is_large = m > profile.matvec_max_vectors && (m * n).saturating_mul(k) > profile.small_product;
+        let is_large = m > profile.matvec_max_vectors && (m * n).saturating_mul(k) > 4 * profile.small_product;
         let has_long_rows = k >= profile.matvec_min_width && self.has_whole_rows(swapped, inputs[0]);
-        n <= most && is_large && !transposed && (has_long_rows || !self.out.program.runs_along_last_axis(inputs[0]))
+        let is_tall_transposed = !self.out.program.runs_along_last_axis(inputs[0]) && k >= most * m;
+        n <= most && is_large && !transposed && (has_long_rows || is_tall_transposed)
     }
 
     /// A product whose kernel cuts its sums into `parts`, which are then added up.
@@ -138,7 +139,9 @@ impl Selector<'_> {
         } else {
             profile.thin_product.min(matvec::most_vectors(self.target, matmul, precision))
         };
-        let is_small = m.min(n) <= thin || k == 1 || terms <= profile.small_product;
+        // With both few terms and few rows or columns, a tile would be padding in two directions.
+        let is_thin = m.min(n) <= thin || k == 1 || k <= thin / 2 && m.min(n) <= 2 * thin;
+        let is_small = is_thin || terms <= profile.small_product;
         let is_small = format.is_none() && is_small || n <= thin;
         let is_untiled = is_small && terms <= MAX_ELEMENTS && routing.is_none() || masked && transposed;
         let mut plain = Matmul { transposed: false, masked: false, ..matmul };
@@ -255,7 +258,7 @@ impl Selector<'_> {
         let mut left = vec![(batch, m * k), (m, k), (n, 0), (k, 1)];
         let mut right = vec![(batch, n * k), (m, 0), (n, k), (k, 1)];
         let mut rows = Rows::new(batch * m * n, k, 1);
-        if !out.program.runs_along_last_axis(w) {
+        if !out.program.runs_along_last_axis(w) || n > 1 && m > n && !out.program.runs_along_last_axis(x) {
             left.swap(2, 3);
             right.swap(2, 3);
             rows = Rows::new(batch * m, k, n);

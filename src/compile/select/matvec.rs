@@ -173,9 +173,10 @@ pub fn batch_choice(target: &Target, matmul: Matmul, vectors: DType, grouping: G
     (is_few && can_run).then(|| Choice { algorithm: Algorithm::BatchMatvec(grouping), contract: contract() })
 }
 
-pub fn schedule_batch(Target { caps, profile, .. }: &Target, Matrices { matmul, weights, .. }: &Matrices) -> Schedule {
+pub fn schedule_batch(Target { caps, profile, .. }: &Target, matrices: &Matrices, grouping: Grouping) -> Schedule {
+    let Matrices { matmul, weights, .. } = matrices;
     // With fewer threads for a column, a workgroup stages its rows for more columns.
-    let columns = matmul.routing.map_or(1, |routing| routing.experts) * matmul.n;
+    let columns = grouping.groups * matmul.n;
     let workgroups = columns / (BatchShape::THREADS / BatchShape::ROWS * BatchShape::COLUMNS);
     let threads_per_column = if weights.len() * workgroups > profile.cores { 4 } else { 8 };
     let steps = matmul.k.div_ceil(threads_per_column * chunk_values(matmul.format, 32));

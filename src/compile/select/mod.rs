@@ -34,7 +34,6 @@ struct Selector<'a> {
 
 pub fn select(meaning: Program, target: &Target) -> Program {
     let (mut selector, loop_kernels) = (Selector { target, out: Builder::default() }, loops::kernel_regions(&meaning));
-    let sharing_loads = reduce::sharing_loads(&meaning, target);
     let Program { nodes, mut bodies, results, .. } = meaning;
     // The new value of each old one.
     let mut values: Vec<Value> = Vec::with_capacity(nodes.len());
@@ -49,9 +48,6 @@ pub fn select(meaning: Program, target: &Target) -> Program {
             (Op::Part(_), _) => selector.part(node),
             (Op::View(layout), _) if layout.is_identity(selector.out.ty(node.inputs[0]).len) => node.inputs[0],
             (_, Some(kernel)) => selector.in_loop_kernel(node, kernel, values.len()),
-            (&Op::Reduce(reduce), None) => {
-                selector.reduce_rows(reduce, node.inputs[0], sharing_loads.contains(&values.len()))
-            }
             (_, None) => selector.operation(node),
         };
         values.push(value);
@@ -68,10 +64,10 @@ pub fn select(meaning: Program, target: &Target) -> Program {
 pub fn schedule(program: &Program, target: &Target, group: &Group) -> Schedule {
     let all = || Matrices::with_siblings(program, group);
     match group.first_kernel().and_then(|first| program.algorithm(first)) {
-        Some(Algorithm::Reduce { runs, joins_runs }) => reduce::schedule(program, target, group, runs, joins_runs),
+        Some(Algorithm::Reduce(runs)) => reduce::schedule(program, target, group, runs),
         Some(Algorithm::Matvec { .. }) => matvec::schedule(program, target, &all()),
         Some(Algorithm::Stationary(kernel)) => stationary::schedule(target, &all(), kernel),
-        Some(Algorithm::BatchMatvec(_)) => matvec::schedule_batch(target, &all()[0]),
+        Some(Algorithm::BatchMatvec(grouping)) => matvec::schedule_batch(target, &all()[0], grouping),
         Some(Algorithm::Vecmat { parts }) => vecmat::schedule(target, &all(), parts),
         None => map::schedule(program, target, group),
         _ => Schedule::AsChosen,
@@ -102,6 +98,7 @@ impl Selector<'_> {
     fn operation(&mut self, mut node: Node) -> Value {
         let (inputs, ty) = (&node.inputs[..], node.ty);
         match &node.op {
+            Op::Reduce(reduce) => self.reduce(*reduce, inputs[0]),
             Op::Prefix(prefix) => self.prefix(*prefix, inputs),
             Op::Sort(sort) => self.sort(*sort, inputs[0]),
             Op::GroupRows(grouping) => self.group_rows(*grouping, inputs[0]),

@@ -4,17 +4,14 @@ use super::Selector;
 use super::workload::Workload;
 use crate::graph::{Op, Reduce, Reduction, Rows, Type};
 use crate::plan::{Target, TuningProfile};
-use crate::program::{
-    After, Algorithm, Choice, Contract, Group, Node, Program, Read, ReduceShape, Runs, Schedule, Value,
-};
-use rustc_hash::{FxHashMap, FxHashSet};
+use crate::program::{After, Algorithm, Choice, Contract, Group, Program, Read, ReduceShape, Runs, Schedule, Value};
 
 /// Keeps one thread's share of a row within every adapter's cap on loops.
 const LONGEST_RUN: usize = 1 << 16;
-/// The most work that fusion adds to a reduction, for each element.
-const MAX_FUSED_WORK: u64 = 1 << 13;
-/// A shorter run gives a workgroup too little to do before it joins the others.
-const SHORTEST_JOINED_RUN: usize = 1024;
+/// A shorter run of a long row gives a workgroup too little to do.
+const SHORTEST_RUN: usize = 1024;
+/// One thread takes all of a run up to this long, if its terms come from the cache.
+const LONGEST_UNSHARED_RUN: usize = 24;
 /// Memory is read in sectors of this many floats, and cached in lines of so many.
 const SECTOR: usize = 8;
 const LINE: usize = 32;
@@ -30,88 +27,46 @@ const MAX_RESIDENT_COST: u64 = 3072;
 const MAX_UNROLL: usize = 8;
 
 impl Selector<'_> {
-    pub(super) fn reduce(&mut self, reduce: Reduce, input: Value) -> Value {
-        self.reduce_rows(reduce, input, false)
-    }
-
-    /// Long rows are reduced in runs, and then the runs' totals are. One dispatch can do both, but not for several
-    /// reductions, so one that [`shares_loads`](sharing_loads) with others takes two.
-    pub(super) fn reduce_rows(&mut self, Reduce { kind, rows }: Reduce, input: Value, shares_loads: bool) -> Value {
+    /// Long rows are reduced in runs, and then the runs' totals are.
+    pub(super) fn reduce(&mut self, Reduce { kind, rows }: Reduce, input: Value) -> Value {
         if rows.len == 1 {
             return input;
         }
-        let (Target { caps, profile, .. }, ty) = (self.target, self.out.ty(input));
-        // A workgroup takes a run of each of so many columns.
-        let columns = rows.inner.next_power_of_two().min(SECTOR);
-        let fills_gpu = rows.inner == 1 && rows.outer >= profile.round_cores() && rows.len <= LONGEST_RUN;
-        let leaves_cores_idle =
-            columns > 1 && ty.len >= profile.map_many_elements && rows.outer * rows.inner / columns < profile.cores / 2;
-        let is_short = rows.len <= profile.reduce_one_stage && !leaves_cores_idle || fills_gpu;
-        let short_run = (ty.len / columns / (4 * profile.cores)).next_power_of_two().min(profile.reduce_run);
-        let short_run = short_run.max(SHORTEST_JOINED_RUN / columns.div_ceil(2));
-        // Only the workgroups of one dispatch can hand each other a float, so it must be within every limit uncut.
-        let is_one_dispatch = ty.len as u64 <= caps.max_work / MAX_FUSED_WORK
-            && Runs { rows, run: short_run }.count() as u64 <= caps.max_workgroups
-            && self.out.largest_bytes <= caps.max_binding_bytes;
-        let joins_runs = !is_short && is_one_dispatch && ty.dtype.is_float() && self.target.fuse && !shares_loads;
-        let run = if is_short { rows.len } else { short_run };
-        let runs = Runs { rows, run };
-        let totals = self.reduce_runs(kind, runs, joins_runs, input);
-        match runs.per_row() {
-            len if len > 1 && !joins_runs => self.reduce(Reduce { kind, rows: Rows { len, ..rows } }, totals),
-            _ => totals,
-        }
+        let runs = Runs { rows, run: run_len(&self.target.profile, rows) };
+        let totals = self.reduce_runs(kind, runs, input);
+        self.reduce(Reduce { kind, rows: Rows { len: runs.per_row(), ..rows } }, totals)
     }
 
-    /// The total of each of `runs`, or if it `joins_runs` that of each row.
-    pub(super) fn reduce_runs(&mut self, kind: Reduction, runs: Runs, joins_runs: bool, input: Value) -> Value {
+    /// The total of each of `runs`.
+    pub(super) fn reduce_runs(&mut self, kind: Reduction, runs: Runs, input: Value) -> Value {
         let contract = Contract {
             reads: [Read::InStep].into_iter().collect(),
-            extra_bindings: usize::from(joins_runs),
             // Two words for each thread.
             workgroup_bytes: 8 * MAX_THREADS,
-            after: if joins_runs { After::Elementwise } else { After::Runs(runs) },
+            after: After::Runs(runs),
             ..Contract::default()
         };
-        let choice = Choice { algorithm: Algorithm::Reduce { runs, joins_runs }, contract };
-        let len = runs.count() / if joins_runs { runs.per_row() } else { 1 };
-        self.out.kernel(
-            Op::Reduce(Reduce { kind, rows: runs.rows }),
-            choice,
-            &[input],
-            Type { len, ..self.out.ty(input) },
-        )
+        let (choice, op) = (Choice { algorithm: Algorithm::Reduce(runs), contract }, Reduce { kind, rows: runs.rows });
+        self.out.kernel(Op::Reduce(op), choice, &[input], Type { len: runs.count(), ..self.out.ty(input) })
     }
 }
 
-/// The reductions of large arrays that could be done in one pass with another, as a log-likelihood and its gradients
-/// can. Those have the same rows, are made of the same array, and follow equally many other reductions.
-pub fn sharing_loads(program: &Program, Target { profile, .. }: &Target) -> FxHashSet<Value> {
-    // For each value, the most reductions that lead to it, and the first array of its size that it is made of.
-    let mut origins: Vec<(usize, Option<Value>)> = Vec::with_capacity(program.nodes.len());
-    let mut alike = FxHashMap::<_, Vec<Value>>::default();
-    for (value, Node { op, inputs, ty, region, .. }) in program.nodes.iter().enumerate() {
-        let of_inputs = || inputs.iter().map(|&input| origins[input]);
-        let depth = of_inputs().map(|origin| origin.0).max().unwrap_or(0);
-        let array = of_inputs().filter_map(|origin| origin.1).min();
-        origins.push(match op {
-            Op::Reduce(Reduce { rows, .. }) => {
-                let is_large = program.ty(inputs[0]).len >= profile.map_many_elements;
-                if let Some(array) = array.filter(|_| is_large) {
-                    alike.entry((*region, *rows, depth, array)).or_default().push(value);
-                }
-                (depth + 1, Some(value))
-            }
-            Op::Elementwise(_) | Op::Cast => (depth, array),
-            Op::View(_) => (depth, array.filter(|_| program.ty(inputs[0]).len >= ty.len)),
-            _ => (depth, (!program.is_free(value)).then_some(value)),
-        });
+/// Rows stay whole if they are short, or enough to fill the GPU. Otherwise each core gets a few workgroups.
+fn run_len(profile: &TuningProfile, Rows { outer, len, inner }: Rows) -> usize {
+    // A workgroup takes a run of each of so many columns.
+    let (columns, elements) = (inner.next_power_of_two().min(SECTOR), outer * len * inner);
+    let fills_gpu = inner == 1 && outer >= profile.round_cores() && len <= LONGEST_RUN;
+    let leaves_cores_idle =
+        inner > 1 && elements >= profile.map_many_elements && outer * inner / columns < profile.cores / 2;
+    if fills_gpu || len <= profile.reduce_one_stage && !leaves_cores_idle {
+        return len;
     }
-    alike.into_values().filter(|values| values.len() > 1).flatten().collect()
+    let run = (elements / columns / (4 * profile.cores)).next_power_of_two().min(profile.reduce_run);
+    run.max(SHORTEST_RUN / columns.div_ceil(2))
 }
 
 /// How the threads of a `group` of reductions share its `runs`.
-pub fn schedule(program: &Program, target: &Target, group: &Group, runs: Runs, joins_runs: bool) -> Schedule {
+pub fn schedule(program: &Program, target: &Target, group: &Group, runs: Runs) -> Schedule {
     let (Target { caps, profile, .. }, Runs { rows, run }) = (target, runs);
     let elements = rows.shape().iter().product();
     let work = Workload::of(program, caps, group, elements);
@@ -119,7 +74,7 @@ pub fn schedule(program: &Program, target: &Target, group: &Group, runs: Runs, j
     let is_large = elements >= profile.map_many_elements && !work.needs_windows;
     // A few long rows that are read again, as in the norm of a small batch, also gain by staying in registers.
     let is_read_again = phases > 1 || group.len == elements;
-    let are_few_and_long = is_read_again && (2 * MAX_THREADS..=8 * MAX_THREADS).contains(&run) && !joins_runs;
+    let are_few_and_long = is_read_again && (2 * MAX_THREADS..=8 * MAX_THREADS).contains(&run);
     let has_large_rows = (is_large || are_few_and_long && !work.needs_windows) && rows.inner == 1;
 
     let can_be_wide = has_large_rows && !work.updates && work.cost <= profile.unroll_max_cost;
@@ -127,6 +82,10 @@ pub fn schedule(program: &Program, target: &Target, group: &Group, runs: Runs, j
     let width = [work.width(), 4].into_iter().find(divides).unwrap_or(1);
 
     let mut wanted = wanted_threads(profile, runs, width).min((run / width).next_power_of_two());
+    // Neighbouring threads share a short run only so as to load whole sectors, which arrays in the cache do not need.
+    if work.long_inputs == 0 && run <= LONGEST_UNSHARED_RUN && runs.count() >= profile.busy_threads() {
+        wanted = 1;
+    }
     // A run that is read several times gets threads enough to hold it. If it is longer still, fewer runs are then at
     // work at once, and they stay in the cache.
     if has_large_rows && is_read_again {
@@ -134,10 +93,9 @@ pub fn schedule(program: &Program, target: &Target, group: &Group, runs: Runs, j
         wanted = wanted.max(run.div_ceil(affordable).next_power_of_two());
     }
     // Neighbouring columns share a workgroup, so that it uses all of each sector, or of each line if there are many.
-    let has_many_columns =
-        is_large && !joins_runs && caps.max_threads >= MAX_THREADS && runs.count() / LINE >= profile.cores / 2;
+    let has_many_columns = is_large && caps.max_threads >= MAX_THREADS && runs.count() / LINE >= profile.cores / 2;
     let columns = rows.inner.next_power_of_two().min(if has_many_columns { LINE } else { SECTOR });
-    let may_grow = !joins_runs && (is_large || rows.inner == 1 || run * columns > MAX_RESIDENT * THREADS);
+    let may_grow = is_large || rows.inner == 1 || run * columns > MAX_RESIDENT * THREADS;
     let threads_per_run = wanted.min(if may_grow { caps.max_threads.min(MAX_THREADS) } else { THREADS } / columns);
     let shape = ReduceShape {
         threads: THREADS.max(threads_per_run * columns),

@@ -32,7 +32,7 @@ impl Selector<'_> {
             return self.slice(&order, 1, 0..keep);
         }
         let runs = Runs { rows, run: (len / keep).isqrt().next_power_of_two().min(LONGEST_SEARCHED) };
-        let minima = self.reduce_runs(Reduction::Min, runs, false, keys.value);
+        let minima = self.reduce_runs(Reduction::Min, runs, keys.value);
         let chosen = self.smallest(&Shaped::new(minima, &[outer, runs.per_row(), inner]), keep);
         // In their own order, so that the earlier of two equal keys stays first.
         let [chosen, _] = self.sorted(&chosen, 1);
