@@ -202,6 +202,24 @@ fn a_large_matrix_by_a_few_columns_is_read_in_the_order_in_which_it_is_stored() 
 }
 
 #[test]
+fn each_of_a_batch_of_large_matrices_meets_its_own_few_columns() {
+    let (mut rng, [m, n, k]) = (Rng(20), [90, 4, 50_001]);
+    let (a, b) = (rng.array(gpu(), &[2, k, m]).t(), rng.array(gpu(), &[2, k, n]));
+    let got = a.matmul(&b);
+    got.eval().unwrap();
+    for number in 0..2 {
+        assert_defined(&got.at(0, number), &a.at(0, number), &b.at(0, number).t().into(), |a, b| product(a, b, k));
+    }
+}
+
+#[test]
+fn a_large_matrix_by_a_few_columns_is_cut_to_fit_small_bindings() {
+    let (gpu, mut rng) = (with(Options { max_binding_bytes: Some(1 << 16), ..Options::default() }), Rng(21));
+    let [a, b] = [100, 4].map(|rows| gpu.from_vec(rng.floats(rows << 16), [rows, 1 << 16]));
+    assert_product(&a, &b.into());
+}
+
+#[test]
 fn a_tiled_product_finishes_runs_of_any_length_in_any_dtype() {
     let mut rng = Rng(19);
     for (n, dtype) in [(136, DType::F32), (132, DType::F32), (134, DType::F32), (134, DType::F16), (133, DType::F32)] {

@@ -33,9 +33,9 @@ impl Selector<'_> {
             inputs.swap(0, 1);
         }
         if is_symmetric && self.has_few_columns(matmul, &inputs) {
-            let Matmul { m, n, .. } = matmul;
+            let Matmul { batch, m, n, .. } = matmul;
             let transposed = self.matmul(Matmul { m: n, n: m, ..matmul }, vec![inputs[1], inputs[0]], ty);
-            return self.out.view(transposed, Layout::strided(&[(m, 1), (n, m)]));
+            return self.out.view(transposed, Layout::strided(&[(batch, m * n), (m, 1), (n, m)]));
         }
         if let Some(stored) = self.stored_by_terms(matmul, inputs[1]) {
             (matmul.transposed, inputs[1]) = (true, stored);
@@ -70,7 +70,9 @@ impl Selector<'_> {
         let (profile, swapped) = (&self.target.profile, Matmul { m: n, n: m, ..matmul });
         let most = profile.thin_product.min(matvec::most_vectors(self.target, swapped, self.out.ty(inputs[1]).dtype));
         let is_large = m > profile.matvec_max_vectors && (m * n).saturating_mul(k) > 4 * profile.small_product;
-        let has_long_rows = k >= profile.matvec_min_width && self.has_whole_rows(swapped, inputs[0]);
+        // A matvec binds all its vectors and several rows at once, and a reduction can be cut finer.
+        let fits = (4 * k * profile.matvec_max_vectors) as u64 <= self.target.caps.max_binding_bytes;
+        let has_long_rows = k >= profile.matvec_min_width && fits && self.has_whole_rows(swapped, inputs[0]);
         let is_tall_transposed = !self.out.program.runs_along_last_axis(inputs[0]) && k >= most * m;
         n <= most && is_large && !transposed && (has_long_rows || is_tall_transposed)
     }
