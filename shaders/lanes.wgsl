@@ -6,9 +6,7 @@
 
 @if(IS_WHOLE) {
     fn enter(subgroup: u32, lane: u32, size: u32) -> vec2u { return vec2u(subgroup, lane); }
-    fn sum(x: f32) -> f32 { return subgroupAdd(x); }
     fn largest(x: u32) -> u32 { return subgroupMax(x); }
-    fn largest_float(x: f32) -> f32 { return subgroupMax(x); }
     fn ballot(is_set: bool) -> vec4u { return subgroupBallot(is_set); }
     fn shuffle(x: u32, lane: u32) -> u32 { return subgroupShuffle(x, lane); }
 } @else {
@@ -21,23 +19,7 @@
         return vec2u((subgroup * size + lane) / LANES, lane % LANES);
     }
 
-    fn sum(x: f32) -> f32 {
-        var total = x;
-        @unroll for (var gap = 1u; gap < LANES; gap *= 2u) {
-            total += subgroupShuffleXor(total, gap);
-        }
-        return total;
-    }
-
     fn largest(x: u32) -> u32 {
-        var most = x;
-        @unroll for (var gap = 1u; gap < LANES; gap *= 2u) {
-            most = max(most, subgroupShuffleXor(most, gap));
-        }
-        return most;
-    }
-
-    fn largest_float(x: f32) -> f32 {
         var most = x;
         @unroll for (var gap = 1u; gap < LANES; gap *= 2u) {
             most = max(most, subgroupShuffleXor(most, gap));
@@ -53,4 +35,21 @@
     }
 
     fn shuffle(x: u32, lane: u32) -> u32 { return subgroupShuffle(x, first_lane + lane); }
+}
+
+// These are faster than `subgroupAdd` and `subgroupMax` of floats, for which NVIDIA's driver calls a subroutine.
+fn sum(x: f32) -> f32 {
+    var total = x;
+    @unroll for (var gap = 1u; gap < LANES; gap *= 2u) {
+        total += subgroupShuffleXor(total, gap);
+    }
+    return total;
+}
+
+fn largest_float(x: f32) -> f32 {
+    var most = x;
+    @unroll for (var gap = 1u; gap < LANES; gap *= 2u) {
+        most = max(most, subgroupShuffleXor(most, gap));
+    }
+    return most;
 }

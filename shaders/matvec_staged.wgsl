@@ -9,7 +9,6 @@
 // `siblings.wgsl`.
 
 const SUBGROUPS = THREADS / LANES;
-const HAS_NORM = NORM_SUMS > 0u;
 // The chunks of a row that one lane takes, and the trips of the main loop that it takes them in.
 const STEPS = (CHUNKS + LANES - 1u) / LANES;
 const TRIPS = (STEPS + UNROLL - 1u) / UNROLL;
@@ -88,6 +87,15 @@ fn eight_at(thread: u32, i: u32) -> u32 {
     return min(i / EIGHTS * THREADS + thread, PIECES - 1u) * EIGHTS + i % EIGHTS;
 }
 
+// 0, as soon as all that was `loaded` has arrived.
+fn zero_after(loaded: Loaded) -> u32 {
+    var bits = 0u;
+    @unroll for (var i = 0u; i < ROUNDS * EIGHTS; i++) {
+        @unroll for (var last = 7u; last < LOADED; last += 8u) { bits |= bitcast<u32>(loaded[i][last]); }
+    }
+    return bits & hidden_zero();
+}
+
 // Works out each sum of the norm that makes the vector.
 fn find_norm(thread: u32, loaded: Loaded) {
     @unroll for (var s = 0u; s < NORM_SUMS; s++) {
@@ -125,7 +133,7 @@ fn multiply(share: Share, lane: u32, first_chunks: InFlight) -> Results {
     for (var trip = 1u; goes_on; trip++) {
         let chunks = next;
         let place = next_place;
-        let c = next_c;
+        var c = next_c;
         let ends_rows = trip % TRIPS == 0u;
         next_c += UNROLL * LANES;
         if ends_rows {
@@ -134,7 +142,11 @@ fn multiply(share: Share, lane: u32, first_chunks: InFlight) -> Results {
             // If NVIDIA's compiler can count the trips, long rows take 6% longer.
             goes_on = !IS_ONE_PASS && next_place < hidden_bits(share.count);
         }
-        if goes_on { next = fetch_rows(share, next_place, next_c); }
+        if goes_on {
+            next = fetch_rows(share, next_place, next_c);
+            // Otherwise NVIDIA's compiler moves the arithmetic up, ahead of these loads.
+            c = hidden_bits(c);
+        }
 
         @unroll for (var u = 0u; u < UNROLL; u++) {
             let x = staging::load(min(c + u * LANES, CHUNKS - 1u));
@@ -155,25 +167,20 @@ fn multiply(share: Share, lane: u32, first_chunks: InFlight) -> Results {
     return results;
 }
 
-@if(staging::SUMS_APART) {
-    fn finds_outliers(lane: u32) -> bool {
-        return staging::has_outliers(staging::watch_units(staging::Units(), 0u, lane));
-    }
-
-    fn multiply_in_floats(share: Share, lane: u32, source: u32) -> Results {
-        var results: Results;
-        // The count is hidden so that the driver does not unroll this loop, which seldom runs.
-        for (var trip = 0u; trip < hidden_bits(share.count * STEPS); trip++) {
-            let place = trip / STEPS;
-            let c = trip % STEPS * LANES + lane;
-            @unroll for (var m = 0u; m < MATRICES; m++) {
-                let chunk = fetch_chunk(share.sibling, m, weight_row(share, place), min(c, CHUNKS - 1u));
-                let term = dots[m]::in_floats(chunk, min(c, CHUNKS - 1u), source);
-                results[m] += select(0.0, lanes::sum(select(0.0, term, c < CHUNKS)), lane == place);
-            }
+@if(staging::SUMS_APART)
+fn multiply_in_floats(share: Share, lane: u32, source: u32) -> Results {
+    var results: Results;
+    // The count is hidden so that the driver does not unroll this loop, which seldom runs.
+    for (var trip = 0u; trip < hidden_bits(share.count * STEPS); trip++) {
+        let place = trip / STEPS;
+        let c = trip % STEPS * LANES + lane;
+        @unroll for (var m = 0u; m < MATRICES; m++) {
+            let chunk = fetch_chunk(share.sibling, m, weight_row(share, place), min(c, CHUNKS - 1u));
+            let term = dots[m]::in_floats(chunk, min(c, CHUNKS - 1u), source);
+            results[m] += select(0.0, lanes::sum(select(0.0, term, c < CHUNKS)), lane == place);
         }
-        return results;
     }
+    return results;
 }
 
 fn run(unit: u32, subgroup: u32, lane: u32) {
@@ -182,25 +189,30 @@ fn run(unit: u32, subgroup: u32, lane: u32) {
     let vector = select(0u, sibling.unit / size::tiles, ROUTED);
     let first_row = ((sibling.unit - vector * size::tiles) * SUBGROUPS + subgroup) * size::share;
     let source = siblings::source(vector);
-    let count = deal_rows(vector, sibling.rows, first_row, subgroup, lane);
-    let share = Share(sibling, subgroup, first_row, siblings::first_weight_row(vector), count);
-
     var loaded: Loaded;
     if keeps_loads_here(unit) {
         @unroll for (var i = 0u; i < ROUNDS * EIGHTS; i++) {
             loaded[i] = vectors::load(source, eight_at(thread, i));
         }
     }
-    // These are left for the driver to place. Holding them here takes registers, and is no faster.
+    let count = deal_rows(vector, sibling.rows, first_row, subgroup, lane);
+    let share = Share(sibling, subgroup, first_row, siblings::first_weight_row(vector), count);
+
+    // Weights that are asked for first hold up the vector, and with it all later passes. So they wait for it, unless
+    // there is only one.
     var first_chunks: InFlight;
-    if share.count > 0u { first_chunks = fetch_rows(share, 0u, lane); }
+    @if(IS_ONE_PASS) {
+        if share.count > 0u { first_chunks = fetch_rows(share, 0u, lane); }
+    } @else {
+        let zero = zero_after(loaded);
+        if share.count > 0u && keeps_loads_here(unit + 1u + zero) { first_chunks = fetch_rows(share, 0u, lane + zero); }
+    }
     find_norm(thread, loaded);
     stage_vector(source, thread, loaded);
 
-    // After a norm the test is faster before the main loop, and otherwise after it, by up to a tenth on an H200.
-    @if(staging::SUMS_APART && HAS_NORM) let has_outliers = finds_outliers(lane);
+    // The test comes first, while the weights are still on their way.
+    @if(staging::SUMS_APART) let has_outliers = staging::has_outliers(staging::watch_units(staging::Units(), 0u, lane));
     var results = multiply(share, lane, first_chunks);
-    @if(staging::SUMS_APART && !HAS_NORM) let has_outliers = finds_outliers(lane);
     @if(staging::SUMS_APART) if has_outliers { results = multiply_in_floats(share, lane, source); }
 
     if lane >= size::share { return; }

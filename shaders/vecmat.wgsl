@@ -27,8 +27,10 @@ fn list_rows(vector: u32, start: u32, end: u32, thread: u32) -> u32 {
     let first = start + TESTS * thread;
     // For each row of a run, the bits of its factor and whether it is kept.
     var runs: array<array<vec2u, RUN>, TESTS / RUN>;
-    @unroll for (var i = 0u; i < TESTS / RUN; i++) {
-        runs[i] = fused::terms(vector, min(first + i * RUN, end - 1u) / RUN);
+    if keeps_loads_here(start) {
+        @unroll for (var i = 0u; i < TESTS / RUN; i++) {
+            runs[i] = fused::terms(vector, min(first + i * RUN, end - 1u) / RUN);
+        }
     }
     var is_kept: array<bool, TESTS>;
     var kept = 0u;

@@ -260,8 +260,8 @@ impl<S: BorrowMut<Session>> Batch<S> {
         }
         pool.step(&ids, [tokens.dim(0), 1], |addresses, state| {
             let (model, hidden) = (session.model(), session.model().step(tokens.clone(), addresses, state).squeeze(1));
-            // One row is limited by reading the output layer's weights, but several need the speed of a half type.
-            let logits = model.head(&if entries.len() > 1 { hidden.astype(model.dtype()) } else { hidden });
+            // Quantized weights meet a half type faster than f32.
+            let logits = model.head(&hidden.astype(model.dtype()));
             // The network's plan is large. Apart from the choice, it stays the same whatever the requests ask for.
             if entries.len() > 1 {
                 logits.eval_async()?;
