@@ -1,7 +1,7 @@
 // Conversions between the bits of each dtype and the registers that hold it. Every kernel may call these.
 //
-// Half types are f32 in registers. They are rounded in integer arithmetic, to nearest and ties to even, because
-// WGSL lets pack2x16float round either way and leaves overflow undefined.
+// Half types are f32 in registers. They are rounded to nearest, with ties to even. That takes integer arithmetic unless
+// the adapter is known to do it, because WGSL lets a conversion round either way and leaves overflow open.
 
 // Calls keep a literal out of WGSL's constant evaluation, which rejects infinity, overflow and division by zero.
 fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits); }
@@ -21,12 +21,14 @@ fn f16_bits(x: f32) -> u32 {
     return select(finite, 0x7e00u, is_nan(x)) | ((bitcast<u32>(x) >> 16u) & 0x8000u);
 }
 
+// The same in two instructions, for an adapter with `Caps::rounds_halves`.
+fn converted_f16_bits(x: f32) -> u32 { return bitcast<u32>(vec2<f16>(vec2f(x, 0.0))) | hidden_zero(); }
+
 fn bf16_bits(x: f32) -> u32 {
     let bits = bitcast<u32>(x);
     return select((bits + 0x7fffu + ((bits >> 16u) & 1u)) >> 16u, 0x7fc0u, is_nan(x));
 }
 
-fn round_f16(x: f32) -> f32 { return f16_at(f16_bits(x), 0u); }
 fn round_bf16(x: f32) -> f32 { return from_bits(bf16_bits(x) << 16u); }
 
 // Floats saturate, and NaN becomes 0.

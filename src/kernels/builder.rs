@@ -250,7 +250,9 @@ impl<'a> Builder<'a> {
 
     /// Runs the passes, and puts the shader together.
     pub(super) fn finish(mut self, launch: Launch) -> Built {
-        self.code.shader.functions.iter_mut().for_each(passes::add_rounding);
+        let rounds_halves = self.caps.rounds_halves;
+        self.directives.extend(rounds_halves.then_some("enable f16;"));
+        self.code.shader.functions.iter_mut().for_each(|function| passes::add_rounding(function, rounds_halves));
         let helpers =
             [(self.reports_status, "checks"), (self.caps.guarded, "guards"), (self.scratch_words > 0, "scratch")];
         for (_, file) in helpers.into_iter().filter(|helper| helper.0) {

@@ -26,6 +26,8 @@ pub struct Caps {
     pub matrix_side: Option<usize>,
     /// Whether a dot product of four bytes is one instruction.
     pub byte_dots: bool,
+    /// Whether shaders can convert to f16, and that rounds and overflows as IEEE 754 does.
+    pub rounds_halves: bool,
     /// Whether shaders can store a u16.
     pub int16: bool,
     /// Whether work that the system killed is reported as done, as on Metal.
@@ -98,7 +100,7 @@ impl Caps {
 
     /// The same limits, for kernels that use no feature that WebGPU lacks.
     pub fn portable(&self) -> Self {
-        Self { subgroups: None, matrix_side: None, byte_dots: false, ..self.clone() }
+        Self { subgroups: None, matrix_side: None, byte_dots: false, rounds_halves: false, ..self.clone() }
     }
 }
 

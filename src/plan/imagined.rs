@@ -16,6 +16,7 @@ pub fn adapters() -> [(&'static str, Target); 4] {
         subgroups: None,
         matrix_side: None,
         byte_dots: false,
+        rounds_halves: false,
         int16: false,
         fails_silently: false,
         unified_memory: false,
@@ -33,6 +34,7 @@ pub fn adapters() -> [(&'static str, Target); 4] {
         workgroup_bytes: 32 << 10,
         subgroups: Some(32..=32),
         matrix_side: Some(8),
+        rounds_halves: true,
         int16: true,
         ..webgpu.clone()
     };

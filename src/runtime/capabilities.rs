@@ -176,6 +176,8 @@ pub fn capabilities(
         matrix_side,
         // wgpu does not say. Metal has no such instruction, and elsewhere GPUs gained it before their matrix units.
         byte_dots: matrix_side.is_some() && !like_metal,
+        // Nor does it say this. GPUs with matrix units for f16 have all of that format.
+        rounds_halves: matrix_side.is_some(),
         int16: features.contains(Features::SHADER_I16),
         fails_silently: like_metal,
         unified_memory: has_unified_memory(&info, restriction) && features.contains(Features::MAPPABLE_PRIMARY_BUFFERS),

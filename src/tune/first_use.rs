@@ -24,19 +24,25 @@ struct Feature {
     cases: fn(&Device) -> Vec<Array>,
 }
 
-const FEATURES: [Feature; 3] = [
+const FEATURES: [Feature; 4] = [
     Feature { name: "subgroups", is_in: |caps| caps.subgroups.is_some(), remove: Caps::portable, cases: of_subgroups },
     Feature {
         name: "matrix units",
         is_in: |caps| caps.matrix_side.is_some(),
-        remove: |caps| Caps { matrix_side: None, byte_dots: false, ..caps.clone() },
+        remove: |caps| Caps { matrix_side: None, byte_dots: false, rounds_halves: false, ..caps.clone() },
         cases: of_matrix_units,
     },
     Feature {
         name: "dot products of bytes",
         is_in: |caps| caps.byte_dots,
-        remove: |caps| Caps { byte_dots: false, ..caps.clone() },
+        remove: |caps| Caps { byte_dots: false, rounds_halves: false, ..caps.clone() },
         cases: of_byte_dots,
+    },
+    Feature {
+        name: "conversions to f16",
+        is_in: |caps| caps.rounds_halves,
+        remove: |caps| Caps { rounds_halves: false, ..caps.clone() },
+        cases: of_rounding,
     },
 ];
 
@@ -89,6 +95,15 @@ fn of_byte_dots(gpu: &Device) -> Vec<Array> {
         noise(gpu, &[3, 512], DType::F16).matmul(weights(gpu, &[70]).t()),
         noise(gpu, &[33, 1, 512], DType::F16).gather_matmul(weights(gpu, &[7, 20]).t(), None, Some(&experts)),
     ]
+}
+
+/// Ties and their neighbours, at the edges of f16's range too. The results are bits, so that any difference is large.
+fn of_rounding(gpu: &Device) -> Vec<Array> {
+    let subnormal = 2f32.powi(-25);
+    let ties = [2049.0, 2051.0, 65_520.0, 1e9, subnormal, 3.0 * subnormal, 2047.0 * subnormal, 0.0f32];
+    let near = ties.iter().flat_map(|tie| [tie.next_down(), *tie, tie.next_up(), -tie]).chain([f32::INFINITY]);
+    let rounded = |x: Vec<f32>| gpu.array(&x, [x.len()]).astype(DType::F16).astype(DType::F32);
+    vec![(rounded(near.collect()).bitcast(DType::U32) >> 13) % 31, rounded(vec![f32::NAN, 1.0]).isnan()]
 }
 
 impl Device {

@@ -64,7 +64,8 @@ mod tests {
     #[test]
     fn the_whole_library_is_valid_when_it_is_put_together_again() {
         let names = Vec::from_iter(DECLARATIONS.keys().copied()).join(" ");
-        let text = with_library(&format!("struct Params {{ w0: vec4u }} var<private> params: Params; /* {names} */"));
+        let start = "enable f16; struct Params { w0: vec4u } var<private> params: Params;";
+        let text = with_library(&format!("{start} /* {names} */"));
         let module = naga::front::wgsl::parse_str(&text).unwrap();
         assert_eq!(module.functions.len(), SOURCE.matches("\nfn ").count());
     }

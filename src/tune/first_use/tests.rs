@@ -20,6 +20,7 @@ fn the_cases_reach_the_kernels_that_need_each_feature() {
     };
     assert_eq!([uses(&FEATURES[0], "subgroup"), uses(&FEATURES[2], "dot4I8Packed")], [5, 3]);
     assert!(uses(&FEATURES[1], "coopMultiplyAdd") >= 2);
+    assert_eq!(uses(&FEATURES[3], "converted_f16_bits"), 2);
 }
 
 #[test]
