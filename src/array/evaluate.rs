@@ -24,7 +24,7 @@ pub(crate) enum Data {
     Host(Arc<dyn Source>),
     Stored(Stored),
     /// An evaluation that failed had already overwritten it.
-    Lost(Error),
+    Lost(Arc<Error>),
 }
 
 #[derive(Clone)]
@@ -81,7 +81,7 @@ fn roles(snapshot: &Snapshot<Data>) -> Result<Vec<Role>> {
         Data::Scalar(_) => Ok(Role::Scalar(input)),
         Data::Host(_) => Ok(Role::Host(input)),
         Data::Stored(_) => Ok(Role::Buffer(input)),
-        Data::Lost(error) => Err(error.clone()),
+        Data::Lost(error) => Err(Error::clone(error)),
     });
     roles.collect()
 }
@@ -236,7 +236,7 @@ impl Device {
                 (results.into_iter().zip(values).collect(), Ok(()))
             }
             Err(failure) => (
-                failure.spent.iter().map(|&input| (ids[input], Data::Lost(failure.error.clone()))).collect(),
+                failure.spent.iter().map(|&input| (ids[input], Data::Lost(failure.error.clone().into()))).collect(),
                 Err(failure.error),
             ),
         };

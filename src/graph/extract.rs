@@ -50,6 +50,7 @@ impl<P> Arena<P> {
 
         let used = inner.iter().flat_map(|&id| &self.entries[id].node.inputs).chain(roots);
         pending.extend(used.filter(|&&id| !inside(&self.entries[id])));
+        ids.reserve(pending.len() + inner.len());
         pending.into_iter().for_each(|id| _ = self.list(&mut ids, id));
         let params = ids.len();
         inner.into_iter().for_each(|id| _ = self.list(&mut ids, id));
@@ -131,7 +132,7 @@ impl<P> Arena<P> {
         }
         let results = (0..nodes.len()).filter(|&index| is_result[index]).collect();
         debug_assert!(nodes[params..].iter().all(|node| node.op != Op::Input), "tracers have no value");
-        let data = ids[..params].iter().filter_map(|&id| self.data(id).cloned());
+        let data = ids[..params].iter().map(|&id| self.data(id).cloned().expect("the cut ends at values"));
         let inputs = data.zip(outside).map(|(data, outside)| (data, outside > 0)).collect();
         let offsets = detach_offsets(&mut nodes, params, max_binding_bytes);
         Snapshot { function: Function::new(params, nodes, results), ids, inputs, offsets }

@@ -31,6 +31,11 @@ impl Lease {
         self.key.bytes
     }
 
+    /// The size of the buffer that it stands in for, or else its own.
+    pub(super) fn wanted_bytes(&self) -> u64 {
+        self.bytes() - self.slack
+    }
+
     pub(super) fn is_stand_in(&self) -> bool {
         self.slack > 0
     }

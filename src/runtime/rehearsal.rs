@@ -12,21 +12,18 @@ pub struct Needs {
     pub stand_ins: FxHashMap<usize, u64>,
 }
 
-fn donated(inputs: &[Input]) -> impl Iterator<Item = bool> {
-    inputs.iter().map(|input| matches!(input, Input::Buffer { donated: true, .. }))
-}
-
 impl Needs {
     /// `taken` has the size and the id of each buffer, as often as it was taken.
     pub fn new(inputs: &[Input], mut taken: Vec<(u64, u64)>, stand_ins: FxHashMap<usize, u64>) -> Self {
         taken.sort_unstable();
         taken.dedup();
         let sizes = taken.chunk_by(|a, b| a.0 == b.0).map(|same| (same[0].0, same.len())).collect();
-        Self { donated: donated(inputs).collect(), sizes, stand_ins }
+        Self { donated: inputs.iter().map(Input::is_donated).collect(), sizes, stand_ins }
     }
 
     /// Whether a run on `inputs` would find all its buffers idle.
     pub fn are_met(&self, gpu: &Gpu, inputs: &[Input]) -> bool {
-        !self.sizes.is_empty() && donated(inputs).eq(self.donated.iter().copied()) && gpu.has_idle(&self.sizes)
+        let is_alike = inputs.iter().map(Input::is_donated).eq(self.donated.iter().copied());
+        !self.sizes.is_empty() && is_alike && gpu.has_idle(&self.sizes)
     }
 }

@@ -6,9 +6,9 @@ use super::stream::{Bound, Stream};
 use super::{Executable, Input, Lease, Source};
 use crate::Result;
 use crate::plan::{Binding, Caps, Dispatch, Param, Repeat, Slot, Step};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::SmallVec;
 use std::collections::VecDeque;
-use std::rc::Rc;
 use std::sync::Arc;
 
 /// Enough trips for a loop to have taken all the buffers that it goes on to reuse.
@@ -32,11 +32,24 @@ impl Source for Poison {
     }
 }
 
-/// A buffer that some slots hold.
-struct Held {
-    lease: Arc<Lease>,
-    /// The input that it came as.
-    input: Option<usize>,
+/// The buffer that a slot holds.
+#[derive(Clone)]
+enum Held {
+    /// That of the input with this number. A model has hundreds, which this way cost no allocation.
+    Input(usize),
+    Acquired(Arc<Lease>),
+}
+
+impl Held {
+    fn lease<'a>(&'a self, inputs: &'a [Input]) -> &'a Arc<Lease> {
+        match self {
+            Self::Input(input) => {
+                let Input::Buffer { lease, .. } = &inputs[*input] else { unreachable!("the plan has these inputs") };
+                lease
+            }
+            Self::Acquired(lease) => lease,
+        }
+    }
 }
 
 /// One pass over a plan.
@@ -48,7 +61,7 @@ pub struct Run<'a> {
     /// A rehearsal only takes the memory that the plan needs, and returns it.
     is_rehearsal: bool,
     /// The inputs that have been overwritten.
-    pub spent: Vec<usize>,
+    pub spent: FxHashSet<usize>,
     /// The size and the id of each buffer that a rehearsal has taken, unless it needed more than those.
     pub taken: Option<Vec<(u64, u64)>>,
     /// The size of each stand-in that the rehearsal took, by the number of its request. A run that has been rehearsed
@@ -56,8 +69,10 @@ pub struct Run<'a> {
     pub stand_ins: Option<FxHashMap<usize, u64>>,
     /// The buffers asked for so far, outside loops.
     requests: usize,
-    slots: Vec<Option<Rc<Held>>>,
-    spares: VecDeque<Rc<Held>>,
+    slots: Vec<Option<Held>>,
+    /// For each input, how many slots hold it.
+    holders: Vec<u32>,
+    spares: VecDeque<Arc<Lease>>,
     counters: Vec<u32>,
     /// Room for the parameters of one dispatch.
     params: Vec<u32>,
@@ -71,12 +86,10 @@ impl<'a> Run<'a> {
         reports: Option<&'a mut Reports>,
         is_rehearsal: bool,
     ) -> Self {
-        let mut slots = vec![None; executable.plan.slots];
+        let (mut slots, mut holders) = (vec![None; executable.plan.slots], vec![0; inputs.len()]);
         for &(slot, input) in &executable.plan.inputs {
-            let Input::Buffer { lease, .. } = &inputs[input] else {
-                unreachable!("the plan was made for these inputs")
-            };
-            slots[slot] = Some(Rc::new(Held { lease: lease.clone(), input: Some(input) }));
+            slots[slot] = Some(Held::Input(input));
+            holders[input] += 1;
         }
         let (spent, requests, spares, counters, params) = Default::default();
         let (taken, stand_ins) = (is_rehearsal.then(Vec::new), is_rehearsal.then(FxHashMap::default));
@@ -91,6 +104,7 @@ impl<'a> Run<'a> {
             stand_ins,
             requests,
             slots,
+            holders,
             spares,
             counters,
             params,
@@ -101,20 +115,20 @@ impl<'a> Run<'a> {
     pub fn all(&mut self) -> Result<Vec<Arc<Lease>>> {
         let plan = &self.executable.plan;
         self.steps(&plan.steps)?;
-        Ok(plan.outputs.iter().map(|&slot| self.held(slot).lease.clone()).collect())
+        Ok(plan.outputs.iter().map(|&slot| self.lease(slot)).collect())
     }
 
-    fn held(&self, slot: Slot) -> Rc<Held> {
-        self.slots[slot].clone().expect("plans are checked")
+    fn lease(&self, slot: Slot) -> Arc<Lease> {
+        self.slots[slot].as_ref().expect("plans are checked").lease(self.inputs).clone()
     }
 
     /// Gives `slot` a buffer for commands to write.
-    fn fill(&mut self, slot: Slot, bytes: u64) -> Result<Rc<Held>> {
-        let held = self.acquire(slot, bytes)?;
+    fn fill(&mut self, slot: Slot, bytes: u64) -> Result<Arc<Lease>> {
+        let lease = self.acquire(slot, bytes)?;
         if !self.is_rehearsal {
-            held.lease.pieces().for_each(|(piece, _)| _ = piece.start_using());
+            lease.pieces().for_each(|(piece, _)| _ = piece.start_using());
         }
-        Ok(held)
+        Ok(lease)
     }
 
     /// A larger buffer for the latest request.
@@ -131,17 +145,18 @@ impl<'a> Run<'a> {
         }
     }
 
-    fn acquire(&mut self, slot: Slot, bytes: u64) -> Result<Rc<Held>> {
+    fn acquire(&mut self, slot: Slot, bytes: u64) -> Result<Arc<Lease>> {
         self.requests += usize::from(self.counters.is_empty());
-        let size = self.stream.gpu.size_class(bytes);
-        let spare = self.spares.iter().position(|spare| spare.lease.bytes() == size);
-        let held = match spare.and_then(|spare| self.spares.remove(spare)) {
+        let (size, is_kept) = (self.stream.gpu.size_class(bytes), self.executable.is_kept[slot]);
+        let spare =
+            self.spares.iter().position(|spare| spare.wanted_bytes() == size && !(is_kept && spare.is_stand_in()));
+        let lease = match spare.and_then(|spare| self.spares.remove(spare)) {
             Some(spare) => spare,
             None => {
                 if !self.spares.is_empty() && self.stream.gpu.check_budget(size).is_err() {
                     self.spares.clear();
                 }
-                let stand_in = (!self.executable.is_kept[slot]).then(|| self.stand_in(bytes)).flatten();
+                let stand_in = (!is_kept).then(|| self.stand_in(bytes)).flatten();
                 // Batches that are not yet submitted keep alive the buffers that the pool has let go of.
                 let lease =
                     stand_in.map_or_else(|| self.stream.gpu.acquire(Usage::Storage, bytes), Ok).or_else(|_| {
@@ -151,22 +166,34 @@ impl<'a> Run<'a> {
                 self.taken
                     .iter_mut()
                     .for_each(|taken| taken.extend(lease.pieces().map(|(it, _)| (it.bytes(), it.id()))));
-                Rc::new(Held { lease: Arc::new(lease), input: None })
+                Arc::new(lease)
             }
         };
         if self.executable.is_guarded {
-            self.upload(&Poison, held.lease.pieces().map(|(piece, _)| piece.bytes()).sum(), &held.lease)?;
+            self.upload(&Poison, lease.pieces().map(|(piece, _)| piece.bytes()).sum(), &lease)?;
         }
-        Ok(self.slots[slot].insert(held).clone())
+        self.slots[slot] = Some(Held::Acquired(lease.clone()));
+        Ok(lease)
+    }
+
+    fn share(&mut self, from: Slot, to: Slot) {
+        self.slots[to] = self.slots[from].clone();
+        if let Some(Held::Input(input)) = self.slots[to] {
+            self.holders[input] += 1;
+        }
     }
 
     fn release(&mut self, slot: Slot) {
-        let is_spare = |held: &Rc<Held>| {
-            let is_temporary =
-                Rc::strong_count(held) == 1 && held.input.is_none() && Arc::strong_count(&held.lease) == 1;
-            is_temporary && held.lease.bytes() <= MAX_SPARE_BYTES && !held.lease.is_stand_in()
+        // A loop has no spare stand-ins, since which of them are left would depend on its trips.
+        let is_spare = |lease: &Arc<Lease>| {
+            let is_small = lease.wanted_bytes() <= MAX_SPARE_BYTES;
+            Arc::strong_count(lease) == 1 && is_small && (self.counters.is_empty() || !lease.is_stand_in())
         };
-        self.spares.extend(self.slots[slot].take().filter(is_spare));
+        match self.slots[slot].take() {
+            Some(Held::Input(input)) => self.holders[input] -= 1,
+            Some(Held::Acquired(lease)) if is_spare(&lease) => self.spares.push_back(lease),
+            _ => {}
+        }
         if self.spares.len() > MAX_SPARES {
             self.spares.pop_front();
         }
@@ -188,14 +215,14 @@ impl<'a> Run<'a> {
                     let Input::Host(source) = &self.inputs[input] else {
                         unreachable!("the plan was made for these inputs")
                     };
-                    let (held, _span) = (self.acquire(slot, bytes)?, tracing::debug_span!("upload", bytes).entered());
-                    self.upload(&**source, bytes, &held.lease)?;
+                    let (lease, _span) = (self.acquire(slot, bytes)?, tracing::debug_span!("upload", bytes).entered());
+                    self.upload(&**source, bytes, &lease)?;
                     self.stream.gpu.count(|counters| counters.uploaded_bytes += bytes * u64::from(!self.is_rehearsal));
                 }
-                Step::Share { from, to } => self.slots[to] = Some(self.held(from)),
+                Step::Share { from, to } => self.share(from, to),
                 Step::Own { slot, bytes } => self.own(slot, bytes)?,
                 Step::Copy { from, to, bytes } => {
-                    self.copy((&self.held(from.0), from.1), (&self.held(to.0), to.1), bytes)
+                    self.copy((&self.lease(from.0), from.1), (&self.lease(to.0), to.1), bytes)
                 }
                 Step::Dispatch(ref dispatch) => self.dispatch(dispatch)?,
                 Step::Release { slot } => self.release(slot),
@@ -206,29 +233,33 @@ impl<'a> Run<'a> {
     }
 
     fn own(&mut self, slot: Slot, bytes: u64) -> Result<()> {
-        let old = self.slots[slot].take().expect("plans are checked");
-        let is_ours = old.input.is_none_or(|input| matches!(self.inputs[input], Input::Buffer { donated: true, .. }));
-        if is_ours && Rc::strong_count(&old) == 1 {
-            self.spent.extend(old.input);
-            self.slots[slot] = Some(Rc::new(Held { lease: old.lease.clone(), input: None }));
-            return Ok(());
+        match *self.slots[slot].as_ref().expect("plans are checked") {
+            Held::Acquired(ref lease) if Arc::strong_count(lease) == 1 => return Ok(()),
+            Held::Input(input) if self.holders[input] == 1 && self.inputs[input].is_donated() => {
+                self.spent.insert(input);
+                return Ok(());
+            }
+            _ => {}
         }
+        let old = self.lease(slot);
+        self.release(slot);
         let copy = self.fill(slot, bytes)?;
         if self.is_rehearsal {
             return self.stream.prepare_copy(bytes).map(drop);
         }
         self.stream.gpu.count(|counters| counters.copied_bytes += bytes);
-        self.stream.copy_array(&old.lease, &copy.lease, bytes)
+        self.stream.copy_array(&old, &copy, bytes)
     }
 
-    fn copy(&mut self, from: (&Held, u64), to: (&Held, u64), bytes: u64) {
+    fn copy(&mut self, from: (&Lease, u64), to: (&Lease, u64), bytes: u64) {
         if !self.is_rehearsal {
-            let [from, to] = [from, to].map(|(held, offset)| held.lease.locate(offset));
+            let [from, to] = [from, to].map(|(lease, offset)| lease.locate(offset));
             self.stream.copy((&from.0.buffer, from.1), (&to.0.buffer, to.1), bytes.next_multiple_of(4));
         }
     }
 
     fn repeat(&mut self, repeat: &Repeat, body: &[Step]) -> Result<()> {
+        self.spares.retain(|spare| !spare.is_stand_in());
         let most = if self.is_rehearsal { REHEARSED_TRIPS } else { usize::MAX };
         for trip in 0..most {
             let counter = match *repeat {
@@ -248,8 +279,7 @@ impl<'a> Run<'a> {
                 Repeat::Unfinished(slot) if trip > 0 && !self.is_set(slot, 4)? => break,
                 Repeat::Unfinished(slot) => {
                     if !self.is_rehearsal {
-                        let held = self.held(slot);
-                        self.stream.clear(&held.lease.buffer, 4);
+                        self.stream.clear(&self.lease(slot).buffer, 4);
                     }
                     u32::from(trip > 0)
                 }
@@ -268,7 +298,7 @@ impl<'a> Run<'a> {
             self.taken = None;
             return self.stream.staging(bytes).map(|_| true);
         }
-        let flags = self.stream.read(&self.held(slot).lease.buffer, 0..bytes)?;
+        let flags = self.stream.read(&self.lease(slot).buffer, 0..bytes)?;
         let status =
             self.reports.as_mut().map(|reports| reports.read(self.stream, &self.executable.plan.check_dependents));
         let is_set = flags.wait(|bytes| bytes.iter().any(|&byte| byte != 0))?;
@@ -285,7 +315,7 @@ impl<'a> Run<'a> {
             return if uniform { self.stream.prepare_uniforms() } else { Ok(()) };
         }
         let scratch = dispatch.bindings.contains(&Binding::Scratch).then(|| self.stream.take_scratch());
-        let lease = |slot: &Slot| &self.slots[*slot].as_ref().expect("plans are checked").lease;
+        let lease = |slot: &Slot| self.slots[*slot].as_ref().expect("plans are checked").lease(self.inputs);
         let buffers = dispatch.bindings.iter().map(|binding| {
             let (lease, bytes) = match binding {
                 Binding::Whole(slot) => (lease(slot), 0..lease(slot).bytes().min(self.stream.gpu.max_binding_bytes)),
@@ -309,7 +339,7 @@ impl<'a> Run<'a> {
         });
         self.params.clear();
         self.params.extend(params);
-        let (buffers, params) = (Vec::from_iter(buffers), bytemuck::cast_slice(&self.params));
+        let (buffers, params) = (SmallVec::<[Bound; 16]>::from_iter(buffers), bytemuck::cast_slice(&self.params));
         self.stream.dispatch(dispatch, &pipelines[dispatch.kernel], &buffers, params, uniform)
     }
 }

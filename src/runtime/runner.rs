@@ -57,6 +57,12 @@ pub enum Input {
     },
 }
 
+impl Input {
+    pub(super) fn is_donated(&self) -> bool {
+        matches!(self, Self::Buffer { donated: true, .. })
+    }
+}
+
 pub struct Outputs {
     pub buffers: Vec<Arc<Lease>>,
     /// None if the plan checks nothing.
@@ -130,7 +136,7 @@ impl Runner {
         let checks = plan.check_dependents.checks.len();
         let mut reports = (checks > 0).then(|| Reports::prepare(reports, stream, checks)).transpose()?;
         let mut stand_ins = None;
-        if executable.overwrites && inputs.iter().any(|input| matches!(input, Input::Buffer { donated: true, .. })) {
+        if executable.overwrites && inputs.iter().any(Input::is_donated) {
             let mut known = lock(&executable.needs);
             stand_ins = match &*known {
                 Some((trims, needs)) if trims == own_trims && needs.are_met(&stream.gpu, inputs) => {
@@ -151,7 +157,7 @@ impl Runner {
         let mut run = Run::new(executable, inputs, stream, reports.as_deref_mut(), false);
         run.stand_ins = stand_ins;
         let buffers = run.all();
-        *spent = run.spent;
+        spent.extend(run.spent);
         Ok(Outputs {
             buffers: buffers?,
             status: reports.map(|reports| reports.read(stream, &plan.check_dependents)).transpose()?,
