@@ -53,14 +53,17 @@ fn half_fragment(place: Place, block: u32, column: u32) -> u32 {
     return ((place.first_row + block * FRAGMENT) * HALF_PITCH + column * FRAGMENT / 4u) * QUAD_ELEMENTS;
 }
 
+fn float_quad(at: u32) -> vec4f {
+    @if(FRAGMENT == 16u) return floats[at];
+    @else return vec4f(floats[4u * at], floats[4u * at + 1u], floats[4u * at + 2u], floats[4u * at + 3u]);
+}
+
 // A lane's part of the fragments that its subgroup has just stored.
 fn take_floats(place: Place) -> Quads {
     var quads: Quads;
     wait_for_subgroup();
     @unroll for (var q = 0u; q < QUADS; q++) {
-        let at = place.row * FLOAT_PITCH + quad_at(place, q);
-        @if(FRAGMENT == 16u) quads[q] = floats[at];
-        @else @unroll for (var i = 0u; i < 4u; i++) { quads[q][i] = floats[4u * at + i]; }
+        quads[q] = float_quad(place.row * FLOAT_PITCH + quad_at(place, q));
     }
     wait_for_subgroup();
     return quads;
@@ -253,13 +256,13 @@ fn main(
             @if(BY_KEYS) {
                 let means = four_statistics(0u, quad_at(place, q));
                 let shifts = four_statistics(1u, quad_at(place, q));
-                var quad = probabilities(scores[q], shifts, four_statistics(2u, quad_at(place, q)));
+                var quad = probabilities(scores[q], shifts, four_statistics(2u, quad_at(place, q)), false);
             } @else {
                 @if(IS_GRADIENT) let means = vec4f(mean);
                 var quad = exp(scores[q] - softmax.largest);
                 softmax.total += dot(quad, vec4f(1.0));
             }
-            @if(PRODUCTS == 2u) quad = gradient_weights(quad, products[0][q], products[1][q], means);
+            @if(PRODUCTS == 2u) quad = gradient_weights(quad, products[0][q], products[1][q], means, false);
             @if(IS_GRADIENT) bound += abs(quad);
             weights[q] = vec4<f16>(quad);
         }
@@ -311,13 +314,8 @@ fn main(
             let at = (place.first_row + row) * FLOAT_PITCH + cell % (STEP / 4u);
             let of_row =
                 Softmax(subgroupShuffle(softmax.largest, row * SHARERS), subgroupShuffle(softmax.total, row * SHARERS));
-            @unroll for (var i = 0u; i < 4u; i++) {
-                @if(FRAGMENT == 16u) let sum = floats[at][i];
-                @else let sum = floats[4u * at + i];
-                store_column(
-                    tile, tile.first + place.first_row + row, piece * STEP + cell % (STEP / 4u) * 4u + i, sum, of_row,
-                );
-            }
+            let quad = piece * STEP / 4u + cell % (STEP / 4u);
+            store_quad(tile, tile.first + place.first_row + row, quad, float_quad(at), of_row);
         }
         wait_for_subgroup();
     }

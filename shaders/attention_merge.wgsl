@@ -10,24 +10,33 @@ var<workgroup> factors: array<f32, 128>;
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let row = size::first + group.x;
     let own = min(thread, SPLITS - 1u);
-    var softmax = Softmax(fused::load(row, own, RESULT_DIM), fused::load(row, own, RESULT_DIM + 1u));
-    peaks[thread] = softmax.largest;
-    workgroupBarrier();
-    var largest = LOWEST;
-    @unroll for (var split = 0u; split < SPLITS; split++) {
-        largest = max(largest, peaks[split]);
-    }
-    factors[thread] = rescale(&softmax, largest);
-    totals[thread] = softmax.total;
-    workgroupBarrier();
-    for (var d = thread; d < RESULT_DIM; d += 128u) {
+    for (var first = 0u; first < RESULT_DIM; first += 128u) {
+        let d = first + thread;
+        // All are asked for at once, so that the kernel waits for memory only once.
+        var softmax: Softmax;
+        var sums: array<f32, SPLITS>;
+        if keeps_loads_here(row) {
+            softmax = Softmax(fused::load(row, own, RESULT_DIM), fused::load(row, own, RESULT_DIM + 1u));
+            @unroll for (var split = 0u; split < SPLITS; split++) {
+                sums[split] = fused::load(row, split, min(d, RESULT_DIM - 1u));
+            }
+        }
+        peaks[thread] = softmax.largest;
+        workgroupBarrier();
+        var largest = LOWEST;
+        @unroll for (var split = 0u; split < SPLITS; split++) {
+            largest = max(largest, peaks[split]);
+        }
+        factors[thread] = rescale(&softmax, largest);
+        totals[thread] = softmax.total;
+        workgroupBarrier();
         var sum = 0.0;
         var total = 0.0;
         @unroll for (var split = 0u; split < SPLITS; split++) {
-            sum += factors[split] * fused::load(row, split, d);
+            sum += factors[split] * sums[split];
             total += totals[split];
         }
-        fused::store(row, d, weighted_mean(sum, total));
+        if d < RESULT_DIM { fused::store(row, d, weighted_mean(sum, total)); }
         @if(IS_GRADIENT)
         if d == 0u {
             let two = normalizer(Softmax(largest, total));

@@ -29,17 +29,17 @@ fn rows_in_floats(tile: Tile, first: u32, lane: u32) {
             let scores = only_partners(scores_of(products.xxxx, masks_of(tile, own, other)), 0u, vec2u(0u, 1u));
             @if(IS_GRADIENT) let of_query = statistics_of(select(own_row(tile, own), other_row(tile, other), BY_KEYS));
             @if(BY_KEYS) {
-                var weights = probabilities(scores, of_query.yyyy, of_query.zzzz);
+                var weights = probabilities(scores, of_query.yyyy, of_query.zzzz, true);
             } @else {
                 let weighed = weigh(&softmax, scores, scores.x);
                 sums = array(sums[0] * weighed.shrink, sums[1] * weighed.shrink);
                 var weights = weighed.weights;
             }
-            @if(PRODUCTS == 2u) weights = gradient_weights(weights, products.xxxx, products.yyyy, of_query.xxxx);
+            @if(PRODUCTS == 2u) weights = gradient_weights(weights, products.xxxx, products.yyyy, of_query.xxxx, true);
             let c = min(tile.first_column / 8u + lane, (RESULT_DIM - 1u) / 8u);
             let values = others[SUMMED]::decode(others[SUMMED]::fetch(other_row(tile, other), c), 1.0);
             sums = array(add_weighted(sums[0], weights.x, values[0]), add_weighted(sums[1], weights.x, values[1]));
         }
-        for (var i = 0u; i < 8u; i++) { store_column(tile, own, 8u * lane + i, sums[i / 4u][i % 4u], softmax); }
+        for (var i = 0u; i < hidden_bits(2u); i++) { store_quad(tile, own, 2u * lane + i, sums[i], softmax); }
     }
 }

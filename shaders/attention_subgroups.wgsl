@@ -2,7 +2,7 @@
 //
 // A set of KEY_THREADS lanes takes every so many keys, four at a time, and each lane eight features of them. A set
 // keeps running sums of its own, and those of all sets are merged at the end. A subgroup here is a cluster of
-// `lanes.wgsl`, which no shuffle leaves.
+// `lanes.wgsl`, which no shuffle leaves. The host guarantees that a set has at least four lanes.
 
 const SUBGROUPS = THREADS / LANES;
 const SETS = THREADS / KEY_THREADS;
@@ -37,6 +37,32 @@ fn load_queries(share: Share, thread: u32) -> array<Features, ROWS> {
         queries[i / 8u][i / 4u % 2u][i % 4u] = own_queries[(i / 8u * KEY_THREADS + thread % KEY_THREADS) * 8u + i % 8u];
     }
     return queries;
+}
+
+// Adds up the lanes' `parts` of four products, and gives each lane one of them. At first a lane hands half of its parts
+// to a partner, which saves shuffles.
+fn own_product(parts: vec4f, member: u32) -> f32 {
+    let is_odd = (member & 1u) != 0u;
+    let two = select(parts.xz, parts.yw, is_odd) + subgroupShuffleXor(select(parts.yw, parts.xz, is_odd), 1u);
+    let is_upper = (member & 2u) != 0u;
+    var product = select(two.x, two.y, is_upper) + subgroupShuffleXor(select(two.y, two.x, is_upper), 2u);
+    @unroll for (var gap = 4u; gap < KEY_THREADS; gap *= 2u) {
+        product += subgroupShuffleXor(product, gap);
+    }
+    return product;
+}
+
+// `weigh`, for scores that are each in one of four neighbouring lanes. A lane takes only its own exponential.
+fn weigh_four(softmax: ptr<function, Softmax>, score: f32, lane: u32) -> Weighed {
+    let of_two = max(score, subgroupShuffleXor(score, 1u));
+    var weighed: Weighed;
+    weighed.shrink = rescale(softmax, max((*softmax).largest, max(of_two, subgroupShuffleXor(of_two, 2u))));
+    let weight = bitcast<u32>(ieee_exp(score - (*softmax).largest));
+    @unroll for (var u = 0u; u < 4u; u++) {
+        weighed.weights[u] = from_bits(lanes::shuffle(weight, lane / 4u * 4u + u));
+        (*softmax).total += weighed.weights[u];
+    }
+    return weighed;
 }
 
 fn largest_of_row(r: u32) -> f32 {
@@ -113,21 +139,12 @@ fn main(
         }
         let later = start + 4u * SETS;
         if later < share.end { next = fetch_four(share, later + own_set, share.end - 1u, member); }
-        @unroll for (var gap = 1u; gap < KEY_THREADS; gap *= 2u) {
-            @unroll for (var r = 0u; r < ROWS; r++) {
-                scores[r] += subgroupShuffleXor(scores[r], gap);
-            }
-        }
-        let own_keys = start + own_set + vec4u(0u, 1u, 2u, 3u) * SETS;
+        let own_key = start + own_set + member % 4u * SETS;
         @unroll for (var r = 0u; r < ROWS; r++) {
-            var own = scores[r];
-            @unroll for (var u = 0u; u < 4u && (MASKED || IS_CAPPED); u++) {
-                own[u] = score_of(share, r, own_keys[u], own[u]);
-            }
-            let is_visible = (own_keys >= vec4u(visible[r].x)) & (own_keys < vec4u(visible[r].y));
-            own = select(vec4f(minus_infinity()), own, is_visible);
+            let score = score_of(share, r, own_key, own_product(scores[r], member));
+            let is_visible = (own_key >= visible[r].x) & (own_key < visible[r].y);
             var softmax = softmaxes[r];
-            let weighed = weigh(&softmax, own, largest_of_four(own));
+            let weighed = weigh_four(&softmax, select(minus_infinity(), score, is_visible), lane);
             softmaxes[r] = softmax;
             sums[r] = array(sums[r][0] * weighed.shrink, sums[r][1] * weighed.shrink);
             @unroll for (var i = 0u; i < 8u; i++) {

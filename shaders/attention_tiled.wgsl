@@ -172,7 +172,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
             @unroll for (var j = 0u; j < 4u; j++) { of_queries[j] = statistics_of(other_row(tile, first + j)); }
             let statistics = transpose(of_queries);
             @unroll for (var i = 0u; i < 4u; i++) {
-                weights[i] = probabilities(weights[i], statistics[1], statistics[2]);
+                weights[i] = probabilities(weights[i], statistics[1], statistics[2], true);
             }
         } @else {
             weights = weigh_rows(&softmaxes, &sums, weights, x, y);
@@ -181,7 +181,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
             @if(PRODUCTS == 2u) {
                 @if(BY_KEYS) let means = statistics[0];
                 @else let means = vec4f(statistics_of(own_row(tile, own[i])).x);
-                weights[i] = gradient_weights(weights[i], products[0][i], products[1][i], means);
+                weights[i] = gradient_weights(weights[i], products[0][i], products[1][i], means, true);
             }
             staged[(SIDE * i + y) * WEIGHT_PITCH + x] = weights[i];
         }
@@ -192,9 +192,8 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     // Copies, so that the running sums are never indexed by a variable, and stay in registers.
     var results = sums;
     var finished = softmaxes;
-    for (var cell = 0u; cell < 16u * OWN_QUADS; cell++) {
-        let i = cell / (4u * OWN_QUADS);
-        let column = cell / 4u % OWN_QUADS * ROWS + 4u * x + cell % 4u;
-        store_column(tile, own[i], column, results[cell / 4u][cell % 4u], finished[i]);
+    for (var cell = 0u; cell < 4u * OWN_QUADS; cell++) {
+        let i = cell / OWN_QUADS;
+        store_quad(tile, own[i], cell % OWN_QUADS * SIDE + x, results[cell], finished[i]);
     }
 }

@@ -119,27 +119,36 @@ fn statistics_of(row: u32) -> vec3f {
 }
 
 // A score can pass its shift only by rounding, which may be coarse if a large mask was added.
+//
+// If it `is_careful`, a hidden pair has no probability even where its query is not finite. The matrix units leave that
+// case to `attention_rows.wgsl`.
 @if(BY_KEYS)
-fn probabilities(scores: vec4f, shifts: vec4f, factors: vec4f) -> vec4f {
+fn probabilities(scores: vec4f, shifts: vec4f, factors: vec4f, is_careful: bool) -> vec4f {
+    if !is_careful { return exp(min(scores - shifts, vec4f(1.0))) * factors; }
     let is_hidden = (bitcast<vec4u>(scores) == vec4u(hidden_bits(SIGN_BIT | INFINITY_BITS))) | (factors == vec4f());
     return select(exp(clamp(scores - shifts, vec4f(-104.0), vec4f(1.0))) * factors, vec4f(), is_hidden);
 }
 
-// p (t - m), times the slope of the soft cap. A pair without probability has no weight, whatever its t is.
+// p (t - m), times the slope of the soft cap. If it `is_careful`, a pair without probability has no weight, whatever
+// its t is.
 @if(PRODUCTS == 2u)
-fn gradient_weights(p: vec4f, products: vec4f, t: vec4f, m: vec4f) -> vec4f {
+fn gradient_weights(p: vec4f, products: vec4f, t: vec4f, m: vec4f, is_careful: bool) -> vec4f {
     var weights = p * (t - m);
     @unroll for (var i = 0u; i < 4u && IS_CAPPED; i++) {
         let share = capped(products[i] * from_bits(size::scale)) / from_bits(size::cap);
         weights[i] *= 1.0 - share * share;
     }
-    return select(weights, vec4f(), p == vec4f());
+    return select(weights, vec4f(), vec4(is_careful) & (p == vec4f()));
 }
 
-// Stores a `column` of the tile's slice of the result, if it exists.
-fn store_column(tile: Tile, own: u32, column: u32, sum: f32, softmax: Softmax) {
-    let d = tile.first_column + column;
-    if own >= own_count() || column >= WIDTH || d >= RESULT_DIM { return; }
-    @if(BY_KEYS) fused::store(tile.number * size::keys + own, tile.split, d, sum);
-    @else store_sum(query_row(tile, own), tile.split, d, sum, softmax);
+// Stores the columns of a `quad` of the tile's slice of the result, if they exist. They share the work on their row.
+fn store_quad(tile: Tile, own: u32, quad: u32, sums: vec4f, softmax: Softmax) {
+    let first = 4u * (tile.first_column / 4u + quad);
+    if own >= own_count() || quad >= WIDTH / 4u || first >= RESULT_DIM { return; }
+    @unroll for (var i = 0u; i < 4u; i++) {
+        if RESULT_DIM % 4u == 0u || first + i < RESULT_DIM {
+            @if(BY_KEYS) fused::store(tile.number * size::keys + own, tile.split, first + i, sums[i]);
+            @else store_sum(query_row(tile, own), tile.split, first + i, sums[i], softmax);
+        }
+    }
 }

@@ -114,6 +114,15 @@ impl Attention {
         self.paging.map_or(self.keys, |paging| paging.pages as usize * paging.page_size as usize)
     }
 
+    /// How many other rows a row of the result meets on average, if all the keys exist.
+    pub fn mean_partners(&self) -> usize {
+        let seen = self.window.map_or(self.keys, |window| self.keys.min(window as usize));
+        // The first queries lack a triangle of the keys that the last one sees.
+        let side = if self.causal { (self.queries + seen).saturating_sub(self.keys).min(seen) } else { 0 };
+        let pairs = self.heads / self.kv_heads * (self.queries * seen - side * side / 2);
+        pairs.div_ceil(self.own_and_other_rows().0)
+    }
+
     /// The most keys that the queries of one sequence can see between them.
     pub fn visible_keys(&self) -> usize {
         self.window.map_or(self.keys, |window| self.keys.min(window as usize + self.queries - 1))

@@ -215,7 +215,9 @@ impl KernelGenerator for Attend<'_> {
             AttentionResult::KeyGradient => "gradient of attention's keys",
             AttentionResult::ValueGradient => "gradient of attention's values",
         };
-        let pairs = units.len() * rows * attention.own_and_other_rows().1.div_ceil(splits);
+        // A tile walks all that any of its rows meets.
+        let walk = attention.own_and_other_rows().1.min(attention.mean_partners() + rows);
+        let pairs = units.len() * rows * walk.div_ceil(splits);
         let per_pair =
             (dim + (result.products() - 1) * value_dim + width).div_ceil(if let Fragments(_) = method { 4 } else { 1 });
         Launch {

@@ -9,6 +9,8 @@ use crate::program::{Algorithm, AttentionShape, Choice, Contract, FragmentTile, 
 const MAX_SPLITS: usize = 64;
 /// The most columns of the result whose sums the threads of a tile have registers for.
 const MAX_WIDTH: usize = 128;
+/// A workgroup for a few queries takes one of them for each so many keys.
+const KEYS_FOR_A_ROW: usize = 1024;
 
 impl Selector<'_> {
     pub(super) fn attention(&mut self, attention: Attention, inputs: &[Value], ty: Type) -> Value {
@@ -90,7 +92,7 @@ fn method(target: &Target, attention: Attention, are_halves: bool) -> (Attention
         return (Tiled { side }, 4 * side, slice_width(attention, 8 * side, 8));
     }
     // A thread has eight features.
-    let threads_per_key = dim.max(value_dim).div_ceil(8).next_power_of_two();
+    let threads_per_key = dim.max(value_dim).div_ceil(8).next_power_of_two().max(4);
     let in_subgroups = (caps.lanes().zip(caps.threads_in_clusters(profile.attention_subgroups)))
         .filter(|&(lanes, _)| threads_per_key <= lanes)
         .map(|(lanes, threads)| Subgroups { lanes, threads, threads_per_key });
@@ -99,8 +101,9 @@ fn method(target: &Target, attention: Attention, are_halves: bool) -> (Attention
         _ => (Portable { threads_per_key: value_dim.div_ceil(8).next_power_of_two().max(4) }, 1024 / dim),
     };
     // Queries that share a workgroup save reading keys again, which costs little while keys and workgroups are few.
-    let is_much = keys >= 2048 || attention.batch * attention.kv_heads * sharing >= 2 * profile.cores;
-    (method, sharing.min(1 + usize::from(is_much)).min(room), value_dim)
+    let wanted = (keys / KEYS_FOR_A_ROW).max(attention.batch * attention.kv_heads * sharing / profile.round_cores());
+    let most = wanted.clamp(1, if let Subgroups { .. } = method { 4 } else { 2 }).min(room);
+    (method, sharing.div_ceil(sharing.div_ceil(1 << most.ilog2())), value_dim)
 }
 
 fn shape(target @ Target { caps, profile, .. }: &Target, attention: Attention, are_halves: bool) -> AttentionShape {
@@ -112,6 +115,8 @@ fn shape(target @ Target { caps, profile, .. }: &Target, attention: Attention, a
         // Up to here, a second dispatch would take longer than it saves.
         Subgroups { .. } if others <= 512 => 1,
         Fragments(_) if others <= 128 => 1,
+        // A core has registers for only one workgroup with so many rows.
+        Subgroups { .. } if rows > 2 => (cores / tiles).min(others / 128),
         Subgroups { .. } | Tiled { .. } => (2 * cores / tiles).min(others / 128),
         Fragments(_) => (cores / tiles).min(others / 64),
         Portable { .. } => (4 * cores / tiles).min(others / 32),

@@ -71,9 +71,11 @@ impl Pass<'_> {
         }
 
         let (scale, factor) = (f32::from_bits(attention.scale), unless_void(factor * &share));
-        self.add(*slots.queries, || unless_void(of_queries * share * scale / &gain));
+        // The gains are powers of two, so their inverses are exact, and save a division for each element.
+        self.add(*slots.queries, || unless_void(of_queries * share * scale * (fixed(1.0) / &gain)));
         let by_keys = |result, own_gain: &Array| {
-            gradient(result, &concatenate(&[&scaled_means, &shift, &(&factor * own_gain)], -1)) / own_gain / &gain
+            let statistics = concatenate(&[&scaled_means, &shift, &(&factor * own_gain)], -1);
+            gradient(result, &statistics) * (fixed(1.0) / (own_gain * &gain))
         };
         self.add(*slots.keys, || by_keys(KeyGradient, &key_gain) * scale);
         self.add(*slots.values, || by_keys(ValueGradient, &value_gain));
