@@ -116,11 +116,12 @@ fn transformer(inputs: &Inputs) -> Programs {
     };
     let (queries, keys) = (inputs.of(&[2, 4, 3, 64], F32), inputs.of(&[2, 4, 900, 64], F32));
     let masked = queries.attention(&keys, &keys, &Attention::new().mask(&inputs.of(&[900], DType::Bool)));
-    [(1, 256), (1, 4096), (4, 256), (512, 1024)]
-        .map(layer)
-        .into_iter()
-        .chain([("masked".into(), vec![masked])])
-        .collect()
+    // Work that the settings hide must not count toward the limit on one dispatch.
+    let long = inputs.of(&[1, 2, 20_000, 128], F16);
+    let hidden = [("causal", Attention::new().causal()), ("windowed", Attention::new().window(300))];
+    let hidden = hidden.map(|(name, settings)| (name.into(), vec![long.attention(&long, &long, &settings)]));
+    let layers = [(1, 256), (1, 4096), (4, 256), (512, 1024)].map(layer);
+    layers.into_iter().chain([("masked".into(), vec![masked])]).chain(hidden).collect()
 }
 
 fn loops(inputs: &Inputs) -> Programs {

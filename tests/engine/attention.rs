@@ -31,6 +31,8 @@ fn attention_matches_its_definition_and_ignores_the_unused_cache() {
         (1, 4, 4, 150, 150, 64, 64),
         (1, 2, 1, 20, 70, 64, 64),
         (2, 3, 1, 3, 2100, 44, 20),
+        (1, 7, 1, 1, 4200, 72, 136),
+        (1, 3, 1, 1, 4100, 12, 12),
     ];
     for (i, (batch, heads, kv_heads, queries, keys, dim, value_dim)) in cases.into_iter().enumerate() {
         for (device, dtype, causal) in

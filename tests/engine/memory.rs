@@ -267,3 +267,22 @@ fn work_on_a_shorter_length_makes_no_buffer() {
     gpu.trim().unwrap();
     assert_eq!(shorter[2], work(1500));
 }
+
+#[test]
+fn small_temporaries_share_borrowed_buffers_and_a_result_keeps_none() {
+    let gpu = fresh();
+    let weights = Rng(1).array(&gpu, &[128, 128]);
+    let layers = |rows: usize| {
+        let x = (gpu.arange(rows * 128).reshape([rows, 128]) % 7).astype(DType::F32);
+        (0..5).fold(x, |x, _| x.matmul(&weights).softmax(0))
+    };
+    weights.eval().unwrap();
+    let (idle, alone) = (gpu.memory().live_bytes, layers(96).to_vec::<f32>().unwrap());
+    gpu.trim().unwrap();
+    layers(900).eval().unwrap();
+
+    let (before, result) = (gpu.counters().buffers_created, layers(96));
+    result.eval().unwrap();
+    assert_eq!((gpu.counters().buffers_created, gpu.memory().live_bytes), (before + 1, idle + result.bytes()));
+    assert_eq!(result.to_vec::<f32>().unwrap(), alone);
+}
