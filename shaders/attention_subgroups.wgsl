@@ -12,7 +12,7 @@ var<workgroup> own_queries: array<f32, ROWS * KEY_THREADS * 8u>;
 // For each row and subgroup: the sums, the largest score and the total weight.
 var<workgroup> partial: array<vec4f, ROWS * SUBGROUPS * KEY_THREADS * 2u>;
 var<workgroup> peaks: array<f32, ROWS * SUBGROUPS>;
-var<workgroup> totals: array<f32, ROWS * SUBGROUPS>;
+var<workgroup> total_weights: array<f32, ROWS * SUBGROUPS>;
 
 struct InFlight { of_keys: array<keys::Chunk, 4>, of_values: array<values::Chunk, 4> }
 
@@ -37,19 +37,6 @@ fn load_queries(share: Share, thread: u32) -> array<Features, ROWS> {
         queries[i / 8u][i / 4u % 2u][i % 4u] = own_queries[(i / 8u * KEY_THREADS + thread % KEY_THREADS) * 8u + i % 8u];
     }
     return queries;
-}
-
-// Adds up the lanes' `parts` of four products, and gives each lane one of them. At first a lane hands half of its parts
-// to a partner, which saves shuffles.
-fn own_product(parts: vec4f, member: u32) -> f32 {
-    let is_odd = (member & 1u) != 0u;
-    let two = select(parts.xz, parts.yw, is_odd) + subgroupShuffleXor(select(parts.yw, parts.xz, is_odd), 1u);
-    let is_upper = (member & 2u) != 0u;
-    var product = select(two.x, two.y, is_upper) + subgroupShuffleXor(select(two.y, two.x, is_upper), 2u);
-    @unroll for (var gap = 4u; gap < KEY_THREADS; gap *= 2u) {
-        product += subgroupShuffleXor(product, gap);
-    }
-    return product;
 }
 
 // `weigh`, for scores that are each in one of four neighbouring lanes. A lane takes only its own exponential.
@@ -95,7 +82,7 @@ fn merge_sets(softmaxes: array<Softmax, ROWS>, sums: array<Features, ROWS>, subg
             partial[2u * (at * KEY_THREADS + lane)] = low;
             partial[2u * (at * KEY_THREADS + lane) + 1u] = high;
         }
-        if lane == 0u { totals[at] = softmax.total; }
+        if lane == 0u { total_weights[at] = softmax.total; }
     }
     workgroupBarrier();
 }
@@ -128,20 +115,20 @@ fn main(
 
     for (var start = share.start; start < share.end; start += 4u * SETS) {
         var four_values: array<Features, 4>;
-        var scores: array<vec4f, ROWS>;
+        var products: array<array<f32, 4>, ROWS>;
         @unroll for (var u = 0u; u < 4u; u++) {
             let key = keys::decode(next.of_keys[u], 1.0);
             four_values[u] = values::decode(next.of_values[u], 1.0);
             @unroll for (var r = 0u; r < ROWS; r++) {
-                let score = dot(key[0], queries[r][0]) + dot(key[1], queries[r][1]);
-                scores[r][u] = select(0.0, score, KEY_CHUNKS == KEY_THREADS || member < KEY_CHUNKS);
+                let product = dot(key[0], queries[r][0]) + dot(key[1], queries[r][1]);
+                products[r][u] = select(0.0, product, KEY_CHUNKS == KEY_THREADS || member < KEY_CHUNKS);
             }
         }
         let later = start + 4u * SETS;
         if later < share.end { next = fetch_four(share, later + own_set, share.end - 1u, member); }
         let own_key = start + own_set + member % 4u * SETS;
         @unroll for (var r = 0u; r < ROWS; r++) {
-            let score = score_of(share, r, own_key, own_product(scores[r], member));
+            let score = score_of(share, r, own_key, totals::add_up(products[r], member)[0]);
             let is_visible = (own_key >= visible[r].x) & (own_key < visible[r].y);
             var softmax = softmaxes[r];
             let weighed = weigh_four(&softmax, select(minus_infinity(), score, is_visible), lane);
@@ -160,7 +147,7 @@ fn main(
         var sum = vec2f();
         @unroll for (var other = 0u; other < SUBGROUPS; other++) {
             let at = r * SUBGROUPS + other;
-            sum += vec2f(partial[at * 2u * KEY_THREADS + d / 4u][d % 4u], totals[at]);
+            sum += vec2f(partial[at * 2u * KEY_THREADS + d / 4u][d % 4u], total_weights[at]);
         }
         store_feature(share, r, d, sum.x, Softmax(largest_of_row(r), sum.y));
     }

@@ -1,4 +1,4 @@
-// A few vectors times the rows of a matrix: store(v, row, dot(vectors[v], w[row])), in f32.
+// A few vectors times the rows of a matrix: store(0, v, row, dot(vectors[v], w[row])), in f32.
 //
 // A workgroup takes ROWS rows and VECTORS vectors, and all its threads lie along the rows. A thread loads one chunk of
 // each row at a time, and uses its activations for all of them. The host guarantees that a row is a whole number of
@@ -114,6 +114,6 @@ fn run(unit: u32, thread: u32, subgroup: u32, lane: u32, subgroups: u32) {
         @unroll for (var i = 0u; i < MOST_SUBGROUPS * MATRICES; i++) {
             if i / MATRICES < subgroups && is_kept { totals[i % MATRICES] += partial[i * OUTPUTS + thread]; }
         }
-        fused::store(vector, row, totals);
+        fused::store(0u, vector, row, totals);
     }
 }

@@ -4,16 +4,14 @@
 // Matrix units would need every weight unpacked into workgroup memory, which takes longer than these few products.
 // A workgroup takes a band of 8 rows, of which the last may be NONE, and a strip of columns. A table lists each band's
 // rows and its expert. The workgroup makes its rows ready in workgroup memory, a slab at a time.
-// A set of MEMBERS threads has COLUMNS columns of each matrix. At each step a thread unpacks one chunk of each column,
-// and uses it for all the rows.
+// A set of MEMBERS threads, which are SPACING apart, has COLUMNS columns of each matrix. At each step a thread unpacks
+// one chunk of each column, and uses it for all the rows.
 //
 // A subgroup here is a cluster of `lanes.wgsl`. The host guarantees that LANES is at least 8, and that a row is a whole
 // number of chunks.
 
 const NONE = 0xffffffffu;
 const SETS = THREADS / MEMBERS;
-// NVIDIA reads workgroup memory faster if neighbouring lanes want the same words, so they are in different sets.
-const SPACING = min(2u, LANES / MEMBERS);
 // A line is one column of one matrix.
 const LINES = COLUMNS * MATRICES;
 alias Sums = array<array<f32, 8>, LINES>;
@@ -111,37 +109,22 @@ fn redo_in_floats(sums: ptr<function, Sums>, share: Share, slot: u32, source: u3
     }
 }
 
-// The rows whose totals one thread ends with.
-const OWN_ROWS = 8u / MEMBERS;
-
-// Each thread hands half of its sums to a partner, again and again, until it has the totals of its own rows.
-fn totals_of(own: array<f32, 8>, member: u32) -> array<f32, 8> {
-    var sums = own;
-    @unroll for (var half = 4u; half >= OWN_ROWS; half /= 2u) {
-        let is_upper = (member & (half / OWN_ROWS)) != 0u;
-        @unroll for (var i = 0u; i < half; i++) {
-            let given = select(sums[i + half], sums[i], is_upper);
-            sums[i] = select(sums[i], sums[i + half], is_upper) + subgroupShuffleXor(given, SPACING * half / OWN_ROWS);
-        }
-    }
-    return sums;
-}
-
 fn store_totals(sums: Sums, share: Share, slot_row: u32) {
-    var totals: Sums;
+    const OWN_ROWS = totals::OWN;
+    var own: array<array<f32, OWN_ROWS>, LINES>;
     @unroll for (var line = 0u; line < LINES; line++) {
-        totals[line] = totals_of(sums[line], share.member);
+        own[line] = totals::add_up(sums[line], share.member);
     }
     var rows: array<u32, OWN_ROWS>;
     @unroll for (var i = 0u; i < OWN_ROWS; i++) {
-        rows[i] = lanes::shuffle(slot_row, share.member * OWN_ROWS + i);
+        rows[i] = lanes::shuffle(slot_row, i * MEMBERS + share.member);
     }
     @unroll for (var i = 0u; i < COLUMNS * OWN_ROWS; i++) {
         const ROW = i % OWN_ROWS;
         let column = share.first_column + i / OWN_ROWS * SETS;
         var results: array<f32, MATRICES>;
         @unroll for (var m = 0u; m < MATRICES; m++) {
-            results[m] = totals[i / OWN_ROWS * MATRICES + m][ROW];
+            results[m] = own[i / OWN_ROWS * MATRICES + m][ROW];
         }
         if rows[ROW] != NONE && column < size::columns { fused::store(rows[ROW], column, results); }
     }

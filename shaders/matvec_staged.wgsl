@@ -1,4 +1,4 @@
-// One vector times the rows of a matrix: store(v, row, dot(vectors[v], w[row])), in f32.
+// One vector times the rows of a matrix: store(0, v, row, dot(vectors[v], w[row])), in f32.
 //
 // A workgroup first makes the vector ready in workgroup memory, and asks at once for all that this takes. If the vector
 // is the result of a norm, every workgroup works that out for itself, which saves a dispatch. Then each subgroup works

@@ -78,22 +78,6 @@ fn hold_vectors(share: Share) -> Held {
     return held;
 }
 
-// Adds up the sums of a subgroup's lanes, and keeps them from `first` on. Each lane hands half of its sums to a
-// partner, again and again, which takes far fewer shuffles than adding up each by itself.
-fn keep_totals(share: Share, first: u32, own: array<f32, SUMS>) {
-    var sums = own;
-    @unroll for (var gap = 1u; gap < LANES; gap *= 2u) {
-        const LEFT = SUMS / gap / 2u;
-        let is_upper = (share.lane & gap) != 0u;
-        @unroll for (var i = 0u; i < LEFT; i++) {
-            let given = select(sums[2u * i + 1u], sums[2u * i], is_upper);
-            sums[i] = select(sums[2u * i], sums[2u * i + 1u], is_upper) + subgroupShuffleXor(given, gap);
-        }
-        @if(LEFT == 0u) sums[0] += subgroupShuffleXor(sums[0], gap);
-    }
-    if share.lane < SUMS { partial[share.subgroup * MOST_SUMS + first + share.lane] = sums[0]; }
-}
-
 fn multiply(share: Share) {
     var next = fetch_rows(share, 0u);
     let held = hold_vectors(share);
@@ -109,7 +93,8 @@ fn multiply(share: Share) {
             const AT = LINE * VECTORS + i % VECTORS;
             sums[AT] = dots[LINE % MATRICES]::add(sums[AT], chunks[LINE][C], held[i % VECTORS][C]);
         }
-        keep_totals(share, place * MATRICES * VECTORS, sums);
+        let total = totals::add_up(sums, share.lane)[0];
+        if share.lane < SUMS { partial[share.subgroup * MOST_SUMS + place * MATRICES * VECTORS + share.lane] = total; }
         continuing {
             place += ROWS;
             break if !goes_on;
@@ -155,12 +140,13 @@ fn run(number: u32, subgroup: u32, lane: u32) {
     for (var output = thread; output < size::share * VECTORS; output += THREADS) {
         let place = output / VECTORS;
         let v = output % VECTORS;
-        var totals: array<f32, MATRICES>;
+        var results: Results;
         @unroll for (var i = 0u; i < SUBGROUPS * MATRICES; i++) {
-            totals[i % MATRICES] += partial[i / MATRICES * MOST_SUMS + (place * MATRICES + i % MATRICES) * VECTORS + v];
+            const M = i % MATRICES;
+            results[M] += partial[i / MATRICES * MOST_SUMS + (place * MATRICES + M) * VECTORS + v];
         }
         if share.first_vector + v < size::vectors && first_row + place < sibling.rows {
-            store_results(sibling, part, share.first_vector + v, first_row + place, totals);
+            store_results(sibling, part, share.first_vector + v, first_row + place, results);
         }
     }
 }

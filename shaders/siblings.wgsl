@@ -28,7 +28,6 @@ fn fetch_chunk(sibling: Sibling, matrix: u32, row: u32, c: u32) -> w::Chunk {
 
 fn store_results(sibling: Sibling, part: u32, vector: u32, row: u32, results: Results) {
     @unroll for (var s = 0u; s < SIBLINGS; s++) {
-        @if(HAS_PARTS) if sibling.number == s { siblings[s]::store(part, vector, row, results); }
-        @else if sibling.number == s { siblings[s]::store(vector, row, results); }
+        if sibling.number == s { siblings[s]::store(part, vector, row, results); }
     }
 }

@@ -197,7 +197,8 @@ impl KernelGenerator for Attend<'_> {
             }
             Subgroups { lanes, threads, threads_per_key } => {
                 let module = module.numbers([("LANES", lanes), ("THREADS", threads), ("KEY_THREADS", threads_per_key)]);
-                let module = module.import("lanes", &[b.lanes_module()]);
+                let totals = b.totals_module(&module, 4, threads_per_key, 1);
+                let module = module.import("lanes", &[b.lanes_module()]).import("totals", &[totals]);
                 self.include_share(b, module, &key_heads, "attention_subgroups");
             }
             Portable { threads_per_key } => {

@@ -13,6 +13,12 @@ impl Builder<'_> {
         self.include(module.flags([("IS_WHOLE", self.caps.subgroup_size().is_some())]), &["lanes"])
     }
 
+    /// The module for a kernel's `module` to import as `totals`, which `shaders/totals.wgsl` describes.
+    pub(super) fn totals_module(&mut self, module: &Module, sums: usize, members: usize, spacing: usize) -> Rc<Module> {
+        let totals = Module::new(&module.function("totals"));
+        self.include(totals.numbers([("SUMS", sums), ("MEMBERS", members), ("SPACING", spacing)]), &["totals"])
+    }
+
     /// The number of this thread's cluster, and its lane in that.
     pub(super) fn enter_cluster(&mut self) -> [Expr; 2] {
         let [subgroup, lane, size] = [Builtin::Subgroup, Builtin::Lane, Builtin::SubgroupSize].map(Expr::builtin);

@@ -32,7 +32,7 @@ impl Builder<'_> {
         matrices: &Matrices,
         outputs: [Range<usize>; 2],
     ) -> [Range<usize>; 2] {
-        let (Matmul { n, masked, routing, .. }, extras) = (matrices.matmul, matrices.extras);
+        let (Matmul { m, n, masked, routing, .. }, extras) = (matrices.matmul, matrices.extras);
         let sources = self.source_function(module, matrices, outputs[0].clone());
         self.function(module.function("first_weight_row"), &outputs[..1], &[], |b, vector, _| {
             Some(if routing.is_some() { b.element(extras[1], &vector[0]) * b.weight_dim(n) } else { 0.into() })
@@ -43,7 +43,9 @@ impl Builder<'_> {
                 self.function(module.function("keeps"), &outputs, &[], |_, _, _| Some(Expr::literal(1, Type::BOOL)))
             }
         }
-        self.paired_epilogue(module.function("store"), matrices.group, &outputs, &[n]);
+        // Its sums are all in one part.
+        let axes = [0..1, outputs[0].clone(), outputs[1].clone()];
+        self.paired_epilogue(module.function("store"), matrices.group, &axes, &[m, n]);
         [sources, outputs[1].start..outputs[1].end + routing.map_or(0, |routing| (routing.experts - 1) * n)]
     }
 }

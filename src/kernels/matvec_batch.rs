@@ -55,6 +55,9 @@ impl KernelGenerator for BatchMatvec<'_> {
         let (chunk, vector_chunks) = (chunk_values(format, 32), threads_per_column * slab);
         let (chunks, lanes) = (BatchShape::ROWS * vector_chunks, b.caps.lanes().expect("it was chosen for that"));
         let weights = b.weights(module.name(), &Staging::operand(matrices.matmul, true, weight_rows), matrices);
+        // NVIDIA reads workgroup memory faster if neighbouring lanes want the same words, as different sets do.
+        let spacing = 2.min(lanes / threads_per_column);
+        let totals = b.totals_module(&module, BatchShape::ROWS, threads_per_column, spacing);
         let module = Staging {
             integers: true,
             piece: chunk_values(format, 8),
@@ -66,7 +69,8 @@ impl KernelGenerator for BatchMatvec<'_> {
             room: [(chunks + 2) * chunk / 8, chunks],
         }
         .import(b, module.import("w", &weights), matrices.matmul, &weights, vectors)
-        .numbers([("MATRICES", weights.len())])
+        .import("totals", &[totals])
+        .numbers([("MATRICES", weights.len()), ("SPACING", spacing)])
         .numbers([("THREADS", BatchShape::THREADS), ("MEMBERS", threads_per_column)])
         .numbers([("COLUMNS", self.own_columns()), ("SLAB_STEPS", slab)])
         .flags([("HAS_SHORT_STEP", !k.is_multiple_of(threads_per_column * chunk))])

@@ -150,8 +150,7 @@ impl<'a> StagedMatvec<'a> {
             let [_, weight_rows] = b.matvec_functions(module, &segment.matrices, outputs);
             Staging::operand(matmul, integers, weight_rows)
         }));
-        let (module, weights) =
-            b.include_siblings(Module::new(name).flags([("HAS_PARTS", false)]), siblings, &operands);
+        let (module, weights) = b.include_siblings(Module::new(name), siblings, &operands);
         let piece = chunk_values(matmul.format, 8);
         let room = [self.segments.most(|it| it.shape.staged_words()), self.segments.most(|it| it.shape.chunks)];
         let module =

@@ -56,7 +56,6 @@ impl<'a> StationaryProduct<'a> {
         let module = Module::new(name)
             .numbers([("THREADS", threads), ("PARTS", parts), ("BANDS", bands), ("OWN", own_chunks(matrices))])
             .numbers([("VECTORS", vectors)])
-            .flags([("HAS_PARTS", true)])
             .sizes([("share", b.weight_dim(*share)), ("vectors", b.runtime_u32(matrices.matmul.m))]);
         let (module, weights) = b.include_siblings(module, siblings, &operands);
         match method {
@@ -88,8 +87,10 @@ impl<'a> StationaryProduct<'a> {
             pitch: 0,
             room: [1, vectors * threads * self.segments.most(|it| own_chunks(&it.matrices))],
         };
+        let totals = b.totals_module(&module, Stationary::INTEGER_LINES * vectors, lanes, 1);
         let module = staging
             .import(b, module, matrices.matmul, weights, vectors_module)
+            .import("totals", &[totals])
             .numbers([("ROWS", Stationary::INTEGER_LINES / matrices.weights.len())])
             .numbers([("CHUNKS", k / chunk), ("PART_CHUNKS", (k / chunk).div_ceil(parts))])
             .numbers([("MOST_SUMS", share * vectors)])

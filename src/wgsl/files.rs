@@ -26,7 +26,7 @@ files! {
     checks guards scratch
     complex
     gemm gemm_codes gemm_operand gemm_scaling gemm_slab_scaling gemm_slabs gemm_stationary gemm_zeros
-    lanes siblings
+    lanes siblings totals
     matvec matvec_batch matvec_staged matvec_stationary vecmat
     quantize
     histogram
