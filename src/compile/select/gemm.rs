@@ -9,6 +9,8 @@ use crate::program::{Algorithm, Beside, Choice, Contract, Read, Tile};
 const LEAST_PART: usize = 256;
 /// The most threads for a tile of more than 8 subgroups. More would be short of registers.
 const MAX_THREADS: usize = 512;
+/// Each sibling adds a copy of the shader, which is slow to compile. Only products of so few rows gain much by it.
+const MAX_SIBLING_ROWS: usize = 64;
 
 /// What one core is taken to get through in a cycle, and how long it waits for a load.
 const STAGED_A_CYCLE: usize = 8;
@@ -65,12 +67,17 @@ pub fn most_rows(target: &Target, matmul: Matmul, dtype: DType) -> usize {
 
 /// The best tile for a product with the accuracy of `dtype`, with at most `most_parts`.
 pub fn tile(target: &Target, matmul: Matmul, dtype: DType, grouping: Option<Grouping>, most_parts: usize) -> Tile {
-    let (Target { caps, profile, overrides, .. }, Matmul { m, k, routing, .. }) = (target, matmul);
+    let (Target { caps, profile, overrides, .. }, Matmul { m, k, format, routing, .. }) = (target, matmul);
     let (fragment, usual) = usual_shapes(target, dtype);
     let first = if dtype == DType::F32 { profile.first_f32_tile } else { profile.first_half_tile };
-    let height = routing.map(|_| grouping.map_or(16, |grouping| grouping.tile_rows));
-    let has_height =
-        |shape: &TileShape| height.map_or(shape.rows <= m.next_power_of_two().max(16), |rows| shape.rows == rows);
+    let tallest = m.next_power_of_two().max(16);
+    // With all the rows in one tile, weights are decoded once, and the product can have siblings.
+    let is_one_band = format.is_some() && fragment.is_some() && m <= MAX_SIBLING_ROWS && overrides.tile.is_none();
+    let height = match routing {
+        Some(_) => Some(grouping.map_or(16, |grouping| grouping.tile_rows)),
+        None => is_one_band.then(|| tallest.min(most_rows(target, matmul, dtype))),
+    };
+    let has_height = |shape: &TileShape| height.map_or(shape.rows <= tallest, |rows| shape.rows == rows);
     let suitable = |shape: &TileShape| fitted(caps, matmul, fragment, shape).filter(has_height);
     let fills_gpu = |shape: &TileShape| workgroups(matmul, *shape, grouping) >= profile.busy_workgroups();
     let preferred = overrides.tile.iter().chain(&first).filter_map(suitable).find(fills_gpu);
@@ -115,9 +122,9 @@ pub fn choice(matmul: Matmul, tile: Tile, grouping: Option<Grouping>) -> Choice 
         reads(matmul, Read::Memory, Read::Elements { times: 1 }),
         workgroup_bytes(tile.shape, tile.fragment, tile.finishers),
     );
-    // Each sibling adds a copy of the shader, which is slow to compile. Only small products gain much by it.
     let TileShape { rows, columns, depth, down, across } = tile.shape;
-    let is_small = matmul.batch == 1 && matmul.m <= rows.min(64) && matmul.routing.is_none() && !matmul.skips_zeros;
+    let is_small =
+        matmul.batch == 1 && matmul.m <= rows.min(MAX_SIBLING_ROWS) && matmul.routing.is_none() && !matmul.skips_zeros;
     let key = [rows, columns, depth, down, across]
         .iter()
         .fold(usize::from(tile.fragment.is_some()), |key, side| key << 9 | side);
