@@ -6,9 +6,9 @@
 // Whether the unit has no value that is too large, and two that are large enough. A slab of more than four such
 // units has more than 8 of those, which cannot all be outliers.
 fn needs_no_scaling(halves: VectorUnit) -> bool {
-    var peaks = abs(bitcast<vec2<f16>>(halves[0].x));
-    @unroll for (var i = 1u; i < 16u; i++) {
-        peaks = max(peaks, abs(bitcast<vec2<f16>>(halves[i / 4u][i % 4u])));
+    var peaks = max(abs(halves[0][0].xy), abs(halves[0][0].zw));
+    @unroll for (var q = 1u; q < 8u; q++) {
+        peaks = max(peaks, max(abs(halves[q / 2u][q % 2u].xy), abs(halves[q / 2u][q % 2u].zw)));
     }
     return all((peaks >= vec2<f16>(0x1p-12)) & (peaks < vec2<f16>(0x1p15)));
 }

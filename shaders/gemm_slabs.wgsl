@@ -28,13 +28,10 @@ fn source_of(share: Share, v: u32) -> u32 { return min(share.first_vector + v, s
 fn own_unit(share: Share) -> u32 { return min(share.first_unit + share.lane % UNITS, TERMS / 32u - 1u); }
 fn has_unit(share: Share) -> bool { return IS_WHOLE | (share.first_unit + share.lane % UNITS < TERMS / 32u); }
 
-// A lane's unit of a vector, as it is stored and as the words of its f16 quads. Across a branch, NVIDIA's compiler
-// would convert and keep each f16 by itself.
+// A lane's unit of a vector, as it is stored and as it is staged.
 alias Eights = array<vectors::Chunk, 4>;
 alias Eight = array<vec4<f16>, 2>;
-alias VectorUnit = array<vec4u, 4>;
-
-fn eight_of(words: vec4u) -> Eight { return array(bitcast<vec4<f16>>(words.xy), bitcast<vec4<f16>>(words.zw)); }
+alias VectorUnit = array<Eight, 4>;
 
 fn fetch_vector(share: Share, slot: u32) -> Eights {
     var eights: Eights;
@@ -48,8 +45,7 @@ fn in_halves(eights: Eights, gain: f32) -> VectorUnit {
     var halves: VectorUnit;
     @unroll for (var i = 0u; i < 4u; i++) {
         let values = vectors::decode(eights[i], gain);
-        let quads = codes::in_code_order(array(vec4<f16>(values[0]), vec4<f16>(values[1])));
-        halves[i] = vec4u(bitcast<vec2u>(quads[0]), bitcast<vec2u>(quads[1]));
+        halves[i] = codes::in_code_order(array(vec4<f16>(values[0]), vec4<f16>(values[1])));
     }
     return halves;
 }

@@ -79,7 +79,8 @@ fn run(number: u32, subgroup: u32, lane: u32) {
     @unroll var held: array<array<Left, STEP_FRAGMENTS>, 4u>;
     @unroll for (var step = 0u; step < 4u; step++) {
         @unroll for (var slot = 0u; slot < VECTOR_SLOTS; slot++) {
-            put(share, slot, eight_of(select(vec4u(), halves[slot][step], has_unit(share))));
+            let low = select(vec4<f16>(), halves[slot][step][0], has_unit(share));
+            put(share, slot, array(low, select(vec4<f16>(), halves[slot][step][1], has_unit(share))));
         }
         wait_for_subgroup();
         @unroll for (var i = 0u; i < STEP_FRAGMENTS; i++) {
