@@ -2,6 +2,7 @@
 
 use super::builder::Launch;
 use super::index::{Index, span, wrapped};
+use super::operand::Operand;
 use super::reduce::Stage;
 use super::segments::{Segment, Segments, Sibling};
 use super::staging::Staging;
@@ -148,7 +149,7 @@ impl<'a> StagedMatvec<'a> {
             let outputs =
                 [span(units, tiles, 1, m), span(&wrapped(units, tiles), 1, threads / lanes * share, matmul.n)];
             let [_, weight_rows] = b.matvec_functions(module, &segment.matrices, outputs);
-            Staging::operand(matmul, integers, weight_rows)
+            Operand { never_waits: true, ..Staging::operand(matmul, integers, weight_rows) }
         }));
         let (module, weights) = b.include_siblings(Module::new(name), siblings, &operands);
         let piece = chunk_values(matmul.format, 8);

@@ -259,7 +259,7 @@ impl Builder<'_> {
     fn group_functions(&mut self, module: &Module, operand: &Operand, spec: &Spec, parts: &[Value]) -> usize {
         let groups = span(&operand.rows, 1, operand.len / spec.group_size, usize::MAX);
         // Scales with a scale of their own would hold so many registers that most kernels do better to wait.
-        let runs_ahead = operand.never_waits || spec.parts.iter().all(|part| part.1 == spec.group_size);
+        let runs_ahead = operand.never_waits || !spec.has_nested_scales();
         self.loads_ahead = runs_ahead;
         let whole = self.detached_function(module.function("load_group"), &[groups], &[], |b, group, _| {
             let line = b.scale_and_bias(spec, parts, &group[0]);

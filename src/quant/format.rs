@@ -101,6 +101,11 @@ impl Spec {
         self.parts.iter().fold(32, |block, part| block.max(part.1))
     }
 
+    /// Whether the scales of its groups have a scale of their own, which several groups share.
+    pub fn has_nested_scales(&self) -> bool {
+        self.parts.iter().any(|part| part.1 != self.group_size)
+    }
+
     /// The fewest values whose codes fill whole words.
     pub fn aligned_values(&self) -> usize {
         32 >> self.bits.trailing_zeros()

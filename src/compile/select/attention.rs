@@ -9,8 +9,6 @@ use crate::program::{Algorithm, AttentionShape, Choice, Contract, FragmentTile, 
 const MAX_SPLITS: usize = 64;
 /// The most columns of the result whose sums the threads of a tile have registers for.
 const MAX_WIDTH: usize = 128;
-/// A workgroup for a few queries takes one of them for each so many keys.
-const KEYS_FOR_A_ROW: usize = 1024;
 
 impl Selector<'_> {
     pub(super) fn attention(&mut self, attention: Attention, inputs: &[Value], ty: Type) -> Value {
@@ -101,9 +99,10 @@ fn method(target: &Target, attention: Attention, are_halves: bool) -> (Attention
         _ => (Portable { threads_per_key: value_dim.div_ceil(8).next_power_of_two().max(4) }, 1024 / dim),
     };
     // Queries that share a workgroup save reading keys again, which costs little while keys and workgroups are few.
-    let wanted = (keys / KEYS_FOR_A_ROW).max(attention.batch * attention.kv_heads * sharing / profile.round_cores());
-    let most = wanted.clamp(1, if let Subgroups { .. } = method { 4 } else { 2 }).min(room);
-    (method, sharing.div_ceil(sharing.div_ceil(1 << most.ilog2())), value_dim)
+    let is_much = keys >= 2048 || attention.batch * attention.kv_heads * sharing >= 2 * profile.cores;
+    let is_long = keys >= 4096 && matches!(method, Subgroups { .. });
+    let most = room.min(if is_long { 4 } else { 1 + usize::from(is_much) });
+    (method, sharing.div_ceil(sharing.div_ceil(most)), value_dim)
 }
 
 fn shape(target @ Target { caps, profile, .. }: &Target, attention: Attention, are_halves: bool) -> AttentionShape {

@@ -127,6 +127,9 @@ fn staged(
     let room = room(caps, vector_bytes);
     // With few threads on a core, it takes more loads to hide the wait, and there are registers to spare.
     let in_flight = if room * subgroups <= profile.staged_subgroups { 8 } else { 4 };
+    // The workgroups that a core has registers for. Scales with a scale of their own take more of them while in flight.
+    let has_nested_scales = |it: &Matrices| it.matmul.format.is_some_and(|format| format.spec().has_nested_scales());
+    let resident = if all.iter().any(has_nested_scales) { 2 } else { 3 };
     let most_share = lanes.min(MAX_SHARE).min((caps.max_binding_bytes / (subgroups * k * 4) as u64) as usize);
     let segment = |(Matrices { matmul, weights, bits, .. }, &integers): (&Matrices, &bool)| {
         let chunk = chunk_values(matmul.format, 32);
@@ -140,7 +143,7 @@ fn staged(
         // load nothing ahead, which leaves registers for a fourth.
         let passes = match all_rows.div_ceil(subgroups * rows) {
             all if all <= profile.cores * room.min(4) => 1,
-            all => all.div_ceil(profile.cores * room.min(3)),
+            all => all.div_ceil(profile.cores * room.min(resident)),
         };
         // If that is too many for one workgroup, they fill the GPU a whole number of times.
         let passes = passes.div_ceil(passes.div_ceil(most_share / rows));
