@@ -114,17 +114,56 @@ impl Attention {
         self.paging.map_or(self.keys, |paging| paging.pages as usize * paging.page_size as usize)
     }
 
-    /// How many other rows a row of the result meets on average, if all the keys exist.
+    /// How many other rows a row of the result meets on average, if it meets any and all the keys exist.
     pub fn mean_partners(&self) -> usize {
         let seen = self.window.map_or(self.keys, |window| self.keys.min(window as usize));
         // The first queries lack a triangle of the keys that the last one sees.
         let side = if self.causal { (self.queries + seen).saturating_sub(self.keys).min(seen) } else { 0 };
-        let pairs = self.heads / self.kv_heads * (self.queries * seen - side * side / 2);
-        pairs.div_ceil(self.own_and_other_rows().0)
+        let queries = if self.causal { self.queries.min(self.keys) } else { self.queries };
+        let pairs = queries * seen - side * side / 2;
+        match self.result.is_by_keys() {
+            true => (self.heads / self.kv_heads * pairs).div_ceil(self.visible_keys()),
+            false => pairs.div_ceil(queries.max(1)),
+        }
     }
 
     /// The most keys that the queries of one sequence can see between them.
     pub fn visible_keys(&self) -> usize {
         self.window.map_or(self.keys, |window| self.keys.min(window as usize + self.queries - 1))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rows_that_meet_nothing_do_not_lower_the_mean() {
+        for (queries, keys, window) in [(90, 90, None), (20, 400, Some(30)), (400, 50, None), (200, 200, Some(8))] {
+            let sees = |query: usize, key: usize| {
+                let age = (query + keys).checked_sub(queries + key);
+                age.is_some_and(|age| window.is_none_or(|window| age < window as usize))
+            };
+            let by_queries = (0..queries).map(|query| (0..keys).filter(|&key| sees(query, key)).count());
+            let by_keys = (0..keys).map(|key| 3 * (0..queries).filter(|&query| sees(query, key)).count());
+            let all = [
+                (AttentionResult::Output, Vec::from_iter(by_queries)),
+                (AttentionResult::KeyGradient, by_keys.collect()),
+            ];
+            for (result, counts) in all {
+                let mean = counts.iter().sum::<usize>() / counts.iter().filter(|&&count| count > 0).count();
+                let attention = Attention {
+                    heads: 3,
+                    kv_heads: 1,
+                    queries,
+                    keys,
+                    causal: true,
+                    window,
+                    result,
+                    ..Attention::default()
+                };
+                assert!(attention.mean_partners().abs_diff(mean) <= 2, "{attention:?} has a mean of {mean}");
+            }
+        }
     }
 }

@@ -160,6 +160,7 @@ impl<'a> Run<'a> {
                 // Batches that are not yet submitted keep alive the buffers that the pool has let go of.
                 let lease =
                     stand_in.map_or_else(|| self.stream.gpu.acquire(Usage::Storage, bytes), Ok).or_else(|_| {
+                        self.spares.clear();
                         self.stream.submit()?;
                         self.stream.gpu.acquire(Usage::Storage, bytes)
                     })?;
@@ -184,7 +185,7 @@ impl<'a> Run<'a> {
     }
 
     fn release(&mut self, slot: Slot) {
-        // A loop has no spare stand-ins, since which of them are left would depend on its trips.
+        // A loop keeps no stand-in, since a rehearsal could not tell in which trips it would have that.
         let is_spare = |lease: &Arc<Lease>| {
             let is_small = lease.wanted_bytes() <= MAX_SPARE_BYTES;
             Arc::strong_count(lease) == 1 && is_small && (self.counters.is_empty() || !lease.is_stand_in())
@@ -196,6 +197,13 @@ impl<'a> Run<'a> {
         }
         if self.spares.len() > MAX_SPARES {
             self.spares.pop_front();
+        }
+    }
+
+    /// Which spares a loop takes and leaves depends on its trips, and a rehearsal has other trips than the run.
+    fn return_spares_outside_loops(&mut self) {
+        if self.counters.is_empty() {
+            self.spares.clear();
         }
     }
 
@@ -226,7 +234,11 @@ impl<'a> Run<'a> {
                 }
                 Step::Dispatch(ref dispatch) => self.dispatch(dispatch)?,
                 Step::Release { slot } => self.release(slot),
-                Step::Loop { ref repeat, ref body } => self.repeat(repeat, body)?,
+                Step::Loop { ref repeat, ref body } => {
+                    self.return_spares_outside_loops();
+                    self.repeat(repeat, body)?;
+                    self.return_spares_outside_loops();
+                }
             }
         }
         Ok(())
@@ -259,7 +271,6 @@ impl<'a> Run<'a> {
     }
 
     fn repeat(&mut self, repeat: &Repeat, body: &[Step]) -> Result<()> {
-        self.spares.retain(|spare| !spare.is_stand_in());
         let most = if self.is_rehearsal { REHEARSED_TRIPS } else { usize::MAX };
         for trip in 0..most {
             let counter = match *repeat {
