@@ -126,10 +126,10 @@ fn main(
         }
         let later = start + 4u * SETS;
         if later < share.end { next = fetch_four(share, later + own_set, share.end - 1u, member); }
-        let own_key = start + own_set + member % 4u * SETS;
+        let lane_key = start + own_set + member % 4u * SETS;
         @unroll for (var r = 0u; r < ROWS; r++) {
-            let score = score_of(share, r, own_key, totals::add_up(products[r], member)[0]);
-            let is_visible = (own_key >= visible[r].x) & (own_key < visible[r].y);
+            let score = score_of(share, r, lane_key, totals::add_up(products[r], member)[0]);
+            let is_visible = (lane_key >= visible[r].x) & (lane_key < visible[r].y);
             var softmax = softmaxes[r];
             let weighed = weigh_four(&softmax, select(minus_infinity(), score, is_visible), lane);
             softmaxes[r] = softmax;
