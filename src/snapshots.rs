@@ -87,11 +87,11 @@ fn products(inputs: &Inputs) -> Programs {
         let (w, sparsity) = (inputs.weight(&[14336, 4096], format), Sparsity::new(inputs.of(&[1, 14336], F32)));
         let up = inputs.of(&[1, 4096], F16).sparse_matmul(&w, &sparsity);
         programs.push((format!("sparse {}", name(format)), vec![up.sparse_matmul_down(&w, &sparsity)]));
-        for tokens in [1, 88, 512] {
+        for (tokens, k) in [(1, 2), (1, 8), (3, 4), (88, 2), (512, 2)] {
             let layer = inputs.loaded(SwitchGlu::new(&Key::new(&inputs.0, 0), 2048, 768, 32), format);
-            let (weights, chosen) = top_k_router(&inputs.of(&[tokens, 32], F32), 2, true);
+            let (weights, chosen) = top_k_router(&inputs.of(&[tokens, 32], F32), k, true);
             let y = (layer.forward(&inputs.of(&[tokens, 2048], BF16), &chosen) * weights.expand_dims(-1)).sum(-2);
-            programs.push((format!("experts {} {tokens}", name(format)), vec![y]));
+            programs.push((format!("experts {} {tokens}x{k}", name(format)), vec![y]));
         }
     }
     for [m, k, n] in [[4096, 4096, 4096], [2, 2048, 3000], [100, 30_000, 70], [9, 5, 7]] {
