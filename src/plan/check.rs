@@ -49,7 +49,7 @@ mod tests {
     #[test]
     fn leaks_and_double_releases_are_caught() {
         let (acquire, release) = (|| Step::Acquire { slot: 0, bytes: 4 }, || Step::Release { slot: 0 });
-        let looped = |body| Step::Loop { repeat: Repeat::Count { range: 0..2, reverse: false }, body };
+        let looped = |body| Step::Loop { repeat: Repeat::Count { range: 0..2, reverse: false }, carries: vec![], body };
         assert_eq!(verdict(vec![looped(vec![acquire(), release()])]), Ok(()));
         assert_eq!(verdict(vec![acquire()]).unwrap_err(), "%0 is unbalanced at the end");
         assert_eq!(verdict(vec![acquire(), acquire()]).unwrap_err(), "%0 is filled twice");

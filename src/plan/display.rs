@@ -33,7 +33,7 @@ impl Plan {
                     }
                     writeln!(f)?;
                 }
-                Step::Loop { repeat, body } => {
+                Step::Loop { repeat, body, .. } => {
                     match repeat {
                         Repeat::Count { range, reverse: false } => writeln!(f, "for {range:?}")?,
                         Repeat::Count { range, reverse: true } => writeln!(f, "for {range:?}, reversed")?,

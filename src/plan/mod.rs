@@ -70,6 +70,8 @@ pub enum Step {
     },
     Loop {
         repeat: Repeat,
+        /// The slots that a trip may leave with another buffer than it found there, and their bytes.
+        carries: Vec<(Slot, u64)>,
         body: Vec<Step>,
     },
 }
@@ -182,7 +184,7 @@ impl Plan {
         fn count(steps: &[Step]) -> u64 {
             let each = steps.iter().map(|step| match step {
                 Step::Dispatch(_) => 1,
-                Step::Loop { repeat: Repeat::Count { range, .. }, body } => range.len() as u64 * count(body),
+                Step::Loop { repeat: Repeat::Count { range, .. }, body, .. } => range.len() as u64 * count(body),
                 Step::Loop { body, .. } => count(body),
                 _ => 0,
             });

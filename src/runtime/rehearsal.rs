@@ -1,7 +1,20 @@
 //! What a plan that overwrites its inputs needs from the pool, so that it has to be rehearsed only once.
 
 use super::{Gpu, Input};
+use crate::plan::Repeat;
 use rustc_hash::FxHashMap;
+
+/// A rehearsal takes at most this many trips round a loop.
+pub const REHEARSED_TRIPS: usize = 4;
+
+/// Whether the run of a loop may leave its carries with other buffers than its rehearsal does.
+pub fn may_differ(repeat: &Repeat) -> bool {
+    match repeat {
+        Repeat::Count { range, .. } => range.len() > REHEARSED_TRIPS,
+        Repeat::While { .. } => true,
+        Repeat::Unfinished(_) => false,
+    }
+}
 
 /// The buffers that a rehearsal took, given which inputs were donated.
 pub struct Needs {

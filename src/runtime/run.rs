@@ -1,6 +1,7 @@
 //! Carries out a plan's steps.
 
 use super::pool::Usage;
+use super::rehearsal::{REHEARSED_TRIPS, may_differ};
 use super::status::Reports;
 use super::stream::{Bound, Stream};
 use super::{Executable, Input, Lease, Source};
@@ -10,9 +11,6 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 use std::collections::VecDeque;
 use std::sync::Arc;
-
-/// Enough trips for a loop to have taken all the buffers that it goes on to reuse.
-const REHEARSED_TRIPS: usize = 4;
 
 /// A masked loop's condition is first read after this many steps, and in the end after each so many.
 const FIRST_TEST: usize = 4;
@@ -67,7 +65,7 @@ pub struct Run<'a> {
     /// The size of each stand-in that the rehearsal took, by the number of its request. A run that has been rehearsed
     /// takes those and no others: the pool has changed since, so choosing afresh could leave it short.
     pub stand_ins: Option<FxHashMap<usize, u64>>,
-    /// The buffers asked for so far, outside loops.
+    /// The buffers asked for so far.
     requests: usize,
     slots: Vec<Option<Held>>,
     /// For each input, how many slots hold it.
@@ -136,8 +134,7 @@ impl<'a> Run<'a> {
         let gpu = &self.stream.gpu;
         match &mut self.stand_ins {
             None => gpu.stand_in(bytes),
-            // A rehearsal has fewer trips.
-            Some(_) if !self.counters.is_empty() => None,
+            Some(_) if !self.executable.has_known_trips => None,
             Some(sizes) if self.is_rehearsal => {
                 gpu.stand_in(bytes).inspect(|lease| _ = sizes.insert(self.requests, lease.bytes()))
             }
@@ -146,7 +143,7 @@ impl<'a> Run<'a> {
     }
 
     fn acquire(&mut self, slot: Slot, bytes: u64) -> Result<Arc<Lease>> {
-        self.requests += usize::from(self.counters.is_empty());
+        self.requests += 1;
         let (size, is_kept) = (self.stream.gpu.size_class(bytes), self.executable.is_kept[slot]);
         let spare =
             self.spares.iter().position(|spare| spare.wanted_bytes() == size && !(is_kept && spare.is_stand_in()));
@@ -157,13 +154,7 @@ impl<'a> Run<'a> {
                     self.spares.clear();
                 }
                 let stand_in = (!is_kept).then(|| self.stand_in(bytes)).flatten();
-                // Batches that are not yet submitted keep alive the buffers that the pool has let go of.
-                let lease =
-                    stand_in.map_or_else(|| self.stream.gpu.acquire(Usage::Storage, bytes), Ok).or_else(|_| {
-                        self.spares.clear();
-                        self.stream.submit()?;
-                        self.stream.gpu.acquire(Usage::Storage, bytes)
-                    })?;
+                let lease = stand_in.map_or_else(|| self.acquire_from_pool(bytes), Ok)?;
                 self.taken
                     .iter_mut()
                     .for_each(|taken| taken.extend(lease.pieces().map(|(it, _)| (it.bytes(), it.id()))));
@@ -177,6 +168,18 @@ impl<'a> Run<'a> {
         Ok(lease)
     }
 
+    fn acquire_from_pool(&mut self, bytes: u64) -> Result<Lease> {
+        self.stream.gpu.acquire(Usage::Storage, bytes).or_else(|_| {
+            // That has emptied the pool, so a rehearsal that went on with a spare would count on buffers that are gone.
+            if !self.is_rehearsal {
+                self.spares.clear();
+            }
+            // Batches that are not yet submitted keep alive the buffers that the pool has let go of.
+            self.stream.submit()?;
+            self.stream.gpu.acquire(Usage::Storage, bytes)
+        })
+    }
+
     fn share(&mut self, from: Slot, to: Slot) {
         self.slots[to] = self.slots[from].clone();
         if let Some(Held::Input(input)) = self.slots[to] {
@@ -185,11 +188,7 @@ impl<'a> Run<'a> {
     }
 
     fn release(&mut self, slot: Slot) {
-        // A loop keeps no stand-in, since a rehearsal could not tell in which trips it would have that.
-        let is_spare = |lease: &Arc<Lease>| {
-            let is_small = lease.wanted_bytes() <= MAX_SPARE_BYTES;
-            Arc::strong_count(lease) == 1 && is_small && (self.counters.is_empty() || !lease.is_stand_in())
-        };
+        let is_spare = |lease: &Arc<Lease>| Arc::strong_count(lease) == 1 && lease.wanted_bytes() <= MAX_SPARE_BYTES;
         match self.slots[slot].take() {
             Some(Held::Input(input)) => self.holders[input] -= 1,
             Some(Held::Acquired(lease)) if is_spare(&lease) => self.spares.push_back(lease),
@@ -197,13 +196,6 @@ impl<'a> Run<'a> {
         }
         if self.spares.len() > MAX_SPARES {
             self.spares.pop_front();
-        }
-    }
-
-    /// Which spares a loop takes and leaves depends on its trips, and a rehearsal has other trips than the run.
-    fn return_spares_outside_loops(&mut self) {
-        if self.counters.is_empty() {
-            self.spares.clear();
         }
     }
 
@@ -234,11 +226,7 @@ impl<'a> Run<'a> {
                 }
                 Step::Dispatch(ref dispatch) => self.dispatch(dispatch)?,
                 Step::Release { slot } => self.release(slot),
-                Step::Loop { ref repeat, ref body } => {
-                    self.return_spares_outside_loops();
-                    self.repeat(repeat, body)?;
-                    self.return_spares_outside_loops();
-                }
+                Step::Loop { ref repeat, ref carries, ref body } => self.repeat(repeat, carries, body)?,
             }
         }
         Ok(())
@@ -270,7 +258,7 @@ impl<'a> Run<'a> {
         }
     }
 
-    fn repeat(&mut self, repeat: &Repeat, body: &[Step]) -> Result<()> {
+    fn repeat(&mut self, repeat: &Repeat, carries: &[(Slot, u64)], body: &[Step]) -> Result<()> {
         let most = if self.is_rehearsal { REHEARSED_TRIPS } else { usize::MAX };
         for trip in 0..most {
             let counter = match *repeat {
@@ -296,10 +284,40 @@ impl<'a> Run<'a> {
                 }
             };
             self.counters.push(counter);
-            self.steps(body)?;
+            match self.is_rehearsal && may_differ(repeat) {
+                true => self.rehearse_any_trip(carries, body)?,
+                false => self.steps(body)?,
+            }
             self.counters.pop();
         }
         Ok(())
+    }
+
+    /// Rehearses a trip, and then gives each carry a buffer of its own, which is the most that any number of trips can
+    /// leave it with. A carry that alone holds an input, and has kept it through the trip, will do so through all.
+    fn rehearse_any_trip(&mut self, carries: &[(Slot, u64)], body: &[Step]) -> Result<()> {
+        let inputs_before = Vec::from_iter(carries.iter().map(|&(slot, _)| self.sole_input(slot)));
+        self.steps(body)?;
+        for (&(slot, bytes), before) in carries.iter().zip(inputs_before) {
+            let lacks_buffer = match &self.slots[slot] {
+                Some(Held::Acquired(lease)) => Arc::strong_count(lease) > 1,
+                Some(Held::Input(_)) => before.is_none() || before != self.sole_input(slot),
+                None => false,
+            };
+            if lacks_buffer {
+                self.release(slot);
+                self.acquire(slot, bytes)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The number of the input that `slot` holds, if no other slot does.
+    fn sole_input(&self, slot: Slot) -> Option<usize> {
+        match self.slots[slot] {
+            Some(Held::Input(input)) if self.holders[input] == 1 => Some(input),
+            _ => None,
+        }
     }
 
     /// Reads whether any of the first `bytes` of a slot is not 0. A failed check ends the evaluation, since a loop's

@@ -4,7 +4,7 @@ use super::marker::Marker;
 use super::pipelines::{Pipeline, Pipelines};
 use super::pool::Usage;
 use super::profile::Profiler;
-use super::rehearsal::Needs;
+use super::rehearsal::{Needs, may_differ};
 use super::run::Run;
 use super::status::Reports;
 use super::stream::{FIRST_BATCH, Stream};
@@ -22,6 +22,8 @@ pub struct Executable {
     pub(super) is_guarded: bool,
     /// For each slot, whether its buffer may end up as an output.
     pub(super) is_kept: Vec<bool>,
+    /// Whether a rehearsal takes the very trips that a run takes, and so can tell when a larger buffer is free to borrow.
+    pub(super) has_known_trips: bool,
     overwrites: bool,
     /// What its last rehearsal took, and after how many trims. A trim also frees the staging buffers that it made.
     needs: Mutex<Option<(u64, Needs)>>,
@@ -94,9 +96,10 @@ impl Runner {
 
     pub fn prepare(&mut self, plan: Plan, caps: &Caps) -> Result<Executable> {
         let pipelines = self.pipelines.get(&self.stream.gpu, &plan.kernels)?;
-        let (mut overwrites, mut largest, mut scratches) = (false, 0, 0);
+        let (mut overwrites, mut has_known_trips, mut largest, mut scratches) = (false, true, 0, 0);
         Step::visit(&plan.steps, &mut |step| match *step {
             Step::Own { .. } => overwrites = true,
+            Step::Loop { ref repeat, .. } => has_known_trips &= !may_differ(repeat),
             Step::Acquire { bytes, .. } | Step::Upload { bytes, .. } => largest = bytes.max(largest),
             Step::Dispatch(ref dispatch) => scratches += usize::from(dispatch.bindings.contains(&Binding::Scratch)),
             _ => {}
@@ -108,6 +111,7 @@ impl Runner {
             pipelines,
             is_guarded: caps.guarded,
             is_kept,
+            has_known_trips,
             overwrites,
             needs: Mutex::default(),
             largest,

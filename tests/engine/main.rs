@@ -37,6 +37,7 @@ mod operations;
 mod outliers;
 mod products;
 mod random;
+mod rehearsals;
 mod repeated_work;
 mod running_gradients;
 mod scans;

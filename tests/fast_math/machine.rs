@@ -100,7 +100,7 @@ impl Run<'_> {
                 Step::Own { slot, .. } => self.slots[slot] = Rc::new((*self.slots[slot]).clone()),
                 Step::Dispatch(ref dispatch) => self.dispatch(dispatch),
                 Step::Release { .. } => {}
-                Step::Loop { repeat: Repeat::Count { ref range, reverse: false }, ref body } => {
+                Step::Loop { repeat: Repeat::Count { ref range, reverse: false }, ref body, .. } => {
                     for counter in range.clone() {
                         self.counters.push(counter);
                         self.steps(body);

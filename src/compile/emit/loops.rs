@@ -37,12 +37,17 @@ impl Emitter<'_> {
                 let (condition, most) = (body.carries[0], most.map(|most| most as u32));
                 let repeat =
                     Repeat::While { condition, bytes: self.program.ty(condition).bytes(), most, tests_each_step };
-                steps.push(Step::Loop { repeat, body: self.replay(body, 0..body.steps())? });
+                steps.push(Step::Loop {
+                    repeat,
+                    carries: self.carries(body),
+                    body: self.replay(body, 0..body.steps())?,
+                });
             }
             _ => {
                 for segment in self.segments(value, body) {
                     steps.push(Step::Loop {
                         repeat: counting(body, segment.clone()),
+                        carries: self.carries(body),
                         body: self.replay(body, segment)?,
                     });
                 }
@@ -50,6 +55,12 @@ impl Emitter<'_> {
         }
         steps.extend(shares(&body.carries, lasts));
         Ok(())
+    }
+
+    /// The carries that a step changes, and their bytes.
+    fn carries(&self, body: &Body) -> Vec<(Slot, u64)> {
+        let changed = body.carries.iter().zip(&body.next).filter(|(carry, next)| carry != next);
+        changed.map(|(&carry, _)| (carry, self.program.ty(carry).bytes())).collect()
     }
 
     fn new_slot(&mut self) -> Slot {
@@ -108,7 +119,8 @@ impl Emitter<'_> {
             match most_steps {
                 None => steps.extend(chunk),
                 Some(most) => {
-                    steps.push(Step::Loop { repeat: counting(body, 0..segment.len().div_ceil(most)), body: chunk })
+                    let repeat = counting(body, 0..segment.len().div_ceil(most));
+                    steps.push(Step::Loop { repeat, carries: self.carries(body), body: chunk })
                 }
             }
         }
@@ -132,8 +144,8 @@ impl Emitter<'_> {
         for items in (0..items).step_by(batch).map(|first| first..items.min(first + batch)) {
             let mut body = Vec::new();
             let bytes = self.dispatch(&kernel(Pace::Budget { state, items: items.clone() }), &[], items, &mut body)?;
-            steps
-                .extend([Step::Acquire { slot: state, bytes }, Step::Loop { repeat: Repeat::Unfinished(state), body }]);
+            steps.push(Step::Acquire { slot: state, bytes });
+            steps.push(Step::Loop { repeat: Repeat::Unfinished(state), carries: Vec::new(), body });
         }
         Ok(())
     }
