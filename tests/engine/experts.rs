@@ -3,8 +3,9 @@
 use crate::common::host::product;
 use crate::common::{Rng, *};
 use crate::weights::*;
+use lazuli::nn::top_k_router;
 use lazuli::quant::Format;
-use lazuli::{Array, DType, Error, Options, Weight};
+use lazuli::{Array, DType, Error, Options, Weight, grad};
 use proptest::prelude::*;
 use proptest::sample::select;
 
@@ -116,4 +117,31 @@ fn experts_that_take_many_windows_are_not_made_twins() {
     let ([a, b], apart) = (both(), both().map(|y| values(&y)));
     let want = Vec::from_iter(apart[0].iter().zip(&apart[1]).map(|(a, b)| a.max(*b)));
     assert_exact("the larger", &values(&a.maximum(b)), &want);
+}
+
+#[test]
+fn a_router_gives_a_few_tokens_and_many_the_same_softmax_and_gradient() {
+    for (tokens, count, k) in [(1, 128, 8), (2, 37, 8), (3, 37, 8), (4, 4, 4), (16, 9, 1), (1, 2500, 5), (40, 9, 3)] {
+        let mut rng = Rng(3);
+        // Rounding makes some equal, and the earlier of those is chosen first.
+        let (logits, slopes) = ((rng.array(gpu(), &[tokens, count]) * 9).round(), rng.array(gpu(), &[tokens, k]));
+        let (mut want, mut chosen, mut gradient) = (Vec::new(), Vec::new(), Vec::new());
+        for (row, slopes) in values(&logits).chunks(count).zip(values(&slopes).chunks(k)) {
+            let mut order = Vec::from_iter(0..count);
+            order.sort_by(|&a, &b| row[b].partial_cmp(&row[a]).unwrap());
+            let total: f64 = order[..k].iter().map(|&expert| row[expert].exp()).sum();
+            let weights = Vec::from_iter(order[..k].iter().map(|&expert| row[expert].exp() / total));
+            let mean: f64 = weights.iter().zip(slopes).map(|(weight, slope)| weight * slope).sum();
+            let mut of_row = vec![0.0; count];
+            (0..k).for_each(|place| of_row[order[place]] = weights[place] * (slopes[place] - mean));
+            chosen.extend(order[..k].iter().map(|&expert| expert as f64));
+            want.extend(weights);
+            gradient.extend(of_row);
+        }
+        let (weights, experts) = top_k_router(&logits, k, true);
+        assert_relative("weights", &values(&weights), &want, 2e-5);
+        assert_eq!(values(&experts), chosen);
+        let got = values(&grad(logits, |logits| (top_k_router(&logits, k, true).0 * &slopes).sum(..)));
+        assert!(got.iter().zip(&gradient).all(|(got, want)| (got - want).abs() < 1e-5), "{got:?} is not {gradient:?}");
+    }
 }
