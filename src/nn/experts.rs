@@ -4,8 +4,10 @@ use super::linear::initial;
 use crate::random::Key;
 use crate::{Array, DType, KeepDims, Weight, module};
 
-/// The kernel that uses so few weights can work them out for itself, which saves a dispatch.
+/// So few weights need no dispatch of their own: the kernel that uses them can work them out, if it has the bindings.
 const FEW_WEIGHTS: usize = 16;
+/// For that, all of a token's logits are sorted. Up to so many, `top_k` would sort them anyway.
+const MAX_SORTED: usize = 1024;
 
 /// The `k` experts with the largest `logits` for each token: their weights and their i32 numbers, both `[..., k]`.
 ///
@@ -13,14 +15,14 @@ const FEW_WEIGHTS: usize = 16;
 #[track_caller]
 pub fn top_k_router(logits: &Array, k: usize, renormalized: bool) -> (Array, Array) {
     let (best, experts) = logits.top_k(k, -1);
-    let are_few = renormalized && (1..=FEW_WEIGHTS).contains(&best.size());
-    let (best, experts) = if are_few { top_k_in_one_kernel(logits, k) } else { (best, experts) };
+    let are_few = renormalized && (1..=FEW_WEIGHTS).contains(&best.size()) && logits.dim(-1) <= MAX_SORTED;
+    let (best, experts) = if are_few { top_k_by_sorting(logits, k) } else { (best, experts) };
     // The first is the largest, which saves the reduction that a softmax would start with.
     let largest = best.slice(-1, ..k.min(1)).stop_gradient().astype(DType::F32).maximum(f32::MIN);
     let exp = |x: &Array| (x.astype(DType::F32) - &largest).exp();
     let term = |place: usize| exp(&best.slice(-1, place..place + 1));
     let total = match are_few {
-        // Unlike a reduction, this fuses into any kernel.
+        // Unlike a reduction, this is elementwise work, which fuses.
         true => (1..k).fold(term(0), |total, place| total + term(place)),
         false => exp(if renormalized || k == 0 { &best } else { logits }).sum(KeepDims(-1)),
     };
@@ -29,11 +31,13 @@ pub fn top_k_router(logits: &Array, k: usize, renormalized: bool) -> (Array, Arr
     (if logits.dtype().is_float() { weights.astype(logits.dtype()) } else { weights }, experts)
 }
 
-/// As [`Array::top_k`] of the last axis. It puts all of `logits` in order, since the sort's own kernel can do that.
+/// As [`Array::top_k`] of the last axis. It puts all of `logits` in order, since the sort's own kernel can store those.
 #[track_caller]
-fn top_k_in_one_kernel(logits: &Array, k: usize) -> (Array, Array) {
+fn top_k_by_sorting(logits: &Array, k: usize) -> (Array, Array) {
     let (_, order) = logits.top_k(logits.dim(-1), -1);
-    (logits.take_along_axis(&order, -1).slice(-1, ..k), order.slice(-1, ..k))
+    // Taken by way of `order`, they join the kernel that stores that.
+    let sorted = logits.take_distinct(&order.astype(DType::U32), logits.ndim() - 1);
+    (sorted.slice(-1, ..k), order.slice(-1, ..k))
 }
 
 /// One linear map for each expert.

@@ -121,7 +121,7 @@ fn experts_that_take_many_windows_are_not_made_twins() {
 
 #[test]
 fn a_router_gives_a_few_tokens_and_many_the_same_softmax_and_gradient() {
-    for (tokens, count, k) in [(1, 128, 8), (2, 37, 8), (3, 37, 8), (4, 4, 4), (16, 9, 1), (1, 2500, 5), (40, 9, 3)] {
+    for (tokens, count, k) in [(1, 128, 8), (2, 37, 8), (3, 37, 8), (4, 4, 4), (16, 9, 1), (1, 1000, 5), (40, 9, 3)] {
         let mut rng = Rng(3);
         // Rounding makes some equal, and the earlier of those is chosen first.
         let (logits, slopes) = ((rng.array(gpu(), &[tokens, count]) * 9).round(), rng.array(gpu(), &[tokens, k]));
