@@ -16,6 +16,25 @@ pub fn may_differ(repeat: &Repeat) -> bool {
     }
 }
 
+/// An input that a loop's carry holds.
+#[derive(Clone, Copy, PartialEq)]
+pub struct CarriedInput {
+    pub input: usize,
+    /// Whether no other slot holds it.
+    pub is_alone: bool,
+    pub is_donated: bool,
+}
+
+/// Whether this `carry` has an input to itself after any number of trips, given what all held `before` and `after` one.
+/// It does if it keeps its own, or if it is one of a ring of carries that pass donated inputs round.
+pub fn always_has_input(carry: usize, before: &[Option<CarriedInput>], after: &[Option<CarriedInput>]) -> bool {
+    let giver = |&taker: &usize| {
+        let held = after[taker].filter(|held| held.is_alone)?;
+        before.iter().position(|&other| other == Some(held)).filter(|&giver| giver == taker || held.is_donated)
+    };
+    std::iter::successors(giver(&carry), giver).take(before.len()).any(|giver| giver == carry)
+}
+
 /// The buffers that a rehearsal took, given which inputs were donated.
 pub struct Needs {
     donated: Vec<bool>,

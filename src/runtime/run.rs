@@ -1,7 +1,7 @@
 //! Carries out a plan's steps.
 
 use super::pool::Usage;
-use super::rehearsal::{REHEARSED_TRIPS, may_differ};
+use super::rehearsal::{CarriedInput, REHEARSED_TRIPS, always_has_input, may_differ};
 use super::status::Reports;
 use super::stream::{Bound, Stream};
 use super::{Executable, Input, Lease, Source};
@@ -293,18 +293,19 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
-    /// Rehearses a trip, and then gives each carry a buffer of its own, which is the most that any number of trips can
-    /// leave it with. A carry that alone holds an input, and has kept it through the trip, will do so through all.
+    /// Rehearses a trip, and then takes as much memory as any number of trips could leave the carries needing.
     fn rehearse_any_trip(&mut self, carries: &[(Slot, u64)], body: &[Step]) -> Result<()> {
-        let inputs_before = Vec::from_iter(carries.iter().map(|&(slot, _)| self.sole_input(slot)));
+        let before = self.carried_inputs(carries);
         self.steps(body)?;
-        for (&(slot, bytes), before) in carries.iter().zip(inputs_before) {
-            let lacks_buffer = match &self.slots[slot] {
-                Some(Held::Acquired(lease)) => Arc::strong_count(lease) > 1,
-                Some(Held::Input(_)) => before.is_none() || before != self.sole_input(slot),
-                None => false,
-            };
-            if lacks_buffer {
+        let after = self.carried_inputs(carries);
+        for (number, &(slot, bytes)) in carries.iter().enumerate() {
+            if always_has_input(number, &before, &after) {
+                continue;
+            }
+            // In the run the carry may still hold either input, which a later update would then have to copy.
+            [before[number], after[number]].iter().flatten().for_each(|held| self.holders[held.input] += 1);
+            let is_shared = matches!(&self.slots[slot], Some(Held::Acquired(lease)) if Arc::strong_count(lease) > 1);
+            if is_shared || after[number].is_some() {
                 self.release(slot);
                 self.acquire(slot, bytes)?;
             }
@@ -312,12 +313,16 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
-    /// The number of the input that `slot` holds, if no other slot does.
-    fn sole_input(&self, slot: Slot) -> Option<usize> {
-        match self.slots[slot] {
-            Some(Held::Input(input)) if self.holders[input] == 1 => Some(input),
-            _ => None,
-        }
+    fn carried_inputs(&self, carries: &[(Slot, u64)]) -> Vec<Option<CarriedInput>> {
+        let carried = |&(slot, _): &(Slot, u64)| {
+            let Some(Held::Input(input)) = self.slots[slot] else { return None };
+            Some(CarriedInput {
+                input,
+                is_alone: self.holders[input] == 1,
+                is_donated: self.inputs[input].is_donated(),
+            })
+        };
+        carries.iter().map(carried).collect()
     }
 
     /// Reads whether any of the first `bytes` of a slot is not 0. A failed check ends the evaluation, since a loop's

@@ -93,22 +93,18 @@ fn when_the_budget_is_spent() {
     }
 }
 
-#[test]
-fn after_a_loop_that_takes_no_step_and_so_keeps_its_first_state() {
+/// Refuses each buffer in turn to the work that `build` makes of an updated array, beside `idle` larger buffers.
+fn refuse_each_buffer(idle: usize, build: impl Fn(&Array) -> Vec<Array>) {
     let gpu = fresh();
     let runs_out = |&spared: &u64| {
         gpu.trim().unwrap();
         let mut x = gpu.linspace(0.0, 1.0, REPLAYED) * 1;
-        // These leave buffers that the loop's state could borrow, and the temporaries after it too.
-        let idle = [1, 2, 3].map(|number| gpu.arange(30_000) + number);
-        gpu.eval(idle.iter().chain([&x])).unwrap();
-        drop(idle);
+        x.eval().unwrap();
+        gpu.eval(&Vec::from_iter((0..idle).map(|number| gpu.arange(30_000) + number))).unwrap();
         x.update(0, 0, &gpu.full([1], 5, DType::F32));
-        let y = while_loop(&x * 2, |y| y.max(..).less(0), |y| y.flip(0) * summary(&y, 20, 20));
-        let z = &y * summary(&y, 50, 3);
-        drop(y);
+        let results = build(&x);
         gpu.inject(Some((Fault::OutOfMemory, spared))).unwrap();
-        let outcome = gpu.eval([&x, &z]);
+        let outcome = gpu.eval(results.iter().chain([&x]));
         gpu.inject(None).unwrap();
         assert_eq!(try_values(&x).map(|x| x[0]), Ok(5.0), "{spared}");
         outcome.is_err()
@@ -116,15 +112,59 @@ fn after_a_loop_that_takes_no_step_and_so_keeps_its_first_state() {
     assert!((0..).take_while(runs_out).count() > 0);
 }
 
+/// A replayed loop that takes no step, and so keeps its `first` state.
+fn never_stepping(first: Array) -> Array {
+    while_loop(first, |y| y.max(..).less(0), |y| y.flip(0) * summary(&y, 20, 20))
+}
+
 #[test]
-fn a_carry_that_stays_in_its_buffer_is_not_given_room_for_a_copy() {
-    let gpu = fresh();
-    let [cache, table] = [1.0, 2.0].map(|scale| gpu.arange(50 * REPLAYED) * scale);
-    gpu.eval([&cache, &table]).unwrap();
-    gpu.set_memory_budget(Some(cache.bytes() * 5 / 2));
-    let (cache, carried) = fori_loop(0..9, (cache, table.clone()), |step, (mut cache, table)| {
-        cache.update(0, step, &(cache.slice(0, ..REPLAYED).flip(0) + table.slice(0, ..REPLAYED)).max(KeepDims(0)));
-        (cache, table)
+fn when_a_loop_keeps_a_first_state_that_could_borrow_its_buffer() {
+    refuse_each_buffer(3, |x| {
+        let y = never_stepping(x * 2);
+        vec![&y * summary(&y, 50, 3)]
     });
-    assert_eq!(gpu.eval([&cache, &(carried.max(..) + table.min(..))]), Ok(()));
+}
+
+#[test]
+fn when_a_loop_leaves_a_carry_with_an_input_that_is_then_updated() {
+    let swapping = |first: Array| {
+        let step = |_, (a, b, c): (Array, Array, Array)| (b, a.clone(), (c.flip(0) * a).tanh());
+        let (a, _, c) = fori_loop(0..6, (first.clone(), &first + 1, &first + 2), step);
+        (a, c)
+    };
+    let keeping = |first: Array| {
+        let y = never_stepping(first);
+        (y.clone(), y)
+    };
+    for looping in [swapping, keeping] {
+        refuse_each_buffer(0, |x| {
+            let mut input = x.device().linspace(1.0, 2.0, 40_000) * 2;
+            input.eval().unwrap();
+            let (carried, other) = looping(input.clone());
+            input.update(0, 0, &(other.max(KeepDims(0)) + x.sum(..)));
+            let a = (&input * (carried * input.max(..)).sum(..)).cumsum(0);
+            let b = a.flip(0).cumsum(0);
+            let c = (&b + &a).flip(0).cumsum(0);
+            let d = (&c + &b).flip(0).cumsum(0);
+            vec![input, a, b, c, d]
+        });
+    }
+}
+
+#[test]
+fn carries_that_keep_or_swap_their_buffers_are_given_no_room_for_copies() {
+    let gpu = fresh();
+    let [cache, front, back, table] = [1.0, 2.0, 3.0, 4.0].map(|scale| gpu.arange(50 * REPLAYED) * scale);
+    let total = gpu.arange(1) * 1.0;
+    gpu.eval([&cache, &front, &back, &table, &total]).unwrap();
+    gpu.set_memory_budget(Some(cache.bytes() * 9 / 2));
+    let first = (cache, (front, back), table.clone(), total);
+    let (cache, (front, back), carried, total) =
+        fori_loop(0..9, first, |step, (mut cache, (mut front, back), table, total)| {
+            let peak = (back.slice(0, ..REPLAYED).flip(0) + table.slice(0, ..REPLAYED)).max(KeepDims(0));
+            cache.update(0, &step, &peak);
+            front.update(0, &step, &peak);
+            (cache, (back, front), table, total + peak)
+        });
+    assert_eq!(gpu.eval([&cache, &front, &back, &total, &(carried.max(..) + table.min(..))]), Ok(()));
 }
