@@ -38,13 +38,14 @@ fn e2m1_bytes(codes: u32) -> vec2u {
 // The quads of a chunk. The rest of a code that leaves its byte is one byte up in the next plane.
 fn code_bytes(chunk: w::Chunk) -> array<u32, w::QUADS> {
     let planes = planes_of(chunk);
+    @if(w::HAS_LEVELS) let levels = w::levels_of(chunk);
     var quads: array<u32, w::QUADS>;
     @unroll for (var q = 0u; q < w::QUADS; q++) {
         const PLANE = q * w::BITS / 8u;
         const SHIFT = q * w::BITS % 8u;
         const LOW = (1u << min(w::BITS, 8u - SHIFT)) - 1u;
         @if(w::IS_E2M1) quads[q] = e2m1_bytes(planes[PLANE])[q % 2u];
-        @else @if(w::HAS_LEVELS) quads[q] = level_bytes(planes[PLANE])[q % 2u];
+        @else @if(w::HAS_LEVELS) quads[q] = levels[q % 2u][PLANE];
         @else quads[q] = (planes[PLANE] >> SHIFT) & mask(LOW * 0x01010101u);
         @if(LOW < w::TOP) quads[q] |= rotated(planes[PLANE + 1u], SHIFT) & mask((w::TOP - LOW) * 0x01010101u);
     }

@@ -12,25 +12,44 @@ fn e4m3(code: u32) -> f32 { return e4m3_pair(code << 8u).x * 0x1p8f; }
 fn mix_bits(a: u32, b: u32, mask: u32) -> u32 { return (a & ~mask) | (b & mask); }
 fn mix_bits4(a: vec4u, b: vec4u, mask: u32) -> vec4u { return (a & vec4u(~mask)) | (b & vec4u(mask)); }
 
-// 127 plus the level of each of eight codes of IQ4, as the bytes of two words: the low nibbles', and the high ones'.
-//
-// WGSL cannot index registers, and a table in memory would cost a load for each weight. So the low digits of all eight
-// are picked at once, by one bit of the codes after another. The table is, in hexadecimal:
-// 00 17 2c 3e 4e 5c 69 75 80 8c 98 a5 b4 c4 d8 f0.
-fn level_bytes(codes: u32) -> vec2u {
-    const EACH = 0x11111111u;
-    let bits = (vec4u(codes) >> vec4u(0u, 1u, 2u, 3u)) & vec4u(EACH);
-    let masks = bits * 15u;
-    let first = mix_bits4(vec4u(0u, 7u, 12u, 14u) * EACH, vec4u(0u, 12u, 8u, 5u) * EACH, masks.w);
-    let second = mix_bits4(vec4u(14u, 12u, 9u, 5u) * EACH, vec4u(4u, 4u, 8u, 0u) * EACH, masks.w);
-    let four = mix_bits4(first, second, masks.z);
-    let low = mix_bits(mix_bits(four.x, four.y, masks.x), mix_bits(four.z, four.w, masks.x), masks.y);
-    // The high digit is the code, less 1 for the codes from 9 to 14.
-    let high = codes - (bits.w & ((bits.x ^ bits.y) | (bits.y ^ bits.z)));
-    return vec2u(mix_bits(low, high << 4u, 0xf0f0f0f0u), mix_bits(low >> 4u, high, 0xf0f0f0f0u));
+// 127 plus each of the sixteen levels of IQ4, as bytes.
+const LEVELS = vec4u(0x3e2c1700u, 0x75695c4eu, 0xa5988c80u, 0xf0d8c4b4u);
+
+fn level(code: u32) -> f32 { return f32((LEVELS[code / 4u % 4u] >> (code % 4u * 8u)) & 0xffu); }
+
+// Transposes the square of bits that four words have at each nibble: bit `i` in word `j` becomes bit `j` in word `i`.
+fn transpose_nibbles(words: vec4u) -> vec4u {
+    let pairs = mix_bits4(words.xxzz >> vec4u(0u, 1u, 0u, 1u), words.yyww << vec4u(1u, 0u, 1u, 0u), 0xaaaaaaaau);
+    return mix_bits4(pairs.xyxy >> vec4u(0u, 0u, 2u, 2u), pairs.zwzw << vec4u(2u, 2u, 0u, 0u), 0xccccccccu);
 }
 
-fn level(code: u32) -> f32 { return f32(level_bytes(code).x & 0xffu); }
+// Of the four bytes in `entries`, the low nibble of the one that the first two `bits` pick, with a word for each bit.
+fn pick_of_four(entries: u32, bits: vec4u) -> vec4u {
+    let shifted = vec4u(entries) >> vec4u(0u, 1u, 2u, 3u);
+    let ones = vec4u(1u);
+    let lower = mix_bits4(vec4u() - (shifted & ones), vec4u() - ((shifted >> vec4u(8u)) & ones), bits.x);
+    let upper = mix_bits4(vec4u() - ((shifted >> vec4u(16u)) & ones), vec4u() - ((shifted >> vec4u(24u)) & ones), bits.x);
+    return mix_bits4(lower, upper, bits.y);
+}
+
+// The same for the sixteen bytes of a `table` and all four `bits`, as nibbles again.
+fn pick_nibbles(table: vec4u, bits: vec4u) -> vec4u {
+    let lower = mix_bits4(pick_of_four(table.x, bits), pick_of_four(table.y, bits), bits.z);
+    let upper = mix_bits4(pick_of_four(table.z, bits), pick_of_four(table.w, bits), bits.z);
+    return transpose_nibbles(mix_bits4(lower, upper, bits.w));
+}
+
+// The LEVELS of 32 codes as bytes: first those of the low nibbles of each word, and then those of the high ones.
+//
+// WGSL cannot index registers, and a table in memory would cost a load for each weight. So the codes are bit-sliced:
+// each of four words gets one bit of all of them. A bit of the levels is then a logical function of those words, which
+// the driver reduces to about three instructions for all 32.
+fn level_bytes(codes: vec4u) -> array<vec4u, 2> {
+    let bits = transpose_nibbles(codes);
+    let low = pick_nibbles(LEVELS, bits);
+    let high = pick_nibbles(LEVELS >> vec4u(4u), bits);
+    return array(mix_bits4(low, high << vec4u(4u), 0xf0f0f0f0u), mix_bits4(low >> vec4u(4u), high, 0xf0f0f0f0u));
+}
 
 // Eight codes of 3 bits, from the bottom of a word, each in a nibble of its own.
 fn spread_three_bits(codes: u32) -> u32 {

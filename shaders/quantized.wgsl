@@ -10,18 +10,20 @@ const TOP = (1u << BITS) - 1u;
 alias Chunk = array<u32, CHUNK_WORDS>;
 alias Values = array<vec4f, QUADS>;
 
+@if(HAS_LEVELS)
+fn levels_of(chunk: Chunk) -> array<vec4u, 2> {
+    var words = vec4u();
+    @unroll for (var i = 0u; i < CODE_WORDS; i++) { words[i] = chunk[i]; }
+    return level_bytes(words);
+}
+
 // The codes as floats, each times a power of two that `places` and LIFT undo.
 //
 // A code is masked where it lies, not shifted down, which saves an instruction for each weight. AS_HALVES, one mask
 // leaves two codes as subnormal f16s.
 fn codes_of(chunk: Chunk) -> Values {
     var codes: Values;
-    @if(HAS_LEVELS) {
-        var levels: array<vec2u, CODE_WORDS>;
-        @unroll for (var i = 0u; i < CODE_WORDS; i++) {
-            levels[i] = level_bytes(chunk[i]);
-        }
-    }
+    @if(HAS_LEVELS) let levels = levels_of(chunk);
     @unroll for (var i = 0u; i < CHUNK; i++) {
         const WORD = i * BITS / 32u;
         const SHIFT = i * BITS % 32u;
@@ -30,7 +32,7 @@ fn codes_of(chunk: Chunk) -> Values {
         } @else @if(IS_E4M3) {
             let code = e4m3_pair(chunk[WORD] << (8u - SHIFT % 16u))[SHIFT / 16u];
         } @else @if(HAS_LEVELS) {
-            let code = f32(levels[WORD][i % 2u] & (0xffu << (SHIFT / 8u * 8u)));
+            let code = f32(levels[i % 2u][WORD] & (0xffu << (SHIFT / 8u * 8u)));
         } @else @if(AS_HALVES) {
             let pair = (chunk[WORD] >> (SHIFT % 16u / 8u * 8u)) & ((TOP * 0x10001u) << (SHIFT % 8u));
             let code = unpack2x16float(pair)[SHIFT / 16u];
