@@ -33,7 +33,7 @@ fn four_staged(first: u32, step: u32) -> mat4x4f {
 }
 
 // One thread's products, given the own row and the other row that it helps to bring into workgroup memory.
-fn multiply_rows(own_source: u32, other_source: u32, thread: u32) -> array<mat4x4f, PRODUCTS> {
+fn multiply_rows(own_source: u32, other_source: u32, thread: u32, x: u32, y: u32) -> array<mat4x4f, PRODUCTS> {
     var products: array<mat4x4f, PRODUCTS>;
     @unroll for (var p = 0u; p < PRODUCTS; p++) {
         const CHUNKS = select(KEY_CHUNKS, VALUE_CHUNKS, p == 1u);
@@ -51,9 +51,9 @@ fn multiply_rows(own_source: u32, other_source: u32, thread: u32) -> array<mat4x
             own_chunk = owns[p]::fetch(own_source, min(c + LOADERS, CHUNKS - 1u));
             other_chunk = others[p]::fetch(other_source, min(c + LOADERS, CHUNKS - 1u));
             @unroll for (var d = 0u; d < 2u * LOADERS; d++) {
-                let four = transpose(four_staged(OTHERS_AT + d + thread % SIDE * FEATURE_PITCH, SIDE * FEATURE_PITCH));
+                let four = transpose(four_staged(OTHERS_AT + d + x * FEATURE_PITCH, SIDE * FEATURE_PITCH));
                 @unroll for (var i = 0u; i < 4u; i++) {
-                    let features = staged[(SIDE * i + thread / SIDE) * FEATURE_PITCH + d];
+                    let features = staged[(SIDE * i + y) * FEATURE_PITCH + d];
                     products[p][i] = add_products(products[p][i], features, four);
                 }
             }
@@ -147,8 +147,8 @@ fn add_totals(softmaxes: ptr<function, array<Softmax, 4>>, x: u32, y: u32) {
 @compute @workgroup_size(SIDE * SIDE)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let tile = tile_of(group.x, ROWS);
-    let x = thread % SIDE;
-    let y = thread / SIDE;
+    let x = place_in_square(thread, SIDE).x;
+    let y = place_in_square(thread, SIDE).y;
     let own = vec4u(tile.first + y) + vec4u(0u, 1u, 2u, 3u) * SIDE;
 
     if thread == 0u { atomicStore(&has_special_values, 0u); }
@@ -158,7 +158,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         // The other rows are staged out of order, so that a thread's are consecutive but not in one bank.
         let place = thread / LOADERS;
         let other_source = other_row(tile, start + place % SIDE * 4u + place / SIDE);
-        let products = multiply_rows(own_row(tile, tile.first + place), other_source, thread);
+        let products = multiply_rows(own_row(tile, tile.first + place), other_source, thread, x, y);
         let first_chunk = fetch_summed(tile, start + y, x);
 
         let first = start + 4u * x;

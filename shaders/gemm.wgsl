@@ -87,6 +87,8 @@ fn run(unit: u32, thread: u32, @if(FRAGMENT > 0u) { own_subgroup: u32, subgroups
         let sharers = 1u;
         let sharer = 0u;
         let subgroup = own_subgroup;
+    } @else {
+        let place = place_in_square(thread, 16u);
     }
     let tile = unit / size::parts;
     let part = unit % size::parts;
@@ -169,10 +171,10 @@ fn run(unit: u32, thread: u32, @if(FRAGMENT > 0u) { own_subgroup: u32, subgroups
                 @else @unroll for (var k = 0u; k < DEPTH / 4u; k++) {
                     @unroll var b: array<vec4f, BLOCK_COLUMNS>;
                     @unroll for (var j = 0u; j < BLOCK_COLUMNS; j++) {
-                        b[j] = staged[k + (ROWS + 16u * j + thread % 16u) * PITCH];
+                        b[j] = staged[k + (ROWS + 16u * j + place.x) * PITCH];
                     }
                     @unroll for (var i = 0u; i < BLOCK_ROWS; i++) {
-                        let a = staged[k + (16u * i + thread / 16u) * PITCH];
+                        let a = staged[k + (16u * i + place.y) * PITCH];
                         @unroll for (var j = 0u; j < BLOCK_COLUMNS; j++) {
                             sums[i][j] = add_dot(sums[i][j], a, b[j]);
                         }
@@ -249,8 +251,8 @@ fn run(unit: u32, thread: u32, @if(FRAGMENT > 0u) { own_subgroup: u32, subgroups
                 runs[i / RUN][i % RUN] = sums[i / BLOCK_COLUMNS][i % BLOCK_COLUMNS];
             }
             for (var cell = 0u; cell < BLOCK; cell += RUN) {
-                let row = output_row(band, cell / BLOCK_COLUMNS * 16u + thread / 16u);
-                let column = first_column + column_of(cell % BLOCK_COLUMNS * 16u + thread % 16u);
+                let row = output_row(band, cell / BLOCK_COLUMNS * 16u + place.y);
+                let column = first_column + column_of(cell % BLOCK_COLUMNS * 16u + place.x);
                 if row != NONE && column < size::columns { fused::store(part, row, column / RUN, runs[cell / RUN]); }
             }
         }
