@@ -1,7 +1,8 @@
 // The numbers that the codes of quantized formats stand for, where those are not the codes themselves.
 
 // The 4-bit floats at the bottom of each half of a word, times 2^-14: their bits are moved into place as f16.
-fn e2m1_pair(codes: u32) -> vec2f { return unpack2x16float(((codes & 0x70007u) << 9u) | ((codes & 0x80008u) << 12u)); }
+fn e2m1_halves(codes: u32) -> u32 { return ((codes & 0x70007u) << 9u) | ((codes & 0x80008u) << 12u); }
+fn e2m1_pair(codes: u32) -> vec2f { return unpack2x16float(e2m1_halves(codes)); }
 fn e2m1(code: u32) -> f32 { return e2m1_pair(code).x * 0x1p14f; }
 
 // The 8-bit floats at the top of each half of a word, times 2^-8, in the same way.
@@ -23,31 +24,31 @@ fn transpose_nibbles(words: vec4u) -> vec4u {
     return mix_bits4(pairs.xyxy >> vec4u(0u, 0u, 2u, 2u), pairs.zwzw << vec4u(2u, 2u, 0u, 0u), 0xccccccccu);
 }
 
-// Of the four bytes in `entries`, the low nibble of the one that the first two `bits` pick, with a word for each bit.
-fn pick_of_four(entries: u32, bits: vec4u) -> vec4u {
-    let shifted = vec4u(entries) >> vec4u(0u, 1u, 2u, 3u);
-    let ones = vec4u(1u);
-    let lower = mix_bits4(vec4u() - (shifted & ones), vec4u() - ((shifted >> vec4u(8u)) & ones), bits.x);
-    let upper = mix_bits4(vec4u() - ((shifted >> vec4u(16u)) & ones), vec4u() - ((shifted >> vec4u(24u)) & ones), bits.x);
-    return mix_bits4(lower, upper, bits.y);
+// Words of all ones or all zeros, for the four low bits of byte `i` of `entries`.
+fn low_bits_of(entries: u32, i: u32) -> vec4u {
+    return vec4u() - ((vec4u(entries >> (8u * i)) >> vec4u(0u, 1u, 2u, 3u)) & vec4u(1u));
 }
 
-// The same for the sixteen bytes of a `table` and all four `bits`, as nibbles again.
-fn pick_nibbles(table: vec4u, bits: vec4u) -> vec4u {
-    let lower = mix_bits4(pick_of_four(table.x, bits), pick_of_four(table.y, bits), bits.z);
-    let upper = mix_bits4(pick_of_four(table.z, bits), pick_of_four(table.w, bits), bits.z);
-    return transpose_nibbles(mix_bits4(lower, upper, bits.w));
+// At each bit of the words, those of the byte that the first two of `bits` choose.
+fn choose_low_bits(entries: u32, bits: vec4u) -> vec4u {
+    let lower = mix_bits4(low_bits_of(entries, 0u), low_bits_of(entries, 1u), bits.x);
+    let upper = mix_bits4(low_bits_of(entries, 2u), low_bits_of(entries, 3u), bits.x);
+    return mix_bits4(lower, upper, bits.y);
 }
 
 // The LEVELS of 32 codes as bytes: first those of the low nibbles of each word, and then those of the high ones.
 //
 // WGSL cannot index registers, and a table in memory would cost a load for each weight. So the codes are bit-sliced:
 // each of four words gets one bit of all of them. A bit of the levels is then a logical function of those words, which
-// the driver reduces to about three instructions for all 32.
+// the driver reduces to a few instructions for all 32.
 fn level_bytes(codes: vec4u) -> array<vec4u, 2> {
     let bits = transpose_nibbles(codes);
-    let low = pick_nibbles(LEVELS, bits);
-    let high = pick_nibbles(LEVELS >> vec4u(4u), bits);
+    let lower = mix_bits4(choose_low_bits(LEVELS.x, bits), choose_low_bits(LEVELS.y, bits), bits.z);
+    let upper = mix_bits4(choose_low_bits(LEVELS.z, bits), choose_low_bits(LEVELS.w, bits), bits.z);
+    let low = transpose_nibbles(mix_bits4(lower, upper, bits.w));
+    // A level's high nibble is its code, less 1 for the codes from 9 to 14.
+    let is_less = bits.w & ((bits.x ^ bits.y) | (bits.y ^ bits.z));
+    let high = codes - ((vec4u(is_less) >> vec4u(0u, 1u, 2u, 3u)) & vec4u(0x11111111u));
     return array(mix_bits4(low, high << vec4u(4u), 0xf0f0f0f0u), mix_bits4(low >> vec4u(4u), high, 0xf0f0f0f0u));
 }
 

@@ -1,6 +1,6 @@
 // A quantized operand, which kernels use as they do one of `dense.wgsl`. A value is scale * code + bias.
 //
-// If the same code stands for 0 in every group, it is ZERO_CODE, the middle one. Otherwise that is 0.
+// If the same code or level stands for 0 in every group, it is ZERO_CODE, the middle one. Otherwise that is 0.
 //
 // A chunk lies in one group. It holds its codes, of BITS each, and then the words that `fused::scale_and_bias` needs.
 

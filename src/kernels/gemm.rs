@@ -36,7 +36,7 @@ fn grid(matmul: Matmul, shape: TileShape, grouping: Option<Grouping>) -> (usize,
 /// The bits of the codes of `format`, if `shaders/gemm_codes.wgsl` can decode them in f16.
 pub(super) fn bits_for_halves(format: Format) -> Option<usize> {
     let spec = format.spec();
-    Some(spec.loaded_bits()).filter(|bits| spec.codes == Codes::Whole && [4, 8].contains(bits))
+    Some(spec.loaded_bits()).filter(|bits| *bits == 4 || *bits == 8 && spec.codes == Codes::Whole)
 }
 
 impl<'a> Gemm<'a> {

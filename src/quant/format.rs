@@ -164,7 +164,7 @@ impl Format {
             parts,
             decoder,
             codes,
-            zero_code: is_centred.then(|| 1 << (bits - 1)),
+            zero_code: if codes == Codes::Levels { Some(127) } else { is_centred.then(|| 1 << (bits - 1)) },
             rule,
         }
     }
