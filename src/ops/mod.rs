@@ -3,7 +3,7 @@
 mod activations;
 mod attention;
 mod attention_definition;
-mod composite;
+pub(crate) mod composite;
 mod contractions;
 mod convolution;
 mod create;

@@ -6,6 +6,7 @@
 
 use super::Key;
 use super::fixed_point::{U64, WORD};
+use super::one_node::in_one_node;
 use super::repeat::repeat_while;
 use super::series::log1p_remainder;
 use super::streams::Streams;
@@ -99,6 +100,57 @@ fn count_arrivals(key: &Key, shape: &[usize], limit: &Array, rate: impl FnOnce(&
     repeat_while(MOST_ARRIVALS, init, |(_, time_left)| time_left.greater(fixed(0)), wait).0
 }
 
+/// [`Key::poisson`], with a key for small rates and one for large ones.
+fn count_events([for_small, for_large]: [Key; 2], shape: &[usize], rate: &Array) -> Array {
+    let is_valid = rate.greater_equal(fixed(0)) & rate.less_equal(fixed(MAX_RATE));
+    let is_small = rate.less(fixed(LARGE_MEAN));
+    let limit = is_small.select(rate, fixed(0));
+    let small = count_arrivals(&for_small, shape, &limit, |_| rate.device().full([], fixed(1), DType::F32));
+
+    let mean = Mean { whole: rate.astype(DType::I32), rest: rate - rate.floor() };
+    let width = rate.sqrt() * fixed(2.53) + fixed(0.931);
+    let hat = Hat {
+        tail: &width * fixed(0.02483) - fixed(0.059),
+        // The paper's hat is up to 0.6% too low at some counts.
+        area: (fixed(1.1328) / (&width - fixed(3.4)) + fixed(1.1239)) * fixed(1.01),
+        shift: 0.43,
+        width,
+    };
+    let large = hat.sample(&for_large, shape, &(&is_valid & !&is_small), &mean, |count| mean.log_poisson(count));
+    is_valid.select(is_small.select(small, large), fixed(-1))
+}
+
+/// [`Key::binomial`] for a `p` of at most 1/2.
+fn count_successes([for_small, for_large]: [Key; 2], shape: &[usize], n: &Array, p: &Array) -> Array {
+    let (trials, share) = (n.astype(DType::U32), U64::from_fraction(p));
+    let product = U64::product(&share.high, &trials).add(&U64::from_low(U64::product(&share.low, &trials).high));
+    let successes = Mean { whole: product.high.astype(DType::I32), rest: product.low * fixed(1.0 / WORD) };
+    let is_small = successes.whole.less(fixed(LARGE_MEAN));
+
+    // A trial succeeds if an exponential clock of its own rings before this time.
+    let limit = is_small.select(-(-p).log1p(), fixed(0));
+    let small = count_arrivals(&for_small, shape, &limit, |count| (n - count).astype(DType::F32));
+
+    // A binomial count is a Poisson count, given that it and another add up to `n`.
+    let failures = Mean { whole: n - &successes.whole, rest: -&successes.rest };
+    let log_total = Mean { whole: n.clone(), rest: p.zeros_like() }.log_poisson(n);
+    let log_probability = |count: &Array| {
+        let both = successes.log_poisson(count) + failures.log_poisson(&(n - count));
+        count.less_equal(n).select(both - &log_total, fixed(f32::NEG_INFINITY))
+    };
+    let deviation = (successes.value() * (fixed(1) - p)).sqrt();
+    let width = &deviation * fixed(2.53) + fixed(1.15);
+    let mode = &successes.whole + (&successes.rest + p).astype(DType::I32);
+    let hat = Hat {
+        tail: &width * fixed(0.0248) + p * fixed(0.01) - fixed(0.0873),
+        area: (fixed(5.1) / &width + fixed(2.83)) * deviation * log_probability(&mode).exp(),
+        shift: 0.5,
+        width,
+    };
+    let large = hat.sample(&for_large, shape, &!&is_small, &successes, log_probability);
+    is_small.select(small, large)
+}
+
 impl Key {
     /// Poisson i32 counts with the mean `rate`.
     ///
@@ -112,24 +164,11 @@ impl Key {
     /// ```
     #[track_caller]
     pub fn poisson(&self, shape: impl AsRef<[usize]>, rate: impl Into<Operand>) -> Array {
-        let (shape, [for_small, for_large]) = (shape.as_ref(), self.split());
+        let shape = shape.as_ref();
         let rate = self.parameter("poisson", shape, rate).stop_gradient();
-        let is_valid = rate.greater_equal(fixed(0)) & rate.less_equal(fixed(MAX_RATE));
-        let is_small = rate.less(fixed(LARGE_MEAN));
-        let limit = is_small.select(&rate, fixed(0));
-        let small = count_arrivals(&for_small, shape, &limit, |_| self.device().ones([], DType::F32));
-
-        let mean = Mean { whole: rate.astype(DType::I32), rest: &rate - rate.floor() };
-        let width = rate.sqrt() * fixed(2.53) + fixed(0.931);
-        let hat = Hat {
-            tail: &width * fixed(0.02483) - fixed(0.059),
-            // The paper's hat is up to 0.6% too low at some counts.
-            area: (fixed(1.1328) / (&width - fixed(3.4)) + fixed(1.1239)) * fixed(1.01),
-            shift: 0.43,
-            width,
-        };
-        let large = hat.sample(&for_large, shape, &(&is_valid & !&is_small), &mean, |count| mean.log_poisson(count));
-        is_valid.select(is_small.select(small, large), fixed(-1))
+        let [counts] =
+            in_one_node("poisson", shape, (self.split(), rate), |(keys, rate)| [count_events(keys, shape, &rate)]);
+        counts
     }
 
     /// Binomial i32 counts: the successes in `n` trials that each succeed with probability `p`.
@@ -154,7 +193,8 @@ impl Key {
         };
         let p = self.parameter("binomial", shape, p);
         let is_valid = n.greater_equal(fixed(0)) & p.minimum(&q).greater_equal(fixed(0));
-        let rarer = self.count_successes(shape, &n, &is_valid.select(p.minimum(&q), fixed(0)).stop_gradient());
+        let inputs = (self.split(), n.clone(), is_valid.select(p.minimum(&q), fixed(0)).stop_gradient());
+        let [rarer] = in_one_node("binomial", shape, inputs, |(keys, n, p)| [count_successes(keys, shape, &n, &p)]);
         is_valid.select(p.less_equal(q).select(&rarer, n - &rarer), fixed(-1))
     }
 
@@ -173,37 +213,5 @@ impl Key {
                 self.device().scalar(if f64::from(whole) == n.to_f64() { whole } else { -1 })
             }
         }
-    }
-
-    /// [`Key::binomial`] for a `p` of at most 1/2.
-    fn count_successes(&self, shape: &[usize], n: &Array, p: &Array) -> Array {
-        let [for_small, for_large] = self.split();
-        let (trials, share) = (n.astype(DType::U32), U64::from_fraction(p));
-        let product = U64::product(&share.high, &trials).add(&U64::from_low(U64::product(&share.low, &trials).high));
-        let successes = Mean { whole: product.high.astype(DType::I32), rest: product.low * fixed(1.0 / WORD) };
-        let is_small = successes.whole.less(fixed(LARGE_MEAN));
-
-        // A trial succeeds if an exponential clock of its own rings before this time.
-        let limit = is_small.select(-(-p).log1p(), fixed(0));
-        let small = count_arrivals(&for_small, shape, &limit, |count| (n - count).astype(DType::F32));
-
-        // A binomial count is a Poisson count, given that it and another add up to `n`.
-        let failures = Mean { whole: n - &successes.whole, rest: -&successes.rest };
-        let log_total = Mean { whole: n.clone(), rest: p.zeros_like() }.log_poisson(n);
-        let log_probability = |count: &Array| {
-            let both = successes.log_poisson(count) + failures.log_poisson(&(n - count));
-            count.less_equal(n).select(both - &log_total, fixed(f32::NEG_INFINITY))
-        };
-        let deviation = (successes.value() * (fixed(1) - p)).sqrt();
-        let width = &deviation * fixed(2.53) + fixed(1.15);
-        let mode = &successes.whole + (&successes.rest + p).astype(DType::I32);
-        let hat = Hat {
-            tail: &width * fixed(0.0248) + p * fixed(0.01) - fixed(0.0873),
-            area: (fixed(5.1) / &width + fixed(2.83)) * deviation * log_probability(&mode).exp(),
-            shift: 0.5,
-            width,
-        };
-        let large = hat.sample(&for_large, shape, &!&is_small, &successes, log_probability);
-        is_small.select(small, large)
     }
 }

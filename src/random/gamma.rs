@@ -2,6 +2,7 @@
 
 use super::Key;
 use super::gamma_gradient::log_slope;
+use super::one_node::in_one_node;
 use super::series::log1p_remainder;
 use super::streams::Streams;
 use crate::ops::elementwise::unless_zero;
@@ -20,9 +21,17 @@ struct Gamma {
 crate::tree!(Gamma { value, log });
 
 impl Gamma {
-    /// Draws that have the implicit gradient with respect to `alpha`.
     #[track_caller]
     fn new(key: &Key, shape: &[usize], alpha: &Array) -> Self {
+        let [value, log] = in_one_node("gamma", shape, (key.clone(), alpha.clone()), |(key, alpha)| {
+            let Self { value, log } = Self::with_gradient(&key, shape, &alpha);
+            [value, log]
+        });
+        Self { value, log }
+    }
+
+    /// Draws that have the implicit gradient with respect to `alpha`.
+    fn with_gradient(key: &Key, shape: &[usize], alpha: &Array) -> Self {
         let streams = Streams::new(key, shape);
         // Each draw has its own cotangent, so the rule takes a parameter for each.
         custom_vjp(

@@ -19,6 +19,7 @@ mod gamma;
 mod gamma_gradient;
 mod key;
 mod normal;
+mod one_node;
 mod repeat;
 mod series;
 mod streams;

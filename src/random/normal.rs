@@ -1,6 +1,7 @@
 //! Truncated and multivariate normal draws.
 
 use super::Key;
+use super::one_node::in_one_node;
 use crate::ops::operand::fixed;
 use crate::{Array, Operand};
 use std::f64::consts::{FRAC_1_SQRT_2, SQRT_2};
@@ -75,6 +76,13 @@ impl Key {
         let shape = shape.as_ref();
         let lower = self.parameter("truncated_normal", shape, lower);
         let upper = self.parameter("truncated_normal", shape, upper);
+        let [draws] = in_one_node("truncated_normal", shape, (self.clone(), lower, upper), |(key, lower, upper)| {
+            [key.normal_within(shape, lower, upper)]
+        });
+        draws
+    }
+
+    fn normal_within(&self, shape: &[usize], lower: Array, upper: Array) -> Array {
         let bits = self.wide_bits(shape);
         let shares =
             Shares { below: bits.to_positive_fraction(), above: bits.map(|word| !word).to_positive_fraction() };

@@ -110,3 +110,23 @@ fn an_element_depends_only_on_its_key_its_position_and_its_parameters() {
     assert_relative("in a loop", &values(&scanned), &values(&together), 1e-6);
     assert!(values(&draws(&key(), &[0, 3], &sizes)).is_empty());
 }
+
+#[test]
+fn a_long_definition_adds_few_nodes_and_draws_the_same_in_a_traced_function() {
+    type Draw = fn(&Key, &Array) -> Array;
+    let draws: [Draw; 4] = [
+        |key, x| key.poisson([40, 3], x),
+        |key, x| key.binomial([40, 3], 50, x / 100.0),
+        |key, x| key.gamma([40, 3], x),
+        |key, x| key.truncated_normal([40, 3], -x, x),
+    ];
+    let device = fresh();
+    let (key, parameters) = (Key::new(&device, 5), device.array(&[0.5f32, 4.0, 60.0], [3]));
+    for draw in draws {
+        let before = device.memory().nodes;
+        let drawn = draw(&key, &parameters);
+        assert!(device.memory().nodes - before < 50, "{:?}", device.memory());
+        let traced = lazuli::compile(move |(key, x): (Key, Array)| draw(&key, &x));
+        assert_exact("draws", &values(&drawn), &values(&traced.call((key.clone(), parameters.clone()))));
+    }
+}
