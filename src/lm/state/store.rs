@@ -78,9 +78,12 @@ impl Store {
 
     /// Keeps only these `pages` of `kind`, which become the first of `capacity`.
     pub fn shrink(&mut self, kind: Kind, pages: &[u32], capacity: usize) {
-        let places = self.places(kind, pages);
+        // Growing may have left memory for the old arrays and no more, so the usual case needs no list of places.
+        let places = (!pages.iter().copied().eq(0..pages.len() as u32)).then(|| self.places(kind, pages));
+        let [kept, room] = [pages.len(), capacity].map(|pages| pages * kind.page_size());
         self.replace_each(kind, |array| {
-            array.take(&places, 2).pad(2, 0, (capacity - pages.len()) * kind.page_size(), 0)
+            let used = places.as_ref().map_or_else(|| array.slice(2, ..kept), |places| array.take(places, 2));
+            used.pad(2, 0, room - kept, 0)
         });
         self.capacity[kind as usize] = capacity;
     }
