@@ -8,6 +8,8 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 /// A prompt is read this many tokens at a time, which bounds the temporaries.
 pub(super) const PIECE_TOKENS: usize = 512;
+/// Longer pieces fill a GPU better and give each expert more rows, so they are used where they hold nothing up.
+pub(super) const LONG_PIECE_TOKENS: usize = 2048;
 
 /// From tokens, their addresses and the arrays of state, to the last hidden states and those arrays.
 type Step = Compiled<(Array, Addresses, Vec<Array>), (Array, Vec<Array>)>;

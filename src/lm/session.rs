@@ -1,9 +1,9 @@
 //! One sequence, with all that is needed to continue it.
 
 use super::Model;
-use super::model::PIECE_TOKENS;
+use super::model::{LONG_PIECE_TOKENS, PIECE_TOKENS};
 use super::state::{Pool, SequenceId};
-use crate::{Array, Pending, Result};
+use crate::{Array, Error, Pending, Result};
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -100,30 +100,56 @@ impl Session {
         self.extend(tokens, last)?;
         let mut read = || {
             let (mut done, mut fence) = (self.len() - self.unread(), None);
-            while let Some(end) = self.end_of_early_piece(done, last) {
+            let hidden = loop {
                 progress(done, self.len())?;
-                self.read(std::mem::replace(&mut done, end)..end, |_| Ok(()))?;
+                let (end, hidden) = self.read_piece(done, last, true, |hidden| {
+                    // A copy, so that the other rows are a temporary, for which a new length needs no new buffer.
+                    let rows = hidden.slice(0, hidden.dim(0) - last..) * 1;
+                    drop(hidden);
+                    rows.eval_async().map(|()| rows)
+                })?;
+                if let Some(hidden) = hidden {
+                    break hidden;
+                }
                 // One piece stays queued, so the GPU does not wait, and progress is at most that far ahead of it.
                 let next = self.pool().fence()?;
                 std::mem::replace(&mut fence, next).map(Pending::wait).transpose()?;
-            }
-            progress(done, self.len())?;
-            let hidden = self.read(done..self.len(), |hidden| {
-                // A copy, so that the other rows are a temporary, for which a new length needs no new buffer.
-                let rows = hidden.slice(0, hidden.dim(0) - last..) * 1;
-                drop(hidden);
-                rows.eval_async().map(|()| rows)
-            })?;
+                done = end;
+            };
             progress(self.len(), self.len()).map(|()| self.model.head(&hidden))
         };
         read().inspect_err(|_| self.roll_back(before))
     }
 
-    /// Where the piece after `done` tokens ends, unless it is the final one, which has at least the `last` so many.
-    pub(super) fn end_of_early_piece(&self, done: usize, last: usize) -> Option<usize> {
+    /// Reads the piece after `done` tokens, and gives where it ends. The final piece has at least the `last` so many
+    /// tokens, and only its hidden states go to `finish`, as in [`Session::read`].
+    ///
+    /// A piece that `may_be_long` is so if there is memory for it, unless the model has a window or a recurrence. Those
+    /// go back only to the ends of pieces, and a window holds all of a piece.
+    pub(super) fn read_piece<T>(
+        &self,
+        done: usize,
+        last: usize,
+        may_be_long: bool,
+        finish: impl Fn(Array) -> Result<T>,
+    ) -> Result<(usize, Option<T>)> {
+        let is_long = may_be_long && self.pool().layout().can_rewind_anywhere();
+        let most = if is_long { LONG_PIECE_TOKENS } else { PIECE_TOKENS };
+        let read_until = |end: usize| {
+            self.read(done..end, |hidden| Ok((end, (end == self.len()).then(|| finish(hidden)).transpose()?)))
+        };
+        let [end, short_end] = [most, PIECE_TOKENS].map(|most| self.end_of_piece(done, last, most));
+        match read_until(end) {
+            Err(Error::OutOfMemory { .. }) if short_end < end => read_until(short_end),
+            outcome => outcome,
+        }
+    }
+
+    /// Where a piece of the `most` so many tokens after `done` ends.
+    fn end_of_piece(&self, done: usize, last: usize, most: usize) -> usize {
         let branch = self.pool().branch_ahead(self.id).filter(|&branch| branch > done);
-        let limit = branch.or((self.len() - done > PIECE_TOKENS.max(last)).then_some(self.len() - last));
-        limit.map(|limit| limit.min(done + PIECE_TOKENS))
+        let limit = branch.or((self.len() - done > most.max(last)).then_some(self.len() - last));
+        limit.map_or(self.len(), |limit| limit.min(done + most))
     }
 
     pub(super) fn pool(&self) -> MutexGuard<'_, Pool> {

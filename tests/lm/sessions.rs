@@ -130,6 +130,25 @@ fn prefill_reports_its_progress_and_can_be_cancelled() {
     check(&mut session, &[4]);
 }
 
+#[test]
+fn a_long_prompt_is_read_in_long_pieces_if_there_is_memory_for_them() {
+    let (gpu, folder, long) = (fresh(), copy_of("families/granite"), tokens().repeat(15));
+    edit(&folder, "config.json", serde_json::json!({ "max_position_embeddings": 4096 }), &[]);
+    let model = load_on(&gpu, &folder).unwrap();
+    let in_short_pieces = {
+        let mut cache = model.cache();
+        long.chunks(512).map(|piece| values(&cache.prefill(piece).unwrap())).last().unwrap()
+    };
+    let enough_for_short = gpu.memory().peak_bytes * 11 / 10;
+    for (budget, ends) in [(None, &[0, 2048, 2250][..]), (Some(enough_for_short), &[0, 512])] {
+        gpu.set_memory_budget(budget);
+        let mut told = Vec::new();
+        let logits = model.cache().prefill_with(&long, |done, _| Ok(told.push(done))).unwrap();
+        assert!(told.starts_with(ends), "{told:?}");
+        assert_within("logits", &values(&logits), &in_short_pieces, |_| 2e-4);
+    }
+}
+
 /// Checks that `session` goes on from its state, and reads none of its tokens again.
 #[track_caller]
 fn check_has_state(session: &mut Session) {

@@ -107,7 +107,8 @@ impl<S: BorrowMut<Session>> Batch<S> {
         self.take(id).map(Entry::into_session)
     }
 
-    /// Reads about 512 tokens of waiting prompts, and gives each request that has been read its next token.
+    /// Reads about 512 tokens of waiting prompts, and gives each request that has been read its next token. While
+    /// there is no such request, it may read up to 2,048.
     ///
     /// The step after it has been submitted when it returns, so the GPU works while the caller does.
     pub fn step(&mut self) -> Vec<(RequestId, Event<S>)> {
@@ -209,17 +210,17 @@ impl<S: BorrowMut<Session>> Batch<S> {
         entry.cached_tokens.get_or_insert(total - unread);
 
         let (entry, done) = (self.entry(id).expect("it is in the batch"), total - unread);
-        let count = entry.session().end_of_early_piece(done, 1).unwrap_or(total) - done;
-        let (session, chooses) = (entry.session(), count == unread && entry.left > 0);
-        let choice = session.read(done..done + count, |hidden| {
-            let logits = chooses.then(move || session.model().head(&hidden.slice(0, count - 1..)));
+        let (session, none_decodes) = (entry.session(), self.entries.iter().all(|it| it.phase == Phase::Reading));
+        let (end, choice) = session.read_piece(done, 1, none_decodes, |hidden| {
+            let logits = (entry.left > 0).then(move || session.model().head(&hidden.slice(0, hidden.dim(0) - 1..)));
             logits.map(|logits| Choice::new(&[entry], logits, None)).transpose()
         })?;
+        let count = end - done;
         // One piece stays queued, so the GPU does not wait, and a prompt that is cancelled costs little more.
         let fence = if count < unread { session.pool().fence().unwrap_or(None) } else { None };
         let waited = std::mem::replace(&mut self.fence, fence).map(Pending::wait).transpose();
         self.events.push((id, Event::Reading { done: done + count, total }));
-        match (choice, waited) {
+        match (choice.flatten(), waited) {
             (_, Err(error)) => self.finish(id, Err(error)),
             (Some(choice), _) => self.await_choice(choice),
             (None, _) if count == unread => self.finish(id, Ok(Finish::Length)),
