@@ -13,11 +13,12 @@ use xshell::{Shell, cmd};
 
 const USAGE: &str = "usage: cargo xtask TASK
   demo                         scan, sample, quantize and multiply sparsely, and watch the memory go back
-  test [FILTER]                run all the tests that need no download
-  test-adapters [--all]        after `test`: run kernels as other adapters would, and list any that no test ran
+  test [--all | FILTER]        run the tests that need no download; without an argument, not the slowest
+  test-adapters [--all]        after `test --all`: run kernels as other adapters would, and list any that no test ran
   test-fast-math               run the MSL of kernels on the CPU, compiled by clang with fast maths
   test-models [--all]          check chat templates and the command on real ones, which it downloads
   test-server                  check `lazuli serve` on real models with OpenAI's Python client
+  check-mpi                    install MPI, and lint the feature and its docs
   test-mpi                     install MPI, and run jobs of 1, 2 and 4 processes
   fuzz [SECONDS]               run the property tests with fresh seeds; 60 seconds by default
   soak [SECONDS]               check that memory levels off; 600 seconds on a CPU and 180 on a GPU by default
@@ -35,12 +36,13 @@ fn main() -> Result<ExitCode> {
     let seconds = || rest.first().map(|text| text.parse().context("that is not a number of seconds")).transpose();
     let run: &dyn Fn(&Shell) -> Result<()> = match task {
         "demo" => &|sh| Ok(cmd!(sh, "cargo run --package demo --profile demo").run()?),
-        "test" => &|sh| tests::all(sh, rest),
+        "test" => &|sh| tests::run(sh, rest),
         "test-adapters" => &|sh| tests::adapters(sh, whole),
         "test-fast-math" => &tests::fast_math,
         "test-models" => &|sh| tests::models(sh, whole),
         "test-server" => &tests::server,
-        "test-mpi" => &mpi::test,
+        "check-mpi" => &|sh| mpi::with_library(sh, mpi::check),
+        "test-mpi" => &|sh| mpi::with_library(sh, mpi::test),
         "fuzz" => &|sh| tests::fuzz(sh, seconds()?.unwrap_or(60)),
         "soak" => &|sh| tests::soak(sh, seconds()?),
         "interop" => &|sh| tests::interop(sh, rest.first()),

@@ -12,15 +12,50 @@ const SHADERS: &str = "target/shaders";
 /// A subgroup of lavapipe has one thread for each 32 of these bits.
 const VECTOR_BITS: &str = "LP_NATIVE_VECTOR_WIDTH";
 
+/// Parts of the names of the tests that each take lavapipe over 20 seconds, nearly all of it to compile shaders.
+const SLOW: [&str; 27] = [
+    "adapters_get_the_gradient_of_the_loss",
+    "attention::lengths_windows_caps_sinks_and_pages",
+    "attention_tiles::heads_of_any_size",
+    "attention_tiles::long_sums_are_split",
+    "attention_tiles::the_gradient_has_a_gradient",
+    "attention_tiles::the_gradient_of_a_half_gradient",
+    "batches::a_crowded_pool_changes_no_token",
+    "bodies::each_kind_of_step_is_right_in_one_kernel",
+    "edges::a_hidden_key_has_no_effect_whatever_it_holds",
+    "edges::a_query_that_sees_no_key",
+    "edges::rows_and_columns_that_a_loss_leaves_out",
+    "families::half_precision_and_eight_bits_stay_close",
+    "gradients::products_and_attention",
+    "graphs::properties::with_default_limits_and_no_features",
+    "limits::long_chains_of_reductions",
+    "products::properties::products_in_every_format",
+    "quantization::mlx_affine",
+    "rehearsals::when_the_driver_refuses_a_buffer",
+    "running_gradients::along_short_and_long_rows_and_columns",
+    "saving::a_first_tensor_past_the_limit",
+    "sparse::properties::both_halves_of_a_sparse_layer",
+    "sweep::products",
+    "sweep::rows_and_columns",
+    "transforms::forward_mode_agrees_with_reverse_mode",
+    "transforms::vmap_of_any_operation",
+    "tuning::every_candidate_is_right",
+    "wide::each_row_is_right_in_its_first_dtype",
+];
+
 fn cargo_test(sh: &Shell) -> Cmd<'_> {
     cmd!(sh, "cargo test --features full")
 }
 
-pub fn all(sh: &Shell, filters: &[String]) -> Result<()> {
+/// The tests that `arguments` choose. Without any it leaves out the [`SLOW`] ones, and with `--all` none.
+pub fn run(sh: &Shell, arguments: &[String]) -> Result<()> {
+    let filters = Vec::from_iter(arguments.iter().filter(|&argument| argument != "--all"));
     if filters.is_empty() {
         sh.remove_path(SHADERS)?;
     }
-    Ok(cargo_test(sh).args(filters).env("LAZULI_TEST_SHADERS", sh.create_dir(SHADERS)?).run()?)
+    let skips = SLOW.into_iter().flat_map(|name| ["--skip", name]);
+    let skips = ["--"].into_iter().chain(skips).filter(|_| arguments.is_empty());
+    Ok(cargo_test(sh).args(filters).args(skips).env("LAZULI_TEST_SHADERS", sh.create_dir(SHADERS)?).run()?)
 }
 
 /// The tests of kernels, or with `whole` all those of the engine, as other kinds of adapter would run them.
