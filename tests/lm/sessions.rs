@@ -143,7 +143,11 @@ fn a_long_prompt_is_read_in_long_pieces_if_there_is_memory_for_them() {
     for (budget, ends) in [(None, &[0, 2048, 2250][..]), (Some(enough_for_short), &[0, 512])] {
         gpu.set_memory_budget(budget);
         let mut told = Vec::new();
-        let logits = model.cache().prefill_with(&long, |done, _| Ok(told.push(done))).unwrap();
+        let tell = |done, _| {
+            told.push(done);
+            Ok(())
+        };
+        let logits = model.cache().prefill_with(&long, tell).unwrap();
         assert!(told.starts_with(ends), "{told:?}");
         assert_within("logits", &values(&logits), &in_short_pieces, |_| 2e-4);
     }
