@@ -9,6 +9,9 @@ use crate::program::{Algorithm, AttentionShape, Choice, Contract, FragmentTile, 
 const MAX_SPLITS: usize = 64;
 /// The most columns of the result whose sums the threads of a tile have registers for.
 const MAX_WIDTH: usize = 128;
+/// The registers that a core is taken to have, and those that a thread of a tile needs beside its fragments.
+const CORE_REGISTERS: usize = 1 << 16;
+const OTHER_REGISTERS: usize = 80;
 
 impl Selector<'_> {
     pub(super) fn attention(&mut self, attention: Attention, inputs: &[Value], ty: Type) -> Value {
@@ -72,8 +75,15 @@ fn fragment_tile(Target { caps, profile, .. }: &Target, attention: Attention) ->
     let has_threads =
         |tile: &FragmentTile| (tile.step..=Caps::MAX_SUBGROUP_THREADS).contains(&(tile.subgroups * lanes));
     let fitting = tiles.filter(|tile| tile.own >= fragment && has_threads(tile) && resident(tile) > 0);
-    // The best keeps the most rows at work on a core, which has registers for two tiles. Of equal ones it is the first.
-    let at_work = |tile: &FragmentTile| resident(tile).min(2) * rows(tile).min(attention.own_and_other_rows().0);
+    // The fragments of a row are its operands in f16 and its sums in f32.
+    let row_registers = (keys + (attention.result.products() - 1) * values) / 2 + width;
+    let with_registers = |tile: &FragmentTile| {
+        (CORE_REGISTERS / (rows(tile) * row_registers + tile.subgroups * lanes * OTHER_REGISTERS)).clamp(1, 2)
+    };
+    // The best keeps the most rows at work on a core. Of equal ones it is the first.
+    let at_work = |tile: &FragmentTile| {
+        resident(tile).min(with_registers(tile)) * rows(tile).min(attention.own_and_other_rows().0)
+    };
     Some((fitting.rev().max_by_key(at_work)?, width))
 }
 
