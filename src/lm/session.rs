@@ -124,8 +124,8 @@ impl Session {
     /// Reads the piece after `done` tokens, and gives where it ends. The final piece has at least the `last` so many
     /// tokens, and only its hidden states go to `finish`, as in [`Session::read`].
     ///
-    /// A piece that `may_be_long` is so if there is memory for it, unless the model has a window or a recurrence. Those
-    /// go back only to the ends of pieces, and a window holds all of a piece.
+    /// A piece that `may_be_long` is so if the device has room for it, unless the model has a window or a recurrence.
+    /// Those go back only to the ends of pieces, and a window holds all of a piece.
     pub(super) fn read_piece<T>(
         &self,
         done: usize,
@@ -140,7 +140,7 @@ impl Session {
         };
         let [end, short_end] = [most, PIECE_TOKENS].map(|most| self.end_of_piece(done, last, most));
         match read_until(end) {
-            Err(Error::OutOfMemory { .. }) if short_end < end => read_until(short_end),
+            Err(Error::OutOfMemory { .. } | Error::Limit(_)) if short_end < end => read_until(short_end),
             outcome => outcome,
         }
     }

@@ -2,8 +2,8 @@
 
 use crate::common::*;
 use crate::*;
-use lazuli::Error;
 use lazuli::lm::{Sampling, Session};
+use lazuli::{Error, Options};
 
 /// Keys that are kept for ever, a window, a recurrence, and positions that change with the length.
 const KINDS: [&str; 4] = ["granite", "gemma4_moe", "qwen3_5", "phi3"];
@@ -151,6 +151,16 @@ fn a_long_prompt_is_read_in_long_pieces_if_there_is_memory_for_them() {
         assert!(told.starts_with(ends), "{told:?}");
         assert_within("logits", &values(&logits), &in_short_pieces, |_| 2e-4);
     }
+}
+
+#[test]
+fn a_prompt_is_read_in_short_pieces_if_the_experts_of_a_long_one_pass_a_binding() {
+    let small_bindings = unrestricted(Options { max_binding_bytes: Some(1 << 18), ..Options::default() });
+    let folder = copy_of("families/mixtral");
+    edit(&folder, "config.json", serde_json::json!({ "max_position_embeddings": 4096 }), &[]);
+    let [got, want] = [&small_bindings, gpu()]
+        .map(|device| values(&load_on(device, &folder).unwrap().cache().prefill(&tokens().repeat(9)).unwrap()));
+    assert_within("logits", &got, &want, |_| 2e-4);
 }
 
 /// Checks that `session` goes on from its state, and reads none of its tokens again.
