@@ -130,6 +130,16 @@ fn prefill_reports_its_progress_and_can_be_cancelled() {
     check(&mut session, &[4]);
 }
 
+/// The logits after `prompt`, and how many of its tokens had been read at each report.
+fn logits_and_progress(model: &Model, prompt: &[u32]) -> (Vec<f64>, Vec<usize>) {
+    let mut told = Vec::new();
+    let logits = model.cache().prefill_with(prompt, |done, _| {
+        told.push(done);
+        Ok(())
+    });
+    (values(&logits.unwrap()), told)
+}
+
 #[test]
 fn a_long_prompt_is_read_in_long_pieces_if_there_is_memory_for_them() {
     let (gpu, folder, long) = (fresh(), copy_of("families/granite"), tokens().repeat(15));
@@ -142,24 +152,20 @@ fn a_long_prompt_is_read_in_long_pieces_if_there_is_memory_for_them() {
     let enough_for_short = gpu.memory().peak_bytes * 11 / 10;
     for (budget, ends) in [(None, &[0, 2048, 2250][..]), (Some(enough_for_short), &[0, 512])] {
         gpu.set_memory_budget(budget);
-        let mut told = Vec::new();
-        let tell = |done, _| {
-            told.push(done);
-            Ok(())
-        };
-        let logits = model.cache().prefill_with(&long, tell).unwrap();
+        let (logits, told) = logits_and_progress(&model, &long);
         assert!(told.starts_with(ends), "{told:?}");
-        assert_within("logits", &values(&logits), &in_short_pieces, |_| 2e-4);
+        assert_within("logits", &logits, &in_short_pieces, |_| 2e-4);
     }
 }
 
 #[test]
-fn a_prompt_is_read_in_short_pieces_if_the_experts_of_a_long_one_pass_a_binding() {
-    let small_bindings = unrestricted(Options { max_binding_bytes: Some(1 << 18), ..Options::default() });
+fn a_prompt_is_read_in_short_pieces_if_a_long_one_passes_the_limits_of_the_adapter() {
+    let small_bindings = unrestricted(Options { max_binding_bytes: Some(1 << 15), ..Options::default() });
     let folder = copy_of("families/mixtral");
     edit(&folder, "config.json", serde_json::json!({ "max_position_embeddings": 4096 }), &[]);
-    let [got, want] = [&small_bindings, gpu()]
-        .map(|device| values(&load_on(device, &folder).unwrap().cache().prefill(&tokens().repeat(9)).unwrap()));
+    let [(got, short_ends), (want, long_ends)] = [&small_bindings, gpu()]
+        .map(|device| logits_and_progress(&load_on(device, &folder).unwrap(), &tokens().repeat(9)));
+    assert_eq!((short_ends, long_ends), (vec![0, 512, 1350], vec![0, 1350]));
     assert_within("logits", &got, &want, |_| 2e-4);
 }
 
