@@ -40,6 +40,18 @@ fn more_vectors_by_every_format() {
 }
 
 #[test]
+fn each_way_of_decoding_weights_for_matrix_units() {
+    // Levels, 4-bit floats, and codes that go by way of f32.
+    for format in [Format::IQ4_XS, Format::Mxfp4, Format::Q5_0] {
+        let mut rng = Rng(8);
+        let weight = random_weight(&mut rng, gpu(), Some(format), DType::F16, &[37, 512]);
+        let x = rng.array(gpu(), &[6, 512]).astype(DType::F16);
+        x.eval().unwrap();
+        assert_product(&x, &weight);
+    }
+}
+
+#[test]
 fn vectors_and_weights_far_from_the_range_of_f16_are_scaled() {
     let (mut rng, [m, n, k]) = (Rng(6), [7, 40, 544]);
     let format = Format::Affine { bits: 4, group_size: 32 };

@@ -84,6 +84,7 @@ pub fn adapters(sh: &Shell, whole: bool) -> Result<()> {
         cargo_test(sh).args(["--test", "engine"]).args(filters).envs(settings).run()?;
     }
     let products = [
+        "small_batches::each_way_of_decoding",
         "small_batches::vectors_and_weights",
         "small_batches::twins",
         "products::small_cotangents",
