@@ -76,7 +76,8 @@ fn running_out_of_memory_at_any_point_leaves_the_cache_as_it_was() {
         cache
     };
     let short = run(&model, &mut begun(), &text(3), &Sampling::default(), 4).unwrap();
-    // One prompt is read in two pieces when memory is short, and the other makes the cache double while tokens are being written.
+    // One prompt is read in two pieces when memory is short, and the other makes the cache double while tokens are
+    // being written.
     for prompt in [text(600), text(244)] {
         let (usual, mut failures) = (run(&model, &mut begun(), &prompt, &Sampling::default(), 6).unwrap(), 0);
         for spare in (12..26).map(|power| 1 << power) {

@@ -12,7 +12,7 @@ const SHADERS: &str = "target/shaders";
 /// A subgroup of lavapipe has one thread for each 32 of these bits.
 const VECTOR_BITS: &str = "LP_NATIVE_VECTOR_WIDTH";
 
-/// Parts of the names of the tests that each take lavapipe over 20 seconds, nearly all of it to compile shaders.
+/// Parts of the names of the tests that each take lavapipe 20 seconds or more, in most cases to compile shaders.
 const SLOW: [&str; 27] = [
     "adapters_get_the_gradient_of_the_loss",
     "attention::lengths_windows_caps_sinks_and_pages",

@@ -185,7 +185,7 @@ impl<S: BorrowMut<Session>> Batch<S> {
         let id = *self.in_phase(|phase| phase == Phase::Reading).first().filter(|_| has_room)?;
         let mut may_shrink = true;
         loop {
-            match self.try_to_read(id) {
+            match self.try_to_read(id, decoding.is_empty()) {
                 Ok(count) => return Some(count),
                 Err(Error::OutOfMemory { .. }) if self.evict_idle(&[&decoding[..], &[id]].concat()) => {}
                 Err(Error::OutOfMemory { .. }) if !decoding.is_empty() => {
@@ -202,7 +202,7 @@ impl<S: BorrowMut<Session>> Batch<S> {
         }
     }
 
-    fn try_to_read(&mut self, id: RequestId) -> Result<usize> {
+    fn try_to_read(&mut self, id: RequestId, may_be_long: bool) -> Result<usize> {
         // Another request may have read the same prefix meanwhile.
         let entry = self.entry_mut(id);
         entry.session().pool().extend(entry.session().id, &[], 1);
@@ -210,8 +210,8 @@ impl<S: BorrowMut<Session>> Batch<S> {
         entry.cached_tokens.get_or_insert(total - unread);
 
         let (entry, done) = (self.entry(id).expect("it is in the batch"), total - unread);
-        let (session, none_decodes) = (entry.session(), self.entries.iter().all(|it| it.phase == Phase::Reading));
-        let (end, choice) = session.read_piece(done, 1, none_decodes, |hidden| {
+        let session = entry.session();
+        let (end, choice) = session.read_piece(done, 1, may_be_long, |hidden| {
             let logits = (entry.left > 0).then(move || session.model().head(&hidden.slice(0, hidden.dim(0) - 1..)));
             logits.map(|logits| Choice::new(&[entry], logits, None)).transpose()
         })?;
