@@ -179,7 +179,9 @@ fn main(
     let met_last = met_by(tile, tile.first + place.first_row + OWN - 1u);
     var softmax = no_scores();
     @unroll var sums: array<array<Sum, RESULT_FRAGMENTS>, BLOCKS>;
-    for (var start = tile.start; start < tile.end; start += STEP) {
+    // With its test at the top, this loop is up to a tenth slower on NVIDIA's GPUs.
+    var start = tile.start;
+    if start < tile.end { loop {
         workgroupBarrier();
         stages[0]::stage(tile, first_next, thread, &other_peaks[0]);
         stages[1]::stage(tile, second_next, thread, &other_peaks[1]);
@@ -283,7 +285,11 @@ fn main(
                 @unroll for (var i = 0u; i < BLOCKS; i++) { sums[i][j] = coopMultiplyAdd(left[i], right, sums[i][j]); }
             }
         }
-    }
+        continuing {
+            start += STEP;
+            break if start >= tile.end;
+        }
+    } }
 
     // A NaN score shows in the total.
     if !is_finite(softmax.total) { own_peaks[0] = INFINITY_BITS; }

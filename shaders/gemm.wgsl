@@ -130,7 +130,8 @@ fn run(unit: u32, thread: u32, @if(FRAGMENT > 0u) { own_subgroup: u32, subgroups
         right::fetch_steps(&right_next, right_slots, start);
         @if(MAY_LIFT) if !is_scaled { left::lift_rows(&left_slots, left_next[0]); }
 
-        for (var first_step = start; first_step < end; first_step += AHEAD) {
+        var first_step = start;
+        loop {
             let left_chunks = left_next;
             let right_chunks = right_next;
             @unroll for (var later = 0u; later < AHEAD; later++) {
@@ -138,12 +139,14 @@ fn run(unit: u32, thread: u32, @if(FRAGMENT > 0u) { own_subgroup: u32, subgroups
                 @if(SKIPS_ZEROS) if skips_dead_terms { left::mark_live_terms(left_slots, left_chunks[later], thread); }
                 left::stage(&left_slots, left_chunks[later], step, skips_dead_terms);
                 right::stage(&right_slots, right_chunks[later], step, skips_dead_terms);
-                workgroupBarrier();
+                // Matrix units gain if loads are asked for while others are still staging. Plain arithmetic loses.
+                @if(FRAGMENT == 0u) workgroupBarrier();
                 @if(later == 0u)
                 if step + AHEAD < end {
                     left::fetch_steps(&left_next, left_slots, step + AHEAD);
                     right::fetch_steps(&right_next, right_slots, step + AHEAD);
                 }
+                @if(FRAGMENT > 0u) workgroupBarrier();
                 @if(left::IS_WATCHED) if is_scaled { left::stage_band(left_slots, step); }
 
                 @if(FRAGMENT > 0u)
@@ -181,6 +184,10 @@ fn run(unit: u32, thread: u32, @if(FRAGMENT > 0u) { own_subgroup: u32, subgroups
                     }
                 }
                 workgroupBarrier();
+            }
+            continuing {
+                first_step += AHEAD;
+                break if first_step >= end;
             }
         }
 
