@@ -42,8 +42,8 @@ fn in_code_order(quads: array<vec4<f16>, 2>) -> array<vec4<f16>, 2> {
             let pairs = vec2u(words[2u * eight + q], words[2u * eight + q] >> 8u) & vec2u(MASK);
         }
         @if(operand::IS_E2M1) return bitcast<vec4<f16>>(vec2u(e2m1_halves(pairs.x), e2m1_halves(pairs.y >> 4u)));
-        // As a constant, the exponent would take an instruction of its own beside the mask.
-        @else return bitcast<vec4<f16>>(pairs | vec2u(hidden_bits(0x64006400u)));
+        // Unless it seems to differ between lanes, the exponent takes an instruction of its own beside each mask.
+        @else return bitcast<vec4<f16>>(pairs | vec2u(0x64006400u | (words[0] & hidden_zero())));
     }
 
     struct Decoder { scale: f16, bias: f16, offsets: vec2<f16> }

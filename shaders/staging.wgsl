@@ -26,11 +26,12 @@ struct Staged { words: array<vec4u, PIECE_WORDS * PIECES>, unit_and_sum: vec2f }
 // The exponent of the largest value in the chunk that `values` are a piece of, or 15 if that is less.
 @if(SUMS_APART)
 fn chunk_exponent(values: Piece) -> u32 {
+    // Doubling drops the sign. Unlike a mask, it is work for the multipliers, which have less to do here.
     var peaks = vec4u();
     @unroll for (var q = 0u; q < PIECE_QUADS; q++) {
-        peaks = max(peaks, bitcast<vec4u>(values[q]) & vec4u(INFINITY_BITS));
+        peaks = max(peaks, bitcast<vec4u>(values[q]) * 2u);
     }
-    var exponent = max(max(max(peaks.x, peaks.y), max(peaks.z, peaks.w)) >> 23u, 15u);
+    var exponent = max(max(max(peaks.x, peaks.y), max(peaks.z, peaks.w)) >> 24u, 15u);
     @unroll for (var gap = 1u; gap < PIECES; gap *= 2u) {
         exponent = max(exponent, subgroupShuffleXor(exponent, gap));
     }

@@ -42,7 +42,9 @@ impl Layer for Block {
         let halves = [(&self.input_layernorm, &self.self_attn), (&self.post_attention_layernorm, &self.mlp)];
         halves.into_iter().fold(x.clone(), |x, (norm, layer)| {
             let change = layer.forward(&norm.forward(&x).astype(context.dtype()), context);
-            x + change.astype(DType::F32) * self.residual_gain
+            // Each workgroup of the next matvec repeats this work, and would not know that a gain is 1.
+            let change = change.astype(DType::F32);
+            x + if self.residual_gain == 1.0 { change } else { change * self.residual_gain }
         })
     }
 }
