@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
-/// More than there can be submissions in flight, so only evaluations that submit nothing ever wait for this.
+/// More than there can be batches in flight, so only evaluations that submit nothing ever wait for this.
 const MAX_OPEN_SETS: usize = 2 * MAX_IN_FLIGHT;
 
 /// The checks of an evaluation, and which of its outputs the array is. Most arrays have none.

@@ -93,7 +93,7 @@ impl Array {
     }
 
     fn checked_value(&self) -> Result<Stored> {
-        let stored = self.device().evaluate(&[self.id()], |_, mut stored| Ok(stored.remove(0)))?;
+        let stored = self.device().evaluate(&[self.id()], false, |_, mut stored| Ok(stored.remove(0)))?;
         stored.checks.wait().map(|()| stored)
     }
 }

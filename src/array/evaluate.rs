@@ -98,7 +98,8 @@ impl Device {
     /// ```
     #[track_caller]
     pub fn eval<'a>(&self, arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
-        let (stored, fence) = self.evaluate(&self.ids(arrays), |runner, stored| Ok((stored, runner.fence()?)))?;
+        let (stored, fence) =
+            self.evaluate(&self.ids(arrays), false, |runner, stored| Ok((stored, runner.fence()?)))?;
         fence.wait()?;
         stored.iter().try_for_each(|stored| stored.checks.wait())
     }
@@ -109,7 +110,7 @@ impl Device {
     /// and for the condition of a large `cond`.
     #[track_caller]
     pub fn eval_async<'a>(&self, arrays: impl IntoIterator<Item = &'a Array>) -> Result<()> {
-        self.evaluate(&self.ids(arrays), |_, _| Ok(()))
+        self.evaluate(&self.ids(arrays), false, |_, _| Ok(()))
     }
 
     /// The plan that evaluating `arrays` now would run. It runs nothing.
@@ -172,36 +173,39 @@ impl Device {
     }
 
     /// Submits the work for `roots`, then calls `next` with their values before any other work is submitted.
+    /// If that reads one, `is_read` lets the read share a batch with the work.
     pub(super) fn evaluate<T>(
         &self,
         roots: &[Id],
+        is_read: bool,
         next: impl FnOnce(&mut Runner, Vec<Stored>) -> Result<T>,
     ) -> Result<T> {
         let _span = tracing::debug_span!("evaluate", arrays = roots.len()).entered();
         let mut engine = self.engine()?;
-        self.submit_or_postpone(&mut engine, roots)?;
+        self.submit_or_postpone(&mut engine, roots, is_read)?;
         let arena = self.arena();
         let stored = roots.iter().filter_map(|&root| arena.data(root)?.stored().cloned()).collect();
         drop(arena);
         let result = next(&mut engine.runner, stored);
+        let result = if is_read { engine.runner.submit().and(result) } else { result };
 
         // Chains that nobody reads would otherwise grow for ever. One that fails stays lazy, and fails when it is read.
         let ends = self.arena().take_deep();
         let handles: Vec<Handle> = ends.iter().map(|&id| Handle { device: self.clone(), id }).collect();
-        if handles.len() > 1 && self.submit(&mut engine, &ends).is_ok() {
+        if handles.len() > 1 && self.submit(&mut engine, &ends, false).is_ok() {
             return result;
         }
         for &end in ends.iter().rev().filter(|&&end| self.arena().is_deep(end)) {
-            drop(self.submit_or_postpone(&mut engine, &[end]));
+            drop(self.submit_or_postpone(&mut engine, &[end], false));
         }
         result
     }
 
-    fn submit_or_postpone(&self, engine: &mut Engine, roots: &[Id]) -> Result<()> {
-        self.submit(engine, roots).inspect_err(|_| roots.iter().for_each(|&root| self.arena().postpone(root)))
+    fn submit_or_postpone(&self, engine: &mut Engine, roots: &[Id], is_read: bool) -> Result<()> {
+        self.submit(engine, roots, is_read).inspect_err(|_| roots.iter().for_each(|&root| self.arena().postpone(root)))
     }
 
-    fn submit(&self, engine: &mut Engine, roots: &[Id]) -> Result<()> {
+    fn submit(&self, engine: &mut Engine, roots: &[Id], is_read: bool) -> Result<()> {
         let snapshot = self.snapshot(roots, &self.0.target)?;
         if snapshot.function.results.is_empty() {
             return Ok(());
@@ -225,7 +229,7 @@ impl Device {
         });
 
         let inputs = Vec::from_iter(inputs.chain(offsets.into_iter().map(Input::Scalar)));
-        let outcome = engine.runner.run(&executable, &inputs);
+        let outcome = engine.runner.run(&executable, &inputs, is_read);
         drop(inputs);
         let (values, outcome): (Vec<(Id, Data)>, _) = match outcome {
             Ok(Outputs { buffers, status }) => {

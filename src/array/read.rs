@@ -25,7 +25,7 @@ impl Array {
     #[track_caller]
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         let (mut pieces, device) = (self.pieces::<T>(), self.device());
-        let (stored, mut current) = device.evaluate(&[self.id()], |runner, mut stored| {
+        let (stored, mut current) = device.evaluate(&[self.id()], true, |runner, mut stored| {
             let first = pieces.next().map(|piece| runner.read(&stored[0].buffer, piece)).transpose()?;
             Ok((stored.remove(0), first))
         })?;
@@ -61,7 +61,7 @@ impl Array {
     #[track_caller]
     pub fn to_vec_async<T: Element>(&self) -> Result<Pending<Vec<T>>> {
         let pieces = self.pieces::<T>();
-        self.device().evaluate(&[self.id()], |runner, mut stored| {
+        self.device().evaluate(&[self.id()], true, |runner, mut stored| {
             let stored = stored.remove(0);
             let pieces = pieces.map(|piece| runner.read(&stored.buffer, piece)).collect::<Result<_>>()?;
             let checks = stored.checks;

@@ -7,6 +7,7 @@ mod counters;
 mod deferred;
 mod exchange;
 mod faults;
+mod first_batch;
 mod gpu;
 mod lease;
 mod marker;

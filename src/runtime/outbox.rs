@@ -4,23 +4,35 @@
 //! dispatch costs the host. So a long evaluation only records, and hands its batches over. Other threads finish them
 //! in any order and submit them in the right one, while the caller goes on to its next evaluation.
 
+use super::first_batch::FirstBatch;
 use super::gpu::LOST;
 use super::lock;
 use crate::parallel;
 use std::collections::VecDeque;
+use std::iter::{from_fn, once};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, OnceLock};
 
 /// A batch of commands, which may not have reached the queue yet.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Submission(Arc<Batch>);
 
+impl Submission {
+    /// Has `first_batch` told whether this found the GPU idle.
+    pub fn report_to(&self, first_batch: &Arc<FirstBatch>) {
+        self.0.first_batch.get_or_init(|| first_batch.clone());
+    }
+}
+
+#[derive(Default)]
 struct Batch {
     commands: Mutex<Commands>,
     /// It is set when the batch has left the outbox, to none if the device has failed.
     index: OnceLock<Option<wgpu::SubmissionIndex>>,
+    first_batch: OnceLock<Arc<FirstBatch>>,
 }
 
+#[derive(Default)]
 struct Commands {
     recorded: Option<wgpu::CommandEncoder>,
     finished: Option<wgpu::CommandBuffer>,
@@ -41,6 +53,22 @@ impl Batch {
     }
 }
 
+/// Submits `buffers`, and tells `first_batch` whether all earlier work had ended by then.
+fn submit(
+    queue: &wgpu::Queue,
+    buffers: Vec<wgpu::CommandBuffer>,
+    first_batch: Option<&Arc<FirstBatch>>,
+) -> Option<wgpu::SubmissionIndex> {
+    let Some(first_batch) = first_batch else { return queue.submit(buffers) };
+    let ended = Arc::new(OnceLock::new());
+    let signal = ended.clone();
+    queue.on_submitted_work_done(move || _ = signal.set(()));
+    // This runs the callbacks of the work that has ended.
+    let index = queue.submit(buffers);
+    first_batch.note_arrival(ended.get().is_some());
+    index
+}
+
 struct Shared {
     /// Oldest first.
     waiting: Mutex<VecDeque<Arc<Batch>>>,
@@ -50,20 +78,24 @@ struct Shared {
 }
 
 impl Shared {
-    /// Submits the oldest batch for as long as it `is_due`, and finishes it if no other thread has.
+    /// Submits the oldest batch for as long as it `is_due`, and finishes it if no other thread has. Finished ones that
+    /// follow it go in the same submission.
     fn send_while(&self, is_due: impl Fn(&Batch) -> bool) {
         let queue = lock(&self.queue);
-        let next = || lock(&self.waiting).pop_front_if(|batch| is_due(batch));
-        while let Some(batch) = next() {
-            let mut commands = lock(&batch.commands);
-            commands.finish();
+        let next_if = |is_taken: &dyn Fn(&Batch) -> bool| lock(&self.waiting).pop_front_if(|batch| is_taken(batch));
+        while let Some(oldest) = next_if(&is_due) {
+            lock(&oldest.commands).finish();
+            let batches = Vec::from_iter(once(oldest).chain(from_fn(|| next_if(&Batch::is_finished))));
+            let finished =
+                Option::<Vec<_>>::from_iter(batches.iter().map(|batch| lock(&batch.commands).finished.take()));
             // After a failure, the commands could read indices that were never checked.
-            let finished = commands.finished.take().filter(|_| self.fault.get().is_none());
-            let index = catch_unwind(AssertUnwindSafe(|| queue.as_ref()?.submit([finished?]))).ok().flatten();
+            let finished = finished.filter(|_| self.fault.get().is_none());
+            let submit = || submit(queue.as_ref()?, finished?, batches[0].first_batch.get());
+            let index = catch_unwind(AssertUnwindSafe(submit)).ok().flatten();
             if index.is_none() {
                 self.fault.get_or_init(|| LOST.to_owned());
             }
-            batch.index.get_or_init(|| index);
+            batches.iter().for_each(|batch| _ = batch.index.set(index.clone()));
         }
     }
 }
@@ -80,12 +112,10 @@ impl Outbox {
         }))
     }
 
-    /// Adds a batch, which stays here until it is sent or handed over.
-    pub fn add(&self, encoder: wgpu::CommandEncoder) -> Submission {
-        let commands = Mutex::new(Commands { recorded: Some(encoder), finished: None });
-        let batch = Arc::new(Batch { commands, index: OnceLock::new() });
+    /// Gives a new `submission` its commands. They stay here until it is sent or handed over.
+    pub fn add(&self, Submission(batch): &Submission, encoder: wgpu::CommandEncoder) {
+        lock(&batch.commands).recorded = Some(encoder);
         lock(&self.0.waiting).push_back(batch.clone());
-        Submission(batch)
     }
 
     /// Has another thread see to `submission`.
@@ -97,7 +127,7 @@ impl Outbox {
         });
     }
 
-    /// Makes sure that `submission` has left, with all before it.
+    /// Makes sure that `submission`, which has been added, has left, with all before it.
     pub fn send(&self, Submission(batch): &Submission) -> Option<wgpu::SubmissionIndex> {
         if batch.index.get().is_none() {
             // Finishing it needs no turn, so this thread does that while others are at the earlier ones.

@@ -24,7 +24,7 @@ pub struct Readback {
     /// What the marker, which follows the bytes, must have counted.
     passes: Option<u32>,
     mapped: Mapped,
-    submission: Option<Submission>,
+    submission: Submission,
 }
 
 /// The end of the work so far.
@@ -51,10 +51,12 @@ impl Stream {
 
     /// Submits everything so far, and then a copy of some `bytes` of `from`. The first must start a word.
     pub fn read(&mut self, from: &wgpu::Buffer, bytes: Range<u64>) -> Result<Readback> {
-        self.read_through(self.staging(bytes.end - bytes.start)?, from, bytes)
+        let readback = self.record_read(self.staging(bytes.end - bytes.start)?, from, bytes)?;
+        self.submit().map(|()| readback)
     }
 
-    pub fn read_through(&mut self, staging: Arc<Lease>, from: &wgpu::Buffer, bytes: Range<u64>) -> Result<Readback> {
+    /// Like [`Self::read`], through the given buffer. The caller submits before anyone waits for it or drops it.
+    pub fn record_read(&mut self, staging: Arc<Lease>, from: &wgpu::Buffer, bytes: Range<u64>) -> Result<Readback> {
         // wgpu remembers a mapping that was cancelled. When its submission ends, it would map the buffer for this read,
         // with the other's bytes.
         let abandoned = lock(&staging.abandoned).clone();
@@ -63,9 +65,7 @@ impl Stream {
         let padded = size.next_multiple_of(4);
         let passes = self.copy_with_marker((from, bytes.start), &staging.buffer, padded);
         let mapped = map_on_submit(self.encoder(), &staging.buffer, wgpu::MapMode::Read);
-        let submitted = self.submit();
-        let readback = Readback { staging, bytes: size as usize, passes, mapped, submission: self.last() };
-        submitted.map(|()| readback)
+        Ok(Readback { staging, bytes: size as usize, passes, mapped, submission: self.open.clone() })
     }
 
     pub fn fence(&mut self) -> Result<Fence> {
@@ -89,7 +89,7 @@ impl Readback {
 
     /// Waits for the work that makes these bytes, and for nothing later.
     pub fn wait<T>(&self, take: impl FnOnce(&[u8]) -> T) -> Result<T> {
-        self.staging.gpu().wait_mapped(&self.mapped, self.submission.as_ref())?;
+        self.staging.gpu().wait_mapped(&self.mapped, Some(&self.submission))?;
         let view = self.staging.buffer.get_mapped_range(..).map_err(|error| Error::Device(error.to_string()))?;
         if let Some(passes) = self.passes {
             check_passes(self.staging.gpu(), &view[self.bytes.next_multiple_of(4)..], passes)?;
@@ -100,9 +100,9 @@ impl Readback {
 
 impl Drop for Readback {
     fn drop(&mut self) {
-        *lock(&self.staging.abandoned) = self.submission.clone().filter(|_| !self.has_arrived());
+        *lock(&self.staging.abandoned) = (!self.has_arrived()).then(|| self.submission.clone());
         // Commands that have yet to leave would ask for the mapping afterwards.
-        self.submission.iter().for_each(|submission| _ = self.staging.gpu().outbox.send(submission));
+        self.staging.gpu().outbox.send(&self.submission);
         // This also cancels a mapping that is still to come. A buffer whose mapping failed is not mapped.
         let _ = self.staging.gpu().scoped(wgpu::ErrorFilter::Validation, || self.staging.buffer.unmap());
     }

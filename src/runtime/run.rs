@@ -332,9 +332,9 @@ impl<'a> Run<'a> {
             self.taken = None;
             return self.stream.staging(bytes).map(|_| true);
         }
-        let flags = self.stream.read(&self.lease(slot).buffer, 0..bytes)?;
         let status =
             self.reports.as_mut().map(|reports| reports.read(self.stream, &self.executable.plan.check_dependents));
+        let flags = self.stream.read(&self.lease(slot).buffer, 0..bytes)?;
         let is_set = flags.wait(|bytes| bytes.iter().any(|&byte| byte != 0))?;
         if let Some(status) = status.transpose()?.filter(|_| is_set) {
             status.failures()?.values().next().cloned().map_or(Ok(()), Err)?;

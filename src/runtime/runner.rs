@@ -1,5 +1,6 @@
 //! What a device does, one thing at a time.
 
+use super::first_batch::FirstBatch;
 use super::marker::Marker;
 use super::pipelines::{Pipeline, Pipelines};
 use super::pool::Usage;
@@ -31,7 +32,8 @@ pub struct Executable {
     largest: u64,
     /// The dispatches that bind a scratch buffer.
     scratches: usize,
-    is_long: bool,
+    /// None if all its dispatches fit in the shortest batch.
+    first_batch: Option<Arc<FirstBatch>>,
 }
 
 fn kept_slots(plan: &Plan) -> Vec<bool> {
@@ -104,7 +106,7 @@ impl Runner {
             Step::Dispatch(ref dispatch) => scratches += usize::from(dispatch.bindings.contains(&Binding::Scratch)),
             _ => {}
         });
-        let is_long = plan.dispatches() > FIRST_BATCH as u64;
+        let first_batch = (plan.dispatches() > FIRST_BATCH as u64).then(|| Arc::new(FirstBatch::new()));
         let is_kept = kept_slots(&plan);
         Ok(Executable {
             plan,
@@ -116,18 +118,20 @@ impl Runner {
             needs: Mutex::default(),
             largest,
             scratches,
-            is_long,
+            first_batch,
         })
     }
 
     /// Submits the plan. If it fails, so that it can be tried again, its inputs are as they were: one that overwrites
     /// any is first rehearsed, to get all its memory before it writes.
-    pub fn run(&mut self, executable: &Executable, inputs: &[Input]) -> Result<Outputs, Failure> {
+    ///
+    /// If a result `is_read` next, the plan's last batch stays open for that. The caller must then [`Runner::submit`].
+    pub fn run(&mut self, executable: &Executable, inputs: &[Input], is_read: bool) -> Result<Outputs, Failure> {
         let gpu = self.stream.gpu.clone();
         let _running = gpu.start_evaluation();
         let mut spent = Vec::new();
         let outputs = self.try_run(executable, inputs, &mut spent);
-        let submitted = self.stream.submit();
+        let submitted = if is_read && outputs.is_ok() { Ok(()) } else { self.submit() };
         outputs.and_then(|outputs| submitted.map(|()| outputs)).map_err(|error| Failure { error, spent })
     }
 
@@ -136,7 +140,6 @@ impl Runner {
         stream.gpu.healthy()?;
         stream.gpu.check_budget(executable.largest)?;
         stream.prepare_scratch(executable.scratches)?;
-        stream.is_long = executable.is_long;
         let checks = plan.check_dependents.checks.len();
         let mut reports = (checks > 0).then(|| Reports::prepare(reports, stream, checks)).transpose()?;
         let mut stand_ins = None;
@@ -155,6 +158,7 @@ impl Runner {
                 }
             };
         }
+        stream.start_evaluation(executable.first_batch.as_ref());
         if let Some(reports) = &reports {
             stream.clear(&reports.buffer, reports.buffer.size());
         }
@@ -166,6 +170,10 @@ impl Runner {
             buffers: buffers?,
             status: reports.map(|reports| reports.read(stream, &plan.check_dependents)).transpose()?,
         })
+    }
+
+    pub fn submit(&mut self) -> Result<()> {
+        self.stream.submit()
     }
 
     pub fn fence(&mut self) -> Result<Fence> {

@@ -15,7 +15,7 @@ const MAX_BUFFERS: usize = 32;
 #[derive(Default)]
 pub struct Scratch {
     buffers: Vec<Arc<Lease>>,
-    /// How many the open pass has taken.
+    /// How many the evaluation has taken. A dispatch thus gets the same one in each run, wherever its batches end.
     pub taken: usize,
 }
 
@@ -30,7 +30,7 @@ impl Stream {
 
     /// The buffer for the next dispatch.
     pub fn take_scratch(&mut self) -> Arc<Lease> {
-        if self.scratch.taken == MAX_BUFFERS {
+        if self.scratch.taken > 0 && self.scratch.taken.is_multiple_of(MAX_BUFFERS) {
             self.end_pass();
         }
         let Scratch { buffers, taken } = &mut self.scratch;

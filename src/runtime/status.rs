@@ -15,7 +15,7 @@ const MIN_CHECKS: usize = 256;
 
 /// The status buffer, and the staging buffers that take turns to bring it back.
 ///
-/// There is one for each submission that can be in flight, so how far the GPU lags behind never makes another.
+/// There is one for each batch that can be in flight, so how far the GPU lags behind never makes another.
 pub struct Reports {
     /// Cached bind groups know it by its size, so it is only ever replaced by a larger one.
     pub buffer: wgpu::Buffer,
@@ -38,16 +38,13 @@ impl Reports {
         Ok(reports)
     }
 
-    /// Starts reading what has been reported so far.
+    /// Records a read of what has been reported so far. The caller submits it.
     pub fn read(&mut self, stream: &mut Stream, check_dependents: &Arc<CheckDependents>) -> Result<Arc<Status>> {
         self.turns.rotate_left(1);
         let (staging, status) = &mut self.turns[0];
         status.take().inspect(|earlier| earlier.settle());
-        let readback = stream.read_through(
-            staging.clone(),
-            &self.buffer,
-            0..CHECK_BYTES * check_dependents.checks.len() as u64,
-        )?;
+        let readback =
+            stream.record_read(staging.clone(), &self.buffer, 0..CHECK_BYTES * check_dependents.checks.len() as u64)?;
         Ok(status
             .insert(Arc::new(Status { check_dependents: check_dependents.clone(), failures: Deferred::new(readback) }))
             .clone())

@@ -2,6 +2,7 @@
 
 use super::Gpu;
 use super::faults::Fault;
+use super::first_batch::FirstBatch;
 use super::marker::Marker;
 use super::outbox::Submission;
 use super::pipelines::Pipeline;
@@ -15,10 +16,11 @@ use std::collections::VecDeque;
 use std::num::NonZeroU64;
 use std::sync::Arc;
 
-/// An evaluation's first submission is short, to get the GPU started. Later ones grow by half, up to the second number.
+/// The dispatches of an evaluation's first batch, unless its [`FirstBatch`] has grown. Later ones grow by half, up to
+/// the second number.
 pub const FIRST_BATCH: usize = 32;
-pub const MAX_BATCH: usize = 128;
-/// The host waits rather than run further ahead than this many submissions, which bounds its memory.
+pub const MAX_BATCH: usize = 256;
+/// The host waits rather than run further ahead than this many batches, which bounds its memory.
 pub const MAX_IN_FLIGHT: usize = 32;
 /// The most batches that wait for other threads. Past that, this one helps.
 const MAX_HANDED_OVER: usize = 8;
@@ -38,19 +40,21 @@ pub struct Stream {
     /// Dispatches share a pass for as long as they can: each pass costs two native command buffers.
     pass: Option<wgpu::ComputePass<'static>>,
     encoder: Option<wgpu::CommandEncoder>,
+    /// The batch that is being recorded. Nobody may wait for it before it has ended.
+    pub open: Submission,
     pub rings: [Ring; 2],
     pub scratch: Scratch,
     pub profiler: Option<Profiler>,
     pub marker: Option<Marker>,
     pub copy_kernel: Option<Arc<Pipeline>>,
     /// Whether the evaluation has enough dispatches to be worth waking other threads for.
-    pub is_long: bool,
+    is_long: bool,
     /// Whether the last command is a copy.
     is_copying: bool,
     /// Whether an injected fault has killed the rest of this pass, or of this run of copies.
     is_killed: bool,
     in_flight: VecDeque<Submission>,
-    /// The parameters of this submission's kernels that cannot have immediates.
+    /// The parameters of this batch's kernels that cannot have immediates.
     uniforms: Vec<u8>,
     uniform_buffer: Option<wgpu::Buffer>,
     /// Room for the key of one bind group.
@@ -67,6 +71,7 @@ impl Stream {
             gpu,
             pass,
             encoder,
+            open: Submission::default(),
             rings: Ring::pair(),
             scratch: Scratch::default(),
             profiler,
@@ -139,7 +144,6 @@ impl Stream {
     }
 
     pub fn end_pass(&mut self) {
-        self.scratch.taken = 0;
         if let Some((mut pass, marker)) = self.pass.take().zip(self.marker.as_mut()) {
             marker.end_pass(&mut pass, std::mem::take(&mut self.is_killed));
         }
@@ -154,9 +158,18 @@ impl Stream {
         Ok(())
     }
 
-    /// The last submission.
+    /// The last batch that has ended.
     pub fn last(&self) -> Option<Submission> {
         self.in_flight.back().cloned()
+    }
+
+    /// Starts an evaluation. Only one of more than [`FIRST_BATCH`] dispatches has a `first_batch`.
+    pub fn start_evaluation(&mut self, first_batch: Option<&Arc<FirstBatch>>) {
+        (self.is_long, self.scratch.taken) = (first_batch.is_some(), 0);
+        if let Some(first_batch) = first_batch {
+            self.batch = first_batch.dispatches();
+            self.open.report_to(first_batch);
+        }
     }
 
     pub fn dispatch(
@@ -227,19 +240,10 @@ impl Stream {
         is_plain && (self.is_long || waiting > 0) && waiting < MAX_HANDED_OVER
     }
 
-    /// Ends the batch, and gives its encoder.
-    fn end_batch(&mut self) -> Option<wgpu::CommandEncoder> {
-        self.end_pass();
-        self.end_copies();
-        let dispatches = std::mem::take(&mut self.dispatches) as u64;
-        (self.work, self.batch) = (0, FIRST_BATCH);
-        self.gpu.count(|counters| counters.dispatches += dispatches);
-        self.encoder.take()
-    }
-
     /// Sends commands on their way, from this thread unless it `hands_over`. Whatever goes wrong fails the device.
     fn send(&mut self, encoder: wgpu::CommandEncoder, hands_over: bool) -> Submission {
-        let (gpu, submission) = (&self.gpu, self.gpu.outbox.add(encoder));
+        let (gpu, submission) = (&self.gpu, std::mem::take(&mut self.open));
+        gpu.outbox.add(&submission, encoder);
         if gpu.injected.strikes(Fault::Lost) {
             gpu.device.destroy();
         }
@@ -255,21 +259,25 @@ impl Stream {
 
     /// Hands everything so far to the GPU, without waiting for it.
     pub fn submit(&mut self) -> Result<()> {
-        let (hands_over, Some(encoder)) = (self.hands_over(), self.end_batch()) else { return self.gpu.healthy() };
+        self.end_pass();
+        self.end_copies();
+        let dispatches = std::mem::take(&mut self.dispatches) as u64;
+        (self.work, self.batch) = (0, FIRST_BATCH);
+        self.gpu.count(|counters| counters.dispatches += dispatches);
+        let (hands_over, Some(encoder)) = (self.hands_over(), self.encoder.take()) else { return self.gpu.healthy() };
         self.gpu.watched(|| {
             if let Some(buffer) = self.uniform_buffer.as_ref().filter(|_| !self.uniforms.is_empty()) {
-                // This write runs after earlier submissions and before this one, which is just what is needed.
+                // This write runs after earlier batches and before this one, which is just what is needed.
                 self.gpu.outbox.send_all();
                 self.gpu.queue.write_buffer(buffer, 0, &self.uniforms);
                 self.uniforms.clear();
             }
-            self.rings.iter_mut().for_each(|ring| ring.before_submit(&encoder));
+            self.rings.iter_mut().for_each(|ring| ring.end_batch(&encoder, &self.open));
         });
         let submission = self.send(encoder, hands_over);
-        self.rings.iter_mut().for_each(|ring| ring.after_submit(&submission));
         self.collect_times(&submission)?;
         if self.in_flight.len() > MAX_IN_FLIGHT {
-            // Half at a time, so that most submissions make no call.
+            // Half at a time, so that most batches make no call.
             self.gpu.wait(self.in_flight.drain(..MAX_IN_FLIGHT / 2).next_back().as_ref())?;
         }
         self.gpu.healthy()

@@ -103,16 +103,13 @@ impl Ring {
         Ok((staging.buffer.clone(), at))
     }
 
-    pub fn before_submit(&mut self, encoder: &wgpu::CommandEncoder) {
-        if let Some(staging) = self.buffers.front_mut().filter(|_| self.used > 0) {
+    /// Gives the first buffer, if it has been used, to the batch that ends with `encoder`.
+    pub fn end_batch(&mut self, encoder: &wgpu::CommandEncoder, submission: &Submission) {
+        if std::mem::take(&mut self.used) > 0 {
+            let staging = &mut self.buffers[0];
             staging.buffer.unmap();
             staging.mapped = super::readback::map_on_submit(encoder, &staging.buffer, wgpu::MapMode::Write);
-        }
-    }
-
-    pub fn after_submit(&mut self, submission: &Submission) {
-        if std::mem::take(&mut self.used) > 0 {
-            self.buffers[0].submission = Some(submission.clone());
+            staging.submission = Some(submission.clone());
             self.buffers.rotate_left(1);
         }
     }

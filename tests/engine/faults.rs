@@ -14,7 +14,7 @@ fn work(gpu: &Device) -> Array {
     let gradient = grad(start, |start| {
         scan(start.clone(), Rng(1).array(gpu, &[3, 300]), |c, x| (c.sort(0) * x, c)).1.square().sum(..)
     });
-    let grown = while_loop(gradient.take(&(gpu.arange(300) >> 1), 0), |x| x.max(..).less(20), |x| x.sort(0) * 3);
+    let grown = while_loop(gradient.take(&(gpu.arange(300) >> 1), 0), |x| x.max(..).less(20), |x| x.sort(0) * 1.5);
     while_loop(grown, |x| x.max(..).less(200), |x| x * 3)
 }
 
