@@ -7,6 +7,9 @@
 // A subgroup here is a cluster of `lanes.wgsl`. The host guarantees that a share is at most LANES or 32, and that a row
 // is a whole number of chunks. Segments, pairs, masks and routing are as in `matvec.wgsl`. Siblings are as in
 // `siblings.wgsl`.
+//
+// With a PARTNER_GAP, the work on a result also needs that of the row so far from it, as RoPE does. Neighbouring lanes
+// then have such partners. The host guarantees that a share is even, and that the rows are whole runs of twice the gap.
 
 const SUBGROUPS = THREADS / LANES;
 // The chunks of a row that one lane takes, and the trips of the main loop that it takes them in.
@@ -51,7 +54,13 @@ struct Share {
         return (all_kept + SUBGROUPS - 1u - subgroup) / SUBGROUPS;
     }
 } @else {
-    fn row_at(share: Share, place: u32) -> u32 { return share.first_row + place; }
+    fn row_at(share: Share, place: u32) -> u32 {
+        const RUN = 2u * PARTNER_GAP;
+        let i = share.first_row + place;
+        @if(PARTNER_GAP > 1u) return i - i % RUN + i % RUN / 2u + i % 2u * PARTNER_GAP;
+        @else return i;
+    }
+
     fn deal_rows(vector: u32, rows: u32, first_row: u32, subgroup: u32, lane: u32) -> u32 { return size::share; }
 }
 
@@ -215,6 +224,7 @@ fn run(unit: u32, subgroup: u32, lane: u32) {
     var results = multiply(share, lane, first_chunks);
     @if(staging::SUMS_APART) if has_outliers { results = multiply_in_floats(share, lane, source); }
 
+    @if(PARTNER_GAP > 0u) results[MATRICES] = subgroupShuffleXor(results[0], 1u);
     if lane >= size::share { return; }
     let row = row_at(share, lane);
     if row < sibling.rows { store_results(sibling, 0u, vector, row, results); }

@@ -3,7 +3,8 @@
 // Each of the SIBLINGS has workgroups of its own, and MATRICES modules of weights among `w`. Only loads of weights and
 // stores of results have a branch for each. The modules of the first sibling decode the weights of all.
 
-alias Results = array<f32, MATRICES>;
+// What is stored for one row: a result for each matrix, and perhaps more.
+alias Results = array<f32, RESULTS>;
 
 // Which sibling a workgroup works for, the workgroup's number among that one's, and the rows of its matrices.
 struct Sibling { number: u32, unit: u32, rows: u32 }

@@ -99,6 +99,15 @@ impl Layout {
         if self.shift.is_none() && reach(isize::min) >= 0 && reach(isize::max) < run as isize { run } else { 0 }
     }
 
+    /// The length of the halves that change places in each run of this layout, if that is all that it does.
+    pub fn swapped_half(&self) -> Option<usize> {
+        let half = self.offset;
+        let runs = self.len().checked_div(2 * half)?;
+        let swap =
+            Self { offset: half, ..Self::new(vec![(runs, 2 * half as isize), (2, -(half as isize)), (half, 1)]) };
+        (self.collapsed() == swap.collapsed()).then_some(half)
+    }
+
     /// One layout for this view of the view `inner`, if every axis stays inside one axis of `inner`.
     pub fn through(&self, inner: &Self) -> Option<Self> {
         if self.shift.is_some() {
@@ -137,6 +146,17 @@ mod tests {
     fn two_transposes_cancel() {
         let once = Layout::strided(&[(3, 1), (5, 3)]);
         assert!(Layout::strided(&[(5, 1), (3, 5)]).through(&once).unwrap().is_identity(15));
+    }
+
+    #[test]
+    fn only_a_flipped_axis_of_two_swaps_halves() {
+        let half = |offset, axes: &[(usize, isize)]| Layout { offset, ..Layout::new(axes.to_vec()) }.swapped_half();
+        assert_eq!(half(3, &[(5, 6), (2, -3), (3, 1)]), Some(3));
+        assert_eq!(half(1, &[(4, 6), (3, 2), (2, -1)]), Some(1));
+        assert_eq!(half(8, &[(2, -8), (8, 1)]), Some(8));
+        assert_eq!(half(2, &[(4, 3), (3, -1)]), None);
+        assert_eq!(half(3, &[(5, 7), (2, -3), (3, 1)]), None);
+        assert_eq!(half(0, &[(6, 1)]), None);
     }
 
     #[test]

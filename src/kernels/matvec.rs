@@ -25,12 +25,14 @@ impl Builder<'_> {
     }
 
     /// Writes what a matvec calls for some `outputs`, which are vectors and rows: `source`, `first_weight_row`, `keeps`
-    /// and `store`. Gives the rows of the vectors and of the weights that those outputs read.
+    /// and `store`, which takes so many `results`. Gives the rows of the vectors and of the weights that those
+    /// outputs read.
     pub(super) fn matvec_functions(
         &mut self,
         module: &Module,
         matrices: &Matrices,
         outputs: [Range<usize>; 2],
+        results: usize,
     ) -> [Range<usize>; 2] {
         let (Matmul { m, n, masked, routing, .. }, extras) = (matrices.matmul, matrices.extras);
         let sources = self.source_function(module, matrices, outputs[0].clone());
@@ -45,7 +47,7 @@ impl Builder<'_> {
         }
         // Its sums are all in one part.
         let axes = [0..1, outputs[0].clone(), outputs[1].clone()];
-        self.paired_epilogue(module.function("store"), matrices.group, &axes, &[m, n]);
+        self.epilogue_taking(Type::F32.array(results), module.function("store"), matrices.group, &axes, &[m, n]);
         [sources, outputs[1].start..outputs[1].end + routing.map_or(0, |routing| (routing.experts - 1) * n)]
     }
 }
@@ -78,7 +80,7 @@ impl<'a> Matvec<'a> {
             (matrices.matmul, *shape);
         let (module, vector_tiles) = (Module::new(name), m.div_ceil(self.vectors));
         let outputs = [span(&wrapped(&units, vector_tiles), 1, self.vectors, m), span(&units, vector_tiles, rows, n)];
-        let [sources, weight_rows] = b.matvec_functions(&module, matrices, outputs);
+        let [sources, weight_rows] = b.matvec_functions(&module, matrices, outputs, matrices.weights.len());
         let vectors =
             b.operand(&format!("{name}_x"), &Operand { chunk, ..Operand::dense(sources, k) }, &[matrices.vectors]);
         let weights = b.weights(name, &Operand::weights(matmul, weight_rows, chunk), matrices);

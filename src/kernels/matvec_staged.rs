@@ -142,16 +142,21 @@ impl<'a> StagedMatvec<'a> {
         lanes_module: Rc<Module>,
     ) -> Rc<Module> {
         let (Segment { matrices, shape, units }, &Self { threads, lanes, .. }) = (siblings[0].segment, self);
-        let (matmul @ Matmul { m, masked, routing, .. }, StagedShape { chunks, integers, share, rows, unroll, .. }) =
-            (matrices.matmul, *shape);
+        let (
+            matmul @ Matmul { m, masked, routing, .. },
+            StagedShape { chunks, integers, share, rows, unroll, partner_gap, .. },
+        ) = (matrices.matmul, *shape);
+        let (results, run) =
+            (matrices.weights.len() + usize::from(partner_gap.is_some()), partner_gap.map_or(1, |gap| 2 * gap));
         let operands = Vec::from_iter(siblings.iter().map(|Sibling { module, segment, units }| {
             let (matmul, tiles) = (segment.matrices.matmul, segment.units.len() / m);
-            let outputs =
-                [span(units, tiles, 1, m), span(&wrapped(units, tiles), 1, threads / lanes * share, matmul.n)];
-            let [_, weight_rows] = b.matvec_functions(module, &segment.matrices, outputs);
+            let rows = span(&wrapped(units, tiles), 1, threads / lanes * share, matmul.n);
+            let outputs = [span(units, tiles, 1, m), span(&rows, run, run, matmul.n)];
+            let [_, weight_rows] = b.matvec_functions(module, &segment.matrices, outputs, results);
             Operand { never_waits: true, ..Staging::operand(matmul, integers, weight_rows) }
         }));
-        let (module, weights) = b.include_siblings(Module::new(name), siblings, &operands);
+        let (module, weights) =
+            b.include_siblings(Module::new(name).numbers([("RESULTS", results)]), siblings, &operands);
         let piece = chunk_values(matmul.format, 8);
         let room = [self.segments.most(|it| it.shape.staged_words()), self.segments.most(|it| it.shape.chunks)];
         let module =
@@ -161,6 +166,7 @@ impl<'a> StagedMatvec<'a> {
                 .numbers([("THREADS", threads), ("ROWS", rows), ("UNROLL", unroll), ("CHUNKS", chunks)])
                 .numbers([("MOST_SHARE", self.segments.most(|it| it.shape.share))])
                 .numbers([("LOADED", vector.loaded), ("NORM_SUMS", vector.sums.len())])
+                .numbers([("PARTNER_GAP", partner_gap.unwrap_or(0))])
                 .flags([("MASKED", masked), ("ROUTED", routing.is_some()), ("IS_ONE_PASS", share == rows)])
                 .sizes([("share", b.weight_dim(share)), ("tiles", b.weight_dim(units.len() / m))]);
         b.include(module, &["matvec_staged"])

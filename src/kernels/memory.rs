@@ -193,13 +193,30 @@ impl Builder<'_> {
         });
     }
 
-    fn epilogue_taking(&mut self, results: Type, name: String, group: &Group, axes: &[Range<usize>], inner: &[usize]) {
+    /// Like [`Self::epilogue`], with `results` of any type. If the group reads partners, the second is the partner's.
+    pub(super) fn epilogue_taking(
+        &mut self,
+        results: Type,
+        name: String,
+        group: &Group,
+        axes: &[Range<usize>],
+        inner: &[usize],
+    ) {
         self.function(name, axes, &[results], |b, indices, results| {
+            let at = flatten(indices, inner);
             for (number, anchor) in group.anchors().enumerate() {
-                let result = b.code.name(results[0].part(number).rounded(b.program.ty(anchor).dtype));
-                b.provided.insert(anchor, result);
+                let result =
+                    |b: &mut Self, number| b.code.name(results[0].part(number).rounded(b.program.ty(anchor).dtype));
+                let own = result(b, number);
+                if let Some(Op::View(swap)) = group.partners.map(|partners| &b.program.nodes[partners.view].op) {
+                    let (other_at, other) = (b.locate(swap, &at), result(b, 1));
+                    b.remember((anchor, at.clone()), own);
+                    b.remember((anchor, other_at), other);
+                } else {
+                    b.provided.insert(anchor, own);
+                }
             }
-            b.store_outputs(&group.outputs, &flatten(indices, inner), false);
+            b.store_outputs(&group.outputs, &at, false);
             None
         });
     }

@@ -55,7 +55,7 @@ impl<'a> StationaryProduct<'a> {
         }));
         let module = Module::new(name)
             .numbers([("THREADS", threads), ("PARTS", parts), ("BANDS", bands), ("OWN", own_chunks(matrices))])
-            .numbers([("VECTORS", vectors)])
+            .numbers([("VECTORS", vectors), ("RESULTS", matrices.weights.len())])
             .sizes([("share", b.weight_dim(*share)), ("vectors", b.runtime_u32(matrices.matmul.m))]);
         let (module, weights) = b.include_siblings(module, siblings, &operands);
         match method {
@@ -133,7 +133,8 @@ impl KernelGenerator for StationaryProduct<'_> {
         let Matmul { m, k, .. } = first.matmul;
         b.has_fixed_weight_dims = units.len() == self.units();
         b.go_unchecked();
-        let imports = [b.operand("vectors", &Operand::dense(0..m, k), &[first.vectors]), b.lanes_module()];
+        let operand = Operand { follows_views: true, ..Operand::dense(0..m, k) };
+        let imports = [b.operand("vectors", &operand, &[first.vectors]), b.lanes_module()];
         let included = self
             .segments
             .include_siblings(b.program, &units, |name, siblings| self.include(b, name, siblings, imports.clone()));
@@ -144,10 +145,11 @@ impl KernelGenerator for StationaryProduct<'_> {
             included.run(b, unit, &place);
         });
         let is_in_integers = kernel.method == StationaryMethod::Integers;
+        let per_result = (k.div_ceil(kernel.parts) / if is_in_integers { 1 } else { 4 }) as u64 + instructions;
         Launch {
             label: self.segments.label(b.program, if is_in_integers { "matvec" } else { "gemm" }),
             workgroups: units.len(),
-            work: (units.len() * share * vectors) as u64 * (k.div_ceil(kernel.parts) as u64 + instructions),
+            work: (units.len() * share * vectors) as u64 * per_result,
             // It loops most if every vector has outliers, and is multiplied again in floats.
             iterations: (share * (1 + 6 * vectors) + 64) as u64,
         }

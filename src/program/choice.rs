@@ -80,6 +80,8 @@ pub struct Contract {
     pub before: Before,
     pub beside: Beside,
     pub after: After,
+    /// The work after it may also read each result's [partner](super::Partners), if that is at most so far away.
+    pub most_partner_gap: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

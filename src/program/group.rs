@@ -19,6 +19,17 @@ pub struct Group {
     pub siblings: Vec<Group>,
     /// The group that makes a matvec's vector, if the same dispatch does that first.
     pub prologue: Option<Box<Group>>,
+    /// The other results of its anchor that it reads.
+    pub partners: Option<Partners>,
+}
+
+/// Elements in twos that each need the other, as those that RoPE rotates together do.
+#[derive(Clone, Copy)]
+pub struct Partners {
+    /// The view that has each element in the place of its partner.
+    pub view: Value,
+    /// How far apart they are. They lie in runs of twice that.
+    pub gap: usize,
 }
 
 /// What decides how a group's threads are arranged.

@@ -13,7 +13,7 @@ pub use choice::{
     Read, Runs, Stationary, StationaryMethod, Tile,
 };
 pub use fft::{FftMethod, FftPass, FftSink, FftSource};
-pub use group::{Core, Group, Matrices};
+pub use group::{Core, Group, Matrices, Partners};
 pub use loops::{Body, LoopSchedule, Mapping, Method, Placement, Share, Stage};
 pub use schedule::{
     BatchShape, ReduceShape, Schedule, StagedShape, StationaryShape, StencilShape, VecmatShape, can_sum_apart,

@@ -73,6 +73,9 @@ pub struct StagedShape {
     pub share: usize,
     pub rows: usize,
     pub unroll: usize,
+    /// If neighbouring lanes have rows that are [partners](super::Partners), how far apart those are. A share is then
+    /// even.
+    pub partner_gap: Option<usize>,
 }
 
 impl StagedShape {

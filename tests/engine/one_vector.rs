@@ -1,9 +1,9 @@
-//! The matvec of one vector: its integer arithmetic, and the norm that it absorbs.
+//! The matvec of one vector: its integer arithmetic, and the norm and the rotation that it absorbs.
 
 use crate::common::*;
 use crate::weights::{assert_product, formats, random_weight};
 use lazuli::quant::Format;
-use lazuli::{Array, DType, Options, Sparsity, Weight, fori_loop};
+use lazuli::{Array, DType, Options, Rope, Sparsity, Weight, fori_loop};
 
 #[test]
 fn one_half_vector_by_every_format_over_several_passes() {
@@ -62,6 +62,40 @@ fn a_matvec_does_the_norm_before_it_and_keeps_what_else_is_needed() {
         for (got, want) in got.iter().zip(want) {
             let tolerance = if got.dtype() == DType::F32 { 2e-6 } else { 0.5f64.powi(7) };
             assert_relative(&format!("case {number}"), &values(got), &values(&want), tolerance);
+        }
+    }
+}
+
+#[test]
+fn a_matvec_rotates_its_own_results() {
+    let small_bindings = unrestricted(Options { max_binding_bytes: Some(1 << 17), ..Options::default() });
+    let device = unrestricted(Options::default());
+    // The last has several passes, and the one before has more rows than a small binding holds.
+    let shapes = [[1, 2], [3, 6], [2, 64], [5, 96], [9, 128], [101, 80]];
+    for (number, [heads, dim]) in shapes.into_iter().enumerate() {
+        for pairs in [false, true] {
+            let [got, windowed, want] = [&device, &small_bindings, unfused()].map(|device| {
+                let (mut rng, format) = (Rng(3), [None, Some(Format::Q4_0)][number % 2]);
+                let [x, bias] = [&[1, 256][..], &[heads * dim]].map(|shape| rng.array(device, shape));
+                let [keys, values, other] = [heads * dim, heads * dim, 7]
+                    .map(|rows| random_weight(&mut rng, device, format, DType::F16, &[rows, 256]));
+                let rope = Rope::new(device, dim, 100.0, 1.0);
+                let rope = if pairs { rope.pairs() } else { rope };
+                let mut cache = rng.array(device, &[heads, 3, dim]);
+                let arrays = [&keys, &values, &other].into_iter().flat_map(Weight::arrays);
+                device.eval(arrays.chain([&x, &bias, &cache])).unwrap();
+                let rotated = (x.matmul(keys.t()) + bias).reshape([heads, 1, dim]).rope(&rope, 2);
+                cache.update(1, 2, &rotated);
+                [cache, x.matmul(values.t()), x.matmul(other.t())]
+            });
+            let plan = device.plan(&got).unwrap().to_string();
+            assert!(plan.matches("matvec").count() == 1 && !plan.contains("update"), "{heads} of {dim}: {plan}");
+            for got in [got, windowed] {
+                got[0].device().eval(&got).unwrap();
+                for (got, want) in got.iter().zip(&want) {
+                    assert_relative(&format!("{heads} of {dim}"), &values(got), &values(want), 2e-6);
+                }
+            }
         }
     }
 }

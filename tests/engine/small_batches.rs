@@ -40,6 +40,17 @@ fn more_vectors_by_every_format() {
 }
 
 #[test]
+fn vectors_may_be_a_view_that_moves_whole_chunks() {
+    let mut rng = Rng(5);
+    let weight = random_weight(&mut rng, gpu(), Some(Format::Q4_0), DType::F16, &[37, 480]);
+    for (tokens, features) in [(3, 40), (7, 96), (4, 60)] {
+        let heads = rng.array(gpu(), &[480 / features, tokens + 1, features]).astype(DType::BF16);
+        heads.eval().unwrap();
+        assert_product(&heads.slice(1, 1..).swap_axes(0, 1).reshape([tokens, 480]), &weight);
+    }
+}
+
+#[test]
 fn each_way_of_decoding_weights_for_matrix_units() {
     // Levels, 4-bit floats, and codes that go by way of f32.
     for format in [Format::IQ4_XS, Format::Mxfp4, Format::Q5_0] {

@@ -19,7 +19,7 @@ use crate::program::{After, Core, Group, Node, Placement, Program, Read, Role, V
 use repeat::MAX_USES;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::{BTreeMap, VecDeque};
-use uses::{Path, Use, read_of};
+use uses::{Path, Use, partners, read_of};
 
 /// Bounds on one kernel, for the shader compiler's time and for our stack.
 const MAX_COST: usize = 2048;
@@ -273,8 +273,11 @@ impl Fuser<'_> {
             return false;
         };
         let (own, later): (Vec<&Use>, Vec<&Use>) = uses.iter().partition(|used| used.group == Some(group));
-        let in_step = self.program.ty(value).len == self.groups[group].group.len
-            && own.iter().all(|used| used.path == Path::Same);
+        let Group { core, len, .. } = &self.groups[group].group;
+        let contract = self.program.contract(value).filter(|_| matches!(core, Core::Map));
+        let partners = contract.and_then(|contract| partners(self.program, contract, own.iter().copied()));
+        let in_step = self.program.ty(value).len == *len
+            && (partners.is_some() || own.iter().all(|used| used.path == Path::Same));
         let is_stored = !later.is_empty() || self.needed_at[value].is_some();
         let in_time = self.needed_at[value].is_none_or(|needed| needed > position);
         if is_stored && in_time && self.is_passing(value, group, &own) && self.has_room(group, value, 1) {
@@ -286,8 +289,10 @@ impl Fuser<'_> {
         if is_stored && !(in_step && in_time) || !self.has_room(group, value, usize::from(is_stored)) {
             return false;
         }
-        let fits = self.fits_core(value, &self.groups[group].group.core, in_step, &own);
+        let fits = self.fits_core(value, &self.groups[group].group, in_step, &own);
         if fits {
+            let known = &mut self.groups[group].group.partners;
+            *known = known.or(partners);
             if is_stored {
                 self.program.stored[value] = true;
                 self.groups[group].group.outputs.push(value);
@@ -311,8 +316,8 @@ impl Fuser<'_> {
             && own.iter().all(|used| used.path == Path::Same)
     }
 
-    /// Whether a group with this `core` can compute `value` for its `own` uses, which may all be `in_step` with it.
-    fn fits_core(&self, value: Value, core: &Core, in_step: bool, own: &[&Use]) -> bool {
+    /// Whether `group` can compute `value` for its `own` uses, which may all be `in_step` with it.
+    fn fits_core(&self, value: Value, Group { core, partners, .. }: &Group, in_step: bool, own: &[&Use]) -> bool {
         let node = &self.program.nodes[value];
         let Some(contract) = self.program.contract(value) else { return in_step && node.op.pointwise_cost().is_some() };
         match (contract.after, core) {
@@ -323,7 +328,7 @@ impl Fuser<'_> {
                 lines_up && (matches!(core, Core::Map) || is_next_stage)
             }
             (After::Elementwise, Core::Map) => in_step,
-            (After::Elementwise, &Core::Anchor { anchor, paired: None }) => {
+            (After::Elementwise, &Core::Anchor { anchor, paired: None }) if partners.is_none() => {
                 let (other, Some(free)) = (&self.program.nodes[anchor], &contract.beside.pair) else { return false };
                 let agree = |number: usize| free.contains(&number) || node.inputs[number] == other.inputs[number];
                 in_step && (&node.op, &node.choice) == (&other.op, &other.choice) && (0..node.inputs.len()).all(agree)
@@ -343,6 +348,7 @@ impl Fuser<'_> {
             row_outputs: Vec::new(),
             siblings: Vec::new(),
             prologue: None,
+            partners: None,
         };
         let (reads, members) = (FxHashSet::default(), vec![value]);
         self.groups.push(FusionGroup { group, position: value, reads, cost: 0, nodes: 0, members });

@@ -1,9 +1,9 @@
 //! Decides whether a value is computed again at each of its uses, or stored once.
 
 use super::Fuser;
-use super::uses::{Path, Use};
+use super::uses::{Path, Use, partners};
 use crate::graph::{Op, Prim, Reduce};
-use crate::program::{After, Node, Value};
+use crate::program::{After, Contract, Node, Value};
 use rustc_hash::FxHashSet;
 
 /// A value is computed in at most this many places.
@@ -37,11 +37,12 @@ impl Fuser<'_> {
         // Conversions are cheaper than their results.
         let is_light = matches!(op, Op::Cast | Op::Dequantize(_)) || ty.len == 1 && is_trivial(op);
         let reads: u64 = uses.iter().filter(|used| !self.is_once_a_row(value, used)).map(|used| used.reads).sum();
+        let can_join_users = |kernel: &Contract| partners(self.program, kernel, uses).is_some();
         // Up to half as much work again, as padding asks for, costs less than storing and loading the results.
         let is_cheap = is_light
             || 2 * reads <= 3 * (ty.len * if saves_traffic { kernels } else { 1 }) as u64
             || reads.saturating_sub(ty.len as u64) * cost as u64 <= self.target.profile.free_work
-                && !self.is_epilogue(value, MAX_SEARCH_DEPTH);
+                && self.kernel_before(value, MAX_SEARCH_DEPTH).is_none_or(can_join_users);
         // A kernel of many rows computes this for each at no cost, and then does not wait for the other kernel.
         let is_for_rows = |used: &Use| {
             matches!(used.path, Path::Row(_)) && used.reads >= self.target.profile.map_many_elements as u64
@@ -87,19 +88,17 @@ impl Fuser<'_> {
             && inputs.iter().any(|&input| self.is_made_of_totals(input, len, depth - 1))
     }
 
-    /// Whether `value` is elementwise work on a kernel's results, which nothing else uses. That kernel can store it in
-    /// their place, so to repeat it would save no dispatch.
-    fn is_epilogue(&self, value: Value, depth: usize) -> bool {
+    /// The contract of the kernel whose results `value` is elementwise work on, if nothing else uses those. That kernel
+    /// can store it in their place, so to repeat it saves no dispatch, unless the kernel can then join its users.
+    fn kernel_before(&self, value: Value, depth: usize) -> Option<&Contract> {
         let node = &self.program.nodes[value];
         if let Some(contract) = self.program.contract(value) {
-            return contract.after != After::Nothing;
+            return (contract.after != After::Nothing).then_some(contract);
         }
-        let leads_to_kernel = |&input: &Value| {
-            self.program.uses[input] == 1
-                && self.program.region(input) == node.region
-                && self.is_epilogue(input, depth - 1)
-        };
-        depth > 0 && matches!(node.op, Op::Elementwise(_) | Op::Cast) && node.inputs.iter().any(leads_to_kernel)
+        let is_elementwise = depth > 0 && matches!(node.op, Op::Elementwise(_) | Op::Cast);
+        let is_private = |&&input: &&Value| self.program.uses[input] == 1 && self.program.region(input) == node.region;
+        let mut inputs = node.inputs.iter().filter(|_| is_elementwise).filter(is_private);
+        inputs.find_map(|&input| self.kernel_before(input, depth - 1))
     }
 
     /// Whether so many `kernels` move fewer bytes if each computes the large `value` for itself. They do for the f32

@@ -1,7 +1,7 @@
 //! How the values of a program are read.
 
 use crate::graph::{Layout, Op};
-use crate::program::{Node, Read, Value};
+use crate::program::{Contract, Node, Partners, Program, Read, Value};
 use rustc_hash::FxBuildHasher;
 use std::hash::BuildHasher;
 
@@ -11,8 +11,8 @@ pub enum Path {
     Same,
     /// The one for the element's row, in rows of this length.
     Row(usize),
-    /// Another of the same row, in rows of this length.
-    Near(usize, u64),
+    /// Another of the same row, in rows of this length, which this view chooses.
+    Near(usize, Value),
     Other(u64),
 }
 
@@ -49,12 +49,26 @@ impl Use {
             (_, 0, &[(len, 0)]) if base_len == 1 && stays_within(len) => Path::Row(len),
             (_, 0, &[(rows, 1), (len, 0)]) if base_len == rows && stays_within(len) => Path::Row(len),
             (Path::Same, ..) if layout.len() == base_len && layout.shuffled_run() > 0 => {
-                Path::Near(layout.shuffled_run(), view as u64)
+                Path::Near(layout.shuffled_run(), view)
             }
             _ => self.elsewhere(view, 0).path,
         };
         Self { path, views: self.views + 1, ..self }
     }
+}
+
+/// The partners that some `uses` read besides their own element, if they read nothing else, and a kernel with this
+/// `contract` can give them those.
+pub fn partners<'a>(
+    program: &Program,
+    contract: &Contract,
+    uses: impl IntoIterator<Item = &'a Use>,
+) -> Option<Partners> {
+    let mut paths = uses.into_iter().map(|used| used.path).filter(|&path| path != Path::Same);
+    let first @ Path::Near(_, view) = paths.next()? else { return None };
+    let Op::View(layout) = &program.nodes[view].op else { unreachable!("only a view leads to a near element") };
+    let gap = layout.swapped_half().filter(|&gap| gap <= contract.most_partner_gap)?;
+    paths.all(|path| path == first).then_some(Partners { view, gap })
 }
 
 /// How `node` reads its input of this `number`. It is none where that depends on the node's own position.

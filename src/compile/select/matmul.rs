@@ -59,9 +59,24 @@ impl Selector<'_> {
             None if matmul.transposed => return self.vecmat(matmul, &inputs, ty),
             None => matvec::choice(target, matmul, vectors),
         };
-        inputs[0] = self.out.contiguous(inputs[0]);
-        let parts = if let Algorithm::Stationary(kernel) = choice.algorithm { kernel.parts } else { 1 };
-        self.in_parts(matmul, choice, &inputs, parts, ty)
+        let stationary = if let Algorithm::Stationary(kernel) = choice.algorithm { Some(kernel) } else { None };
+        if stationary.is_none() || !self.has_aligned_chunks(inputs[0]) {
+            inputs[0] = self.out.contiguous(inputs[0]);
+        }
+        self.in_parts(matmul, choice, &inputs, stationary.map_or(1, |kernel| kernel.parts), ty)
+    }
+
+    /// Whether `vectors` are a view that only moves whole chunks of a small array, as joining attention's heads does.
+    fn has_aligned_chunks(&self, vectors: Value) -> bool {
+        let program = &self.out.program;
+        program.view(vectors).is_some_and(|(layout, base)| {
+            let Layout { offset, axes, shift } = layout.collapsed();
+            let [outer @ .., (run, 1)] = &axes[..] else { return false };
+            let mut steps = outer.iter().map(|axis| axis.1.unsigned_abs()).chain([offset, *run]);
+            let is_small =
+                program.view(base).is_none() && program.ty(base).bytes() <= self.target.caps.max_binding_bytes;
+            is_small && shift.is_none() && steps.all(|step| step.is_multiple_of(8))
+        })
     }
 
     /// Whether a product is a large matrix times a few columns, and is faster transposed although its result is then

@@ -49,7 +49,7 @@ fn staged_bytes(target @ Target { caps, .. }: &Target, matmul: Matmul, integers:
     let Matmul { m, k, format, masked, routing, .. } = matmul;
     let (threads, lanes) = staged_threads(target, k).filter(|_| m == 1 || routing.is_some())?;
     let (subgroups, chunk) = (threads / lanes, chunk_values(format, 32));
-    let shape = StagedShape { chunk, chunks: k / chunk, integers, share: 1, rows: 1, unroll: 1 };
+    let shape = StagedShape { chunk, chunks: k / chunk, integers, share: 1, rows: 1, unroll: 1, partner_gap: None };
     // A sibling in integers may have twice as many chunks, though it takes less in all.
     let chunks = if integers { shape.chunks } else { shape.chunks.max(k / 16) };
     let words = 2 * chunks + 2 * subgroups + if masked { subgroups * (1 + MAX_SHARE) } else { 0 };
@@ -62,14 +62,19 @@ fn staged_bytes(target @ Target { caps, .. }: &Target, matmul: Matmul, integers:
 pub fn choice(target: &Target, matmul @ Matmul { m, k, masked, routing, .. }: Matmul, vectors: DType) -> Choice {
     let integers = takes_integers(&target.caps, matmul, vectors);
     let staged = staged_bytes(target, matmul, integers);
+    // A workgroup binds whole runs of partners, and each of its subgroups needs two rows.
+    let bound_pairs = target.caps.max_binding_bytes as usize / (8 * k);
+    let has_pairs = staged_threads(target, k).is_some_and(|(threads, lanes)| threads / lanes <= bound_pairs);
+    let takes_partners = staged.is_some() && has_pairs && !masked && routing.is_none();
     let contract = Contract {
         reads: reads(matmul, Read::Memory, Read::Elements { times: 1 }),
         workgroup_bytes: staged.unwrap_or(0).max(PLAIN_BYTES),
         before: staged.map_or(Before::Nothing, |_| Before::Norm { len: k }),
         beside: Beside {
             pair: Some(matmul.weights()),
-            siblings: routing.is_none().then_some([0, m, usize::from(masked)]),
+            siblings: routing.is_none().then_some([0, m, usize::from(masked) + 2 * usize::from(staged.is_some())]),
         },
+        most_partner_gap: if takes_partners { bound_pairs } else { 0 },
         ..Contract::default()
     };
     Choice { algorithm: Algorithm::Matvec { integers }, contract }
@@ -79,10 +84,9 @@ pub fn schedule(program: &Program, target: &Target, all: &[Matrices]) -> Schedul
     let choices = all.iter().flat_map(|it| it.group.anchors().next()).flat_map(|anchor| &program.nodes[anchor].choice);
     let can_stage = choices.clone().all(|choice| choice.contract.before != Before::Nothing);
     let integers = Vec::from_iter(choices.map(|choice| choice.algorithm == Algorithm::Matvec { integers: true }));
-    // In floats and without a norm to do, staging gains nothing.
-    match staged_threads(target, all[0].matmul.k)
-        .filter(|_| can_stage && (all[0].group.prologue.is_some() || integers.contains(&true)))
-    {
+    // In floats and with nothing more to do, staging gains nothing.
+    let does_more = all[0].group.prologue.is_some() || all.iter().any(|it| it.group.partners.is_some());
+    match staged_threads(target, all[0].matmul.k).filter(|_| can_stage && (does_more || integers.contains(&true))) {
         Some((threads, lanes)) => staged(target, all, &integers, threads, lanes),
         None => plain(target, all),
     }
@@ -114,6 +118,16 @@ fn plain(Target { caps, profile, overrides, .. }: &Target, all: &[Matrices]) -> 
     Schedule::Matvec { threads: segments.iter().map(|shape| shape.threads).fold(32, usize::max), vectors, segments }
 }
 
+/// About so many `rows` and `passes`, whose product is even and at most `most_share`.
+fn with_even_share(rows: usize, passes: usize, most_share: usize) -> (usize, usize) {
+    let even = |count: usize, most: usize| (count + 1).min(most) / 2 * 2;
+    match passes {
+        _ if rows.is_multiple_of(2) => (rows, passes),
+        1 => (even(rows, most_share), 1),
+        _ => (rows, even(passes, most_share / rows)),
+    }
+}
+
 fn staged(
     Target { caps, profile, .. }: &Target,
     all: &[Matrices],
@@ -126,12 +140,16 @@ fn staged(
     let vector_bytes = k * if integers.contains(&false) { 4 } else { 2 };
     let room = room(caps, vector_bytes);
     // With few threads on a core, it takes more loads to hide the wait, and there are registers to spare.
-    let in_flight = if room * subgroups <= profile.staged_subgroups { 8 } else { 4 };
+    let has_few_threads = room * subgroups <= profile.staged_subgroups || all_rows <= subgroups * profile.cores;
+    let in_flight = if has_few_threads { 8 } else { 4 };
     // The workgroups that a core has registers for. Scales with a scale of their own take more of them while in flight.
     let has_nested_scales = |it: &Matrices| it.matmul.format.is_some_and(|format| format.spec().has_nested_scales());
     let resident = if all.iter().any(has_nested_scales) { 2 } else { 3 };
     let most_share = lanes.min(MAX_SHARE).min((caps.max_binding_bytes / (subgroups * k * 4) as u64) as usize);
-    let segment = |(Matrices { matmul, weights, bits, .. }, &integers): (&Matrices, &bool)| {
+    let segment = |(Matrices { group, matmul, weights, bits, .. }, &integers): (&Matrices, &bool)| {
+        // A sibling takes its rows in the same order if it can, so as to share the code.
+        let gaps = group.partners.iter().chain(all.iter().flat_map(|it| &it.group.partners)).map(|it| it.gap);
+        let partner_gap = gaps.into_iter().find(|gap| matmul.n.is_multiple_of(2 * gap));
         let chunk = chunk_values(matmul.format, 32);
         let steps = (k / chunk).div_ceil(lanes);
         // Codes of 2 bits take less time to read than the vector does, so two rows share that where there are too many
@@ -147,8 +165,10 @@ fn staged(
         };
         // If that is too many for one workgroup, they fill the GPU a whole number of times.
         let passes = passes.div_ceil(passes.div_ceil(most_share / rows));
+        let (rows, passes) =
+            if partner_gap.is_some() { with_even_share(rows, passes, most_share) } else { (rows, passes) };
         let unroll = steps.div_ceil(steps.div_ceil(in_flight.div_ceil(rows * weights.len())));
-        StagedShape { chunk, chunks: k / chunk, integers, share: rows * passes, rows, unroll }
+        StagedShape { chunk, chunks: k / chunk, integers, share: rows * passes, rows, unroll, partner_gap }
     };
     Schedule::StagedMatvec { threads, lanes, segments: all.iter().zip(integers).map(segment).collect() }
 }

@@ -6,6 +6,7 @@ use crate::graph::{DType, Matmul};
 use crate::plan::{Caps, Target};
 use crate::program::StationaryMethod::{Fragments, Integers};
 use crate::program::{Algorithm, Beside, Choice, Contract, Matrices, Read, Schedule, Stationary, StationaryShape};
+use crate::quant::Codes;
 
 /// The threads of a workgroup, unless a few more can save cutting the terms into parts. Small workgroups are the
 /// easiest to fit into a core's registers.
@@ -14,6 +15,8 @@ const THREADS: usize = 128;
 const THREAD_BYTES: usize = 64;
 /// The most rows for one workgroup, which keeps it within every adapter's cap on loops.
 const MAX_SHARE: usize = 512;
+/// With fewer, matrix units save less than their slower start and the loss of siblings cost.
+const MANY_WEIGHTS: usize = 1 << 25;
 
 fn in_integers(caps: &Caps, k: usize) -> Option<Stationary> {
     let (largest_subgroup, units) = (*caps.subgroups.as_ref()?.end(), k.div_ceil(Stationary::UNIT));
@@ -40,17 +43,24 @@ fn workgroup_bytes(Stationary { method, lanes, threads, .. }: Stationary) -> usi
     }
 }
 
+/// Whether the other kernels would unpack many wide or nonlinear codes more than once, which matrix units never do.
+fn is_slow_to_unpack(Matmul { m, n, k, format, .. }: Matmul) -> bool {
+    let is_costly = format.is_some_and(|format| format.bits() >= 6 || format.spec().codes != Codes::Whole);
+    is_costly && m > Stationary::INTEGER_VECTORS && n * k >= MANY_WEIGHTS
+}
+
 /// One of the two kernels, if it is the best for `matmul`.
 pub fn choice(target: &Target, matmul: Matmul, vectors: DType) -> Option<Choice> {
     let (Target { caps, profile, overrides, .. }, Matmul { m, n, k, .. }) = (target, matmul);
     let is_plain = !matmul.transposed && !matmul.masked && !matmul.skips_zeros && matmul.routing.is_none();
-    let kernel = if m == 1 || !is_plain || matmul.format.is_none() {
-        None
-    } else if m <= most_vectors(target, matmul, vectors) {
-        in_integers(caps, k).filter(|_| takes_integers(caps, matmul, vectors) && overrides.matvec.is_none())
-    } else {
-        let is_few = m <= profile.stationary_max_vectors;
-        in_fragments(caps, k).filter(|_| is_few && caps.has_units_for(vectors) && overrides.tile.is_none())
+    if m == 1 || !is_plain || matmul.format.is_none() {
+        return None;
+    }
+    let has_units = m <= profile.stationary_max_vectors && caps.has_units_for(vectors) && overrides.tile.is_none();
+    let kernel = match in_fragments(caps, k).filter(|_| has_units) {
+        Some(kernel) if is_slow_to_unpack(matmul) => Some(kernel),
+        kernel if m > most_vectors(target, matmul, vectors) => kernel,
+        _ => in_integers(caps, k).filter(|_| takes_integers(caps, matmul, vectors) && overrides.matvec.is_none()),
     }?;
     let key = [3 + usize::from(kernel.method == Integers), m, k];
     let contract = Contract {
