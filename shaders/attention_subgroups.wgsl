@@ -2,10 +2,12 @@
 //
 // A set of KEY_THREADS lanes takes every so many keys, four at a time, and each lane eight features of them. A set
 // keeps running sums of its own, and those of all sets are merged at the end. A subgroup here is a cluster of
-// `lanes.wgsl`, which no shuffle leaves. The host guarantees that a set has at least four lanes.
+// `lanes.wgsl`, which no shuffle leaves. The host guarantees that a set has at least four lanes. The keys of the
+// next AHEAD steps are on their way while one is weighed.
 
 const SUBGROUPS = THREADS / LANES;
 const SETS = THREADS / KEY_THREADS;
+const STEP = 4u * SETS;
 alias Features = array<vec4f, 2>;
 
 var<workgroup> own_queries: array<f32, ROWS * KEY_THREADS * 8u>;
@@ -102,8 +104,12 @@ fn main(
     let member = thread % KEY_THREADS;
     let share = share_of(group.x, 1u);
     // The first loads may pass the valid keys, so that they need not wait to learn how many those are.
-    var next: InFlight;
-    if keeps_loads_here(group.x) { next = fetch_four(share, share.start + own_set, size::keys - 1u, member); }
+    @unroll var next: array<InFlight, AHEAD>;
+    if keeps_loads_here(group.x) {
+        @unroll for (var i = 0u; i < AHEAD; i++) {
+            next[i] = fetch_four(share, share.start + i * STEP + own_set, size::keys - 1u, member);
+        }
+    }
     let queries = load_queries(share, thread);
     var visible: array<vec2u, ROWS>;
     var softmaxes: array<Softmax, ROWS>;
@@ -113,29 +119,35 @@ fn main(
         softmaxes[r] = no_scores();
     }
 
-    for (var start = share.start; start < share.end; start += 4u * SETS) {
-        var four_values: array<Features, 4>;
-        var products: array<array<f32, 4>, ROWS>;
-        @unroll for (var u = 0u; u < 4u; u++) {
-            let key = keys::decode(next.of_keys[u], 1.0);
-            four_values[u] = values::decode(next.of_values[u], 1.0);
-            @unroll for (var r = 0u; r < ROWS; r++) {
-                let product = dot(key[0], queries[r][0]) + dot(key[1], queries[r][1]);
-                products[r][u] = select(0.0, product, KEY_CHUNKS == KEY_THREADS || member < KEY_CHUNKS);
-            }
-        }
-        let later = start + 4u * SETS;
-        if later < share.end { next = fetch_four(share, later + own_set, share.end - 1u, member); }
-        let lane_key = start + own_set + member % 4u * SETS;
-        @unroll for (var r = 0u; r < ROWS; r++) {
-            let score = score_of(share, r, lane_key, totals::add_up(products[r], member)[0]);
-            let is_visible = (lane_key >= visible[r].x) & (lane_key < visible[r].y);
-            var softmax = softmaxes[r];
-            let weighed = weigh_four(&softmax, select(minus_infinity(), score, is_visible), lane);
-            softmaxes[r] = softmax;
-            sums[r] = array(sums[r][0] * weighed.shrink, sums[r][1] * weighed.shrink);
-            @unroll for (var i = 0u; i < 8u; i++) {
-                sums[r][i / 4u] = add_weighted(sums[r][i / 4u], weighed.weights[i % 4u], four_values[i % 4u][i / 4u]);
+    for (var first = share.start; first < hidden_bits(share.end); first += AHEAD * STEP) {
+        @unroll for (var turn = 0u; turn < AHEAD; turn++) {
+            let start = first + turn * STEP;
+            if turn == 0u || start < share.end {
+                var four_values: array<Features, 4>;
+                var products: array<array<f32, 4>, ROWS>;
+                @unroll for (var u = 0u; u < 4u; u++) {
+                    let key = keys::decode(next[turn].of_keys[u], 1.0);
+                    four_values[u] = values::decode(next[turn].of_values[u], 1.0);
+                    @unroll for (var r = 0u; r < ROWS; r++) {
+                        let product = dot(key[0], queries[r][0]) + dot(key[1], queries[r][1]);
+                        products[r][u] = select(0.0, product, KEY_CHUNKS == KEY_THREADS || member < KEY_CHUNKS);
+                    }
+                }
+                let later = start + AHEAD * STEP;
+                if later < share.end { next[turn] = fetch_four(share, later + own_set, share.end - 1u, member); }
+                let lane_key = start + own_set + member % 4u * SETS;
+                @unroll for (var r = 0u; r < ROWS; r++) {
+                    let score = score_of(share, r, lane_key, totals::add_up(products[r], member)[0]);
+                    let is_visible = (lane_key >= visible[r].x) & (lane_key < visible[r].y);
+                    var softmax = softmaxes[r];
+                    let weighed = weigh_four(&softmax, select(minus_infinity(), score, is_visible), lane);
+                    softmaxes[r] = softmax;
+                    sums[r] = array(sums[r][0] * weighed.shrink, sums[r][1] * weighed.shrink);
+                    @unroll for (var i = 0u; i < 8u; i++) {
+                        const HALF = i / 4u;
+                        sums[r][HALF] = add_weighted(sums[r][HALF], weighed.weights[i % 4u], four_values[i % 4u][HALF]);
+                    }
+                }
             }
         }
     }

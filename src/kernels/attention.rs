@@ -168,7 +168,7 @@ impl KernelGenerator for Attend<'_> {
 
     fn write(&self, b: &mut Builder, units: Range<usize>) -> Launch {
         let attention @ Attention { heads, queries, keys, dim, value_dim, result, .. } = self.attention;
-        let (AttentionShape { method, rows, width, splits, iterations }, (tiles, per_key_head)) =
+        let (AttentionShape { method, rows, width, splits, steps_ahead, iterations }, (tiles, per_key_head)) =
             (self.shape, self.tiles());
         let key_heads = span(&units, per_key_head, 1, usize::MAX);
         // wgpu's checks slow these kernels, which index workgroup memory in their inner loops.
@@ -197,6 +197,7 @@ impl KernelGenerator for Attend<'_> {
             }
             Subgroups { lanes, threads, threads_per_key } => {
                 let module = module.numbers([("LANES", lanes), ("THREADS", threads), ("KEY_THREADS", threads_per_key)]);
+                let module = module.numbers([("AHEAD", steps_ahead)]);
                 let totals = b.totals_module(&module, 4, threads_per_key, 1);
                 let module = module.import("lanes", &[b.lanes_module()]).import("totals", &[totals]);
                 self.include_share(b, module, &key_heads, "attention_subgroups");

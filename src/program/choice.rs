@@ -235,6 +235,8 @@ pub struct AttentionShape {
     pub width: usize,
     /// The parts that the sums are cut into.
     pub splits: usize,
+    /// The steps whose keys are loaded at once, if it works in [subgroups](AttentionMethod::Subgroups).
+    pub steps_ahead: usize,
     /// The most loop iterations in one thread.
     pub iterations: u64,
 }

@@ -132,7 +132,9 @@ fn shape(target @ Target { caps, profile, .. }: &Target, attention: Attention, a
     };
     let to_fit_cap = (2 * iterations(attention, method, 1) / caps.max_iterations).next_power_of_two() as usize;
     let splits = 1 << to_fill_gpu.max(to_fit_cap).clamp(1, MAX_SPLITS).ilog2();
-    AttentionShape { method, rows, width, splits, iterations: iterations(attention, method, splits) }
+    // A workgroup that has a core to itself has registers to spare, and no other hides its waiting.
+    let steps_ahead = if tiles * splits <= profile.cores { 2 } else { 1 };
+    AttentionShape { method, rows, width, splits, steps_ahead, iterations: iterations(attention, method, splits) }
 }
 
 fn iterations(attention: Attention, method: AttentionMethod, splits: usize) -> u64 {
