@@ -17,6 +17,10 @@ pub(super) const LOST: &str = "the device was lost";
 
 /// How long a wait spins before it sleeps. Waking a thread can take 200 µs, which would be much of a shorter wait.
 const SPIN: Duration = Duration::from_millis(1);
+/// Until this much has passed it takes short naps, which end about 100 µs sooner than the driver's wait. Windows
+/// cannot sleep so briefly.
+const NAPS: Duration = Duration::from_millis(if cfg!(windows) { 0 } else { 10 });
+const NAP: Duration = Duration::from_micros(20);
 
 /// What all threads share of one device.
 pub struct Gpu {
@@ -168,15 +172,21 @@ impl Gpu {
         };
         let (start, wait) =
             (Instant::now(), |timeout| wgpu::PollType::Wait { submission_index: index.clone(), timeout });
-        while start.elapsed() < SPIN {
-            if self.poll(wait(Some(Duration::ZERO)))? {
-                return Ok(());
+        let ends_within = |limit: Duration, pause: fn()| {
+            while start.elapsed() < limit {
+                if self.poll(wait(Some(Duration::ZERO)))? {
+                    return Ok(true);
+                }
+                pause();
             }
-            std::hint::spin_loop();
+            Result::<bool>::Ok(false)
+        };
+        if ends_within(SPIN, std::hint::spin_loop)? {
+            return Ok(());
         }
         // The GPU must have its next work by the time that this thread wakes.
         self.outbox.send_all();
-        self.poll(wait(None)).map(drop)
+        if ends_within(NAPS, || std::thread::sleep(NAP))? { Ok(()) } else { self.poll(wait(None)).map(drop) }
     }
 
     /// Waits for all the work that has been submitted.
