@@ -149,6 +149,14 @@ fn compiled_functions_nest_and_may_return_their_inputs() {
 }
 
 #[test]
+fn a_read_shares_one_batch_with_its_work_and_its_checks() {
+    let gpu = fresh();
+    let (x, places) = (gpu.from_vec(vec![5, 6, 7], [3]), gpu.from_vec(vec![2, 0], [2]));
+    assert_eq!((x * 2).take(&places, 0).to_vec::<i32>(), Ok(vec![14, 10]));
+    assert_eq!(gpu.counters().submissions, 1);
+}
+
+#[test]
 fn reads_can_be_awaited_polled_or_abandoned() {
     let gpu = fresh();
     let x = gpu.arange(100_000);

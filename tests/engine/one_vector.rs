@@ -3,7 +3,7 @@
 use crate::common::*;
 use crate::weights::{assert_product, formats, random_weight};
 use lazuli::quant::Format;
-use lazuli::{Array, DType, Options, Rope, Sparsity, Weight, fori_loop};
+use lazuli::{Array, DType, Device, INFER, Options, Restriction, Rope, Sparsity, Weight, fori_loop};
 
 #[test]
 fn one_half_vector_by_every_format_over_several_passes() {
@@ -96,6 +96,43 @@ fn a_matvec_rotates_its_own_results() {
                     assert_relative(&format!("{heads} of {dim}"), &values(got), &values(want), 2e-6);
                 }
             }
+        }
+    }
+}
+
+#[test]
+fn results_that_meet_their_partners_in_any_way_are_right() {
+    fn swapped(y: &Array, gap: usize) -> Array {
+        y.reshape([INFER, 2, gap]).flip(1).reshape(y.shape())
+    }
+    /// Two products of one vector.
+    type Case = fn(Array, Array) -> Vec<Array>;
+    let cases: [Case; 9] = [
+        |a, _| vec![swapped(&a, 4)],
+        |a, _| vec![swapped(&a, 3) - &a, a],
+        |a, _| vec![swapped(&a, 1) * &a, a.cumsum(1)],
+        |a, _| vec![swapped(&a, 1) - swapped(&a, 6)],
+        |a, _| vec![swapped(&swapped(&a, 2).tanh(), 2) + a],
+        |a, _| vec![(swapped(&a, 8) * a).softmax(1)],
+        |a, b| vec![swapped(&a, 4) * a + b],
+        |a, b| vec![swapped(&(&a * &b), 24) - a],
+        |a, b| vec![swapped(&a, 2) - a, swapped(&b, 12) - b],
+    ];
+    let devices = [unrestricted(Options::default()), like(Restriction::Metal)];
+    for (number, case) in cases.into_iter().enumerate() {
+        let (dtype, format) = (FLOATS[number % 3], [None, Some(Format::Q4_0)][number % 2]);
+        let results = |device: &Device| {
+            let mut rng = Rng(5);
+            let x = (rng.array(device, &[1, 512]) / 8).astype(dtype);
+            let [a, b] = [(); 2].map(|()| random_weight(&mut rng, device, format, dtype, &[48, 512]));
+            device.eval(a.arrays().into_iter().chain(b.arrays()).chain([&x])).unwrap();
+            let results = case(x.matmul(a.t()), x.matmul(b.t()));
+            device.eval(&results).unwrap();
+            Vec::from_iter(results.iter().flat_map(values))
+        };
+        let (want, tolerance) = (results(unfused()), if dtype == DType::F32 { 2e-6 } else { 0.5f64.powi(7) });
+        for device in &devices {
+            assert_relative(&format!("case {number}"), &results(device), &want, tolerance);
         }
     }
 }

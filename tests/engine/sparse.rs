@@ -4,7 +4,7 @@ use crate::common::host::product;
 use crate::common::{Rng, *};
 use crate::weights::*;
 use lazuli::quant::Format;
-use lazuli::{Array, DType, Error, Options, Restriction, Sparsity};
+use lazuli::{Array, DType, Error, Options, Restriction, Sparsity, fori_loop};
 use proptest::prelude::*;
 use proptest::sample::select;
 
@@ -215,6 +215,16 @@ fn the_slices_of_a_down_projection_add_up_the_same_every_time_and_leave_nothing_
     (0..2).for_each(|_| round());
     let counters = gpu.counters();
     round();
+    assert_eq!((gpu.counters() - counters).created(), 0);
+    // Runs that find the GPU busy end their batches at other dispatches.
+    let run_behind_other_work = |_| {
+        let busy = fori_loop(0..2000, gpu.arange(4096) * 0.5, |_, x| x.sin());
+        busy.eval_async().unwrap();
+        gpu.eval(&Vec::from_iter(inputs.iter().map(down))).unwrap();
+    };
+    (0..2).for_each(run_behind_other_work);
+    let counters = gpu.counters();
+    (0..4).for_each(run_behind_other_work);
     assert_eq!((gpu.counters() - counters).created(), 0);
     let held = gpu.memory().wgpu_buffers - gpu.memory().pooled_buffers;
     gpu.trim().unwrap();
