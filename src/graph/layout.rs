@@ -99,6 +99,25 @@ impl Layout {
         if self.shift.is_none() && reach(isize::min) >= 0 && reach(isize::max) < run as isize { run } else { 0 }
     }
 
+    /// Where each `chunk` of its elements starts, and the step within a chunk, if none crosses the end of an axis.
+    pub fn chunk_starts(&self, chunk: usize) -> Option<(Self, isize)> {
+        let mut starts = self.collapsed();
+        let (size, step) = starts.axes.pop().filter(|axis| axis.0.is_multiple_of(chunk))?;
+        starts.axes.push((size / chunk, step * chunk as isize));
+        Some((starts, step))
+    }
+
+    /// This layout with its positions counted in multiples of `unit`, if they all are such multiples.
+    pub fn in_units(&self, unit: usize) -> Option<Self> {
+        let divided = |number: isize| (number % unit as isize == 0).then_some(number / unit as isize);
+        let axes = self.axes.iter().map(|&(size, stride)| Some((size, divided(stride)?))).collect::<Option<_>>()?;
+        let shift = match self.shift {
+            Some(shift) => Some(Shift { step: divided(shift.step as isize)? as u32, ..shift }),
+            None => None,
+        };
+        Some(Self { offset: divided(self.offset as isize)? as usize, axes, shift })
+    }
+
     /// The length of the halves that change places in each run of this layout, if that is all that it does.
     pub fn swapped_half(&self) -> Option<usize> {
         let half = self.offset;

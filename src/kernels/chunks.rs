@@ -5,7 +5,7 @@
 
 use super::Builder;
 use super::index::Index;
-use crate::graph::{Layout, Shift};
+use crate::graph::Layout;
 use crate::program::{Program, Value};
 
 /// A stack of views of a stored value, in which the elements of each chunk are evenly spaced.
@@ -25,10 +25,8 @@ impl ChunkedView {
         let mut layouts = Vec::new();
         loop {
             let (layout, base) = program.view(value)?;
-            let mut layout = layout.collapsed();
-            let (size, step) = layout.axes.pop().filter(|axis| axis.0.is_multiple_of(chunk))?;
-            layout.axes.push((size / chunk, step * chunk as isize));
-            let whole = in_units(&layout, chunk).filter(|_| step == 1);
+            let (layout, step) = layout.chunk_starts(chunk)?;
+            let whole = layout.in_units(chunk).filter(|_| step == 1);
             let is_aligned = whole.is_some();
             layouts.push(whole.unwrap_or(layout));
             if program.stored[base] {
@@ -42,17 +40,6 @@ impl ChunkedView {
     pub fn has_broken_rows(&self, chunks: usize) -> bool {
         self.layouts.iter().any(|layout| layout.axes.last().is_some_and(|axis| axis.0 < chunks))
     }
-}
-
-/// `layout` with its positions counted in multiples of `unit`, if they all are such multiples.
-fn in_units(layout: &Layout, unit: usize) -> Option<Layout> {
-    let divided = |number: isize| (number % unit as isize == 0).then_some(number / unit as isize);
-    let axes = layout.axes.iter().map(|&(size, stride)| Some((size, divided(stride)?))).collect::<Option<_>>()?;
-    let shift = match layout.shift {
-        Some(shift) => Some(Shift { step: divided(shift.step as isize)? as u32, ..shift }),
-        None => None,
-    };
-    Some(Layout { offset: divided(layout.offset as isize)? as usize, axes, shift })
 }
 
 impl Builder<'_> {

@@ -70,12 +70,10 @@ impl Selector<'_> {
     fn has_aligned_chunks(&self, vectors: Value) -> bool {
         let program = &self.out.program;
         program.view(vectors).is_some_and(|(layout, base)| {
-            let Layout { offset, axes, shift } = layout.collapsed();
-            let [outer @ .., (run, 1)] = &axes[..] else { return false };
-            let mut steps = outer.iter().map(|axis| axis.1.unsigned_abs()).chain([offset, *run]);
+            let is_aligned = matches!(layout.chunk_starts(8), Some((starts, 1)) if starts.in_units(8).is_some());
             let is_small =
                 program.view(base).is_none() && program.ty(base).bytes() <= self.target.caps.max_binding_bytes;
-            is_small && shift.is_none() && steps.all(|step| step.is_multiple_of(8))
+            is_aligned && is_small && layout.shift.is_none()
         })
     }
 

@@ -36,6 +36,11 @@ fn room(caps: &Caps, vector_bytes: usize) -> usize {
     (caps.workgroup_bytes * 5 / 6 / vector_bytes).max(1)
 }
 
+/// The rows of `k` weights that one binding holds in any format. A workgroup's rows cannot be split among dispatches.
+fn bound_rows(caps: &Caps, k: usize) -> usize {
+    caps.max_binding_bytes as usize / (4 * k)
+}
+
 /// The threads in a workgroup of the staged kernel for vectors of `k`, and those in a subgroup.
 fn staged_threads(Target { caps, profile, overrides, .. }: &Target, k: usize) -> Option<(usize, usize)> {
     let (threads, lanes) = caps.threads_in_clusters(profile.staged_subgroups).zip(caps.lanes())?;
@@ -54,8 +59,7 @@ fn staged_bytes(target @ Target { caps, .. }: &Target, matmul: Matmul, integers:
     let chunks = if integers { shape.chunks } else { shape.chunks.max(k / 16) };
     let words = 2 * chunks + 2 * subgroups + if masked { subgroups * (1 + MAX_SHARE) } else { 0 };
     let bytes = 16 * shape.staged_words() + 4 * words + 64;
-    // A workgroup's rows cannot be split among dispatches.
-    (bytes <= caps.workgroup_bytes && (subgroups * k * 4) as u64 <= caps.max_binding_bytes).then_some(bytes)
+    (bytes <= caps.workgroup_bytes && subgroups <= bound_rows(caps, k)).then_some(bytes)
 }
 
 /// The plain kernel or the staged one. Which it is depends on what is fused with it.
@@ -63,7 +67,7 @@ pub fn choice(target: &Target, matmul @ Matmul { m, k, masked, routing, .. }: Ma
     let integers = takes_integers(&target.caps, matmul, vectors);
     let staged = staged_bytes(target, matmul, integers);
     // A workgroup binds whole runs of partners, and each of its subgroups needs two rows.
-    let bound_pairs = target.caps.max_binding_bytes as usize / (8 * k);
+    let bound_pairs = bound_rows(&target.caps, k) / 2;
     let has_pairs = staged_threads(target, k).is_some_and(|(threads, lanes)| threads / lanes <= bound_pairs);
     let takes_partners = staged.is_some() && has_pairs && !masked && routing.is_none();
     let contract = Contract {
@@ -145,11 +149,11 @@ fn staged(
     // The workgroups that a core has registers for. Scales with a scale of their own take more of them while in flight.
     let has_nested_scales = |it: &Matrices| it.matmul.format.is_some_and(|format| format.spec().has_nested_scales());
     let resident = if all.iter().any(has_nested_scales) { 2 } else { 3 };
-    let most_share = lanes.min(MAX_SHARE).min((caps.max_binding_bytes / (subgroups * k * 4) as u64) as usize);
+    let most_share = lanes.min(MAX_SHARE).min(bound_rows(caps, k) / subgroups);
     let segment = |(Matrices { group, matmul, weights, bits, .. }, &integers): (&Matrices, &bool)| {
         // A sibling takes its rows in the same order if it can, so as to share the code.
-        let gaps = group.partners.iter().chain(all.iter().flat_map(|it| &it.group.partners)).map(|it| it.gap);
-        let partner_gap = gaps.into_iter().find(|gap| matmul.n.is_multiple_of(2 * gap));
+        let mut gaps = group.partners.iter().chain(all.iter().flat_map(|it| &it.group.partners)).map(|it| it.gap);
+        let partner_gap = gaps.find(|gap| matmul.n.is_multiple_of(2 * gap));
         let chunk = chunk_values(matmul.format, 32);
         let steps = (k / chunk).div_ceil(lanes);
         // Codes of 2 bits take less time to read than the vector does, so two rows share that where there are too many
