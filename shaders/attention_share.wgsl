@@ -42,6 +42,7 @@ fn visible_keys(share: Share, r: u32) -> vec2u {
 }
 
 // Feature `d` of the scaled query of row `r`, which is 0 past the last.
+@if(NORMS == 0u)
 fn query_feature(share: Share, r: u32, d: u32) -> f32 {
     return select(0.0, fused::query(row_of(share, r), min(d, DIM - 1u)) * from_bits(size::scale), d < DIM);
 }

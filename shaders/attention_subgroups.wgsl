@@ -4,13 +4,19 @@
 // keeps running sums of its own, and those of all sets are merged at the end. A subgroup here is a cluster of
 // `lanes.wgsl`, which no shuffle leaves. The host guarantees that a set has at least four lanes. The keys of the
 // next AHEAD steps are on their way while one is weighed.
+//
+// With NORMS, each workgroup makes its queries itself, as `attention_norm.wgsl` describes. With two, it also makes a new
+// key for its head. One workgroup stores that key meanwhile, so none uses what it loads from there.
 
 const SUBGROUPS = THREADS / LANES;
 const SETS = THREADS / KEY_THREADS;
 const STEP = 4u * SETS;
+const PADDED_DIM = KEY_THREADS * 8u;
+const HAS_NEW_KEY = NORMS == 2u;
 alias Features = array<vec4f, 2>;
 
-var<workgroup> own_queries: array<f32, ROWS * KEY_THREADS * 8u>;
+// The scaled queries, and then the new key.
+var<workgroup> own_rows: array<f32, (ROWS + 1u) * PADDED_DIM>;
 // For each row and subgroup: the sums, the largest score and the total weight.
 var<workgroup> partial: array<vec4f, ROWS * SUBGROUPS * KEY_THREADS * 2u>;
 var<workgroup> peaks: array<f32, ROWS * SUBGROUPS>;
@@ -29,16 +35,49 @@ fn fetch_four(share: Share, first_key: u32, last: u32, member: u32) -> InFlight 
     return chunks;
 }
 
-fn load_queries(share: Share, thread: u32) -> array<Features, ROWS> {
-    for (var i = thread; i < ROWS * KEY_THREADS * 8u; i += THREADS) {
-        own_queries[i] = query_feature(share, i / (KEY_THREADS * 8u), i % (KEY_THREADS * 8u));
+@if(NORMS == 0u)
+fn make_own_rows(share: Share, thread: u32, lane: u32) {
+    for (var i = thread; i < ROWS * PADDED_DIM; i += THREADS) {
+        own_rows[i] = query_feature(share, i / PADDED_DIM, i % PADDED_DIM);
     }
-    workgroupBarrier();
-    var queries: array<Features, ROWS>;
-    @unroll for (var i = 0u; i < ROWS * 8u; i++) {
-        queries[i / 8u][i / 4u % 2u][i % 4u] = own_queries[(i / 8u * KEY_THREADS + thread % KEY_THREADS) * 8u + i % 8u];
+}
+
+@else
+fn make_own_rows(share: Share, thread: u32, lane: u32) {
+    const ROW_THREADS = max(PADDED_DIM, LANES);
+    for (var i = thread; i < (ROWS + NORMS - 1u) * ROW_THREADS; i += THREADS) {
+        let r = i / ROW_THREADS;
+        let d = i % ROW_THREADS;
+        var feature: f32;
+        if r < ROWS { feature = norms::feature(row_of(share, r), d, lane) * from_bits(size::scale); }
+        @if(HAS_NEW_KEY) if r == ROWS { feature = norms[1]::feature(share.first_row / size::shared_rows, d, lane); }
+        if d < PADDED_DIM { own_rows[r * PADDED_DIM + d] = select(0.0, feature, d < DIM); }
     }
-    return queries;
+}
+
+// The eight features of one of those rows that a `member` of a set has.
+fn own_features(r: u32, member: u32) -> Features {
+    var features: Features;
+    @unroll for (var i = 0u; i < 8u; i++) { features[i / 4u][i % 4u] = own_rows[r * PADDED_DIM + 8u * member + i]; }
+    return features;
+}
+
+fn part_of_product(key: Features, query: Features) -> f32 { return dot(key[0], query[0]) + dot(key[1], query[1]); }
+
+@if(HAS_NEW_KEY) {
+    fn product_with_new_key(query: Features, member: u32) -> f32 {
+        var product = part_of_product(own_features(ROWS, member), query);
+        @unroll for (var gap = 1u; gap < KEY_THREADS; gap *= 2u) { product += subgroupShuffleXor(product, gap); }
+        return product;
+    }
+
+    fn store_new_key(share: Share, place: u32, thread: u32) {
+        if share.split == 0u && share.first_row % size::shared_rows == 0u && thread < KEY_CHUNKS {
+            var features: array<f32, 8>;
+            @unroll for (var i = 0u; i < 8u; i++) { features[i] = own_rows[ROWS * PADDED_DIM + 8u * thread + i]; }
+            fused::store_key(share.first_row / size::shared_rows, place, thread, features);
+        }
+    }
 }
 
 // `weigh`, for scores that are each in one of four neighbouring lanes. A lane takes only its own exponential.
@@ -110,11 +149,17 @@ fn main(
             next[i] = fetch_four(share, share.start + i * STEP + own_set, size::keys - 1u, member);
         }
     }
-    let queries = load_queries(share, thread);
+    @if(HAS_NEW_KEY) let new_key = fused::new_key();
+    make_own_rows(share, thread, lane);
+    workgroupBarrier();
+    var queries: array<Features, ROWS>;
+    @if(HAS_NEW_KEY) var new_products: array<f32, ROWS>;
     var visible: array<vec2u, ROWS>;
     var softmaxes: array<Softmax, ROWS>;
     var sums: array<Features, ROWS>;
     @unroll for (var r = 0u; r < ROWS; r++) {
+        queries[r] = own_features(r, member);
+        @if(HAS_NEW_KEY) new_products[r] = product_with_new_key(queries[r], member);
         visible[r] = visible_keys(share, r);
         softmaxes[r] = no_scores();
     }
@@ -129,15 +174,18 @@ fn main(
                     let key = keys::decode(next[turn].of_keys[u], 1.0);
                     four_values[u] = values::decode(next[turn].of_values[u], 1.0);
                     @unroll for (var r = 0u; r < ROWS; r++) {
-                        let product = dot(key[0], queries[r][0]) + dot(key[1], queries[r][1]);
+                        let product = part_of_product(key, queries[r]);
                         products[r][u] = select(0.0, product, KEY_CHUNKS == KEY_THREADS || member < KEY_CHUNKS);
                     }
                 }
                 let later = start + AHEAD * STEP;
                 if later < share.end { next[turn] = fetch_four(share, later + own_set, share.end - 1u, member); }
                 let lane_key = start + own_set + member % 4u * SETS;
+                @if(HAS_NEW_KEY) let is_new = key_row(share, lane_key) == share.head.base + new_key;
                 @unroll for (var r = 0u; r < ROWS; r++) {
-                    let score = score_of(share, r, lane_key, totals::add_up(products[r], member)[0]);
+                    var product = totals::add_up(products[r], member)[0];
+                    @if(HAS_NEW_KEY) product = select(product, new_products[r], is_new);
+                    let score = score_of(share, r, lane_key, product);
                     let is_visible = (lane_key >= visible[r].x) & (lane_key < visible[r].y);
                     var softmax = softmaxes[r];
                     let weighed = weigh_four(&softmax, select(minus_infinity(), score, is_visible), lane);
@@ -152,6 +200,7 @@ fn main(
         }
     }
 
+    @if(HAS_NEW_KEY) store_new_key(share, new_key, thread);
     merge_sets(softmaxes, sums, subgroup, lane);
     for (var i = thread; i < ROWS * VALUE_DIM; i += THREADS) {
         let r = i / VALUE_DIM;

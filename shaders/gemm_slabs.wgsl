@@ -12,6 +12,8 @@ const CELLS = FRAGMENT * FRAGMENT;
 const OUTPUTS = VECTORS * FRAGMENT;
 // The quads from one staged row to the next. The padding puts neighbouring rows in different banks.
 const PITCH = 2u * UNITS + 2u;
+// A unit of weights is one run of chunks.
+const OWN = w::RUN;
 alias Unit = array<w::Chunk, OWN>;
 alias Tile = array<Unit, SLOTS>;
 

@@ -6,7 +6,7 @@
 //
 // A slab of a vector or of a tile that is too large or too small for f16 is scaled by a power of two, as
 // `gemm_slab_scaling.wgsl` describes. One that spans more than f16 can is multiplied in f32 instead, slowly. Parts,
-// bands, segments, pairs and siblings are as in `matvec_stationary.wgsl`.
+// bands, segments, pairs and siblings are as in `matvec_few.wgsl`.
 
 fn multiply_in_floats(share: Share, place: u32, matrix: u32) {
     const EIGHTS = w::CHUNK / 8u;
@@ -33,9 +33,9 @@ fn fetch_tile(share: Share, place: u32, matrix: u32) -> Tile {
     var tile: Tile;
     @unroll for (var m = 0u; m < SIBLINGS * MATRICES; m++) {
         if share.sibling.number == m / MATRICES && matrix == m % MATRICES {
-            @unroll for (var i = 0u; i < SLOTS * OWN; i++) {
-                let row = weight_row(share, place + row_of(share, i / OWN));
-                tile[i / OWN][i % OWN] = w[m]::fetch(row, own_unit(share) * OWN + i % OWN);
+            @unroll for (var slot = 0u; slot < SLOTS; slot++) {
+                let run = w[m]::fetch(weight_row(share, place + row_of(share, slot)), own_unit(share));
+                @unroll for (var j = 0u; j < OWN; j++) { tile[slot][j] = chunk_of(run, j); }
             }
         }
     }

@@ -2,22 +2,14 @@
 //
 // A workgroup first makes the vector ready in workgroup memory, and asks at once for all that this takes. If the vector
 // is the result of a norm, every workgroup works that out for itself, which saves a dispatch. Then each subgroup works
-// through its share of whole rows, ROWS at a time, with UNROLL chunks of each in flight in a lane.
+// through its share of whole rows, as `lines.wgsl` describes.
 //
 // A subgroup here is a cluster of `lanes.wgsl`. The host guarantees that a share is at most LANES or 32, and that a row
-// is a whole number of chunks. Segments, pairs, masks and routing are as in `matvec.wgsl`. Siblings are as in
-// `siblings.wgsl`.
-//
-// With a PARTNER_GAP, the work on a result also needs that of the row so far from it, as RoPE does. Neighbouring lanes
-// then have such partners. The host guarantees that a share is even, and that the rows are whole runs of twice the gap.
+// is a whole number of chunks. Segments, pairs, masks and routing are as in `matvec.wgsl`. Siblings and
+// partners are as in `siblings.wgsl`.
 
 const SUBGROUPS = THREADS / LANES;
-// The chunks of a row that one lane takes, and the trips of the main loop that it takes them in.
-const STEPS = (CHUNKS + LANES - 1u) / LANES;
-const TRIPS = (STEPS + UNROLL - 1u) / UNROLL;
-// A line is one row of one matrix.
-const LINES = ROWS * MATRICES;
-alias InFlight = array<array<w::Chunk, UNROLL>, LINES>;
+const CHUNKS = RUNS * w::RUN;
 
 struct Share {
     sibling: Sibling,
@@ -54,12 +46,7 @@ struct Share {
         return (all_kept + SUBGROUPS - 1u - subgroup) / SUBGROUPS;
     }
 } @else {
-    fn row_at(share: Share, place: u32) -> u32 {
-        const RUN = 2u * PARTNER_GAP;
-        let i = share.first_row + place;
-        @if(PARTNER_GAP > 1u) return i - i % RUN + i % RUN / 2u + i % 2u * PARTNER_GAP;
-        @else return i;
-    }
+    fn row_at(share: Share, place: u32) -> u32 { return beside_partner(share.first_row + place); }
 
     fn deal_rows(vector: u32, rows: u32, first_row: u32, subgroup: u32, lane: u32) -> u32 { return size::share; }
 }
@@ -68,22 +55,7 @@ fn weight_row(share: Share, place: u32) -> u32 {
     return share.base + min(row_at(share, place), share.sibling.rows - 1u);
 }
 
-// Loads from chunk `c` on, of the rows from `place` on.
-fn fetch_rows(share: Share, place: u32, c: u32) -> InFlight {
-    var chunks: InFlight;
-    @unroll for (var s = 0u; s < SIBLINGS; s++) {
-        if share.sibling.number == s {
-            @unroll for (var i = 0u; i < ROWS * UNROLL * MATRICES; i++) {
-                const R = i / MATRICES / UNROLL;
-                const U = i / MATRICES % UNROLL;
-                const M = i % MATRICES;
-                let row = weight_row(share, place + R);
-                chunks[R * MATRICES + M][U] = w[s * MATRICES + M]::fetch(row, min(c + U * LANES, CHUNKS - 1u));
-            }
-        }
-    }
-    return chunks;
-}
+fn run_at(share: Share, r: u32) -> u32 { return min(r, RUNS - 1u); }
 
 // A thread stages ROUNDS pieces of the vector, and each piece is EIGHTS eights of values.
 const PIECES = CHUNKS * staging::PIECES;
@@ -110,8 +82,8 @@ fn find_norm(thread: u32, loaded: Loaded) {
     @unroll for (var s = 0u; s < NORM_SUMS; s++) {
         var own = 0.0;
         @unroll for (var i = 0u; i < ROUNDS * EIGHTS; i++) {
-            let is_inside = ((i / EIGHTS + 1u) * THREADS <= PIECES) | (i / EIGHTS * THREADS + thread < PIECES);
-            own += select(0.0, norm_sums[s]::terms(0u, eight_at(thread, i), loaded[i]), is_inside);
+            let exists = ((i / EIGHTS + 1u) * THREADS <= PIECES) | (i / EIGHTS * THREADS + thread < PIECES);
+            own += select(0.0, norm_sums[s]::terms(0u, eight_at(thread, i), loaded[i]), exists);
         }
         norm_sums[s]::finish(thread, own);
     }
@@ -137,32 +109,31 @@ fn multiply(share: Share, lane: u32, first_chunks: InFlight) -> Results {
     var sums: array<f32, LINES>;
     var next = first_chunks;
     var next_place = 0u;
-    var next_c = lane;
+    var next_r = lane;
     var goes_on = share.count > 0u;
     for (var trip = 1u; goes_on; trip++) {
         let chunks = next;
         let place = next_place;
-        var c = next_c;
+        var r = next_r;
         let ends_rows = trip % TRIPS == 0u;
-        next_c += UNROLL * LANES;
+        next_r += UNROLL * LANES;
         if ends_rows {
             next_place += ROWS;
-            next_c = lane;
+            next_r = lane;
             // If NVIDIA's compiler can count the trips, long rows take 6% longer.
             goes_on = !IS_ONE_PASS && next_place < hidden_bits(share.count);
         }
         if goes_on {
-            next = fetch_rows(share, next_place, next_c);
+            next = fetch_rows(share, next_place, next_r);
             // Otherwise NVIDIA's compiler moves the arithmetic up, ahead of these loads.
-            c = hidden_bits(c);
+            r = hidden_bits(r);
         }
 
-        @unroll for (var u = 0u; u < UNROLL; u++) {
-            let x = staging::load(min(c + u * LANES, CHUNKS - 1u));
-            const IS_WHOLE = ((TRIPS - 1u) * UNROLL + u + 1u) * LANES <= CHUNKS;
-            let is_inside = IS_WHOLE | (c + u * LANES < CHUNKS);
+        @unroll for (var i = 0u; i < LANE_CHUNKS; i++) {
+            let x = staging::load(chunk_in_line(r, i));
             @unroll for (var line = 0u; line < LINES; line++) {
-                sums[line] = select(sums[line], dots[line % MATRICES]::add(sums[line], chunks[line][u], x), is_inside);
+                let added = dots[line % MATRICES]::add(sums[line], chunks[line][i], x);
+                sums[line] = select(sums[line], added, is_inside(r, i));
             }
         }
         if ends_rows {
@@ -178,6 +149,7 @@ fn multiply(share: Share, lane: u32, first_chunks: InFlight) -> Results {
 
 @if(staging::SUMS_APART)
 fn multiply_in_floats(share: Share, lane: u32, source: u32) -> Results {
+    const STEPS = (CHUNKS + LANES - 1u) / LANES;
     var results: Results;
     // The count is hidden so that the driver does not unroll this loop, which seldom runs.
     for (var trip = 0u; trip < hidden_bits(share.count * STEPS); trip++) {

@@ -3,6 +3,7 @@
 // If the same code or level stands for 0 in every group, it is ZERO_CODE, the middle one. Otherwise that is 0.
 //
 // A chunk lies in one group. It holds its codes, of BITS each, and then the words that `fused::scale_and_bias` needs.
+// If groups are short, `fused::fetch` can give a run of RUN chunks, which takes fewer and wider loads.
 
 const QUADS = CHUNK / 4u;
 const CODE_WORDS = CHUNK * BITS / 32u;

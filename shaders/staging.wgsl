@@ -1,7 +1,7 @@
 // How vectors are kept in workgroup memory, in the form that the weights `w` need.
 //
-// Word `i` of chunk `c` is `staged[i * PITCH + c]`, so neighbouring lanes read neighbouring words. A thread stages a
-// piece of a chunk, and consecutive threads take consecutive pieces.
+// A lane reads the chunks that go with a run of weights. Word `i` of run `r` is `staged[i * PITCH + r]`, so neighbouring
+// lanes read neighbouring words. A thread stages a piece of a chunk, and consecutive threads take consecutive pieces.
 //
 // With INTEGERS, the values of a chunk become 16-bit multiples of a unit, 2^-14 of the power of two below the largest.
 // Their low and high bytes are packed apart, and each is multiplied by four codes at a time. That takes a third of the
@@ -22,6 +22,8 @@ var<workgroup> staged: array<vec4u, STAGED_WORDS>;
 var<workgroup> staged_terms: array<vec2f, STAGED_TERMS>;
 
 struct Staged { words: array<vec4u, PIECE_WORDS * PIECES>, unit_and_sum: vec2f }
+
+fn word_at(c: u32, i: u32) -> u32 { return (c % w::RUN * PIECES * PIECE_WORDS + i) * PITCH + c / w::RUN; }
 
 // The exponent of the largest value in the chunk that `values` are a piece of, or 15 if that is less.
 @if(SUMS_APART)
@@ -77,7 +79,7 @@ fn stage(piece: u32, values: Piece) {
     let c = piece / PIECES;
     if c < STAGED_CHUNKS {
         @unroll for (var i = 0u; i < PIECE_WORDS; i++) {
-            staged[(piece % PIECES * PIECE_WORDS + i) * PITCH + c] = ready.words[i];
+            staged[word_at(c, piece % PIECES * PIECE_WORDS + i)] = ready.words[i];
         }
         @if(SUMS_APART) if piece % PIECES == 0u { staged_terms[c] = ready.unit_and_sum; }
     }
@@ -86,7 +88,7 @@ fn stage(piece: u32, values: Piece) {
 fn load(c: u32) -> Staged {
     var chunk: Staged;
     @unroll for (var i = 0u; i < PIECE_WORDS * PIECES; i++) {
-        chunk.words[i] = staged[i * PITCH + c];
+        chunk.words[i] = staged[word_at(c, i)];
     }
     @if(SUMS_APART) chunk.unit_and_sum = staged_terms[c];
     return chunk;

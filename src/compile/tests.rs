@@ -7,7 +7,6 @@ use crate::graph::{
     Type,
 };
 use crate::plan::{Plan, Step, Target, TuningProfile, imagined};
-use crate::program::StationaryMethod::{Fragments, Integers};
 use crate::program::{Algorithm, Choice, Role};
 use crate::quant::{Format, Stored};
 use proptest::prelude::*;
@@ -111,14 +110,10 @@ fn one_product_gets_another_algorithm_on_each_adapter() {
     };
     let in_floats = Algorithm::Matvec { integers: false };
     assert_eq!(small_batch(4)[..2], [[in_floats], [in_floats]]);
-    let stationary_methods = |vectors: usize| {
-        small_batch(vectors).map(|algorithms| match algorithms[..] {
-            [Algorithm::Stationary(kernel)] => Some(kernel.method),
-            _ => None,
-        })
-    };
-    assert_eq!(stationary_methods(4), [None, None, Some(Integers), Some(Integers)]);
-    assert_eq!(stationary_methods(12), [None, None, Some(Fragments { side: 16 }), None]);
+    let in_integers = small_batch(4).map(|algorithms| matches!(algorithms[..], [Algorithm::FewMatvec(_)]));
+    assert_eq!(in_integers, [false, false, true, true]);
+    let stationary = small_batch(12).map(|algorithms| matches!(algorithms[..], [Algorithm::Stationary(_)]));
+    assert_eq!(stationary, [false, false, true, false]);
 }
 
 #[test]

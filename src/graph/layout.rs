@@ -53,6 +53,11 @@ impl Layout {
         Self { axes, ..*self }
     }
 
+    /// This layout with its axes in another `order`.
+    pub fn permuted(&self, order: &[usize]) -> Self {
+        Self { axes: order.iter().map(|&axis| self.axes[axis]).collect(), ..*self }
+    }
+
     /// How far its positions go below `offset`, and how far above.
     pub fn reach(&self) -> (usize, usize) {
         let lengths = || self.axes.iter().map(|&(size, stride)| (size as isize - 1) * stride);

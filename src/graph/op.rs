@@ -324,6 +324,11 @@ pub struct Matmul {
 }
 
 impl Matmul {
+    /// Whether each vector meets every row of weights that are stored by rows, and nothing is skipped.
+    pub fn is_plain(&self) -> bool {
+        !self.transposed && !self.masked && !self.skips_zeros && self.routing.is_none()
+    }
+
     /// The inputs that are the weights.
     pub fn weights(&self) -> Range<usize> {
         1..2 + self.format.map_or(0, |format| format.spec().parts.len())

@@ -104,7 +104,9 @@ impl Attend<'_> {
     /// Adds `shaders/attention_share.wgsl` and the kernel in `file`, for a few queries.
     fn include_share(&self, b: &mut Builder, module: Module, key_heads: &Range<usize>, file: &str) {
         let (dim, queries) = (self.attention.dim, *self.attention.inputs(self.inputs).queries);
-        b.loader(module.function("query"), queries, &[self.query_rows(key_heads), 0..dim], &[dim]);
+        if self.group.prologues.is_empty() {
+            b.loader(module.function("query"), queries, &[self.query_rows(key_heads), 0..dim], &[dim]);
+        }
         let [keys, values] = [false, true].map(|are_values| [self.stored_operand(b, key_heads, are_values)]);
         let module = module.import("keys", &keys).import("values", &values);
         b.include(module, &["online_softmax", "attention_keys", "attention_share", file]);
@@ -176,6 +178,7 @@ impl KernelGenerator for Attend<'_> {
 
         let scores = if matches!(method, Portable { .. }) { 1 } else { 4 };
         let mut module = self.keys_module(b, &key_heads).numbers([("ROWS", rows), ("SCORES", scores)]);
+        module = module.numbers([("NORMS", self.group.prologues.len())]);
         module = module.flags([("HAS_HALF_WEIGHTS", matches!(method, Fragments(_)))]);
         for (name, size) in [("first", units.start), ("splits", splits), ("scale", attention.scale as usize)] {
             module = module.sizes([(name, b.runtime_u32(size))]);
@@ -199,7 +202,9 @@ impl KernelGenerator for Attend<'_> {
                 let module = module.numbers([("LANES", lanes), ("THREADS", threads), ("KEY_THREADS", threads_per_key)]);
                 let module = module.numbers([("AHEAD", steps_ahead)]);
                 let totals = b.totals_module(&module, 4, threads_per_key, 1);
-                let module = module.import("lanes", &[b.lanes_module()]).import("totals", &[totals]);
+                let lanes = b.lanes_module();
+                let module = b.import_head_norms(module, self.group, attention, self.inputs, &lanes);
+                let module = module.import("lanes", &[lanes]).import("totals", &[totals]);
                 self.include_share(b, module, &key_heads, "attention_subgroups");
             }
             Portable { threads_per_key } => {

@@ -13,7 +13,7 @@ pub enum Mode {
     Write,
     /// Writing some bits of a word, and leaving the rest to other threads.
     Masked,
-    /// Reading and writing the state of a loop kernel. It is kept small enough to be one binding on any adapter.
+    /// Reading and writing, as of the state of a loop kernel. Such a buffer is small enough to be one binding.
     State,
 }
 
@@ -54,6 +54,7 @@ impl Builder<'_> {
             .packs
             .get(&value)
             .map_or((value, self.program.ty(value).bytes()), |place| (place.pack, place.pack_bytes));
+        let mode = if self.read_and_written == Some(value) { Mode::State } else { mode };
         let same = |access: &Access| (access.slot, access.mode, access.element_bytes) == (slot, mode, element_bytes);
         let number = self.accesses.iter().position(same).unwrap_or_else(|| {
             self.accesses.push(Access { slot, size, mode, element_bytes, bytes: bytes.clone() });

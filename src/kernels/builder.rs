@@ -50,6 +50,8 @@ pub struct Builder<'a> {
     pub(super) counters: &'a [(Value, Range<usize>)],
     /// Stored values that this kernel makes, and so cannot load.
     pub(super) computed: &'a [Value],
+    /// An array that it updates and also reads, so that one binding has to serve both.
+    pub(super) read_and_written: Option<Value>,
     /// Values that the kernel provides, at the one position at which the group asks for them.
     pub(super) provided: FxHashMap<Value, Expr>,
     pub(super) item: Option<Item<'a>>,
@@ -95,6 +97,7 @@ impl<'a> Builder<'a> {
             profile: &target.profile,
             counters,
             computed,
+            read_and_written: None,
             provided: FxHashMap::default(),
             item: None,
             packs: Packs::default(),

@@ -10,7 +10,7 @@ use super::{Builder, KernelGenerator};
 use crate::graph::{Matmul, Op};
 use crate::ir::routines::{Exchange, in_pairs};
 use crate::ir::{Builtin, Expr, Statement, Type};
-use crate::program::{Group, Matrices, Program, StagedShape, Value, chunk_values};
+use crate::program::{Group, Matrices, Program, StagedShape, Value, chunk_values, run_chunks, staged_pitch};
 use crate::wgsl::Module;
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -19,8 +19,8 @@ use std::rc::Rc;
 /// Up to this many routed vectors are taken to be one token's experts, whose number is the same at every step.
 const ONE_TOKEN_EXPERTS: usize = 8;
 
-/// The most elements that a thread loads for a norm before it needs them.
-const MAX_EARLY_LOADS: usize = 48;
+/// The most bytes that a thread loads for a norm before it needs them.
+const MAX_EARLY_BYTES: usize = 192;
 
 /// How the shader gets its vector.
 struct Vector {
@@ -44,17 +44,23 @@ impl<'a> StagedMatvec<'a> {
         Self { segments: Segments::new(all, shapes, units), threads, lanes }
     }
 
-    /// The group that makes the vector, if this kernel has to.
-    fn norm(&self) -> Option<&'a Group> {
-        self.segments.first().group.prologue.as_deref()
+    /// The chunks of a row of `segment`.
+    fn chunks(segment: &Segment<StagedShape>) -> usize {
+        segment.shape.runs * run_chunks(segment.matrices.matmul.format)
     }
 
-    /// The stored arrays that the vector is made of element by element, if a thread has registers for its part of them.
+    /// The group that makes the vector, if this kernel has to.
+    fn norm(&self) -> Option<&'a Group> {
+        self.segments.first().group.prologues.first()
+    }
+
+    /// The stored arrays or parts of them that the vector is made of element by element, if a thread has registers for its part of them.
     fn early_loads(&self, program: &Program) -> Vec<Value> {
         let Matrices { vectors, matmul: Matmul { k, .. }, .. } = *self.segments.first();
         let Some(norm) = self.norm() else { return vec![vectors] };
         let (mut seen, mut pending) = (BTreeSet::new(), vec![vectors]);
-        let is_made_here = |value: Value| !program.stored[value] || norm.outputs.contains(&value);
+        let array_of = |value: Value| program.aligned(value).map_or(value, |aligned| aligned.base);
+        let is_made_here = |value: Value| !program.stored[array_of(value)] || norm.outputs.contains(&array_of(value));
         while let Some(value) = pending.pop() {
             let is_in_step = matches!(program.nodes[value].op, Op::Elementwise(_) | Op::Cast);
             if program.ty(value).len == k && seen.insert(value) && is_made_here(value) && is_in_step {
@@ -62,7 +68,8 @@ impl<'a> StagedMatvec<'a> {
             }
         }
         seen.retain(|&value| !is_made_here(value) && program.ty(value).dtype.is_float());
-        if seen.len() * k <= MAX_EARLY_LOADS * self.threads { Vec::from_iter(seen) } else { Vec::new() }
+        let bytes: u64 = seen.iter().map(|&value| program.ty(value).bytes()).sum();
+        if bytes as usize <= MAX_EARLY_BYTES * self.threads { Vec::from_iter(seen) } else { Vec::new() }
     }
 
     /// Writes the functions that give the vector, eight values at a time, and that work out the sums of its norm.
@@ -144,7 +151,7 @@ impl<'a> StagedMatvec<'a> {
         let (Segment { matrices, shape, units }, &Self { threads, lanes, .. }) = (siblings[0].segment, self);
         let (
             matmul @ Matmul { m, masked, routing, .. },
-            StagedShape { chunks, integers, share, rows, unroll, partner_gap, .. },
+            StagedShape { runs, integers, share, rows, unroll, partner_gap, .. },
         ) = (matrices.matmul, *shape);
         let (results, run) =
             (matrices.weights.len() + usize::from(partner_gap.is_some()), partner_gap.map_or(1, |gap| 2 * gap));
@@ -153,23 +160,37 @@ impl<'a> StagedMatvec<'a> {
             let rows = span(&wrapped(units, tiles), 1, threads / lanes * share, matmul.n);
             let outputs = [span(units, tiles, 1, m), span(&rows, run, run, matmul.n)];
             let [_, weight_rows] = b.matvec_functions(module, &segment.matrices, outputs, results);
-            Operand { never_waits: true, ..Staging::operand(matmul, integers, weight_rows) }
+            Operand {
+                never_waits: true,
+                run: run_chunks(matmul.format),
+                ..Staging::operand(matmul, integers, weight_rows)
+            }
         }));
-        let (module, weights) =
-            b.include_siblings(Module::new(name).numbers([("RESULTS", results)]), siblings, &operands);
-        let piece = chunk_values(matmul.format, 8);
-        let room = [self.segments.most(|it| it.shape.staged_words()), self.segments.most(|it| it.shape.chunks)];
-        let module =
-            Staging { integers, piece, lanes, lanes_module, chunks, vector_chunks: chunks, pitch: shape.pitch(), room }
-                .import(b, module, matmul, &weights, vector.module.clone())
-                .import("norm_sums", &vector.sums)
-                .numbers([("THREADS", threads), ("ROWS", rows), ("UNROLL", unroll), ("CHUNKS", chunks)])
-                .numbers([("MOST_SHARE", self.segments.most(|it| it.shape.share))])
-                .numbers([("LOADED", vector.loaded), ("NORM_SUMS", vector.sums.len())])
-                .numbers([("PARTNER_GAP", partner_gap.unwrap_or(0))])
-                .flags([("MASKED", masked), ("ROUTED", routing.is_some()), ("IS_ONE_PASS", share == rows)])
-                .sizes([("share", b.weight_dim(share)), ("tiles", b.weight_dim(units.len() / m))]);
-        b.include(module, &["matvec_staged"])
+        let (module, weights) = b.include_siblings(
+            Module::new(name).numbers([("RESULTS", results), ("PARTNER_GAP", partner_gap.unwrap_or(0))]),
+            siblings,
+            &operands,
+        );
+        let (piece, chunks) = (chunk_values(matmul.format, 8), runs * run_chunks(matmul.format));
+        let room = [self.segments.most(|it| it.shape.staged_words()), self.segments.most(Self::chunks)];
+        let module = Staging {
+            integers,
+            piece,
+            lanes,
+            lanes_module,
+            chunks,
+            vector_chunks: chunks,
+            pitch: staged_pitch(runs),
+            room,
+        }
+        .import(b, module, matmul, &weights, vector.module.clone())
+        .import("norm_sums", &vector.sums)
+        .numbers([("THREADS", threads), ("ROWS", rows), ("UNROLL", unroll), ("RUNS", runs)])
+        .numbers([("MOST_SHARE", self.segments.most(|it| it.shape.share))])
+        .numbers([("LOADED", vector.loaded), ("NORM_SUMS", vector.sums.len())])
+        .flags([("MASKED", masked), ("ROUTED", routing.is_some()), ("IS_ONE_PASS", share == rows)])
+        .sizes([("share", b.weight_dim(share)), ("tiles", b.weight_dim(units.len() / m))]);
+        b.include(module, &["lines", "matvec_staged"])
     }
 }
 
@@ -203,7 +224,7 @@ impl KernelGenerator for StagedMatvec<'_> {
             label: segments.label(b.program, "matvec"),
             workgroups: units.len(),
             work: (units.len() * k) as u64 * (4 * rows as u64 + instructions / 8),
-            iterations: (14 * segments.most(|it| it.shape.share * it.shape.chunks.div_ceil(*lanes)) + 128) as u64
+            iterations: (14 * segments.most(|it| it.shape.share * Self::chunks(it).div_ceil(*lanes)) + 128) as u64
                 + cost.iterations,
         }
     }

@@ -13,6 +13,7 @@ mod chunks;
 mod expression;
 mod fft;
 mod gemm;
+mod head_norms;
 mod histogram;
 mod index;
 mod lanes;
@@ -20,6 +21,7 @@ mod loops;
 mod map;
 mod matvec;
 mod matvec_batch;
+mod matvec_few;
 mod matvec_staged;
 mod memory;
 mod operand;
@@ -75,6 +77,9 @@ pub fn for_group<'a>(program: &'a Program, group: &'a Group, schedule: Schedule)
         }
         (_, _, Schedule::StagedMatvec { threads, lanes, segments }) => {
             Box::new(matvec_staged::StagedMatvec::new(all(), segments, threads, lanes))
+        }
+        (Algorithm::FewMatvec(kernel), _, Schedule::FewMatvec(segments)) => {
+            Box::new(matvec_few::FewMatvec::new(all(), segments, kernel))
         }
         (_, _, Schedule::Stationary(shape)) => Box::new(stationary::StationaryProduct::new(all(), shape)),
         (_, _, Schedule::Vecmat(shape)) => Box::new(vecmat::Vecmat::new(all(), shape)),

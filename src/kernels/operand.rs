@@ -19,6 +19,8 @@ pub struct Operand {
     pub rows: Range<usize>,
     pub len: usize,
     pub chunk: usize,
+    /// The neighbouring chunks that are fetched together. It is 1 unless they are quantized.
+    pub run: usize,
     pub format: Option<Format>,
     /// Whether it is multiplied by a cotangent, whose zeros must give zero.
     pub skips_zeros: bool,
@@ -45,6 +47,7 @@ impl Operand {
             rows,
             len,
             chunk: 8,
+            run: 1,
             format: None,
             skips_zeros: false,
             halves: Halves::Never,
@@ -63,6 +66,7 @@ impl Operand {
             rows,
             len: if transposed { n } else { k },
             chunk,
+            run: 1,
             format,
             skips_zeros,
             halves: Halves::ForDecoding,
@@ -163,31 +167,16 @@ impl Builder<'_> {
             self.loader(module.function("element"), parts[0], &[operand.rows.clone(), 0..operand.len], &[operand.len]);
         }
         self.function(module.function("fetch"), &[], &[Type::U32; 2], |b, _, place| {
-            let mut chunk = Vec::new();
-            if let Some(aligned) = aligned {
-                let number = &place[0] * b.weight_dim(operand.chunks()) + &place[1];
-                let number = b.code.name(number);
-                let stored_bits = spec.as_ref().map_or(bits, |spec| spec.bits);
-                chunk = b.chunk_words(operand, aligned, stored_bits, &number);
-                if stored_bits < bits {
-                    let words = [Expr::vector(&chunk), number.clone()];
-                    chunk = b.code.name(Expr::call("three_bits_as_nibbles", words, Type::U32.vector(2))).to_words();
-                }
-                if let Some(spec) = &spec {
-                    let group = [number / (spec.group_size / operand.chunk)];
-                    let group =
-                        b.code.name(Expr::call(module.function("load_group"), group, Type::U32.array(group_words)));
-                    chunk.extend(group.to_words());
-                }
-            } else if let Some(view) = &view {
-                chunk = b.view_words(operand, view, &place[0], &place[1]);
-            } else {
-                chunk.extend(b.chunk_elements(operand, module.function("element"), &place[0], &place[1]));
-            }
-            chunk.resize(words, 0.into());
-            Some(Expr::array(&chunk))
+            let chunks = match (aligned, &view) {
+                (Some(aligned), _) => b.stored_chunks(&module, operand, aligned, [bits, group_words], place),
+                (_, Some(view)) => vec![b.view_words(operand, view, &place[0], &place[1])],
+                _ => vec![b.chunk_elements(operand, module.function("element"), &place[0], &place[1])],
+            };
+            let padded = |chunk: Vec<Expr>| chunk.into_iter().chain(std::iter::repeat(0.into())).take(words);
+            Some(Expr::array(&Vec::from_iter(chunks.into_iter().flat_map(padded))))
         });
 
+        let module = module.numbers([("RUN", operand.run)]);
         let module = module.numbers([("CHUNK", operand.chunk), ("CHUNK_WORDS", words), ("BITS", bits)]).flags([
             ("IS_QUANTIZED", spec.is_some()),
             ("IS_F16", program.ty(parts[0]).dtype == DType::F16),
@@ -215,19 +204,50 @@ impl Builder<'_> {
         self.include(module, &["quantized", "dot"])
     }
 
-    /// Loads the words that hold the chunk that has this `number` in the whole matrix, up to four at a time.
-    fn chunk_words(
+    /// The words of each chunk of the run at `place`, which is a row and a run of that. They are its values, of `bits`
+    /// each, and then the words of its group.
+    fn stored_chunks(
+        &mut self,
+        module: &Module,
+        operand: &Operand,
+        aligned: Aligned,
+        [bits, group_words]: [usize; 2],
+        place: &[Expr],
+    ) -> Vec<Vec<Expr>> {
+        let number = &place[0] * self.weight_dim(operand.chunks() / operand.run) + &place[1];
+        let (number, spec) = (self.code.name(number), operand.format.map(Format::spec));
+        let stored_bits = spec.as_ref().map_or(bits, |spec| spec.bits);
+        let (words, chunk_bits) = (self.run_words(operand, aligned, stored_bits, &number), operand.chunk * stored_bits);
+        let chunk = |j: usize| {
+            let (number, mut chunk) =
+                (&number * operand.run + j, words[j * chunk_bits / 32..][..chunk_bits.div_ceil(32)].to_vec());
+            if stored_bits < bits {
+                let words = [Expr::vector(&chunk), number.clone()];
+                chunk = self.code.name(Expr::call("three_bits_as_nibbles", words, Type::U32.vector(2))).to_words();
+            }
+            if let Some(spec) = &spec {
+                let group = [number / (spec.group_size / operand.chunk)];
+                let group = Expr::call(module.function("load_group"), group, Type::U32.array(group_words));
+                chunk.extend(self.code.name(group).to_words());
+            }
+            chunk
+        };
+        (0..operand.run).map(chunk).collect()
+    }
+
+    /// Loads the words that hold the run that has this `number` in the whole matrix, up to four at a time.
+    fn run_words(
         &mut self,
         operand: &Operand,
         Aligned { base, start_byte, shift }: Aligned,
         bits: usize,
         number: &Expr,
     ) -> Vec<Expr> {
-        let chunk_bytes = operand.chunk * bits / 8;
-        let load_bytes = 1 << chunk_bytes.trailing_zeros().clamp(2, 4);
-        let earlier_loads = match chunk_bytes.is_multiple_of(load_bytes) {
-            true => number * (chunk_bytes / load_bytes),
-            false => number * chunk_bytes / load_bytes,
+        let run_bytes = operand.run * operand.chunk * bits / 8;
+        let load_bytes = 1 << run_bytes.trailing_zeros().clamp(2, 4);
+        let earlier_loads = match run_bytes.is_multiple_of(load_bytes) {
+            true => number * (run_bytes / load_bytes),
+            false => number * run_bytes / load_bytes,
         };
         let mut first = earlier_loads + self.stride((start_byte / load_bytes) as i64);
         let [start, mut end] =
@@ -241,7 +261,7 @@ impl Builder<'_> {
         let (buffer, first) =
             (self.access(base, Mode::Read, load_bytes, start as u64..end as u64), self.code.name(first));
         let load = |i: usize| self.code.name(Expr::load(buffer, &first + i, element_type(load_bytes))).to_words();
-        (0..chunk_bytes.div_ceil(load_bytes)).flat_map(load).collect()
+        (0..run_bytes.div_ceil(load_bytes)).flat_map(load).collect()
     }
 
     /// The bits of each value of chunk `c` of a row, from the function `element`. Past the row's end they are 0.

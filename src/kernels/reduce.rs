@@ -90,6 +90,10 @@ impl Stage {
     ) {
         let start = start + number % 2 * exchange.words(own.ty());
         let total = exchange.total(code, own, &|a, b| self.combine(a, b), start, only_first);
+        self.set_total(code, total);
+    }
+
+    pub fn set_total(&self, code: &mut Code, total: Expr) {
         code.assign(&self.total, total.rounded(self.dtype));
     }
 

@@ -146,12 +146,15 @@ impl Rows<'_> {
     /// vocabulary. No row's token depends on the settings of another.
     pub fn draw(&self, adjusted: &Array, key: &Key) -> Array {
         let tokens = adjusted.device().arange(adjusted.dim(-1));
+        if !self.any(|settings| settings.temperature > 0.0) {
+            // This finds a NaN, if there is one.
+            let likeliest = adjusted.argmax(KeepDims(-1)).astype(DType::U32);
+            let is_sound = adjusted.take_along_trusted(&likeliest, adjusted.ndim() - 1).isfinite();
+            return is_sound.select(likeliest, tokens.size()).squeeze(-1);
+        }
         // NaN in any logit makes all of these NaN.
         let relative = adjusted - adjusted.max(KeepDims(-1));
         let likeliest = relative.equal(0).select(&tokens, tokens.size()).min(KeepDims(-1));
-        if !self.any(|settings| settings.temperature > 0.0) {
-            return likeliest.squeeze(-1).astype(DType::U32);
-        }
         let (is_sound, temperature) = (likeliest.less(tokens.size()), self.each(|settings| settings.temperature));
         let relative = is_sound.select(relative, 0.0);
         let mut is_kept = relative.greater_equal(self.each(|settings| settings.min_p.ln()));

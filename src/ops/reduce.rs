@@ -3,7 +3,11 @@
 use super::operand::fixed;
 use crate::graph::{Op, Reduce, Reduction, Rows};
 use crate::{Array, DType};
-use std::ops::RangeFull;
+use std::ops::{Range, RangeFull};
+
+/// The position of an extreme is found block by block in a longer row, if one of these lengths divides it.
+const LONG_ROW: usize = 1 << 14;
+const BLOCKS: Range<usize> = 512..4096;
 
 /// The axes to reduce: `..` for all, one axis, or a list such as `[0, -1]`. Wrap any of these in [`KeepDims`].
 ///
@@ -78,6 +82,14 @@ impl Folded {
             1 => x,
             _ => device.node(Op::Reduce(Reduce { kind, rows: Rows::new(outer, len, inner) }), &[&x], dtype, &shape),
         }
+    }
+
+    /// The extreme of each row of `x`, and the least of the `positions` that have it. NaN is the most extreme.
+    #[track_caller]
+    fn first_extreme(x: &Array, positions: &Array, kind: Reduction) -> [Array; 2] {
+        let extreme = Self::reduce(x, kind);
+        let positions = (x.equal(&extreme) | x.isnan()).select(positions, fixed(i32::MAX));
+        [extreme, Self::reduce(&positions, Reduction::Min)]
     }
 
     #[track_caller]
@@ -202,9 +214,18 @@ impl Array {
     #[track_caller]
     fn position_of(&self, operation: &str, axes: impl Into<Axes>, kind: Reduction) -> Array {
         let folded = self.fold_some(operation, axes);
-        let is_it = folded.x.equal(Folded::reduce(&folded.x, kind)) | folded.x.isnan();
-        let positions = is_it.select(self.device().arange(folded.len()).expand_dims(1), fixed(i32::MAX));
-        folded.finish(&Folded::reduce(&positions, Reduction::Min), DType::I32)
+        let (mut x, mut positions) = (folded.x.clone(), self.device().arange(folded.len()).expand_dims(1));
+        // A long row takes two dispatches for its extreme and two more for the position. Blocks take one for both.
+        let &[outer, len, inner] = folded.x.shape() else { unreachable!("it is folded") };
+        if let Some(block) = BLOCKS.into_iter().find(|&block| len > LONG_ROW && inner == 1 && len.is_multiple_of(block))
+        {
+            let blocks = [outer * len / block, block, 1];
+            let of_blocks =
+                Folded::first_extreme(&x.shaped(&blocks), &self.device().arange(block).expand_dims(1), kind);
+            [x, positions] = of_blocks.map(|of_blocks| of_blocks.shaped(&[outer, len / block, 1]));
+            positions += self.device().arange(len / block).expand_dims(1) * block;
+        }
+        folded.finish(&Folded::first_extreme(&x, &positions, kind)[1], DType::I32)
     }
 
     /// The position, as i32, of the first largest element, or of the first NaN. Several axes count as one flat axis.

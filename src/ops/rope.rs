@@ -56,6 +56,12 @@ impl Array {
     /// ```
     #[track_caller]
     pub fn rope(&self, rope: &Rope, offset: impl Into<Operand>) -> Array {
+        self.rope_along(-2, rope, offset)
+    }
+
+    /// As [`Array::rope`], with the positions along `axis`, which counts from the end.
+    #[track_caller]
+    pub(crate) fn rope_along(&self, axis: isize, rope: &Rope, offset: impl Into<Operand>) -> Array {
         let (device, half) = (self.device(), rope.frequencies.dim(-1));
         assert!(
             self.ndim() >= 2 && self.dim(-1) >= 2 * half,
@@ -72,7 +78,8 @@ impl Array {
             assert!(fits, "rope: {x:?} is not the same for all of {self:?}, nor one for each of its sequences");
             x.shaped(&[&[x.dim(0)], &vec![1; self.ndim() - 2][..], &[last]].concat())
         };
-        let positions = device.iota(self.dim(-2)).astype(DType::F32).expand_dims(1) + by_sequence(&offset, 1);
+        let steps = device.iota(self.dim(axis)).astype(DType::F32);
+        let positions = (axis..-1).fold(steps, |steps, _| steps.expand_dims(-1)) + by_sequence(&offset, 1);
         let (pair_axis, split) = if rope.pairs { (-1, [half, 2]) } else { (-2, [2, half]) };
         let angles = (positions * by_sequence(&rope.frequencies, half)).expand_dims(pair_axis);
         let signs = device.iota(2).equal(fixed(0)).select(fixed(-1.0), fixed(1.0)).expand_dims(-3 - pair_axis);

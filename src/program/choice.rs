@@ -1,6 +1,6 @@
 //! How a node is computed, and what fusion may assume of that.
 
-use super::FftPass;
+use super::{FftPass, run_chunks, run_values, staged_pitch};
 use crate::graph::{Grouping, Matmul, Rows};
 use crate::plan::TileShape;
 use smallvec::SmallVec;
@@ -48,6 +48,8 @@ pub enum Algorithm {
     Matvec {
         integers: bool,
     },
+    /// A few half vectors times narrow codes, in integers, giving partial sums of `[parts, m, n]`.
+    FewMatvec(FewVectors),
     /// A small batch of vectors times quantized weights, giving partial sums of `[parts, m, n]`.
     Stationary(Stationary),
     /// Eight vectors at a time times their expert's narrow codes, in integers. The last input is the grouping's table.
@@ -101,6 +103,8 @@ pub enum Before {
     Nothing,
     /// The sums and the elementwise work that make its first input, which is one vector of `len`.
     Norm { len: usize },
+    /// The same for each head of attention's queries, and for a new key that is written into each head of its keys.
+    HeadNorms,
 }
 
 /// What the same dispatch may do with the same first input.
@@ -163,32 +167,63 @@ impl Runs {
     }
 }
 
-/// A kernel that keeps its vectors in registers, while rows of weights stream past.
+/// The shape of `shaders/matvec_few.wgsl`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct FewVectors {
+    /// The threads of a subgroup, and those of a workgroup.
+    pub lanes: usize,
+    pub threads: usize,
+    /// A workgroup takes one of the `parts` of the terms, and one of the `bands` of so many `vectors`.
+    pub parts: usize,
+    pub bands: usize,
+    pub vectors: usize,
+}
+
+impl FewVectors {
+    pub fn subgroups(self) -> usize {
+        self.threads / self.lanes
+    }
+
+    /// The [runs](run_values) of a row that are in one part, and their chunks.
+    pub fn part_runs(self, Matmul { k, format, .. }: Matmul) -> usize {
+        (k / run_values(format)).div_ceil(self.parts)
+    }
+
+    pub fn part_chunks(self, matmul: Matmul) -> usize {
+        self.part_runs(matmul) * run_chunks(matmul.format)
+    }
+
+    /// The 16-byte words that a workgroup's vectors take as integers.
+    pub fn staged_words(self, matmul: Matmul) -> usize {
+        staged_pitch(self.vectors * self.part_runs(matmul)) * run_values(matmul.format) / 8
+    }
+
+    /// Each chunk also has a unit and a sum.
+    pub fn workgroup_bytes(self, matmul: Matmul) -> usize {
+        16 * self.staged_words(matmul) + 8 * self.vectors * self.part_chunks(matmul) + 64
+    }
+
+    /// The most loop iterations for one row of one matrix, which it takes if every vector has outliers.
+    pub fn line_iterations(self, matmul: Matmul) -> usize {
+        (1 + 4 * self.vectors) * (self.part_chunks(matmul).div_ceil(self.lanes) + 1)
+    }
+}
+
+/// The shape of `shaders/gemm_stationary.wgsl`, which keeps its vectors in registers while rows of weights stream past.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Stationary {
-    pub method: StationaryMethod,
+    /// The side of the matrix units' fragments.
+    pub fragment: usize,
     /// The threads of a subgroup, and those of a workgroup, which cover one of the `parts` of the terms.
     pub lanes: usize,
     pub threads: usize,
     pub parts: usize,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum StationaryMethod {
-    /// Each thread holds a unit of each vector, as in `shaders/matvec_stationary.wgsl`.
-    Integers,
-    /// Each subgroup holds a slab of each vector in fragments of this `side`, as in `shaders/gemm_stationary.wgsl`.
-    Fragments { side: usize },
-}
-
 impl Stationary {
-    /// The terms of a unit, and the units of a slab. Longer slabs would take too many registers.
+    /// The terms of a unit, and the units of a subgroup's slab. Longer slabs would take too many registers.
     pub const UNIT: usize = 32;
     pub const SLAB_UNITS: usize = 8;
-    /// The vectors that a thread holds as integers, and the rows of weights that it takes at a time. With more of
-    /// either, the code takes longer to fetch than it saves.
-    pub const INTEGER_VECTORS: usize = 2;
-    pub const INTEGER_LINES: usize = 4;
 }
 
 /// A workgroup takes one run of the values, and counts those that go to one slab of the places.

@@ -17,8 +17,9 @@ pub struct Group {
     pub row_outputs: Vec<Value>,
     /// Other groups that are done by the same dispatch.
     pub siblings: Vec<Group>,
-    /// The group that makes a matvec's vector, if the same dispatch does that first.
-    pub prologue: Option<Box<Group>>,
+    /// The norms that the same dispatch works out first: that of a matvec's vector, or those of attention's queries and
+    /// new keys.
+    pub prologues: Vec<Group>,
     /// The other results of its anchor that it reads.
     pub partners: Option<Partners>,
 }
@@ -54,7 +55,7 @@ impl Group {
 
     /// All the values that its dispatch stores.
     pub fn results(&self) -> impl Iterator<Item = Value> {
-        let all = self.with_siblings().chain(self.prologue.as_deref());
+        let all = self.with_siblings().chain(&self.prologues);
         all.flat_map(|group| group.outputs.iter().chain(&group.passing).chain(&group.row_outputs).copied())
     }
 

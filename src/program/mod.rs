@@ -9,15 +9,15 @@ mod phases;
 mod schedule;
 
 pub use choice::{
-    After, Algorithm, AttentionMethod, AttentionShape, Before, Beside, Choice, Contract, FragmentTile, HistogramShape,
-    Read, Runs, Stationary, StationaryMethod, Tile,
+    After, Algorithm, AttentionMethod, AttentionShape, Before, Beside, Choice, Contract, FewVectors, FragmentTile,
+    HistogramShape, Read, Runs, Stationary, Tile,
 };
 pub use fft::{FftMethod, FftPass, FftSink, FftSource};
 pub use group::{Core, Group, Matrices, Partners};
 pub use loops::{Body, LoopSchedule, Mapping, Method, Placement, Share, Stage};
 pub use schedule::{
-    BatchShape, ReduceShape, Schedule, StagedShape, StationaryShape, StencilShape, VecmatShape, can_sum_apart,
-    chunk_values,
+    BatchShape, FewShape, ReduceShape, Schedule, StagedShape, StationaryShape, StencilShape, VecmatShape,
+    can_sum_apart, chunk_values, run_chunks, run_values, staged_pitch,
 };
 
 use crate::graph::{Inputs, Layout, Op, Shift, Type};

@@ -31,6 +31,7 @@ pub enum Schedule {
         lanes: usize,
         segments: Vec<StagedShape>,
     },
+    FewMatvec(Vec<FewShape>),
     Stationary(StationaryShape),
     BatchMatvec(BatchShape),
     Vecmat(VecmatShape),
@@ -64,12 +65,11 @@ pub struct ReduceShape {
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct StagedShape {
-    /// The values of a row that a lane takes at a time.
-    pub chunk: usize,
-    /// How many of those a row has.
-    pub chunks: usize,
+    /// The values of a row that a lane takes at a time, which are a run of chunks, and how many such runs a row has.
+    pub run_values: usize,
+    pub runs: usize,
     pub integers: bool,
-    /// The rows of a subgroup, how many it takes at a time, and the chunks of each in flight.
+    /// The rows of a subgroup, how many it takes at a time, and the runs of each in flight.
     pub share: usize,
     pub rows: usize,
     pub unroll: usize,
@@ -79,15 +79,21 @@ pub struct StagedShape {
 }
 
 impl StagedShape {
-    /// From one word of a staged chunk to its next. The padding puts them in different banks.
-    pub fn pitch(self) -> usize {
-        self.chunks.next_multiple_of(8) + 2
-    }
-
     /// The 16-byte words that the vector takes.
     pub fn staged_words(self) -> usize {
-        self.pitch() * self.chunk / if self.integers { 8 } else { 4 }
+        staged_pitch(self.runs) * self.run_values / if self.integers { 8 } else { 4 }
     }
+}
+
+/// How one segment of a product of [a few vectors](super::FewVectors) is shared among threads.
+#[derive(Clone, Copy, PartialEq)]
+pub struct FewShape {
+    /// The rows of a workgroup, how many a subgroup takes at a time, and the runs of each in flight.
+    pub share: usize,
+    pub rows: usize,
+    pub unroll: usize,
+    /// As in a [`StagedShape`].
+    pub partner_gap: Option<usize>,
 }
 
 /// How the work of a kernel with [`Stationary`] vectors is shared among workgroups.
@@ -148,6 +154,21 @@ impl VecmatShape {
 pub fn chunk_values(format: Option<Format>, wanted: usize) -> usize {
     let Some(spec) = format.map(Format::spec) else { return 8 };
     wanted.next_power_of_two().clamp(spec.aligned_values().clamp(8, spec.group_size), spec.group_size.min(32))
+}
+
+/// The values of the neighbouring chunks that a lane loads together, if it takes whole rows of weights.
+pub fn run_values(format: Option<Format>) -> usize {
+    if format.is_some() { 32 } else { 8 }
+}
+
+/// The chunks in such a run.
+pub fn run_chunks(format: Option<Format>) -> usize {
+    run_values(format) / chunk_values(format, 32)
+}
+
+/// From one word of a run to its next, if so many `runs` are staged. The padding puts them in different banks.
+pub fn staged_pitch(runs: usize) -> usize {
+    runs.next_multiple_of(8) + 2
 }
 
 /// Whether a kernel may take the biases of `matmul` out of its sums, as `shaders/staging.wgsl` describes. A shorter

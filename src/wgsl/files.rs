@@ -20,14 +20,14 @@ macro_rules! files {
 }
 
 files! {
-    attention_keys attention_merge attention_portable attention_share attention_subgroups online_softmax
+    attention_keys attention_merge attention_norm attention_portable attention_share attention_subgroups online_softmax
     attention_fragments attention_operand attention_rows attention_tiled attention_tiles
     bytes dense dot fragments halves quantized staged_dot staging
     checks guards scratch
     complex
     gemm gemm_codes gemm_operand gemm_scaling gemm_slab_scaling gemm_slabs gemm_stationary gemm_zeros
-    lanes siblings totals
-    matvec matvec_batch matvec_staged matvec_stationary vecmat
+    lanes lines siblings totals
+    matvec matvec_batch matvec_few matvec_staged vecmat
     quantize
     histogram
     sort_merge sort_pairs sort_ranks sort_runs sort_tiles

@@ -38,9 +38,9 @@ impl Specializer {
         self.add_files(module, files.iter().map(|name| file(name)))
     }
 
-    fn add_files(&mut self, mut module: Module, files: impl Iterator<Item = &'static File>) -> Rc<Module> {
+    fn add_files(&mut self, mut module: Module, files: impl Iterator<Item = &'static File> + Clone) -> Rc<Module> {
+        files.clone().for_each(|file| module.declare(file));
         for file in files {
-            module.declare(file);
             let mut pass = Pass { shader: self, module: &module, file, names: Vec::new(), is_in_main: false };
             pass.write(&file.tokens);
             let names = pass.names;

@@ -23,6 +23,7 @@ mod faults;
 mod fft;
 mod gradients;
 mod graphs;
+mod head_norms;
 mod inspection;
 mod kernels;
 mod large;

@@ -2,7 +2,7 @@
 
 use crate::common::host::Host;
 use crate::common::*;
-use lazuli::{Array, DType, concatenate};
+use lazuli::{Array, DType, Options, concatenate};
 
 #[test]
 fn reductions_of_every_layout() {
@@ -36,6 +36,20 @@ fn reductions_of_every_layout() {
             2e-6,
         );
     }
+}
+
+#[test]
+fn the_first_extreme_of_a_long_row_is_found_in_two_dispatches() {
+    let (gpu, len) = (unrestricted(Options::default()), 32_000);
+    let mut rows = vec![vec![f32::NEG_INFINITY; len]; 3];
+    for (row, place, value) in [(1, 30_001, 2.0), (1, 7777, 2.0), (1, 3, 1.0), (2, 9, 5.0), (2, 20_000, f32::NAN)] {
+        rows[row][place] = value;
+    }
+    rows[2][31_999] = f32::NAN;
+    let x = gpu.array(&rows.concat(), [3, len]);
+    assert_eq!(gpu.plan([&x.argmax(1)]).unwrap().dispatches(), 2);
+    assert_eq!(values(&x.argmax(1)), [0.0, 7777.0, 20_000.0]);
+    assert_eq!(values(&(-x).argmin(1)), [0.0, 7777.0, 20_000.0]);
 }
 
 #[test]

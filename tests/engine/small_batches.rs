@@ -1,4 +1,4 @@
-//! A few half vectors times quantized weights, which take the kernels that keep the vectors in registers.
+//! A few half vectors times quantized weights, which have kernels of their own.
 //!
 //! Up to four vectors are multiplied in integers, and more on matrix units. `cargo xtask test-adapters` runs some of
 //! these tests on an adapter that has both.
@@ -9,7 +9,7 @@ use crate::weights::{
     assert_defined, assert_defined_within, assert_product, fitted, formats, random_weight, tolerance,
 };
 use lazuli::quant::Format;
-use lazuli::{Array, DType, Options, Weight};
+use lazuli::{Array, DType, Options, Rope, Weight};
 
 /// Checks each format with one of the `shapes`, in turn. A NaN in one vector must reach only its own results.
 fn check_every_format(shapes: &[[usize; 3]]) {
@@ -29,8 +29,8 @@ fn check_every_format(shapes: &[[usize; 3]]) {
 
 #[test]
 fn up_to_four_vectors_by_every_format() {
-    // Several passes, a last band that is short, idle threads, and terms in parts.
-    check_every_format(&[[2, 3001, 512], [3, 70, 4352], [4, 1, 768], [4, 130, 1056], [3, 9, 9248]]);
+    // Several passes, idle threads, and terms in parts of which the last is short.
+    check_every_format(&[[2, 9001, 512], [3, 70, 4352], [4, 1, 768], [4, 130, 1056], [3, 9, 9248]]);
 }
 
 #[test]
@@ -130,5 +130,27 @@ fn twins_meet_in_one_kernel_and_take_windows_of_their_weights() {
         let [a, b] = both().each_ref().map(values);
         let larger: Array = both().into_iter().reduce(|a, b| a.maximum(b)).unwrap();
         assert_exact("the larger", &values(&larger), &Vec::from_iter(a.iter().zip(b).map(|(a, b)| a.max(b))));
+    }
+}
+
+#[test]
+fn a_few_vectors_rotate_their_results_and_write_each_to_its_place() {
+    for (m, heads, dim) in [(2, 3, 6), (3, 5, 64), (4, 70, 128)] {
+        let [got, want] = [gpu(), unfused()].map(|device| {
+            let mut rng = Rng(6);
+            let weight = random_weight(&mut rng, device, Some(Format::Q4_0), DType::F16, &[heads * dim, 512]);
+            // The second vector has an outlier, and is multiplied in floats.
+            let gains =
+                device.from_vec((0..m * 512).map(|at| if at == 600 { 3e3f32 } else { 0.1 }).collect(), [m, 512]);
+            let x = (rng.array(device, &[m, 512]) * gains).astype(DType::F16);
+            let mut cache = rng.array(device, &[heads, 9, dim]).astype(DType::F16);
+            let places = (device.arange(m) * 7 + 1) % 9;
+            device.eval(weight.arrays().into_iter().chain([&x, &cache, &places])).unwrap();
+            let keys =
+                x.matmul(weight.t()).reshape([m, heads, 1, dim]).rope(&Rope::new(device, dim, 100.0, 1.0), &places);
+            cache.update_at(1, &places, &keys.squeeze(2).swap_axes(0, 1));
+            cache
+        });
+        assert_relative(&format!("{m} of {heads} heads"), &values(&got), &values(&want), 0.5f64.powi(9));
     }
 }

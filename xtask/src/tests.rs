@@ -84,6 +84,7 @@ pub fn adapters(sh: &Shell, whole: bool) -> Result<()> {
         cargo_test(sh).args(["--test", "engine"]).args(filters).envs(settings).run()?;
     }
     let products = [
+        "small_batches::a_few_vectors_rotate",
         "small_batches::each_way_of_decoding",
         "small_batches::vectors_and_weights",
         "small_batches::twins",

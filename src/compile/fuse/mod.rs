@@ -4,9 +4,10 @@
 //! preference: computed where it is used; computed by its first user and stored for the rest; or the start of a
 //! new group. Of a node that has a kernel of its own, fusion knows only the contract.
 //!
-//! Groups are then joined: products of the same vectors ([`siblings`]), a norm with its matvec ([`prologue`]), and maps
-//! and reductions of the same elements ([`neighbours`]).
+//! Groups are then joined: products of the same vectors ([`siblings`]), a norm with its matvec ([`prologue`]) or
+//! with attention ([`head_norms`]), and maps and reductions of the same elements ([`neighbours`]).
 
+mod head_norms;
 mod neighbours;
 mod prologue;
 mod repeat;
@@ -55,6 +56,10 @@ pub struct FusionGroup {
 impl FusionGroup {
     fn outputs(&self) -> impl Iterator<Item = Value> {
         self.group.with_siblings().flat_map(|group| group.outputs.iter().copied())
+    }
+
+    fn all_anchors(&self) -> Vec<Value> {
+        self.group.with_siblings().flat_map(Group::anchors).collect()
     }
 
     /// The arrays that it updates in place.
@@ -138,14 +143,17 @@ impl Fuser<'_> {
             && self.others.range(earlier.position..later.position).next().is_none()
     }
 
-    /// The `groups`, which are last first, in order and with each norm in its matvec if it fits there.
+    /// The `groups`, which are last first, in order and with each norm in the kernel that uses it, if it fits there.
     fn add_prologues(&mut self, mut groups: VecDeque<FusionGroup>) -> Vec<FusionGroup> {
         let mut in_order = VecDeque::new();
         while let Some(mut growing) = groups.pop_front() {
             let before = groups.iter().take_while(|earlier| self.is_near(earlier, &growing));
-            let norm = prologue::find(self.program, self.target, before, &growing);
-            if let Some(norm) = norm.and_then(|place| groups.remove(place)) {
-                prologue::join(self.program, norm, &mut growing);
+            let before = Vec::from_iter(before.take(1 + prologue::REACH));
+            let of_vector = prologue::find(self.program, self.target, &before, &growing).map(|place| vec![place]);
+            let places = of_vector.or_else(|| self.head_norms(&before, &growing)).unwrap_or_default();
+            for position in Vec::from_iter(places.into_iter().map(|place| before[place].position)) {
+                let place = groups.iter().position(|norm| norm.position == position).expect("it was found there");
+                prologue::join(self.program, groups.remove(place).expect("it is there"), &mut growing);
             }
             in_order.push_front(growing);
         }
@@ -347,7 +355,7 @@ impl Fuser<'_> {
             passing: Vec::new(),
             row_outputs: Vec::new(),
             siblings: Vec::new(),
-            prologue: None,
+            prologues: Vec::new(),
             partners: None,
         };
         let (reads, members) = (FxHashSet::default(), vec![value]);

@@ -4,8 +4,11 @@ use super::Selector;
 use crate::graph::{Attention, AttentionResult, DType, Op, Reduce, Reduction, Rows, Type};
 use crate::plan::{AttentionTile, Caps, Target};
 use crate::program::AttentionMethod::{self, Fragments, Portable, Subgroups, Tiled};
-use crate::program::{Algorithm, AttentionShape, Choice, Contract, FragmentTile, Read, Value};
+use crate::program::{Algorithm, AttentionShape, Before, Choice, Contract, FragmentTile, Read, Value};
+use rustc_hash::FxHashSet;
 
+/// How many operations back to look for a norm. Its scaling, its weight and RoPE take about half as many.
+const MAX_NORM_DEPTH: usize = 24;
 const MAX_SPLITS: usize = 64;
 /// The most columns of the result whose sums the threads of a tile have registers for.
 const MAX_WIDTH: usize = 128;
@@ -19,7 +22,9 @@ impl Selector<'_> {
         let shape @ AttentionShape { method, rows, splits, .. } = shape(self.target, attention, are_halves);
         let (each_once, is_gradient) = (Read::Elements { times: 1 }, attention.result != AttentionResult::Output);
         let is_tiled = matches!(method, Tiled { .. } | Fragments(_));
-        let queries = if attention.queries > 1 || is_tiled { Read::Memory } else { each_once };
+        let is_one_token = attention.batch * attention.queries == 1 && matches!(method, Subgroups { .. });
+        let has_norms = is_one_token && attention.dim.is_multiple_of(8) && self.has_norm(inputs[0], attention.dim);
+        let queries = if attention.queries > 1 || is_tiled || has_norms { Read::Memory } else { each_once };
         let others = [
             (attention.masked, each_once),
             (attention.has_sinks, each_once),
@@ -29,8 +34,13 @@ impl Selector<'_> {
         ];
         let others = others.into_iter().filter_map(|(exists, read)| exists.then_some(read));
         let reads = [queries, Read::Memory, Read::Memory, each_once].into_iter().chain(others).collect();
-        let contract =
-            Contract { reads, workgroup_bytes: workgroup_bytes(attention, method, rows), ..Contract::default() };
+        let before = if has_norms { Before::HeadNorms } else { Before::Nothing };
+        let contract = Contract {
+            reads,
+            workgroup_bytes: workgroup_bytes(attention, method, rows),
+            before,
+            ..Contract::default()
+        };
         let (op, choice) = (Op::Attention(attention), Choice { algorithm: Algorithm::Attention(shape), contract });
         if splits == 1 {
             return self.out.kernel(op, choice, inputs, ty);
@@ -44,6 +54,20 @@ impl Selector<'_> {
         let contract =
             Contract { reads: [Read::Memory].into_iter().collect(), workgroup_bytes: 12 * 128, ..Contract::default() };
         self.out.kernel(op, Choice { algorithm: Algorithm::MergeAttention { splits }, contract }, &[parts], ty)
+    }
+
+    /// Whether `queries` are light work on a reduction of each `dim` features.
+    fn has_norm(&self, queries: Value, dim: usize) -> bool {
+        let nodes = &self.out.program.nodes;
+        let mut reached = FxHashSet::from_iter([queries]);
+        for _ in 0..MAX_NORM_DEPTH {
+            let light = reached.iter().filter(|&&value| nodes[value].choice.is_none());
+            reached = light.flat_map(|&value| nodes[value].inputs.iter().copied()).collect();
+            if reached.iter().any(|&value| matches!(nodes[value].op, Op::Reduce(reduce) if reduce.rows.len == dim)) {
+                return true;
+            }
+        }
+        false
     }
 }
 
@@ -155,7 +179,9 @@ fn workgroup_bytes(attention: Attention, method: AttentionMethod, rows: usize) -
         Fragments(tile @ FragmentTile { step, .. }) => {
             8 * tile.staged_quads().iter().sum::<usize>() + rows * (6 * step + 48) + 12 * step + 16
         }
-        Subgroups { lanes, threads, threads_per_key } => rows * (threads / lanes + 1) * (32 * threads_per_key + 16),
+        Subgroups { lanes, threads, threads_per_key } => {
+            (rows * (threads / lanes + 1) + 1) * (32 * threads_per_key + 16)
+        }
         Portable { .. } => rows * (4 * attention.dim.next_multiple_of(8) + 928) + 4608,
     }
 }

@@ -1,9 +1,9 @@
 //! Which kernel a matrix product gets.
 
-use super::{Selector, gemm, matvec, stationary, vecmat};
+use super::{Selector, few, gemm, matvec, stationary, vecmat};
 use crate::compile::MAX_ELEMENTS;
 use crate::graph::{DType, Grouping, Layout, Matmul, Op, Prim, Reduce, Reduction, Rows, Type};
-use crate::program::{Algorithm, Choice, Node, Read, Value};
+use crate::program::{Algorithm, Choice, FewVectors, Node, Read, Stationary, Value};
 use smallvec::SmallVec;
 
 /// Keeps one thread's share of a sum within every adapter's cap on loops.
@@ -50,6 +50,7 @@ impl Selector<'_> {
 
         let (target, vectors) = (self.target, self.out.ty(inputs[0]).dtype);
         let batch = stationary::choice(target, matmul, vectors)
+            .or_else(|| few::choice(target, matmul, vectors))
             .or_else(|| matvec::batch_choice(target, matmul, vectors, grouping?));
         let choice = match batch.filter(|_| self.has_whole_rows(matmul, inputs[1])) {
             Some(batch) => batch,
@@ -59,11 +60,16 @@ impl Selector<'_> {
             None if matmul.transposed => return self.vecmat(matmul, &inputs, ty),
             None => matvec::choice(target, matmul, vectors),
         };
-        let stationary = if let Algorithm::Stationary(kernel) = choice.algorithm { Some(kernel) } else { None };
-        if stationary.is_none() || !self.has_aligned_chunks(inputs[0]) {
+        let (parts, follows_views) = match choice.algorithm {
+            Algorithm::Stationary(Stationary { parts, .. }) | Algorithm::FewMatvec(FewVectors { parts, .. }) => {
+                (parts, true)
+            }
+            _ => (1, false),
+        };
+        if !follows_views || !self.has_aligned_chunks(inputs[0]) {
             inputs[0] = self.out.contiguous(inputs[0]);
         }
-        self.in_parts(matmul, choice, &inputs, stationary.map_or(1, |kernel| kernel.parts), ty)
+        self.in_parts(matmul, choice, &inputs, parts, ty)
     }
 
     /// Whether `vectors` are a view that only moves whole chunks of a small array, as joining attention's heads does.

@@ -9,7 +9,7 @@ use crate::graph::{DType, Grouping, Matmul};
 use crate::plan::{Caps, MatvecShape, Target};
 use crate::program::{
     Algorithm, BatchShape, Before, Beside, Choice, Contract, Matrices, Program, Read, Schedule, StagedShape,
-    can_sum_apart, chunk_values,
+    can_sum_apart, chunk_values, run_chunks, run_values,
 };
 
 /// The most that the plain kernel takes, for the partial sums of its threads or subgroups.
@@ -37,7 +37,7 @@ fn room(caps: &Caps, vector_bytes: usize) -> usize {
 }
 
 /// The rows of `k` weights that one binding holds in any format. A workgroup's rows cannot be split among dispatches.
-fn bound_rows(caps: &Caps, k: usize) -> usize {
+pub fn bound_rows(caps: &Caps, k: usize) -> usize {
     caps.max_binding_bytes as usize / (4 * k)
 }
 
@@ -53,10 +53,11 @@ fn staged_threads(Target { caps, profile, overrides, .. }: &Target, k: usize) ->
 fn staged_bytes(target @ Target { caps, .. }: &Target, matmul: Matmul, integers: bool) -> Option<usize> {
     let Matmul { m, k, format, masked, routing, .. } = matmul;
     let (threads, lanes) = staged_threads(target, k).filter(|_| m == 1 || routing.is_some())?;
-    let (subgroups, chunk) = (threads / lanes, chunk_values(format, 32));
-    let shape = StagedShape { chunk, chunks: k / chunk, integers, share: 1, rows: 1, unroll: 1, partner_gap: None };
+    let (subgroups, run_values) = (threads / lanes, run_values(format));
+    let shape =
+        StagedShape { run_values, runs: k / run_values, integers, share: 1, rows: 1, unroll: 1, partner_gap: None };
     // A sibling in integers may have twice as many chunks, though it takes less in all.
-    let chunks = if integers { shape.chunks } else { shape.chunks.max(k / 16) };
+    let chunks = (shape.runs * run_chunks(format)).max(if integers { 0 } else { k / 16 });
     let words = 2 * chunks + 2 * subgroups + if masked { subgroups * (1 + MAX_SHARE) } else { 0 };
     let bytes = 16 * shape.staged_words() + 4 * words + 64;
     (bytes <= caps.workgroup_bytes && subgroups <= bound_rows(caps, k)).then_some(bytes)
@@ -89,7 +90,7 @@ pub fn schedule(program: &Program, target: &Target, all: &[Matrices]) -> Schedul
     let can_stage = choices.clone().all(|choice| choice.contract.before != Before::Nothing);
     let integers = Vec::from_iter(choices.map(|choice| choice.algorithm == Algorithm::Matvec { integers: true }));
     // In floats and with nothing more to do, staging gains nothing.
-    let does_more = all[0].group.prologue.is_some() || all.iter().any(|it| it.group.partners.is_some());
+    let does_more = !all[0].group.prologues.is_empty() || all.iter().any(|it| it.group.partners.is_some());
     match staged_threads(target, all[0].matmul.k).filter(|_| can_stage && (does_more || integers.contains(&true))) {
         Some((threads, lanes)) => staged(target, all, &integers, threads, lanes),
         None => plain(target, all),
@@ -122,6 +123,13 @@ fn plain(Target { caps, profile, overrides, .. }: &Target, all: &[Matrices]) -> 
     Schedule::Matvec { threads: segments.iter().map(|shape| shape.threads).fold(32, usize::max), vectors, segments }
 }
 
+/// How far apart the rows of `matrices` are that neighbouring lanes take. A product without partners takes its rows in
+/// the order of another among `all` if it can, so as to share the code.
+pub fn partner_gap(matrices: &Matrices, all: &[Matrices]) -> Option<usize> {
+    let mut gaps = [matrices].into_iter().chain(all).flat_map(|it| &it.group.partners).map(|it| it.gap);
+    gaps.find(|gap| matrices.weights.len() == 1 && matrices.matmul.n.is_multiple_of(2 * gap))
+}
+
 /// About so many `rows` and `passes`, whose product is even and at most `most_share`.
 fn with_even_share(rows: usize, passes: usize, most_share: usize) -> (usize, usize) {
     let even = |count: usize, most: usize| (count + 1).min(most) / 2 * 2;
@@ -150,12 +158,12 @@ fn staged(
     let has_nested_scales = |it: &Matrices| it.matmul.format.is_some_and(|format| format.spec().has_nested_scales());
     let resident = if all.iter().any(has_nested_scales) { 2 } else { 3 };
     let most_share = lanes.min(MAX_SHARE).min(bound_rows(caps, k) / subgroups);
-    let segment = |(Matrices { group, matmul, weights, bits, .. }, &integers): (&Matrices, &bool)| {
-        // A sibling takes its rows in the same order if it can, so as to share the code.
-        let mut gaps = group.partners.iter().chain(all.iter().flat_map(|it| &it.group.partners)).map(|it| it.gap);
-        let partner_gap = gaps.find(|gap| matmul.n.is_multiple_of(2 * gap));
-        let chunk = chunk_values(matmul.format, 32);
-        let steps = (k / chunk).div_ceil(lanes);
+    let segment = |(matrices @ Matrices { matmul, weights, bits, .. }, &integers): (&Matrices, &bool)| {
+        let partner_gap = partner_gap(matrices, all);
+        // A run of wide codes and two scales takes as many registers as two others.
+        let is_large = *bits > 4 && run_chunks(matmul.format) > 1;
+        let (run_values, in_flight) = (run_values(matmul.format), in_flight >> usize::from(is_large));
+        let steps = (k / run_values).div_ceil(lanes);
         // Codes of 2 bits take less time to read than the vector does, so two rows share that where there are too many
         // for the start to matter.
         let least = if *bits == 2 && all_rows >= 256 * profile.round_cores() { 2 } else { 1 };
@@ -172,7 +180,7 @@ fn staged(
         let (rows, passes) =
             if partner_gap.is_some() { with_even_share(rows, passes, most_share) } else { (rows, passes) };
         let unroll = steps.div_ceil(steps.div_ceil(in_flight.div_ceil(rows * weights.len())));
-        StagedShape { chunk, chunks: k / chunk, integers, share: rows * passes, rows, unroll, partner_gap }
+        StagedShape { run_values, runs: k / run_values, integers, share: rows * passes, rows, unroll, partner_gap }
     };
     Schedule::StagedMatvec { threads, lanes, segments: all.iter().zip(integers).map(segment).collect() }
 }

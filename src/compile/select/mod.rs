@@ -5,6 +5,7 @@
 //! work of each map, reduction and matvec, which depends on what was fused with it.
 
 mod attention;
+mod few;
 mod fft;
 mod gemm;
 mod histogram;
@@ -19,6 +20,7 @@ mod segments;
 mod shaped;
 mod sort;
 mod stationary;
+mod update;
 mod vecmat;
 mod workload;
 
@@ -66,6 +68,7 @@ pub fn schedule(program: &Program, target: &Target, group: &Group) -> Schedule {
     match group.first_kernel().and_then(|first| program.algorithm(first)) {
         Some(Algorithm::Reduce(runs)) => reduce::schedule(program, target, group, runs),
         Some(Algorithm::Matvec { .. }) => matvec::schedule(program, target, &all()),
+        Some(Algorithm::FewMatvec(kernel)) => few::schedule(target, &all(), kernel),
         Some(Algorithm::Stationary(kernel)) => stationary::schedule(target, &all(), kernel),
         Some(Algorithm::BatchMatvec(grouping)) => matvec::schedule_batch(target, &all()[0], grouping),
         Some(Algorithm::Vecmat { parts }) => vecmat::schedule(target, &all(), parts),
@@ -113,10 +116,7 @@ impl Selector<'_> {
             }
             // What it views may have become a view.
             Op::View(layout) if self.out.program.view(inputs[0]).is_some() => self.out.view(inputs[0], layout.clone()),
-            Op::Update(_) => {
-                node.inputs[0] = self.out.in_memory(node.inputs[0]);
-                self.out.append(node)
-            }
+            Op::Update(place) => self.update(place, inputs),
             Op::Custom(_) => {
                 node.inputs.iter_mut().for_each(|buffer| *buffer = self.out.in_memory(*buffer));
                 self.out.append(node)

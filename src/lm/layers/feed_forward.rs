@@ -5,6 +5,9 @@ use crate::lm::{Config, Context, Layer};
 use crate::nn::{Linear, LoraLinear, SwitchGlu, top_k_router};
 use crate::{Array, DType, Error, Result, module};
 
+/// Up to so many outputs of experts take less time to read in every workgroup than to add in a dispatch of their own.
+const FEW_EXPERTS: usize = 8;
+
 /// A function of each element.
 pub type Activation = fn(&Array) -> Array;
 
@@ -96,8 +99,22 @@ impl Mixture {
     /// The sum of what a token's `experts` make of `x`, with these `weights`.
     #[track_caller]
     pub fn mix(&self, x: &Array, weights: &Array, experts: &Array) -> Array {
-        (self.switch_mlp.forward_with(x, experts, self.activation) * weights.expand_dims(-1)).sum(-2)
+        weighted_sum(&self.switch_mlp.forward_with(x, experts, self.activation), weights)
     }
+}
+
+/// The sum of `outputs`, `[..., experts, width]`, with these `weights`, `[..., experts]`.
+#[track_caller]
+fn weighted_sum(outputs: &Array, weights: &Array) -> Array {
+    let weighted = outputs * weights.expand_dims(-1);
+    if weights.size() > weights.dim(-1) || !(1..=FEW_EXPERTS).contains(&weights.size()) {
+        return weighted.sum(-2);
+    }
+    // One token's terms are added by elementwise work, which the next matvec does with its norm. Each of its workgroups
+    // then reads them all, so they stay as narrow as the outputs.
+    let narrow = weighted.astype(outputs.dtype());
+    let term = |expert: usize| narrow.at(-2, expert as isize).astype(weighted.dtype());
+    (1..weights.size()).fold(term(0), |sum, expert| sum + term(expert))
 }
 
 impl Layer for Mixture {

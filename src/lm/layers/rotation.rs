@@ -54,7 +54,9 @@ impl Rotation {
             None => self.frequencies.clone(),
         };
         let rope = Rope::with_frequencies(frequencies).scaled(self.gain);
-        x.rope(&if self.pairs { rope.pairs() } else { rope }, context.positions())
+        let rope = if self.pairs { rope.pairs() } else { rope };
+        // A projection gives the heads token by token. In that order, its own kernel can rotate them.
+        x.swap_axes(1, 2).rope_along(-3, &rope, context.positions()).swap_axes(1, 2)
     }
 }
 
