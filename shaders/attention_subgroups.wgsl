@@ -4,19 +4,11 @@
 // keeps running sums of its own, and those of all sets are merged at the end. A subgroup here is a cluster of
 // `lanes.wgsl`, which no shuffle leaves. The host guarantees that a set has at least four lanes. The keys of the
 // next AHEAD steps are on their way while one is weighed.
-//
-// With NORMS, each workgroup makes its queries itself, as `attention_norm.wgsl` describes. With two, it also makes a new
-// key for its head. One workgroup stores that key meanwhile, so none uses what it loads from there.
 
 const SUBGROUPS = THREADS / LANES;
 const SETS = THREADS / KEY_THREADS;
 const STEP = 4u * SETS;
-const PADDED_DIM = KEY_THREADS * 8u;
-const HAS_NEW_KEY = NORMS == 2u;
-alias Features = array<vec4f, 2>;
 
-// The scaled queries, and then the new key.
-var<workgroup> own_rows: array<f32, (ROWS + 1u) * PADDED_DIM>;
 // For each row and subgroup: the sums, the largest score and the total weight.
 var<workgroup> partial: array<vec4f, ROWS * SUBGROUPS * KEY_THREADS * 2u>;
 var<workgroup> peaks: array<f32, ROWS * SUBGROUPS>;
@@ -33,51 +25,6 @@ fn fetch_four(share: Share, first_key: u32, last: u32, member: u32) -> InFlight 
         chunks.of_values[u] = values::fetch(row, min(member, VALUE_CHUNKS - 1u));
     }
     return chunks;
-}
-
-@if(NORMS == 0u)
-fn make_own_rows(share: Share, thread: u32, lane: u32) {
-    for (var i = thread; i < ROWS * PADDED_DIM; i += THREADS) {
-        own_rows[i] = query_feature(share, i / PADDED_DIM, i % PADDED_DIM);
-    }
-}
-
-@else
-fn make_own_rows(share: Share, thread: u32, lane: u32) {
-    const ROW_THREADS = max(PADDED_DIM, LANES);
-    for (var i = thread; i < (ROWS + NORMS - 1u) * ROW_THREADS; i += THREADS) {
-        let r = i / ROW_THREADS;
-        let d = i % ROW_THREADS;
-        var feature: f32;
-        if r < ROWS { feature = norms::feature(row_of(share, r), d, lane) * from_bits(size::scale); }
-        @if(HAS_NEW_KEY) if r == ROWS { feature = norms[1]::feature(share.first_row / size::shared_rows, d, lane); }
-        if d < PADDED_DIM { own_rows[r * PADDED_DIM + d] = select(0.0, feature, d < DIM); }
-    }
-}
-
-// The eight features of one of those rows that a `member` of a set has.
-fn own_features(r: u32, member: u32) -> Features {
-    var features: Features;
-    @unroll for (var i = 0u; i < 8u; i++) { features[i / 4u][i % 4u] = own_rows[r * PADDED_DIM + 8u * member + i]; }
-    return features;
-}
-
-fn part_of_product(key: Features, query: Features) -> f32 { return dot(key[0], query[0]) + dot(key[1], query[1]); }
-
-@if(HAS_NEW_KEY) {
-    fn product_with_new_key(query: Features, member: u32) -> f32 {
-        var product = part_of_product(own_features(ROWS, member), query);
-        @unroll for (var gap = 1u; gap < KEY_THREADS; gap *= 2u) { product += subgroupShuffleXor(product, gap); }
-        return product;
-    }
-
-    fn store_new_key(share: Share, place: u32, thread: u32) {
-        if share.split == 0u && share.first_row % size::shared_rows == 0u && thread < KEY_CHUNKS {
-            var features: array<f32, 8>;
-            @unroll for (var i = 0u; i < 8u; i++) { features[i] = own_rows[ROWS * PADDED_DIM + 8u * thread + i]; }
-            fused::store_key(share.first_row / size::shared_rows, place, thread, features);
-        }
-    }
 }
 
 // `weigh`, for scores that are each in one of four neighbouring lanes. A lane takes only its own exponential.
@@ -142,16 +89,18 @@ fn main(
     let own_set = thread / KEY_THREADS;
     let member = thread % KEY_THREADS;
     let share = share_of(group.x, 1u);
-    // The first loads may pass the valid keys, so that they need not wait to learn how many those are.
+    // Its own rows are asked for first, or they would wait behind the keys. The first of those may pass the valid ones,
+    // so that they need not wait to learn how many those are.
+    var loaded: array<OwnLoads, ROUNDS>;
     @unroll var next: array<InFlight, AHEAD>;
     if keeps_loads_here(group.x) {
+        @unroll for (var i = 0u; i < ROUNDS; i++) { loaded[i] = load_feature(share, own_place(i, thread), lane); }
         @unroll for (var i = 0u; i < AHEAD; i++) {
             next[i] = fetch_four(share, share.start + i * STEP + own_set, size::keys - 1u, member);
         }
     }
     @if(HAS_NEW_KEY) let new_key = fused::new_key();
-    make_own_rows(share, thread, lane);
-    workgroupBarrier();
+    share_own_rows(loaded, thread, lane);
     var queries: array<Features, ROWS>;
     @if(HAS_NEW_KEY) var new_products: array<f32, ROWS>;
     var visible: array<vec2u, ROWS>;
@@ -200,8 +149,8 @@ fn main(
         }
     }
 
-    @if(HAS_NEW_KEY) store_new_key(share, new_key, thread);
     merge_sets(softmaxes, sums, subgroup, lane);
+    @if(HAS_NEW_KEY) store_new_key(share, new_key, thread);
     for (var i = thread; i < ROWS * VALUE_DIM; i += THREADS) {
         let r = i / VALUE_DIM;
         let d = i % VALUE_DIM;

@@ -18,19 +18,22 @@ fn fetch_rows(share: Share, place: u32, r: u32) -> InFlight {
                 const U = i / MATRICES % UNROLL;
                 const M = i % MATRICES;
                 let run = w[s * MATRICES + M]::fetch(weight_row(share, place + R), run_at(share, r + U * LANES));
-                @unroll for (var j = 0u; j < w::RUN; j++) { chunks[R * MATRICES + M][U * w::RUN + j] = chunk_of(run, j); }
+                @unroll for (var j = 0u; j < w::RUN; j++) {
+                    chunks[R * MATRICES + M][U * w::RUN + j] = chunk_of(run, j);
+                }
             }
         }
     }
     return chunks;
 }
 
-// Whether chunk `i` of those that a lane has in flight from run `r` on is inside the line, and which chunk of the line it is.
+// Whether chunk `i` of those that a lane has in flight from run `r` on is inside the line.
 fn is_inside(r: u32, i: u32) -> bool {
     let u = i / w::RUN;
     return (((TRIPS - 1u) * UNROLL + u + 1u) * LANES <= RUNS) | (r + u * LANES < RUNS);
 }
 
+// Which chunk of the line that is. Past the end, it is one of the last run.
 fn chunk_in_line(r: u32, i: u32) -> u32 {
     return select(RUNS - 1u, r + i / w::RUN * LANES, is_inside(r, i)) * w::RUN + i % w::RUN;
 }

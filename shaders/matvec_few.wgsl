@@ -1,12 +1,13 @@
 // A few vectors times the rows of a quantized matrix, in integers: store(part, v, row, dot(vectors[v], w[row])).
 //
 // A workgroup first stages one part of the terms of VECTORS vectors, as `staging.wgsl` describes. Its subgroups then
-// take turns at its share of the rows, as `lines.wgsl` describes. So a weight is
-// loaded and unpacked once for all the vectors, and the main loop has no barrier.
+// take turns at its share of the rows, as `lines.wgsl` describes. So a weight is loaded and unpacked once for all the
+// vectors, and the main loop has no barrier.
 //
 // Another kernel adds up the parts if there are several. Vectors and rows past the end repeat the last one, and are not
 // stored. A subgroup here is a cluster of `lanes.wgsl`. Segments and pairs are as in `matvec.wgsl`, and siblings and
-// partners as in `siblings.wgsl`. The host guarantees that a share is a multiple of ROWS.
+// partners as in `siblings.wgsl`. The host guarantees that a share is a multiple of ROWS, and that there is a
+// subgroup for each vector.
 
 const SUBGROUPS = THREADS / LANES;
 const CHUNKS = ALL_RUNS * w::RUN;
@@ -24,32 +25,31 @@ fn has_chunk(share: Share, c: u32) -> bool { return (c < PART_CHUNKS) & (share.p
 
 fn run_at(share: Share, r: u32) -> u32 { return min(share.part * RUNS + r, ALL_RUNS - 1u); }
 
-// The vectors are staged one after another. A thread stages ROUNDS pieces, and each piece is EIGHTS eights of values.
-const PART_PIECES = PART_CHUNKS * staging::PIECES;
-const ROUNDS = (VECTORS * PART_PIECES + THREADS - 1u) / THREADS;
-const EIGHTS = staging::PIECE / 8u;
+// The vectors are staged one after another. In each of ROUNDS a thread stages a chunk, which is EIGHTS eights.
+const ROUNDS = (VECTORS * PART_CHUNKS + THREADS - 1u) / THREADS;
+const EIGHTS = w::CHUNK / 8u;
 alias Loaded = array<vectors::Chunk, ROUNDS * EIGHTS>;
 
 fn load_vectors(share: Share, thread: u32) -> Loaded {
     var loaded: Loaded;
     @unroll for (var i = 0u; i < ROUNDS * EIGHTS; i++) {
-        let piece = i / EIGHTS * THREADS + thread;
-        let in_row = min(share.part * PART_PIECES + piece % PART_PIECES, CHUNKS * staging::PIECES - 1u);
-        loaded[i] = vectors::fetch(source_of(share, piece / PART_PIECES), in_row * EIGHTS + i % EIGHTS);
+        let c = i / EIGHTS * THREADS + thread;
+        let first = chunk_at(share, c % PART_CHUNKS) * EIGHTS;
+        loaded[i] = vectors::fetch(source_of(share, c / PART_CHUNKS), first + i % EIGHTS);
     }
     return loaded;
 }
 
-// This is a loop to keep the code short. Moving the pieces down keeps them in registers.
+// This is a loop to keep the code short. Moving the chunks down keeps them in registers.
 fn stage_vectors(share: Share, thread: u32, loaded: Loaded) {
     var left = loaded;
-    for (var piece = thread; piece - share.lane < hidden_bits(VECTORS * PART_PIECES); piece += THREADS) {
-        let exists = PARTS * PART_CHUNKS == CHUNKS || has_chunk(share, piece % PART_PIECES / staging::PIECES);
+    for (var c = thread; c - share.lane < hidden_bits(VECTORS * PART_CHUNKS); c += THREADS) {
+        let exists = PARTS * PART_CHUNKS == CHUNKS || has_chunk(share, c % PART_CHUNKS);
         var values: staging::Piece;
         @unroll for (var i = 0u; i < 2u * EIGHTS; i++) {
             values[i] = select(vec4f(), vectors::decode(left[i / 2u], 1.0)[i % 2u], exists);
         }
-        staging::stage(piece, values);
+        staging::stage(c, values);
         @unroll for (var i = EIGHTS; i < ROUNDS * EIGHTS; i++) { left[i - EIGHTS] = left[i]; }
     }
     workgroupBarrier();
@@ -57,7 +57,7 @@ fn stage_vectors(share: Share, thread: u32, loaded: Loaded) {
 
 var<workgroup> vectors_with_outliers: array<u32, VECTORS>;
 
-// A bit for each vector that has to be multiplied in floats. The host guarantees a subgroup for each vector.
+// A bit for each vector that has to be multiplied in floats.
 fn find_outliers(subgroup: u32, lane: u32) -> u32 {
     if subgroup < VECTORS {
         let has_outliers = staging::has_outliers(staging::watch_units(staging::Units(), subgroup * PART_CHUNKS, lane));
@@ -134,7 +134,8 @@ fn sum_in_floats(share: Share, place: u32, line: u32, v: u32) -> f32 {
         let at = chunk_at(share, c);
         let chunk = fetch_chunk(share.sibling, line % MATRICES, weight_row(share, place + line / MATRICES), at);
         @unroll for (var m = 0u; m < MATRICES; m++) {
-            if m == line % MATRICES && has_chunk(share, c) { sum += dots[m]::in_floats(chunk, at, source_of(share, v)); }
+            let is_wanted = m == line % MATRICES && has_chunk(share, c);
+            if is_wanted { sum += dots[m]::in_floats(chunk, at, source_of(share, v)); }
         }
     }
     return lanes::sum(sum);
@@ -154,7 +155,8 @@ fn multiply_in_floats(share: Share, first_place: u32, v: u32) {
 fn run(number: u32, subgroup: u32, lane: u32) {
     let sibling = sibling_at(number);
     let unit = sibling.unit;
-    let share = Share(sibling, unit / BANDS % PARTS, unit / (BANDS * PARTS) * size::share, unit % BANDS * VECTORS, lane);
+    let first_row = unit / (BANDS * PARTS) * size::share;
+    let share = Share(sibling, unit / BANDS % PARTS, first_row, unit % BANDS * VECTORS, lane);
     let thread = subgroup * LANES + lane;
     var loaded: Loaded;
     if keeps_loads_here(number) { loaded = load_vectors(share, thread); }

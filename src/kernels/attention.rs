@@ -101,15 +101,15 @@ impl Attend<'_> {
         module
     }
 
-    /// Adds `shaders/attention_share.wgsl` and the kernel in `file`, for a few queries.
-    fn include_share(&self, b: &mut Builder, module: Module, key_heads: &Range<usize>, file: &str) {
+    /// Adds `shaders/attention_share.wgsl` and the kernel in `files`, for a few queries.
+    fn include_share(&self, b: &mut Builder, module: Module, key_heads: &Range<usize>, files: &[&str]) {
         let (dim, queries) = (self.attention.dim, *self.attention.inputs(self.inputs).queries);
         if self.group.prologues.is_empty() {
             b.loader(module.function("query"), queries, &[self.query_rows(key_heads), 0..dim], &[dim]);
         }
         let [keys, values] = [false, true].map(|are_values| [self.stored_operand(b, key_heads, are_values)]);
         let module = module.import("keys", &keys).import("values", &values);
-        b.include(module, &["online_softmax", "attention_keys", "attention_share", file]);
+        b.include(module, &[&["online_softmax", "attention_keys", "attention_share"], files].concat());
     }
 
     /// Adds `shaders/attention_tiles.wgsl`, and gives it with its operands.
@@ -205,14 +205,14 @@ impl KernelGenerator for Attend<'_> {
                 let lanes = b.lanes_module();
                 let module = b.import_head_norms(module, self.group, attention, self.inputs, &lanes);
                 let module = module.import("lanes", &[lanes]).import("totals", &[totals]);
-                self.include_share(b, module, &key_heads, "attention_subgroups");
+                self.include_share(b, module, &key_heads, &["attention_own_rows", "attention_subgroups"]);
             }
             Portable { threads_per_key } => {
                 self.include_share(
                     b,
                     module.numbers([("KEY_THREADS", threads_per_key)]),
                     &key_heads,
-                    "attention_portable",
+                    &["attention_portable"],
                 );
             }
         }

@@ -41,18 +41,21 @@ impl Builder<'_> {
     fn head_norm(&mut self, name: &str, norm: &Group, value: Value, dim: usize, lanes: &Rc<Module>) -> Rc<Module> {
         let (module, axes, stage) =
             (Module::new(name), [0..norm.len / dim, 0..dim], Stage::new(self, norm.stages()[0]));
-        self.loader(module.function("term"), stage.input, &axes, &[dim]);
+        let [term_words, feature_words] = [("term", stage.input), ("feature", value)].map(|(name, value)| {
+            let whole = self.detached_function(module.function(&format!("load_{name}")), &axes, &[], |b, at, _| {
+                Some(b.element(value, &flatten(at, &[dim])))
+            });
+            let [load, rest] = passes::split_loads(&mut self.code, whole);
+            let words = rest.parameters[0].ty().words();
+            self.code.shader.functions.extend([load, Function { name: module.function(name), ..rest }]);
+            words
+        });
         self.function(module.function("set_total"), &[], &[Type::F32], |b, _, total| {
             stage.set_total(&mut b.code, total[0].clone());
             None
         });
-        let whole = self.detached_function(module.function("load"), &axes, &[], |b, at, _| {
-            Some(b.element(value, &flatten(at, &[dim])))
-        });
-        let [load, rest] = passes::split_loads(&mut self.code, whole);
-        let loaded = rest.parameters[0].ty().words();
-        self.code.shader.functions.extend([load, Function { name: module.function("from_loaded"), ..rest }]);
-        let module = module.numbers([("DIM", dim), ("LOADED", loaded), ("LANES", self.caps.lanes().unwrap_or(1))]);
+        let module = module.numbers([("TERM_WORDS", term_words), ("FEATURE_WORDS", feature_words)]);
+        let module = module.numbers([("DIM", dim), ("LANES", self.caps.lanes().expect("it has subgroups"))]);
         self.include(module.import("lanes", std::slice::from_ref(lanes)), &["attention_norm"])
     }
 

@@ -83,8 +83,7 @@ impl Array {
 
     #[track_caller]
     pub(crate) fn permuted(&self, order: &[usize]) -> Array {
-        let axes = self.layout().axes;
-        self.view(Layout::new(order.iter().map(|&axis| axes[axis]).collect()))
+        self.view(self.layout().permuted(order))
     }
 
     /// Reorders the axes: axis `i` of the result is axis `axes[i]` of this array.

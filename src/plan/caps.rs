@@ -52,7 +52,7 @@ impl Caps {
 
     /// The most threads in a workgroup that uses subgroups. In one of 1,024 threads that was short of registers,
     /// NVIDIA's driver 580 gave wrong sums and no error. Up to this size, a thread has all the registers it can use.
-    /// Two kernels that need few of them have up to twice as many: the staged matvec and the tiled product.
+    /// The tiled product and the matvecs that stage their vectors need few enough to have twice as many threads.
     pub const MAX_SUBGROUP_THREADS: usize = 256;
 
     /// The size of a scratch buffer.

@@ -20,7 +20,7 @@ macro_rules! files {
 }
 
 files! {
-    attention_keys attention_merge attention_norm attention_portable attention_share attention_subgroups online_softmax
+    attention_keys attention_merge attention_norm attention_own_rows attention_portable attention_share attention_subgroups online_softmax
     attention_fragments attention_operand attention_rows attention_tiled attention_tiles
     bytes dense dot fragments halves quantized staged_dot staging
     checks guards scratch

@@ -42,10 +42,15 @@ pub fn bound_rows(caps: &Caps, k: usize) -> usize {
 }
 
 /// The threads in a workgroup of the staged kernel for vectors of `k`, and those in a subgroup.
-fn staged_threads(Target { caps, profile, overrides, .. }: &Target, k: usize) -> Option<(usize, usize)> {
+fn staged_threads(target: &Target, k: usize) -> Option<(usize, usize)> {
+    threads_and_lanes(target, room(&target.caps, 2 * k) == 1)
+}
+
+/// The same for any workgroup that stages vectors, given whether it `is_alone` on its core.
+pub fn threads_and_lanes(Target { caps, profile, overrides, .. }: &Target, is_alone: bool) -> Option<(usize, usize)> {
     let (threads, lanes) = caps.threads_in_clusters(profile.staged_subgroups).zip(caps.lanes())?;
     // One that has a core to itself needs more threads to hide the wait for its loads.
-    let is_doubled = room(caps, 2 * k) == 1 && 2 * threads <= caps.max_threads;
+    let is_doubled = is_alone && 2 * threads <= caps.max_threads;
     overrides.matvec.is_none().then_some((threads << usize::from(is_doubled), lanes))
 }
 
@@ -128,6 +133,14 @@ fn plain(Target { caps, profile, overrides, .. }: &Target, all: &[Matrices]) -> 
 pub fn partner_gap(matrices: &Matrices, all: &[Matrices]) -> Option<usize> {
     let mut gaps = [matrices].into_iter().chain(all).flat_map(|it| &it.group.partners).map(|it| it.gap);
     gaps.find(|gap| matrices.weights.len() == 1 && matrices.matmul.n.is_multiple_of(2 * gap))
+}
+
+/// The passes of `lines` rows that a workgroup makes, which are at most `most_passes`. Each has to convert its vectors,
+/// so there are as few workgroups as fill the GPU a whole number of times, if it has room for so many `at_once`.
+pub fn passes_that_fill(all: &[Matrices], lines: usize, most_passes: usize, at_once: usize) -> usize {
+    let shares = |passes: usize| all.iter().map(|it| it.columns().div_ceil(passes * lines)).sum::<usize>();
+    let most_shares = shares(most_passes).next_multiple_of(at_once);
+    (1..most_passes).find(|&passes| shares(passes) <= most_shares).unwrap_or(most_passes)
 }
 
 /// About so many `rows` and `passes`, whose product is even and at most `most_share`.

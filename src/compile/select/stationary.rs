@@ -1,7 +1,7 @@
 //! A small batch of half vectors times quantized weights, on matrix units and with the vectors in registers.
 
 use super::matmul::reads;
-use super::matvec::{most_vectors, takes_integers};
+use super::matvec::{most_vectors, passes_that_fill, takes_integers};
 use crate::graph::{DType, Matmul};
 use crate::plan::{Caps, Target};
 use crate::program::{Algorithm, Beside, Choice, Contract, Matrices, Read, Schedule, Stationary, StationaryShape};
@@ -56,10 +56,7 @@ pub fn schedule(Target { caps, profile, .. }: &Target, all: &[Matrices], kernel:
     let (bands, most_lines) = (m.div_ceil(vectors), MAX_SHARE.min(caps.max_binding_bytes as usize / (2 * k)));
     let most_passes = (most_lines / lines).max(1);
 
-    // Each workgroup has to convert its vectors, so there are as few as fill the GPU a whole number of times.
     let at_once = (profile.cores * (core_threads / kernel.threads) / (bands * kernel.parts)).max(1);
-    let shares = |passes: usize| all.iter().map(|it| it.columns().div_ceil(passes * lines)).sum::<usize>();
-    let most_shares = shares(most_passes).next_multiple_of(at_once);
-    let passes = (1..most_passes).find(|&passes| shares(passes) <= most_shares).unwrap_or(most_passes);
+    let passes = passes_that_fill(all, lines, most_passes, at_once);
     Schedule::Stationary(StationaryShape { kernel, bands, vectors, share: passes * lines })
 }
