@@ -217,8 +217,8 @@ impl Array {
         let (mut x, mut positions) = (folded.x.clone(), self.device().arange(folded.len()).expand_dims(1));
         // A long row takes two dispatches for its extreme and two more for the position. Blocks take one for both.
         let &[outer, len, inner] = folded.x.shape() else { unreachable!("it is folded") };
-        if let Some(block) = BLOCKS.into_iter().find(|&block| len > LONG_ROW && inner == 1 && len.is_multiple_of(block))
-        {
+        let mut lengths = if len > LONG_ROW && inner == 1 { BLOCKS } else { 0..0 };
+        if let Some(block) = lengths.find(|&block| len.is_multiple_of(block)) {
             let blocks = [outer * len / block, block, 1];
             let of_blocks =
                 Folded::first_extreme(&x.shaped(&blocks), &self.device().arange(block).expand_dims(1), kind);

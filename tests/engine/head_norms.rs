@@ -1,7 +1,7 @@
 //! The attention of one token, which works out the norms of its queries and of its new keys itself.
 
 use crate::common::*;
-use lazuli::{Array, Attention, DType, Device, Options, Restriction, Rope};
+use lazuli::{Array, Attention, DType, Device, Options, Restriction, Rope, fori_loop};
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
@@ -95,4 +95,17 @@ fn queries_and_keys_that_have_other_uses_are_right() {
     for case in cases {
         check(SMALL, case);
     }
+}
+
+#[test]
+fn a_loop_that_attends_from_one_row_and_writes_the_next_copies_nothing() {
+    let (gpu, mut rng) = (fresh(), Rng(2));
+    let [keys, values] = [(); 2].map(|()| rng.array(&gpu, &[1, 2, 48, 16]));
+    let step = |i: Array, mut states: Array| {
+        let queries = states.take(&i, 0).reshape([1, 4, 1, 16]).rms_norm(None, 1e-5);
+        states.update(0, &i + 1, &queries.attention(&keys, &values, &Attention::new()).reshape([1, 64]));
+        states
+    };
+    fori_loop(0..20, rng.array(&gpu, &[100, 64]), step).eval().unwrap();
+    assert_eq!(gpu.counters().copied_bytes, 0);
 }

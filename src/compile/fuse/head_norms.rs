@@ -41,8 +41,11 @@ impl Fuser<'_> {
         let places = Vec::from_iter([of_queries].into_iter().chain(of_keys));
         let all = || places.iter().map(|&place| before[place]).chain([attend]);
         let arrays = FxHashSet::from_iter(all().flat_map(|it| it.reads.iter().copied().chain(it.outputs())));
+        // An array that one dispatch both updates and reads would have to be copied first.
+        let mut targets = all().flat_map(|it| it.targets(program));
+        let would_copy = targets.any(|target| arrays.iter().any(|&array| program.base(array) == target));
         // There may be a status buffer, and an array that is read at two widths.
-        (arrays.len() + 2 <= self.target.caps.max_bindings).then_some(places)
+        (!would_copy && arrays.len() + 2 <= self.target.caps.max_bindings).then_some(places)
     }
 }
 

@@ -4,6 +4,9 @@ use super::Selector;
 use crate::graph::{Indexed, Layout, Op};
 use crate::program::{Role, Value};
 
+/// Shorter rows take longer to scatter than to gather.
+const MIN_ROW: usize = 8;
+
 impl Selector<'_> {
     /// An update may take its elements in any order. If its values are computed and then have their outer axes swapped,
     /// as a cache's new keys do, it takes the order in which they are computed. Their own kernel can then write them.
@@ -23,7 +26,8 @@ impl Selector<'_> {
     /// The order of the axes of `shape` in which `value` is computed, if it is a view that only moves whole rows.
     fn computed_order(&self, value: Value, shape: &[usize]) -> Option<Vec<usize>> {
         let program = &self.out.program;
-        let (layout, base) = program.view(value).filter(|_| program.runs_along_last_axis(value))?;
+        let (layout, base) = program.view(value)?;
+        layout.collapsed().axes.last().filter(|&&(len, stride)| stride == 1 && len >= MIN_ROW)?;
         let layout = Layout::contiguous(shape).through(layout)?;
         let mut order = Vec::from_iter(0..shape.len());
         order.sort_by_key(|&axis| -layout.axes[axis].1);
