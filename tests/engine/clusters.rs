@@ -55,3 +55,15 @@ fn a_small_batch_is_right_in_whole_subgroups() {
     let weight = random_weight(&mut rng, gpu(), Some(Format::Q4_0), DType::F16, &[300, 512]);
     assert_product(&rng.array(gpu(), &[3, 512]).astype(DType::F16), &weight);
 }
+
+#[test]
+fn long_vectors_are_staged_in_several_rounds_and_parts() {
+    let (gpu, mut rng) = (like(Restriction::VaryingSubgroups), Rng(4));
+    for (format, k) in [(Format::Q4_0, 9248), (Format::Q6_K, 4352)] {
+        let weight = random_weight(&mut rng, &gpu, Some(format), DType::F16, &[37, k]);
+        let mut x = rng.floats(4 * k);
+        // Only the last part of the second vector has an outlier.
+        x[2 * k - 5] = 1e9;
+        assert_product(&gpu.from_vec(x, [4, k]).astype(DType::BF16), &weight);
+    }
+}
