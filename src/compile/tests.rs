@@ -112,8 +112,11 @@ fn one_product_gets_another_algorithm_on_each_adapter() {
     assert_eq!(small_batch(4)[..2], [[in_floats], [in_floats]]);
     let in_integers = small_batch(4).map(|algorithms| matches!(algorithms[..], [Algorithm::FewMatvec(_)]));
     assert_eq!(in_integers, [false, false, true, true]);
-    let stationary = small_batch(12).map(|algorithms| matches!(algorithms[..], [Algorithm::Stationary(_)]));
-    assert_eq!(stationary, [false, false, true, false]);
+    let stationary = small_batch(12).map(|algorithms| match algorithms[..] {
+        [Algorithm::Stationary(kernel)] => Some(kernel.fragment),
+        _ => None,
+    });
+    assert_eq!(stationary, [None, None, Some(16), None]);
 }
 
 #[test]
